@@ -1,0 +1,1 @@
+"""Benchmarks of ctxmem beside its peers. Run them from the root of the checkout."""

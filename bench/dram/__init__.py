@@ -1,0 +1,1 @@
+"""The DRAM tier beside Mooncake Store, Valkey and the limits of the machine."""

@@ -1,0 +1,71 @@
+"""The cases. Each is run as this module's main, in isolation."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+import ctxmem
+from bench import isolation, system
+from bench.dram import limits, memory
+from bench.stores import mooncake, valkey
+from bench.stores.node import start_node
+from ctxmem.workload import speed
+
+SPEED_CASES = (
+    "ctxmem-shm",
+    "mooncake-shm",
+    "ctxmem-shm-owned",
+    "ctxmem-shm-parts",
+    "memcpy",
+    "ctxmem-tcp",
+    "mooncake-tcp",
+    "valkey",
+    "tcp-1",
+    "tcp-2",
+)
+MEMORY_CASES = ("payload", "index")
+CASES = SPEED_CASES + MEMORY_CASES
+
+
+def run_case(case: str, gib: str, valkey_server: str) -> speed.Figures:
+    working_set = int(gib) * speed.GIB
+    with contextlib.ExitStack() as stack:
+        match case.split("-"):
+            case ["ctxmem", transport]:
+                return _ctxmem(working_set, transport, "alloc")
+            case ["ctxmem", transport, buffer]:
+                return _ctxmem(working_set, transport, buffer)
+            case ["mooncake", transport]:
+                store = mooncake.Mooncake(stack, working_set, shm=transport == "shm")
+                return speed.measure(store, working_set)
+            case ["valkey"]:
+                return speed.measure(valkey.Valkey(stack, valkey_server), working_set)
+            case ["memcpy"]:
+                return limits.memcpy(working_set)
+            case ["tcp", streams]:
+                return limits.tcp(working_set, int(streams))
+            case ["payload"]:
+                return memory.payload_share()
+            case ["index"]:
+                return memory.index_cost()
+    raise ValueError(f"unknown case {case}")
+
+
+def _ctxmem(working_set: int, transport: str, buffer: str) -> speed.Figures:
+    sizes = ("1MiB",) if buffer == "parts" else tuple(speed.SIZES)
+    # The peers are emptied between sizes and never evict, so the node has room for all of them.
+    dram = (len(sizes) * working_set + speed.RING_BYTES) * 17 // 16
+    with start_node(dram) as node, ctxmem.connect(node.address, transport=transport) as client:
+        if buffer == "owned":
+            ring = np.empty(speed.RING_BYTES, np.uint8)
+        else:
+            ring = client.alloc(speed.RING_BYTES)
+        store = (speed.PagedStore if buffer == "parts" else speed.ClientStore)(client, ring)
+        store.server_clocks = [system.cpu_clock(node.process)]
+        return speed.measure(store, working_set, sizes, latencies=buffer == "alloc")
+
+
+if __name__ == "__main__":
+    isolation.child_main(run_case)

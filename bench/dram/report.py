@@ -1,0 +1,64 @@
+"""The results as Markdown tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from bench.dram.cases import SPEED_CASES
+from bench.dram.targets import TARGETS
+from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Figures
+
+COLUMNS = {
+    "put GB/s": ([f"put_{size}_gb_per_s" for size in SIZES], ".2f"),
+    "get GB/s": ([f"get_{size}_gb_per_s" for size in SIZES], ".2f"),
+    "put CPU s/GB": ([f"put_{size}_cpu_s_per_gb" for size in SIZES], ".2f"),
+    "get CPU s/GB": ([f"get_{size}_cpu_s_per_gb" for size in SIZES], ".2f"),
+    "one 64KiB get, p50 / p99 µs": (["one_get_p50_us", "one_get_p99_us"], ".0f"),
+    f"lookup of {' / '.join(f'{count:,}' for count in LOOKUP_COUNTS)} keys, p50 µs": (
+        [f"lookup_{count}_p50_us" for count in LOOKUP_COUNTS],
+        ".0f",
+    ),
+}
+
+
+def figures_table(results: dict[str, Figures]) -> str:
+    rows = [
+        [case, *(_cell(results[case], names, spec) for names, spec in COLUMNS.values())]
+        for case in SPEED_CASES
+        if case in results
+    ]
+    return _markdown([" / ".join(SIZES), *COLUMNS], rows)
+
+
+def targets_table(results: dict[str, Figures]) -> str:
+    rows, met = [], 0
+    for target in TARGETS:
+        value = target.measured(results)
+        if value is None:
+            continue
+        met += target.met_by(value)
+        unit = "x" if target.baseline else ""
+        rows.append(
+            [
+                target.case,
+                target.figure.removesuffix("_gb_per_s").removesuffix("_us").replace("_", " "),
+                target.baseline or "",
+                f"{value:.3f}{unit}",
+                f"{'≤' if target.at_most else '≥'} {target.bound:g}{unit}",
+                "yes" if target.met_by(value) else "**no**",
+            ]
+        )
+    table = _markdown(["case", "figure", "against", "measured", "target", "met"], rows)
+    summary = f"Targets: {met} met, {len(rows) - met} missed, {len(TARGETS) - len(rows)} not run."
+    return f"{table}\n\n{summary}" if rows else summary
+
+
+def _cell(figures: Figures, names: Sequence[str], spec: str) -> str:
+    if figures.keys().isdisjoint(names):
+        return ""
+    return " / ".join(format(figures[name], spec) if name in figures else "-" for name in names)
+
+
+def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

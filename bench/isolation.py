@@ -1,0 +1,71 @@
+"""Runs a measurement in a process group and a network namespace of its own.
+
+Mooncake's data ports listen on every interface and have no setting to stop that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ctxmem.workload.speed import Figures, MeasurementError
+
+QUIET_ENV = {
+    "DO_NOT_TRACK": "1",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+}
+UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+SIOCSIFFLAGS, UP_LOOPBACK_RUNNING = 0x8914, 0x49
+
+
+def require_namespaces() -> None:
+    try:
+        subprocess.run([*UNSHARE, "true"], check=True)
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        sys.exit(f"`{' '.join(UNSHARE)}` (from util-linux) must work here; it may need root.")
+
+
+def run_isolated(module: str, arguments: Sequence[str], seconds: float) -> Figures:
+    """Runs a module that calls `child_main`, and returns its figures."""
+    with tempfile.NamedTemporaryFile("r") as results, tempfile.TemporaryFile() as log:
+        child = subprocess.Popen(
+            [*UNSHARE, sys.executable, "-m", module, results.name, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | QUIET_ENV,
+            start_new_session=True,
+        )
+        try:
+            failure = f"exit status {child.returncode}" if child.wait(seconds) else None
+        except subprocess.TimeoutExpired:
+            failure = f"stopped after {seconds:.0f} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+        if failure:
+            log.seek(0)
+            raise MeasurementError(f"{failure}\n{log.read()[-2000:].decode(errors='replace')}")
+        figures: Figures = json.load(results)
+        return figures
+
+
+def child_main(measure: Callable[..., Figures]) -> None:
+    """The other end of `run_isolated`: calls `measure` with its arguments."""
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP_LOOPBACK_RUNNING))
+    results, *arguments = sys.argv[1:]
+    Path(results).write_text(json.dumps(measure(*arguments)))
