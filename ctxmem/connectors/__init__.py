@@ -1,0 +1,1 @@
+"""Connectors for inference engines. Import the one you need: each loads its engine."""

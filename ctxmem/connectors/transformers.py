@@ -1,0 +1,326 @@
+"""Save a Hugging Face model's KV cache on a node, and restore it in any process."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
+
+import ctxmem
+
+__all__ = ["PrefixCache"]
+
+TokenIds = torch.Tensor | NDArray[np.integer[Any]] | Sequence[int]
+
+_MAX_PARTS = 4096  # The limit of ctxmem.Pages.
+_PROBE_TOKENS = 2
+_WEIGHT_SAMPLES = 16
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+class PrefixCache:
+    """The KV cache of one model's prompts, kept on a node.
+
+    `node` is an address, which need not be up yet, or a client that stays the caller's to close.
+    Every call looks at the model as it is then, so weights and adapters may change between calls.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        node: str | ctxmem.Client = "127.0.0.1:7420",
+        *,
+        block_tokens: int = 64,
+    ) -> None:
+        if block_tokens < 1:
+            raise ctxmem.UsageError(f"block_tokens must be positive, not {block_tokens}")
+        self._model = model
+        self._block_tokens = block_tokens
+        self._weights = _WeightDigest()
+        self._layout: tuple[str, list[_Spec]] | None = None
+        # The first request should neither wait for the hash nor be the one to be refused.
+        self._weights.of(model)
+        self._describe()
+        self._owns_client = isinstance(node, str)
+        self.client = ctxmem.connect(node, required=False) if isinstance(node, str) else node
+
+    def restore(self, token_ids: TokenIds, *, salt: str = "") -> DynamicCache:
+        """Returns a cache that holds the longest stored prefix, and is empty after a miss."""
+        namespace, specs = self._namespace()
+        # The model needs at least one token to compute, or it has no logits to sample from.
+        keys = namespace.keys(_one_sequence(token_ids)[:-1], salt=salt)
+        cache = DynamicCache(config=self._model.config)
+        found = namespace.lookup(keys)
+        if not found:
+            return cache
+        direct = _can_address_heads(specs)
+        blocks = [spec.empty_blocks(found, self._block_tokens, direct) for spec in specs]
+        good = _leading(namespace.get(keys[:found], _pages(blocks, direct)))
+        if not good:
+            return cache
+        tensors = [
+            tensor[:, :good].to(spec.device).flatten(1, 2).unsqueeze(0)
+            for tensor, spec in zip(blocks, specs, strict=True)
+        ]
+        for layer, key, value in zip(_layers(cache), tensors[::2], tensors[1::2], strict=True):
+            # Layer.update() would copy the tensors.
+            layer.lazy_initialization(key, value)
+            layer.keys, layer.values = key, value
+        return cache
+
+    def save(
+        self,
+        token_ids: TokenIds,
+        cache: Cache,
+        *,
+        salt: str = "",
+        session: str | None = None,
+        ttl: float | None = None,
+    ) -> int:
+        """Stores the whole blocks that the tokens and the cache both cover.
+
+        Returns how many leading tokens are now stored.
+        """
+        namespace, specs = self._namespace()
+        tokens, tensors = _one_sequence(token_ids), _tensors(cache)
+        if not tensors:
+            return 0
+        if [_Spec.of(tensor).shape for tensor in tensors] != [spec.shape for spec in specs]:
+            raise ctxmem.UsageError("this cache's shapes or dtypes are not this model's")
+        size = self._block_tokens
+        keys = namespace.keys(tokens[: min(tensor.shape[2] for tensor in tensors)], salt=salt)
+        # A session and a lifetime must reach the blocks that are stored already, too.
+        start = namespace.lookup(keys) if session is None and ttl is None else 0
+        if start == len(keys):
+            return start * size
+        span = slice(start * size, len(keys) * size)
+        blocks = [torch.unflatten(tensor[0, :, span], 1, (-1, size)) for tensor in tensors]
+        direct = _can_address_heads(specs) and all(
+            tensor.is_cpu and tensor[0, 0].is_contiguous() for tensor in blocks
+        )
+        result = namespace.put(
+            keys[start:],
+            _pages(blocks, direct),
+            parent=keys[start - 1] if start else None,
+            salt=salt,
+            session=session,
+            ttl=ttl,
+        )
+        return (start + _leading(result)) * size
+
+    def close(self) -> None:
+        if self._owns_client:
+            self.client.close()
+
+    def __enter__(self) -> PrefixCache:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _describe(self) -> tuple[str, list[_Spec]]:
+        """Returns a digest of the model's settings, and the cache layout that they lead to."""
+        _check_model(self._model)
+        settings = _digest(_settings(self._model))
+        layout = self._layout
+        if layout is None or layout[0] != settings:
+            layout = self._layout = settings, _probe(self._model)
+        return layout
+
+    def _namespace(self) -> tuple[ctxmem.Namespace, list[_Spec]]:
+        settings, specs = self._describe()
+        name = self._model.name_or_path or self._model.config.model_type
+        if Path(name).is_dir():
+            name = Path(name).resolve().name  # Hosts mount one folder in different places.
+        namespace = self.client.namespace(
+            model=f"{name}@{self._weights.of(self._model)}",
+            dtype=str(specs[0].dtype).removeprefix("torch."),
+            block_tokens=self._block_tokens,
+            block_bytes=self._block_tokens * sum(spec.token_bytes for spec in specs),
+            layout=f"transformers/layer,kv,head,token,dim/{settings}",
+        )
+        return namespace, specs
+
+
+@dataclass(frozen=True)
+class _Spec:
+    """One layer's keys or values."""
+
+    heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> _Spec:
+        return cls(tensor.shape[1], tensor.shape[3], tensor.dtype, tensor.device)
+
+    @property
+    def shape(self) -> tuple[int, int, torch.dtype]:
+        return self.heads, self.head_dim, self.dtype
+
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * self.head_dim * self.dtype.itemsize
+
+    def empty_blocks(self, count: int, tokens: int, direct: bool) -> torch.Tensor:
+        """Returns a (head, block, token, dim) tensor that `_pages` takes without a copy."""
+        outer = (self.heads, count) if direct else (count, self.heads)
+        tensor = torch.empty(*outer, tokens, self.head_dim, dtype=self.dtype, device="cpu")
+        return tensor if direct else tensor.transpose(0, 1)
+
+
+def _can_address_heads(specs: list[_Spec]) -> bool:
+    return sum(spec.heads for spec in specs) <= _MAX_PARTS
+
+
+def _pages(blocks: list[torch.Tensor], direct: bool) -> ctxmem.Pages:
+    """Maps (head, block, token, dim) tensors to stored blocks. Both ways give the same bytes."""
+    if direct:
+        return ctxmem.Pages([head for tensor in blocks for head in tensor])
+    return ctxmem.Pages([tensor.transpose(0, 1).contiguous().cpu() for tensor in blocks])
+
+
+def _leading(result: ctxmem.Result) -> int:
+    return int(np.logical_and.accumulate(result.ok).sum())
+
+
+def _one_sequence(token_ids: TokenIds) -> NDArray[np.integer[Any]]:
+    tokens = np.asarray(token_ids.cpu() if isinstance(token_ids, torch.Tensor) else token_ids)
+    if tokens.ndim != 1 and tokens.shape[:-1] != (1,):
+        raise ctxmem.UsageError(f"expected a batch of one sequence, not shape {tokens.shape}")
+    return tokens.reshape(-1) if tokens.size else np.empty(0, np.int64)
+
+
+def _layers(cache: object) -> list[DynamicLayer]:
+    # Exact types, since subclasses keep state beside the keys and values, or drop old tokens.
+    if type(cache) is not DynamicCache:
+        raise ctxmem.UsageError(f"cannot restore a {type(cache).__name__}, only a DynamicCache")
+    layers = [layer for layer in cache.layers if type(layer) is DynamicLayer]
+    if len(layers) != len(cache.layers):
+        kinds = {type(layer).__name__ for layer in cache.layers} - {"DynamicLayer"}
+        raise ctxmem.UsageError(
+            f"cannot restore {', '.join(sorted(kinds))} exactly, only full-attention layers"
+        )
+    return layers
+
+
+def _tensors(cache: object) -> list[torch.Tensor]:
+    """Returns each layer's keys and values in turn, as (1, head, token, dim)."""
+    held = chain.from_iterable((layer.keys, layer.values) for layer in _layers(cache))
+    tensors = [tensor.detach() for tensor in held if tensor is not None and tensor.numel()]
+    for tensor in tensors:
+        if tensor.ndim != 4 or len(tensor) != 1:
+            raise ctxmem.UsageError(
+                f"expected the cache of a batch of one sequence, not shape {tuple(tensor.shape)}"
+            )
+    return tensors
+
+
+def _probe(model: PreTrainedModel) -> list[_Spec]:
+    """Runs the model to see what it caches, which its config does not reliably tell."""
+    layers = _layers(DynamicCache(config=model.config))
+    tokens = torch.zeros(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
+    with torch.no_grad():
+        output = model(input_ids=tokens, use_cache=True, return_dict=True)
+    # The field's name depends on the release of transformers.
+    cache = next((field for field in output.values() if isinstance(field, Cache)), None)
+    tensors = [] if cache is None else _tensors(cache)
+    if len(tensors) != 2 * len(layers) or any(t.shape[2] != _PROBE_TOKENS for t in tensors):
+        raise ctxmem.UsageError("this model does not cache one key and value per token and layer")
+    return [_Spec.of(tensor) for tensor in tensors]
+
+
+def _check_model(model: PreTrainedModel) -> None:
+    """Refuses models whose KV for a prefix depends on more than that prefix's token ids."""
+    config = model.config
+    if model.training:
+        raise ctxmem.UsageError("dropout makes the KV random: call model.eval() first")
+    if (
+        config.is_encoder_decoder
+        or config.get_text_config(decoder=True) is not config
+        or not getattr(config, "is_causal", True)
+    ):
+        raise ctxmem.UsageError("only causal, decoder-only text models are supported")
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rope, *rope.values()):  # They may be given per layer type.
+        kind = parameters.get("rope_type", "") if isinstance(parameters, dict) else ""
+        if "dynamic" in kind or kind == "longrope":
+            raise ctxmem.UsageError(
+                f"{kind} RoPE makes a prefix's KV depend on the prompt's length"
+            )
+    for adapter in getattr(model, "peft_config", {}).values():
+        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+            raise ctxmem.UsageError("prompt-learning adapters and activated LoRA are not supported")
+
+
+def _settings(model: PreTrainedModel) -> dict[str, object]:
+    """Returns what changes the KV bytes, apart from the weights."""
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
+    device = model.device.type
+    return {
+        "config": config,
+        "attention": model.config._attn_implementation,
+        "dtype": str(model.dtype),
+        "device": device,
+        "autocast": torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device)),
+        "adapters": {
+            name: [getattr(module, field, None) for field in _ADAPTER_STATE]
+            for name, module in model.named_modules()
+            if hasattr(type(module), "adapter_layer_names")
+        },
+    }
+
+
+class _WeightDigest:
+    """Names weights by their contents: a loaded model does not know its revision."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], str] = {}
+
+    def of(self, model: PreTrainedModel) -> str:
+        """Hashes only the tensors that have changed since the last call."""
+        named = chain(model.named_parameters(), model.named_buffers())
+        tensors = {self._stamp(name, tensor): tensor for name, tensor in named}
+        known = {stamp: digest for stamp, digest in self._known.items() if stamp in tensors}
+        if changed := [stamp for stamp in tensors if stamp not in known]:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                digests = pool.map(self._hash, (tensors[stamp] for stamp in changed))
+                known.update(zip(changed, digests, strict=True))
+        self._known = known
+        return _digest({str(stamp[0]): digest for stamp, digest in known.items()})
+
+    @staticmethod
+    def _stamp(name: str, tensor: torch.Tensor) -> tuple[object, ...]:
+        if tensor.is_meta or type(tensor.data) is not torch.Tensor:
+            raise ctxmem.UsageError(f"cannot read {name}: it is offloaded, sharded or packed")
+        version = 0 if tensor.is_inference() else tensor._version
+        # Writes through .data, such as a LoRA merge, leave the version as it was.
+        sample = tensor.detach().reshape(-1)[:: tensor.numel() // _WEIGHT_SAMPLES + 1]
+        return name, tensor.data_ptr(), tensor.dtype, version, _bytes(sample).tobytes()
+
+    @staticmethod
+    def _hash(tensor: torch.Tensor) -> str:
+        contents = hashlib.sha256(_bytes(tensor).data).hexdigest()
+        return f"{tensor.dtype}{tuple(tensor.shape)}{contents}"
+
+
+def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
+    flat = tensor.detach().reshape(-1).contiguous().cpu()
+    # A tensor of one element counts as contiguous whatever its stride, which view() rejects.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+def _digest(record: object) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True, default=str).encode()).hexdigest()[:32]
