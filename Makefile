@@ -1,0 +1,105 @@
+# Every target installs what it needs. `make help` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/python
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+JOBS := $(shell nproc)
+
+export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev ninja-build python3-dev python3-venv
+RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86
+
+CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
+CORE_FILES := $(filter-out native/tests/%,$(CXX_FILES))
+CMAKE_FILES := CMakeLists.txt $(shell find native -name CMakeLists.txt -o -name '*.cmake')
+python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
+
+# The steps share apt, the venv and the cores; the compilers run in parallel by themselves.
+.NOTPARALLEL:
+.PHONY: help demo test test-native test-python test-rdma rdma-guest test-install lint format \
+	proto bench build packages
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: build ## Prefill a real model in one process and answer from the cache in another
+	$(BIN)/python examples/demo.py
+
+test: test-native test-python ## Run the native tests, then the Python tests
+
+test-native: packages ## Run the C++ tests under ASan and UBSan
+	@scripts/apt-install libgtest-dev
+	cmake -S . -B build/asan -G Ninja --log-level=WARNING -DCTXMEM_TESTS=ON -DCTXMEM_STRICT=ON \
+		-DCTXMEM_SANITIZE=address,undefined
+	cmake --build build/asan -j $(JOBS)
+	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/asan/native_tests --gtest_brief=1
+
+test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
+	$(BIN)/pytest $(ARGS)
+
+# The system's pyverbs loads only in the Python version that it was built for.
+test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE guest (Debian amd64)
+	@scripts/apt-install $(RDMA_PACKAGES)
+	@if [ "$(call python_abi,$(BIN)/python)" = "$(call python_abi,/usr/bin/python3)" ]; then \
+		$(MAKE) --no-print-directory rdma-guest; \
+	else \
+		$(MAKE) --no-print-directory rdma-guest PYTHON=/usr/bin/python3 VENV=.venv-system \
+			BUILD=build/python-system; \
+	fi
+
+rdma-guest: build
+	scripts/link-pyverbs $(VENV)
+	scripts/softroce-vm $(BIN)/pytest --transport rdma tests/client tests/rdma $(ARGS)
+
+test-install: packages ## Check that a source, a wheel and a git install each work
+	@scripts/apt-install git
+	scripts/test-install $(PYTHON)
+
+lint: build ## Run ruff, mypy, clang-format and clang-tidy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@echo clang-tidy; echo $(filter %.cc,$(CORE_FILES)) | xargs -n 1 -P $(JOBS) \
+		$(BIN)/clang-tidy --quiet -p $(BUILD) --extra-arg=-Wno-error \
+		--extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument
+
+format: $(VENV)/.requirements ## Format the Python and the C++
+	$(BIN)/ruff check --quiet --select I --fix .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+# Newer compilers emit a runtime version check, which the protobuf that an engine pins may fail.
+proto: ## Regenerate the gRPC messages
+	@scripts/apt-install protobuf-compiler
+	/usr/bin/protoc -Iproto --python_out=. --pyi_out=. proto/ctxmem/v1/control.proto
+
+bench: build $(VENV)/.bench ## Measure ctxmem beside Mooncake Store and Valkey; ARGS goes to it
+	@scripts/conda-tool valkey valkey-server
+	PATH="$(CURDIR)/.tools/valkey/bin:$$PATH" $(BIN)/python -m bench.dram $(ARGS)
+
+build: $(BUILD)/.installed ## Build the package into the venv, editable
+
+packages:
+	@scripts/apt-install $(BUILD_PACKAGES)
+
+$(BIN)/pip: | packages
+	$(PYTHON) -m venv $(VENV)
+
+# Ubuntu 22.04's pip lacks -C.
+$(VENV)/.requirements: requirements-dev.txt | $(BIN)/pip
+	$(PIP) 'pip>=23.1'
+	$(PIP) -r $<
+	@touch $@
+
+$(VENV)/.bench: bench/requirements.txt $(VENV)/.requirements
+	$(PIP) -r $<
+	@touch $@
+
+$(BUILD)/.installed: $(VENV)/.requirements pyproject.toml $(CMAKE_FILES) $(CORE_FILES) | packages
+	$(PIP) --no-build-isolation -e . -Cbuild-dir=$(BUILD) -Ccmake.define.CTXMEM_STRICT=ON
+	@touch $@
