@@ -1,0 +1,22 @@
+"""What the test suites share."""
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support.blocks", "tests.support.wire")
+
+from tests.support.blocks import POISON, assert_blocks, contents, new_keys  # noqa: E402
+from tests.support.node import NodeProcess  # noqa: E402
+from tests.support.processes import run_cli, run_python  # noqa: E402
+from tests.support.waiting import PATIENCE, eventually  # noqa: E402
+
+__all__ = [
+    "PATIENCE",
+    "POISON",
+    "NodeProcess",
+    "assert_blocks",
+    "contents",
+    "eventually",
+    "new_keys",
+    "run_cli",
+    "run_python",
+]

@@ -1,0 +1,102 @@
+"""A real `ctxmem serve` in a process of its own."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+
+from tests.support.processes import run_cli
+from tests.support.waiting import PATIENCE
+from tests.support.wire import Wire
+
+_CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
+
+
+class NodeProcess:
+    def __init__(self, directory, flags=(), config=None):
+        self.address = "127.0.0.1:0"
+        self.process = None
+        self.state = directory / "state"
+        self._log = directory / "log"
+        self._metrics_port = None
+        self._flags = ["--state", str(self.state), *map(str, flags)]
+        if not any(flag.startswith("--dram") for flag in self._flags):
+            self._flags += ["--dram", "64MiB"]
+        if config is not None:
+            (directory / "ctxmem.toml").write_text(config)
+            self._flags += ["--config", str(directory / "ctxmem.toml")]
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def start(self):
+        """Returns once the node serves. A later start takes the same port."""
+        assert not self.running
+        self._metrics_port = None
+        with self._log.open("a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "ctxmem", "serve", "--listen", self.address, *self._flags],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        spoke = select.select([self.process.stdout], [], [], PATIENCE)[0]
+        line = self.process.stdout.readline() if spoke else ""
+        ready = re.fullmatch(r"ctxmem ready on (\S+)\n", line)
+        assert ready, f"the node did not start: {line!r}\n{self.log()}"
+        self.address = ready[1]
+        return self
+
+    def status(self):
+        done = run_cli("status", "--node", self.address, "--json")
+        assert done.returncode == 0, done.stderr
+        (node,) = json.loads(done.stdout)["nodes"]
+        return node
+
+    def counters(self):
+        """The counters of `status`, scraped from the metrics, which starts no process."""
+        if self._metrics_port is None:
+            with Wire(self.address) as wire:
+                self._metrics_port = wire.greet().metrics_port
+        scraper = http.client.HTTPConnection("127.0.0.1", self._metrics_port, timeout=PATIENCE)
+        with contextlib.closing(scraper):
+            scraper.request("GET", "/metrics")
+            page = scraper.getresponse().read().decode()
+        samples = re.findall(r"^ctxmem_(\w+) (\S+)$", page, re.MULTILINE)
+        return {name: int(float(value)) for name, value in samples}
+
+    def log(self):
+        """All that it has written to stderr, over all its starts."""
+        return self._log.read_text()
+
+    def crashed(self):
+        return self.process is not None and self.process.poll() in _CRASHES
+
+    def kill(self):
+        if self.process is not None:
+            self._end(signal.SIGKILL)
+
+    def terminate(self):
+        """Returns the exit status."""
+        return self._end(signal.SIGTERM)
+
+    def freeze(self):
+        """Returns once every thread has stopped."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def _end(self, how):
+        self.process.send_signal(how)
+        status = self.process.wait(PATIENCE)
+        self.process.stdout.close()
+        return status

@@ -1,0 +1,21 @@
+import os
+import subprocess
+import sys
+
+from tests.support.waiting import PATIENCE
+
+
+def run_python(*args, env=None):
+    """Runs a fresh interpreter to its end. `env` adds to the environment."""
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        env=os.environ | (env or {}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+
+
+def run_cli(*args, env=None):
+    return run_python("-m", "ctxmem", *args, env=env)

@@ -1,0 +1,15 @@
+import time
+
+# Seconds after which a wait has failed. Long enough for an emulated guest on a busy host.
+PATIENCE = 90.0
+
+
+def eventually(predicate, timeout=PATIENCE):
+    """Polls until the predicate gives something true, and returns that."""
+    give_up, pause = time.monotonic() + timeout, 0.001
+    while not (value := predicate()):
+        if time.monotonic() > give_up:
+            raise AssertionError(f"the condition was still false after {timeout} s")
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    return value

@@ -1,0 +1,133 @@
+"""The protocol by hand, for what the real client never sends."""
+
+import enum
+import socket
+import struct
+from typing import NamedTuple
+
+from tests.support.waiting import PATIENCE
+
+MAGIC = 0x5843
+HEADER = struct.Struct("<HHI")
+WANTED = 255
+
+Type = enum.IntEnum(
+    "Type",
+    "ERROR HELLO WELCOME LOOKUP PREFIX EXISTS PRESENCE GET BLOCKS PUT PUT_STATE FILL COMMIT FLUSH "
+    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE",
+    start=0,
+)
+Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT")
+
+
+class Welcome(NamedTuple):
+    version: int
+    boot_id: int = 1
+    lanes: int = 1
+    control_port: int = 0
+    metrics_port: int = 0
+    rdma: bool = False
+
+
+_WELCOME = struct.Struct("<HQHHH?")
+
+
+def frame(kind, body=b""):
+    return HEADER.pack(MAGIC, kind, len(body)) + body
+
+
+def text(value):
+    return struct.pack("<H", len(value)) + value
+
+
+def listing(items, item_bytes):
+    items = bytes(items)
+    return struct.pack("<I", len(items) // item_bytes) + items
+
+
+def numbers(values):
+    return struct.pack(f"<I{len(values)}I", len(values), *values)
+
+
+def hello(oldest=1, newest=1, more=b""):
+    return frame(Type.HELLO, struct.pack("<HH", oldest, newest) + text(b"") + more)
+
+
+def welcome(version=1, more=b""):
+    return frame(Type.WELCOME, _WELCOME.pack(*Welcome(version)) + text(b"") + more)
+
+
+def lookup(space, keys):
+    return frame(Type.LOOKUP, text(space) + listing(keys, 16))
+
+
+def get(space, keys):
+    return frame(Type.GET, text(space) + bytes(4) + listing(keys, 16) + listing(b"", 16))
+
+
+def put(space, keys, sizes, parents=b""):
+    label = text(b"") + text(b"") + bytes(8)
+    blocks = listing(parents, 16) + listing(keys, 16) + numbers(sizes)
+    return frame(Type.PUT, text(space) + bytes(4) + label + b"\1" + blocks)
+
+
+def fill(confirm=False):
+    return frame(Type.FILL, bytes([confirm]) + listing(b"", 16))
+
+
+class Wire:
+    """One end of a TCP connection: to HOST:PORT, or one that was accepted."""
+
+    def __init__(self, peer):
+        if isinstance(peer, str):
+            host, port = peer.rsplit(":", 1)
+            peer = socket.create_connection((host, int(port)), PATIENCE)
+        peer.settimeout(PATIENCE)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = peer
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.socket.close()
+
+    def send(self, data):
+        self.socket.sendall(data)
+
+    def read(self, size):
+        data = bytearray()
+        while len(data) < size:
+            if not (more := self.socket.recv(size - len(data))):
+                raise EOFError
+            data += more
+        return bytes(data)
+
+    def receive(self):
+        magic, kind, length = HEADER.unpack(self.read(HEADER.size))
+        assert magic == MAGIC
+        return Type(kind), self.read(length)
+
+    def expect(self, expected):
+        kind, body = self.receive()
+        assert kind == expected, body
+        return body
+
+    def greet(self, *args, **options):
+        self.send(hello(*args, **options))
+        return Welcome(*_WELCOME.unpack_from(self.expect(Type.WELCOME)))
+
+    def refusal(self):
+        """The code and the message of an ERROR frame."""
+        body = self.expect(Type.ERROR)
+        return Code(int.from_bytes(body[:2], "little")), body[4:].decode()
+
+    def drain(self):
+        """Reads until the peer hangs up, and returns how many bytes came."""
+        total = 0
+        try:
+            while more := self.socket.recv(1 << 20):
+                total += len(more)
+        except ConnectionResetError:
+            pass
+        return total
