@@ -1,0 +1,107 @@
+cmake_minimum_required(VERSION 3.22...3.31)
+project(ctxmem LANGUAGES NONE)
+
+option(CTXMEM_STRICT "Make warnings errors, and require the verbs header" OFF)
+option(CTXMEM_TESTS "Build native_tests instead of the Python module" OFF)
+set(CTXMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")
+
+# The leading spaces keep CMake from wrapping the command.
+function(report_missing level what packages)
+  message(${level} "${what} On Debian or Ubuntu, run:\n  sudo apt-get install ${packages}\n")
+endfunction()
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CTXMEM_SANITIZE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)
+  report_missing(FATAL_ERROR "ctxmem needs a C++20 compiler, and found none." g++)
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# A check that failed is forgotten, so that it runs again once the package is installed.
+include(CheckCXXSourceCompiles)
+function(check_compiles source result)
+  if(NOT ${result})
+    unset(${result} CACHE)
+    check_cxx_source_compiles("${source}" ${result})
+  endif()
+endfunction()
+
+check_compiles("#include <bit>
+  #include <source_location>
+  int main() { return std::bit_cast<int>(std::source_location::current().line()); }"
+  CTXMEM_HAS_CXX20)
+if(NOT CTXMEM_HAS_CXX20)
+  report_missing(FATAL_ERROR
+    "ctxmem needs C++20 (GCC 11, Clang 16 or later); ${CMAKE_CXX_COMPILER} lacks it." g++)
+endif()
+
+find_program(CTXMEM_CCACHE ccache)
+if(CTXMEM_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CTXMEM_CCACHE})
+endif()
+
+if(CTXMEM_SANITIZE)
+  add_compile_options(-fsanitize=${CTXMEM_SANITIZE} -fno-sanitize-recover=all -O1 -g1
+                      -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${CTXMEM_SANITIZE})
+endif()
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cc)
+list(FILTER core_sources EXCLUDE REGEX "^native/(bindings|tests)/")
+
+# Only the header is needed: the library is loaded at run time, by hosts that have it.
+check_compiles("#include <infiniband/verbs.h>\nint main() {}" CTXMEM_HAS_VERBS)
+if(CTXMEM_HAS_VERBS)
+  list(REMOVE_ITEM core_sources native/movers/verbs_absent.cc)
+elseif(CTXMEM_STRICT)
+  report_missing(FATAL_ERROR "CTXMEM_STRICT needs infiniband/verbs.h." libibverbs-dev)
+else()
+  report_missing(WARNING "Building without RDMA: infiniband/verbs.h is missing." libibverbs-dev)
+  list(REMOVE_ITEM core_sources native/movers/verbs_device.cc native/movers/verbs_queue_pair.cc)
+endif()
+
+find_package(Threads REQUIRED)
+add_library(ctxmem_core STATIC ${core_sources})
+target_include_directories(ctxmem_core PUBLIC native)
+target_compile_options(ctxmem_core PUBLIC -Wall -Wextra $<$<BOOL:${CTXMEM_STRICT}>:-Werror>)
+target_link_libraries(ctxmem_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(CTXMEM_TESTS)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    report_missing(FATAL_ERROR "The native tests need GoogleTest." libgtest-dev)
+  endif()
+  file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cc)
+  add_executable(native_tests ${test_sources})
+  target_link_libraries(native_tests PRIVATE ctxmem_core GTest::gtest_main)
+  return()
+endif()
+
+find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  report_missing(FATAL_ERROR "ctxmem needs Python 3.10 or later, with its headers." python3-dev)
+endif()
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG QUIET)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "ctxmem needs nanobind. Run:\n  ${Python_EXECUTABLE} -m pip install nanobind\n")
+endif()
+
+file(GLOB binding_sources CONFIGURE_DEPENDS native/bindings/*.cc)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+target_link_libraries(_native PRIVATE ctxmem_core)
+install(TARGETS _native LIBRARY DESTINATION ctxmem)

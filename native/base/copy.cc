@@ -1,0 +1,59 @@
+#include "base/copy.h"
+
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace ctxmem {
+
+#ifdef __x86_64__
+namespace {
+
+constexpr size_t kLine = 64;
+
+__attribute__((target("avx512f"))) void stream_avx512(std::byte* to, const std::byte* from,
+                                                      size_t size) {
+  for (size_t at = 0; at < size; at += kLine) {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
+  }
+}
+
+void stream_sse2(std::byte* to, const std::byte* from, size_t size) {
+  for (size_t at = 0; at < size; at += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+  }
+}
+
+}  // namespace
+
+Copier::~Copier() {
+  if (streamed_) _mm_sfence();
+}
+
+void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming) {
+  static const auto kStream = __builtin_cpu_supports("avx512f") ? stream_avx512 : stream_sse2;
+  if (!streaming || size < 4 * kLine) {
+    std::memcpy(to, from, size);
+    return;
+  }
+  const size_t head = round_up(address_of(to), kLine) - address_of(to);
+  const size_t body = round_down(size - head, kLine);
+  std::memcpy(to, from, head);
+  kStream(to + head, from + head, body);
+  std::memcpy(to + head + body, from + head + body, size - head - body);
+  streamed_ = true;
+}
+#else
+// Arm cores switch to write streaming by themselves when they see whole lines being written.
+Copier::~Copier() = default;
+
+void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming) {
+  std::memcpy(to, from, size);
+  streamed_ |= streaming;
+}
+#endif
+
+}  // namespace ctxmem

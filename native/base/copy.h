@@ -1,0 +1,25 @@
+#pragma once
+
+#include "base/bytes.h"
+
+namespace ctxmem {
+
+// Copies a batch of ranges. Streaming stores bypass the cache, which saves reading each target
+// line first; they are weakly ordered, so the batch is visible to others once the Copier is gone.
+class Copier {
+ public:
+  // Below this, what was copied is likely to be read again while it is still in the cache.
+  static constexpr size_t kStreamingBatch = 512 * kKiB;
+
+  Copier() = default;
+  Copier(const Copier&) = delete;
+  Copier& operator=(const Copier&) = delete;
+  ~Copier();
+
+  void copy(std::byte* to, const std::byte* from, size_t size, bool streaming);
+
+ private:
+  bool streamed_ = false;
+};
+
+}  // namespace ctxmem

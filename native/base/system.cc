@@ -1,0 +1,105 @@
+#include "base/system.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <system_error>
+#include <thread>
+
+namespace ctxmem {
+namespace {
+
+constexpr size_t kHugePage = 2 * kMiB;
+constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+constexpr int kHugePage2MiB = 21 << MAP_HUGE_SHIFT;
+
+}  // namespace
+
+void throw_errno(const std::string& what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+size_t page_size() {
+  static const auto kSize = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return kSize;
+}
+
+unsigned usable_cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+uint64_t random_u64() {
+  uint64_t value = 0;
+  if (getentropy(&value, sizeof value) != 0) throw_errno("getentropy");
+  return value;
+}
+
+void become_background_thread(const char* name) {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&signals, fault);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  pthread_setname_np(pthread_self(), name);
+}
+
+Fd::~Fd() {
+  if (fd_ >= 0) close(fd_);
+}
+
+Mapping::~Mapping() {
+  if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
+}
+
+Mapping Mapping::reserve(size_t size) {
+  size = round_up(size, page_size());
+  void* loose = mmap(nullptr, size + kHugePage, PROT_NONE, kAnonymous | MAP_NORESERVE, -1, 0);
+  if (loose == MAP_FAILED) throw_errno("cannot map " + std::to_string(size) + " bytes");
+  const size_t lead = round_up(address_of(loose), kHugePage) - address_of(loose);
+  std::byte* start = static_cast<std::byte*>(loose) + lead;
+  if (lead > 0) munmap(loose, lead);
+  munmap(start + size, kHugePage - lead);
+  return Mapping({start, size});
+}
+
+Mapping Mapping::prefaulted(size_t size) {
+  // Reserved huge pages are scarce, and not to be spent on small things.
+  if (size >= kHugePage) {
+    const size_t rounded = round_up(size, kHugePage);
+    void* huge = mmap(nullptr, rounded, kReadWrite,
+                      kAnonymous | MAP_HUGETLB | kHugePage2MiB | MAP_POPULATE, -1, 0);
+    if (huge != MAP_FAILED) return Mapping({static_cast<std::byte*>(huge), rounded});
+  }
+
+  Mapping mapping = reserve(size);
+  if (mmap(mapping.data(), mapping.size(), kReadWrite, kAnonymous | MAP_FIXED, -1, 0) ==
+      MAP_FAILED) {
+    throw_errno("cannot allocate " + std::to_string(size) + " bytes");
+  }
+  madvise(mapping.data(), mapping.size(), MADV_HUGEPAGE);
+  for (size_t at = 0; at < mapping.size(); at += page_size()) mapping.data()[at] = std::byte{0};
+  return mapping;
+}
+
+void map_file(Bytes where, int fd, uint64_t offset, int sharing) {
+  if (mmap(where.data(), where.size(), kReadWrite, sharing | MAP_FIXED, fd,
+           static_cast<off_t>(offset)) == MAP_FAILED) {
+    throw_errno("cannot map shared memory");
+  }
+}
+
+void populate(Bytes pages) {
+  // Reading is enough: shared memory is mapped writable at once, and many pages a fault.
+  const volatile std::byte* data = pages.data();
+  for (size_t at = 0; at < pages.size(); at += page_size()) (void)std::byte{data[at]};
+}
+
+}  // namespace ctxmem

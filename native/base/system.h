@@ -1,0 +1,75 @@
+// Owning handles for what the kernel lends, and the few system facts that the core needs.
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <utility>
+
+#include "base/bytes.h"
+
+namespace ctxmem {
+
+using Steady = std::chrono::steady_clock;
+using Millis = std::chrono::milliseconds;
+
+// Throws std::system_error from errno.
+[[noreturn]] void throw_errno(const std::string& what);
+
+size_t page_size();
+unsigned usable_cores();
+uint64_t random_u64();
+
+// Names the calling thread, and leaves signals to the interpreter's main thread.
+void become_background_thread(const char* name);
+
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd) : fd_(fd) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+// A range of address space that starts on a huge-page boundary.
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(Mapping&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Mapping();
+
+  // Inaccessible, for map_file to fill.
+  static Mapping reserve(size_t size);
+  // Private memory with every page present, in huge pages where the kernel has them.
+  static Mapping prefaulted(size_t size);
+
+  std::byte* data() const { return bytes_.data(); }
+  size_t size() const { return bytes_.size(); }
+  Bytes bytes() const { return bytes_; }
+
+ private:
+  explicit Mapping(Bytes bytes) : bytes_(bytes) {}
+
+  Bytes bytes_;
+};
+
+// Replaces the pages at `where` with a file's. `sharing` is MAP_SHARED or MAP_PRIVATE.
+void map_file(Bytes where, int fd, uint64_t offset, int sharing);
+
+// Makes every page present, so that transfers take no faults.
+void populate(Bytes pages);
+
+}  // namespace ctxmem

@@ -1,0 +1,132 @@
+#include "movers/rdma.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace ctxmem::rdma {
+
+RdmaMover::RdmaMover(Device& device, std::unique_ptr<QueuePair> queue_pair,
+                     std::span<const Registration> arena, const Socket& peer, Counters& counters)
+    : arena_(arena),
+      peer_(peer),
+      counters_(counters),
+      scratch_registration_(device.register_memory(scratch_.bytes(), Role::kInitiator)),
+      queue_pair_(std::move(queue_pair)) {}
+
+RdmaMover::Plan RdmaMover::plan(std::span<const Move> moves, bool write) const {
+  const QueuePair::Limits limits = queue_pair_->limits();
+  Plan plan;
+  uint32_t length = 0;  // of the last request
+  for (auto [local, rkey, address] : moves) {
+    while (!local.empty()) {
+      const auto region = std::ranges::partition_point(arena_, [at = local.data()](const auto& r) {
+        return r.bytes.data() + r.bytes.size() <= at;
+      });
+      check(region != arena_.end() && region->bytes.data() <= local.data());
+      const Request* last = plan.requests.empty() ? nullptr : &plan.requests.back();
+      if (last == nullptr || last->rkey != rkey || last->address + length != address ||
+          last->count == limits.scatters || length == limits.message) {
+        plan.requests.push_back({write, rkey, address, plan.scatters.size(), 0});
+        length = 0;
+      }
+      const auto in_region =
+          static_cast<size_t>(region->bytes.data() + region->bytes.size() - local.data());
+      const auto size = static_cast<uint32_t>(
+          std::min<size_t>({local.size(), in_region, limits.message - length}));
+      plan.scatters.push_back({local.data(), size, region->lkey});
+      ++plan.requests.back().count;
+      plan.bytes += size;
+      length += size;
+      address += size;
+      local = local.subspan(size);
+    }
+  }
+  return plan;
+}
+
+void RdmaMover::run(Plan plan) {
+  if (plan.requests.empty()) return;
+  // A WRITE completes when the peer's NIC has it, which may be before it is in memory, and our
+  // reply takes another path. A READ behind it completes only after the WRITEs are placed.
+  if (const Request last = plan.requests.back(); last.write) {
+    plan.requests.push_back({false, last.rkey, last.address, plan.scatters.size(), 1});
+    plan.scatters.push_back({scratch_.data() + sizeof(uint64_t), 1, scratch_registration_.lkey});
+  }
+  // If this throws, the queue pair dies here, before the caller's memory can be used again.
+  std::unique_ptr<QueuePair> queue_pair = std::move(queue_pair_);
+  // Two chains in flight keep the NIC busy while the next is posted.
+  const size_t chain_length = queue_pair->limits().depth / 2;
+  int in_flight = 0;
+  for (std::span<const Request> left = plan.requests; !left.empty() || in_flight > 0;) {
+    if (left.empty() || in_flight == 2) {
+      queue_pair->await(peer_);
+      --in_flight;
+      continue;
+    }
+    const auto chain = left.first(std::min(chain_length, left.size()));
+    queue_pair->post(chain, plan.scatters);
+    left = left.subspan(chain.size());
+    ++in_flight;
+    ++counters_.doorbells;
+  }
+  queue_pair_ = std::move(queue_pair);
+  counters_.requests += plan.requests.size();
+  counters_.bytes += plan.bytes;
+}
+
+void RdmaMover::probe(const wire::Segment& target, uint64_t value) {
+  std::memcpy(scratch_.data(), &value, sizeof value);
+  run({{{true, target.handle, target.address, 0, 1}},
+       {{scratch_.data(), sizeof value, scratch_registration_.lkey}}});
+}
+
+Nics::Nics(Bytes arena, std::vector<Wish> wishes) : wishes_(std::move(wishes)) {
+  for (const Path& path : usable_paths(discover_paths(), wishes_)) {
+    if (nics_.contains(path.device)) continue;
+    Nic& nic = nics_[path.device];
+    nic.device = Device::open(path.device);
+    for (const Bytes region : split_region(arena, nic.device->max_region())) {
+      nic.arena.push_back(nic.device->register_memory(region, Role::kInitiator));
+    }
+  }
+  for (const Wish& wish : wishes_) {
+    if (!nics_.contains(wish.device)) {
+      throw Refusal(Refusal::kTransport, "RDMA device " + wish.device + " has no such active port");
+    }
+  }
+  if (nics_.empty()) throw Refusal(Refusal::kTransport, "no active RDMA port");
+}
+
+// Read for each connection, because addresses come and go.
+std::vector<Path> Nics::paths() const {
+  std::vector<Path> paths = usable_paths(discover_paths(), wishes_);
+  std::erase_if(paths, [&](const Path& path) { return !nics_.contains(path.device); });
+  return paths;
+}
+
+std::unique_ptr<Mover> Nics::accept(const wire::RdmaConnect& theirs, const Socket& peer,
+                                    wire::RdmaConnect& ours) {
+  const std::vector<Path> nearest = paths_towards(paths(), theirs.fabric, theirs.gid);
+  if (nearest.empty()) {
+    throw Refusal(Refusal::kTransport,
+                  "the node has no RDMA port of the client's kind; it has " + describe());
+  }
+  const Path& path = nearest[turn_++ % nearest.size()];
+  const Nic& nic = nics_.at(path.device);
+  auto queue_pair = nic.device->create_queue_pair(path, Role::kInitiator);
+  queue_pair->connect(theirs);
+  ours = queue_pair->endpoint();
+  return std::make_unique<RdmaMover>(*nic.device, std::move(queue_pair), nic.arena, peer,
+                                     counters_);
+}
+
+std::string Nics::describe() const {
+  std::string text;
+  for (const auto& rank : rank_paths(paths(), {})) {
+    for (const Path& path : rank) text += (text.empty() ? "" : ", ") + path.describe();
+  }
+  return text;
+}
+
+}  // namespace ctxmem::rdma

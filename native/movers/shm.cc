@@ -1,0 +1,74 @@
+#include "movers/shm.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+
+#include "base/copy.h"
+
+namespace ctxmem {
+
+std::shared_ptr<const Mapping> SharedFiles::map(const Fd& file) {
+  // Touching a page that its owner has cut off, or one that hugetlbfs cannot back, is a SIGBUS.
+  const int seals = fcntl(file.get(), F_GET_SEALS);
+  struct statfs kind{};
+  struct stat facts{};
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstatfs(file.get(), &kind) != 0 ||
+      kind.f_type != TMPFS_MAGIC || fstat(file.get(), &facts) != 0) {
+    throw Refusal(Refusal::kTransport, "shared memory must be a memfd sealed against shrinking");
+  }
+  const auto size = static_cast<size_t>(facts.st_size);
+  if (size == 0 || size > wire::kMaxRegionBytes) {
+    throw Refusal(Refusal::kLimit, "a shared region must hold between 1 byte and 1 GiB");
+  }
+
+  std::unique_lock lock(mutex_);
+  const std::pair identity(facts.st_dev, facts.st_ino);
+  if (auto known = mapped_[identity].lock()) return known;
+  auto mapping = std::make_shared<const Mapping>(Mapping::reserve(size));
+  map_file(mapping->bytes(), file.get(), 0, MAP_SHARED);
+  mapped_[identity] = mapping;
+  std::erase_if(mapped_, [](const auto& entry) { return entry.second.expired(); });
+  lock.unlock();
+  // Pages that the client has not paid for stay absent.
+  if (static_cast<size_t>(facts.st_blocks) * 512 >= size) populate(mapping->bytes());
+  return mapping;
+}
+
+void ShmMover::share(const wire::Share& share, const Fd& file) {
+  if (regions_.size() >= wire::kMaxRegions) {
+    throw Refusal(Refusal::kLimit, "more than 4,096 shared regions on one connection");
+  }
+  regions_[share.handle] = {files_.map(file), share.staging};
+}
+
+void ShmMover::copy(std::span<const Move> moves, bool to_client) const {
+  size_t total = 0;
+  for (const Move& move : moves) total += move.local.size();
+  const bool large = total >= Copier::kStreamingBatch;
+
+  Copier copier;
+  for (const Move& move : moves) {
+    const auto found = regions_.find(move.handle);
+    const size_t size = move.local.size();
+    if (found == regions_.end() || move.address > found->second.mapping->size() ||
+        size > found->second.mapping->size() - move.address) {
+      throw Refusal(Refusal::kMalformed, "a segment lies outside the shared regions");
+    }
+    std::byte* remote = found->second.mapping->data() + move.address;
+    if (to_client) {
+      copier.copy(remote, move.local.data(), size, large && !found->second.staging);
+    } else {
+      copier.copy(move.local.data(), remote, size, large);
+    }
+  }
+}
+
+void ShmMover::probe(const wire::Segment& target, uint64_t value) {
+  const Move move{std::as_writable_bytes(std::span(&value, 1)), target.handle, target.address};
+  push({&move, 1});
+}
+
+}  // namespace ctxmem

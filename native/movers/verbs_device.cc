@@ -1,0 +1,168 @@
+#include <dlfcn.h>
+#include <sys/resource.h>
+
+#include <system_error>
+
+#include "movers/verbs_library.h"
+
+namespace ctxmem::rdma {
+namespace {
+
+Library load_library() {
+  void* handle = dlopen("libibverbs.so.1", RTLD_NOW);
+  if (handle == nullptr) {
+    throw Refusal(Refusal::kTransport,
+                  "no verbs library: run `sudo apt-get install libibverbs1 ibverbs-providers`");
+  }
+  const auto load = [handle]<typename Function>(Function& function, const std::string& name) {
+    function = reinterpret_cast<Function>(dlsym(handle, name.c_str()));
+    if (function == nullptr) {
+      throw Refusal(Refusal::kTransport, "libibverbs has no " + name + "; rdma-core 35 does");
+    }
+  };
+  Library verbs{};
+  load(verbs.get_device_list, "ibv_get_device_list");
+  load(verbs.free_device_list, "ibv_free_device_list");
+  load(verbs.open_device, "ibv_open_device");
+  load(verbs.close_device, "ibv_close_device");
+  load(verbs.query_device, "ibv_query_device");
+  load(verbs.query_port, "ibv_query_port");
+  load(verbs.query_gid, "_ibv_query_gid_ex");
+  load(verbs.alloc_pd, "ibv_alloc_pd");
+  load(verbs.dealloc_pd, "ibv_dealloc_pd");
+  load(verbs.reg_mr, "ibv_reg_mr");
+  load(verbs.dereg_mr, "ibv_dereg_mr");
+  load(verbs.create_comp_channel, "ibv_create_comp_channel");
+  load(verbs.destroy_comp_channel, "ibv_destroy_comp_channel");
+  load(verbs.create_cq, "ibv_create_cq");
+  load(verbs.destroy_cq, "ibv_destroy_cq");
+  load(verbs.get_cq_event, "ibv_get_cq_event");
+  load(verbs.ack_cq_events, "ibv_ack_cq_events");
+  load(verbs.create_qp, "ibv_create_qp");
+  load(verbs.modify_qp, "ibv_modify_qp");
+  load(verbs.destroy_qp, "ibv_destroy_qp");
+  load(verbs.wc_status_str, "ibv_wc_status_str");
+
+  // Before Linux 5.12, a fork could leave the NIC writing to the child's copy of a page.
+  decltype(&ibv_is_fork_initialized) fork_status = nullptr;
+  decltype(&ibv_fork_init) fork_init = nullptr;
+  load(fork_status, "ibv_is_fork_initialized");
+  load(fork_init, "ibv_fork_init");
+  if (fork_status() == IBV_FORK_DISABLED) fork_init();
+  return verbs;
+}
+
+class DeviceList {
+ public:
+  DeviceList() : list_(Library::get().get_device_list(&count_), Library::get().free_device_list) {}
+  std::span<ibv_device*> devices() const {
+    return {list_.get(), list_ ? static_cast<size_t>(count_) : 0};
+  }
+
+ private:
+  int count_ = 0;
+  std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list_;
+};
+
+class VerbsDevice final : public Device {
+ public:
+  explicit VerbsDevice(ibv_device* device) {
+    const Library& verbs = Library::get();
+    auto context = own(verbs.open_device(device), verbs.close_device, "cannot open the device");
+    auto pd = own(verbs.alloc_pd(context.get()), verbs.dealloc_pd, "cannot make a domain");
+    ibv_device_attr limits{};
+    if (const int error = verbs.query_device(context.get(), &limits)) fail("device query", error);
+    domain_ = std::make_shared<Domain>(Domain{std::move(context), std::move(pd), limits});
+  }
+
+  uint64_t max_region() const override { return domain_->limits.max_mr_size; }
+
+  Registration register_memory(Bytes bytes, Role role) override {
+    const int remote = role == Role::kTarget ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : 0;
+    ibv_mr* region = Library::get().reg_mr(domain_->pd.get(), bytes.data(), bytes.size(),
+                                           IBV_ACCESS_LOCAL_WRITE | remote);
+    if (region == nullptr) {
+      const int error = errno;
+      std::string what = "cannot register " + std::to_string(bytes.size()) + " bytes";
+      rlimit locked{};
+      if (getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY) {
+        what += " (`ulimit -l` allows " + std::to_string(locked.rlim_cur) +
+                " bytes, and each NIC counts the memory again: set it to unlimited)";
+      }
+      fail(what, error);
+    }
+    return {bytes, region->lkey, region->rkey,
+            std::shared_ptr<ibv_mr>(region, [domain = domain_](ibv_mr* registered) {
+              Library::get().dereg_mr(registered);
+            })};
+  }
+
+  std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role) override {
+    return make_queue_pair(domain_, path, role);
+  }
+
+ private:
+  std::shared_ptr<Domain> domain_;
+};
+
+void add_paths(ibv_context* context, uint8_t port, std::vector<Path>& out) {
+  const Library& verbs = Library::get();
+  ibv_port_attr facts{};
+  if (verbs.query_port(context, port, &facts) != 0) return;
+  for (int index = 0; index < facts.gid_tbl_len; ++index) {
+    ibv_gid_entry entry{};
+    if (verbs.query_gid(context, port, index, &entry, 0, sizeof entry) != 0) continue;
+    out.push_back({
+        .device = context->device->name,
+        .port = port,
+        .gid_index = index,
+        .fabric = entry.gid_type == IBV_GID_TYPE_IB        ? wire::Fabric::kInfiniBand
+                  : entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? wire::Fabric::kRoceV1
+                                                           : wire::Fabric::kRoceV2,
+        .gid = std::bit_cast<wire::Gid>(entry.gid),
+        .lid = facts.lid,
+        .mtu = static_cast<uint16_t>(128 << facts.active_mtu),
+        .max_message = facts.max_msg_sz,
+        .active = facts.state == IBV_PORT_ACTIVE,
+    });
+  }
+}
+
+}  // namespace
+
+const Library& Library::get() {
+  static const Library kLibrary = load_library();
+  return kLibrary;
+}
+
+void fail(const std::string& what, int error) {
+  throw Refusal(Refusal::kTransport,
+                "RDMA: " + what + ": " + std::generic_category().message(error));
+}
+
+std::shared_ptr<Device> Device::open(const std::string& name) {
+  const DeviceList list;
+  for (ibv_device* device : list.devices()) {
+    if (name == device->name) return std::make_shared<VerbsDevice>(device);
+  }
+  fail(name, ENODEV);
+}
+
+std::vector<Path> discover_paths() {
+  const Library& verbs = Library::get();
+  const DeviceList list;
+  std::vector<Path> paths;
+  for (ibv_device* device : list.devices()) {
+    // iWARP connects only through rdma_cm, and EFA has no reliable connections.
+    if (device->transport_type != IBV_TRANSPORT_IB) continue;
+    const Owned<ibv_context> context(verbs.open_device(device), verbs.close_device);
+    ibv_device_attr facts{};
+    if (!context || verbs.query_device(context.get(), &facts) != 0) continue;
+    for (int port = 1; port <= facts.phys_port_cnt; ++port) {
+      add_paths(context.get(), static_cast<uint8_t>(port), paths);
+    }
+  }
+  return paths;
+}
+
+}  // namespace ctxmem::rdma

@@ -1,0 +1,198 @@
+#include "server/connection.h"
+
+#include <algorithm>
+#include <system_error>
+
+namespace ctxmem {
+namespace {
+
+using wire::Type;
+
+constexpr uint32_t kMaxPatienceMs = 30'000;
+constexpr size_t kBriefBytes = 256 * kKiB;
+constexpr size_t kSaltBytes = 16;
+
+void require(bool condition, Refusal::Code code, const char* message) {
+  if (!condition) throw Refusal(code, message);
+}
+
+Millis patience_of(const auto& request) {
+  return Millis(std::min(request.patience_ms, kMaxPatienceMs));
+}
+
+// Returns the namespace's block size.
+uint32_t validate(const auto& request, size_t max_keys) {
+  require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
+  return wire::Namespace::decode(request.space).block_bytes;
+}
+
+template <typename T>
+std::vector<T> to_vector(std::span<const T> items) {
+  return {items.begin(), items.end()};
+}
+
+}  // namespace
+
+Connection::Connection(Socket socket, Services& services)
+    : socket_(std::move(socket)), services_(services) {
+  if (socket_.local_address().family() == AF_UNIX) {
+    mover_ = std::make_unique<ShmMover>(services.files);
+  }
+}
+
+bool Connection::serve() {
+  const auto refuse = [this](const Refusal& refusal) {
+    ++services_.refusals;
+    services_.journal.write(Journal::kWarning, std::string("refused a client: ") + refusal.what());
+    wire::send_refusal(socket_, refusal);
+  };
+  try {
+    do {
+      brief_ = true;
+      dispatch(wire::receive_frame(socket_));
+    } while (brief_ ? socket_.linger() : socket_.has_buffered());
+    return true;
+  } catch (const Refusal& refusal) {
+    refuse(refusal);
+  } catch (const Stalled&) {
+    ++services_.stalls;
+    services_.journal.write(Journal::kWarning, "dropped a client that stalled inside a request");
+  } catch (const Broken&) {
+    return false;  // the usual way for a client to leave
+  } catch (const std::system_error& error) {
+    refuse({Refusal::kLimit, error.what()});
+  }
+  return false;
+}
+
+void Connection::dispatch(const wire::Frame& frame) {
+  if (!greeted_) return greet(frame.as<wire::Hello>());
+  Store& store = services_.store;
+  switch (frame.type) {
+    case Type::kLookup: {
+      const auto query = frame.as<wire::Lookup>();
+      validate(query, wire::kMaxLookupKeys);
+      const auto count = static_cast<uint32_t>(store.lookup(query.space, query.keys));
+      return wire::send(socket_, wire::Prefix{count});
+    }
+    case Type::kExists: {
+      const auto query = frame.as<wire::Exists>();
+      validate(query, wire::kMaxLookupKeys);
+      return wire::send(socket_, wire::Presence{store.exists(query.space, query.keys)});
+    }
+    case Type::kGet:
+      return get(frame.as<wire::Get>());
+    case Type::kPut:
+      return put(frame.as<wire::Put>());
+    case Type::kFlush:
+      frame.as<wire::Flush>();
+      return wire::send(socket_, wire::Flushed{});
+    case Type::kShare:
+      shm().share(frame.as<wire::Share>(), socket_.take_descriptor());
+      return wire::send(socket_, wire::Done{});
+    case Type::kUnshare:
+      return shm().unshare(frame.as<wire::Unshare>().handle);
+    case Type::kRdmaConnect:
+      return connect_rdma(frame.as<wire::RdmaConnect>());
+    default: {
+      const wire::Segment target = frame.as<wire::Probe>().segment;
+      require(target.length == sizeof(uint64_t), Refusal::kMalformed, "a probe is 8 bytes long");
+      mover().probe(target, services_.welcome.boot_id);
+      return wire::send(socket_, wire::Done{});
+    }
+  }
+}
+
+void Connection::greet(const wire::Hello& hello) {
+  wire::Welcome welcome = services_.welcome;
+  welcome.version = std::min(hello.newest_version, wire::kNewestVersion);
+  if (welcome.version < std::max(hello.oldest_version, wire::kOldestVersion)) {
+    throw Refusal(Refusal::kVersion, "the client speaks protocol versions " +
+                                         std::to_string(hello.oldest_version) + " to " +
+                                         std::to_string(hello.newest_version) + ", the node " +
+                                         std::to_string(wire::kOldestVersion) + " to " +
+                                         std::to_string(wire::kNewestVersion));
+  }
+  greeted_ = true;
+  wire::send(socket_, welcome);
+}
+
+void Connection::get(const wire::Get& request) {
+  const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
+  brief_ = request.keys.size() * block_bytes <= kBriefBytes;
+  std::optional<Lease> lease(services_.store.read(request.space, request.keys));
+  const wire::Blocks reply{to_vector(lease->statuses()), to_vector(lease->sizes())};
+  if (!mover_) return wire::send(socket_, reply, lease->all_pieces());
+
+  SegmentCursor remote(request.segments);
+  std::vector<Move> moves;
+  for (size_t i = 0; i < lease->count(); ++i) {
+    for (const Bytes piece : lease->pieces(i)) remote.pair(piece, moves);
+    remote.skip(block_bytes - reply.sizes[i]);
+  }
+  mover_->push(moves);
+  lease.reset();
+  wire::send(socket_, reply);
+}
+
+void Connection::put(const wire::Put& request) {
+  const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
+  const auto fits = [&](uint32_t size) { return size > 0 && size <= block_bytes; };
+  require(request.sizes.size() == request.keys.size() && std::ranges::all_of(request.sizes, fits),
+          Refusal::kMalformed, "each key needs a size between 1 and block_bytes");
+  require(request.parent.size() <= 1, Refusal::kMalformed, "a put has at most one parent");
+  require(request.label.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
+  require(request.label.salt.empty() || request.label.salt.size() == kSaltBytes,
+          Refusal::kMalformed, "a salt digest is 16 bytes long");
+  brief_ = request.keys.size() * block_bytes <= kBriefBytes;
+
+  const auto parent = request.parent.empty() ? std::nullopt : std::optional(request.parent[0]);
+  Reservation reservation = services_.store.reserve(
+      {request.space, request.label, request.chain, parent, request.keys, request.sizes},
+      patience_of(request));
+  const auto report = [&] {
+    wire::send(socket_, wire::PutState{reservation.receipt(), to_vector(reservation.statuses())});
+  };
+  report();
+  if (reservation.all_pieces().empty()) return;
+  fill(wire::receive<wire::Fill>(socket_), reservation);
+  services_.store.commit(reservation);
+  report();
+}
+
+void Connection::fill(const wire::Fill& request, const Reservation& reservation) {
+  if (mover_) {
+    SegmentCursor remote(request.segments);
+    std::vector<Move> moves;
+    for (const Bytes piece : reservation.all_pieces()) remote.pair(piece, moves);
+    mover_->pull(moves);
+  } else {
+    socket_.receive(reservation.all_pieces());
+  }
+  // Had we been slow, the client might have given up and reused its buffer while we read it.
+  if (request.confirm) {
+    wire::send(socket_, wire::Done{});
+    wire::receive<wire::Commit>(socket_);
+  }
+}
+
+void Connection::connect_rdma(const wire::RdmaConnect& theirs) {
+  require(services_.nics != nullptr, Refusal::kTransport, "the node has no RDMA");
+  require(!mover_, Refusal::kMalformed, "the connection has a mover already");
+  wire::RdmaConnect ours;
+  mover_ = services_.nics->accept(theirs, socket_, ours);
+  wire::send(socket_, ours);
+}
+
+Mover& Connection::mover() {
+  require(mover_ != nullptr, Refusal::kMalformed, "a TCP connection has no segments");
+  return *mover_;
+}
+
+ShmMover& Connection::shm() {
+  auto* shm = dynamic_cast<ShmMover*>(mover_.get());
+  if (shm == nullptr) throw Refusal(Refusal::kMalformed, "only the Unix socket can share memory");
+  return *shm;
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <list>
+#include <thread>
+
+#include "server/connection.h"
+
+namespace ctxmem {
+
+// The data plane: listeners, connections and the workers that serve them.
+//
+// An idle connection costs no thread. One worker a core sleeps in epoll; the one that wakes serves
+// that connection with blocking calls. When the last free worker is taken it starts another, so a
+// slow client or a slow tier delays nobody else. Workers beyond the cores retire when idle.
+class Server {
+ public:
+  struct Settings {
+    std::string host;
+    uint16_t port = 0;
+    size_t max_connections = 4096;
+    Millis stall_timeout{10'000};
+  };
+
+  // Binds the port, or throws std::system_error or Broken. Nothing is served before start().
+  Server(Store& store, const Settings& settings);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server() { stop(); }
+
+  // Returns the ports in use, or throws Refusal. Only before start().
+  std::string enable_rdma(const std::vector<rdma::Wish>& wishes);
+  void start(uint16_t control_port, uint16_t metrics_port);
+  // Ends every connection, and returns when no request is running.
+  void stop();
+
+  uint16_t port() const { return tcp_.local_address().port(); }
+  Store::Counters counters();
+  Journal& journal() { return services_.journal; }
+
+ private:
+  using Worker = std::list<std::thread>::iterator;
+
+  void hire();
+  void work(Worker self);
+  void handle(int fd);
+  void accept_from(const Socket& listener);
+  void watch(int fd, int operation) const;
+
+  Settings settings_;
+  Services services_;
+  Socket tcp_;
+  Socket local_;
+  Fd epoll_;
+  Fd stop_signal_;
+  const size_t cores_ = usable_cores();
+
+  std::mutex mutex_;
+  std::map<int, std::unique_ptr<Connection>> connections_;
+  std::list<std::thread> workers_;
+  std::thread retired_;  // each retiring worker joins the one before
+  size_t free_workers_ = 0;
+  bool stopping_ = false;
+};
+
+}  // namespace ctxmem

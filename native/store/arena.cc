@@ -1,0 +1,90 @@
+#include "store/arena.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace ctxmem {
+
+Arena::Arena(size_t capacity)
+    : capacity_(round_down(capacity, kGranule)), mapping_(Mapping::prefaulted(capacity_)) {
+  list({capacity_, 0});
+}
+
+std::optional<Arena::Run> Arena::allocate_whole(size_t size) {
+  const auto best_fit = by_size_.lower_bound({footprint(size), 0});
+  if (best_fit == by_size_.end()) return std::nullopt;
+  return Run{take(*best_fit, footprint(size)).offset};
+}
+
+Arena::Run Arena::allocate_pieces(size_t size) {
+  check(footprint(size) <= free_bytes_);
+  std::vector<Range> pieces;
+  for (size_t left = footprint(size); left > 0; left -= pieces.back().size) {
+    const auto best_fit = by_size_.lower_bound({left, 0});
+    const Range range = best_fit != by_size_.end() ? *best_fit : *by_size_.rbegin();
+    pieces.push_back(take(range, std::min<size_t>(left, range.size)));
+  }
+  if (unused_piece_lists_.empty()) {
+    unused_piece_lists_.push_back(piece_lists_.size());
+    piece_lists_.emplace_back();
+  }
+  const uint64_t number = unused_piece_lists_.back();
+  unused_piece_lists_.pop_back();
+  piece_lists_[number] = std::move(pieces);
+  return Run{number | kInPieces};
+}
+
+void Arena::free(Run run, size_t size) {
+  const auto value = static_cast<uint64_t>(run);
+  if ((value & kInPieces) == 0) return give_back({footprint(size), value});
+  for (const Range piece : std::exchange(piece_lists_[value & ~kInPieces], {})) give_back(piece);
+  unused_piece_lists_.push_back(value & ~kInPieces);
+}
+
+void Arena::locate(Run run, size_t size, std::vector<Bytes>& out) const {
+  const auto value = static_cast<uint64_t>(run);
+  if ((value & kInPieces) == 0) return out.push_back(memory().subspan(value, size));
+  for (const Range piece : piece_lists_[value & ~kInPieces]) {
+    out.push_back(memory().subspan(piece.offset, std::min<size_t>(piece.size, size)));
+    size -= out.back().size();
+  }
+}
+
+Arena::Range Arena::take(Range free_range, size_t size) {
+  unlist(free_range);
+  if (free_range.size > size) list({free_range.size - size, free_range.offset + size});
+  return {size, free_range.offset};
+}
+
+void Arena::give_back(Range range) {
+  auto neighbour = size_at_offset_.find(range.offset + range.size);
+  if (neighbour != size_at_offset_.end()) {
+    range.size += neighbour->second;
+    unlist({neighbour->second, neighbour->first});
+  }
+  neighbour = size_at_offset_.upper_bound(range.offset);
+  if (neighbour != size_at_offset_.begin()) {
+    const auto [offset, size] = *--neighbour;
+    check(offset + size <= range.offset);
+    if (offset + size == range.offset) {
+      unlist({size, offset});
+      range = {size + range.size, offset};
+    }
+  }
+  list(range);
+}
+
+void Arena::list(Range range) {
+  by_size_.insert(range);
+  size_at_offset_.emplace(range.offset, range.size);
+  free_bytes_ += range.size;
+}
+
+void Arena::unlist(Range range) {
+  by_size_.erase(range);
+  size_at_offset_.erase(range.offset);
+  free_bytes_ -= range.size;
+}
+
+}  // namespace ctxmem

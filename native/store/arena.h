@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "base/system.h"
+
+namespace ctxmem {
+
+// The memory that holds payloads. There are no size classes, and a block may lie in several
+// pieces, so any free byte can serve any block. Not thread-safe.
+class Arena {
+ public:
+  // Names one allocation: its offset, or the number of its list of pieces.
+  enum class Run : uint64_t {};
+
+  static constexpr size_t kGranule = 64;
+  static constexpr size_t footprint(size_t size) { return round_up(size, kGranule); }
+
+  explicit Arena(size_t capacity);
+
+  std::optional<Run> allocate_whole(size_t size);
+  // Takes the largest free ranges. Requires footprint(size) <= free_bytes().
+  Run allocate_pieces(size_t size);
+  void free(Run run, size_t size);
+
+  // Appends where the run's `size` bytes lie.
+  void locate(Run run, size_t size, std::vector<Bytes>& out) const;
+
+  Bytes memory() const { return {mapping_.data(), capacity_}; }
+  size_t capacity() const { return capacity_; }
+  size_t free_bytes() const { return free_bytes_; }
+
+ private:
+  struct Range {
+    uint64_t size;
+    uint64_t offset;
+    auto operator<=>(const Range&) const = default;
+  };
+  static constexpr uint64_t kInPieces = uint64_t{1} << 63;
+
+  Range take(Range free_range, size_t size);
+  void give_back(Range range);
+  void list(Range range);
+  void unlist(Range range);
+
+  size_t capacity_;
+  Mapping mapping_;
+  size_t free_bytes_ = 0;
+  // The same free ranges twice. No two of them touch.
+  std::set<Range> by_size_;
+  std::map<uint64_t, uint64_t> size_at_offset_;
+  std::vector<std::vector<Range>> piece_lists_;
+  std::vector<uint64_t> unused_piece_lists_;
+};
+
+}  // namespace ctxmem

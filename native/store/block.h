@@ -1,0 +1,60 @@
+// The vocabulary that the store, the wire and the client share.
+#pragma once
+
+#include <array>
+#include <compare>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/bytes.h"
+
+namespace ctxmem {
+
+using Key = std::array<std::byte, 16>;
+using Keys = std::span<const Key>;
+
+constexpr size_t kMaxBlockBytes = kGiB;
+
+// The values travel on the wire.
+enum class Status : uint8_t {
+  kOk = 0,
+  kMissing = 1,
+  kFull = 2,         // storing it would evict its own prefix
+  kTooLarge = 3,     // larger than the arena
+  kBusy = 4,         // the node could not get to it in time
+  kUnreadable = 5,   // a cold tier failed, or its copy was damaged
+  kUnavailable = 6,  // no node answered
+  kDeadline = 7,
+  kCancelled = 8,
+  kWanted = 255,  // space is reserved, and the payload is awaited
+};
+
+// What a put says of its blocks. The first put's label stays.
+struct Label {
+  std::string session;
+  std::string salt;     // a digest, or empty
+  uint64_t ttl_ms = 0;  // 0: for ever
+
+  auto operator<=>(const Label&) const = default;
+};
+
+struct Put {
+  std::string_view space;  // the encoded namespace
+  Label label;
+  bool chain = true;
+  std::optional<Key> parent;
+  Keys keys;
+  std::span<const uint32_t> sizes;
+};
+
+// Where a put stands in the node's write-behind order, for a later flush.
+struct Receipt {
+  uint64_t ticket = 0;  // covers the put's blocks
+  uint64_t losses = 0;  // blocks that the node had failed to persist before the put
+};
+
+enum class FlushState : uint8_t { kFailed = 0, kSynced = 1, kProgressing = 2 };
+
+}  // namespace ctxmem

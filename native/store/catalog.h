@@ -1,0 +1,80 @@
+#pragma once
+
+#include <optional>
+
+#include "store/leaf_lru.h"
+
+namespace ctxmem {
+
+// Every change of an entry's state, with the index, the arena and the eviction order kept in
+// step. Not thread-safe, and it never waits: that is the Store's job.
+//
+// An entry is in the DRAM order while it is resident, awaited by a put, or stands in for the
+// refused end of a chain. One that is in no order has no parent, and lives on only for its
+// children or pins.
+class Catalog {
+ public:
+  struct Totals {
+    uint64_t blocks = 0;
+    uint64_t bytes = 0;
+    uint64_t pins = 0;
+    uint64_t evicted = 0;
+    uint64_t expired = 0;
+  };
+
+  Catalog(size_t capacity, size_t max_entries) : arena(capacity), index(max_entries) {}
+
+  // Whether the entry is stored. If so this counts as a use; if it has expired it is dropped.
+  bool use(EntryId id, uint64_t now_ms) {
+    Entry& entry = index[id];
+    if (!entry.stored() || expire_if_due(id, now_ms)) return false;
+    entry.used_ms = now_ms;
+    dram_.touch(id);
+    return true;
+  }
+
+  bool expire_if_due(EntryId id, uint64_t now_ms) {
+    const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
+    if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms) return false;
+    ++totals_.expired;
+    drop(id);
+    return true;
+  }
+
+  // The key's entry, pinned, and made if need be; kNoEntry if the index is full of what must stay.
+  EntryId pin_or_create(SpaceId space, const Key& key, LabelId label);
+  void pin(EntryId id);
+  void unpin(EntryId id);
+
+  // Hangs a pinned entry below `parent`, unless it has a place already. That protects the chain.
+  void attach(EntryId id, EntryId parent);
+  // Keeps an attached entry, after its pins, until it is evicted.
+  void keep_as_stand_in(EntryId id) { index[id].stand_in = true; }
+
+  // Evicts as needed. Nothing if all that is left must stay.
+  std::optional<Arena::Run> allocate(size_t size);
+  void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms);
+  // Hides the block at once. Transfers that have pinned it finish first.
+  void drop(EntryId id);
+
+  const Totals& totals() const { return totals_; }
+
+  Arena arena;
+  Index index;
+
+ private:
+  EntryId root_of(EntryId id) const;
+  bool evict_one();
+  void leave_dram(EntryId id);
+  void collect(EntryId id);
+
+  LeafLru dram_{index, &Entry::dram};
+  Totals totals_;
+  // The root above the entry attached last, if known, so that a chain is walked only once.
+  struct {
+    EntryId of = kNoEntry;
+    EntryId root = kNoEntry;
+  } known_;
+};
+
+}  // namespace ctxmem

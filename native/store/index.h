@@ -1,0 +1,95 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "store/arena.h"
+#include "store/block.h"
+#include "store/interner.h"
+
+namespace ctxmem {
+
+using EntryId = uint32_t;
+using SpaceId = uint32_t;
+using LabelId = uint32_t;
+constexpr EntryId kNoEntry = 0;
+
+// An entry's place in one eviction order; see LeafLru.
+struct LruNode {
+  EntryId older = kNoEntry;
+  EntryId newer = kNoEntry;
+  uint32_t children : 30 = 0;  // members of this order that name the entry as their parent
+  uint32_t member : 1 = 0;
+  uint32_t parked : 1 = 0;
+};
+
+// A key that the node knows. It need not have a payload: it may be awaited, or be the parent of
+// a block that has one.
+struct Entry {
+  Key key{};
+  SpaceId space = 0;
+  LabelId label = 0;
+  EntryId parent = kNoEntry;  // changes only while the entry is in no eviction order
+  uint32_t size = 0;
+  Arena::Run run{};
+  uint64_t used_ms = 0;
+  LruNode dram;
+  uint32_t pins = 0;  // transfers that use it; its run stays put until they are over
+  bool allocated : 1 = false;
+  bool named : 1 = false;     // find() reaches it. A dropped entry is unnamed until its pins go
+  bool resident : 1 = false;  // `run` holds its payload
+  bool stand_in : 1 = false;  // ties later puts of an overlong chain to its stored head
+
+  bool stored() const { return named && resident; }
+};
+
+// Entries, and a hash table from (namespace, key) to them. Not thread-safe.
+class Index {
+ public:
+  explicit Index(size_t max_entries);
+
+  // References stay valid until the entry is destroyed.
+  Entry& operator[](EntryId id) { return chunks_[id / kChunk][id % kChunk]; }
+  const Entry& operator[](EntryId id) const { return chunks_[id / kChunk][id % kChunk]; }
+
+  EntryId find(SpaceId space, const Key& key) const;
+  // As find(), with the cache misses of the batch overlapped.
+  void find_all(SpaceId space, Keys keys, EntryId* out) const;
+
+  // Requires room() > 0, and that the key is absent.
+  EntryId create(SpaceId space, const Key& key, LabelId label);
+  void relabel(EntryId id, LabelId label);
+  void unname(EntryId id);
+  void destroy(EntryId id);
+
+  size_t size() const { return size_; }
+  size_t room() const { return max_entries_ - size_; }
+  // Ids lie in [1, end()).
+  EntryId end() const { return end_; }
+
+  Interner<std::string> spaces;
+  Interner<Label> labels;
+
+ private:
+  static constexpr size_t kChunk = 16384;
+  struct Slot {
+    uint32_t hash = 0;
+    EntryId id = kNoEntry;
+  };
+
+  uint32_t hash(SpaceId space, const Key& key) const;
+  EntryId probe(uint32_t hash, SpaceId space, const Key& key) const;
+  void place(Slot slot);
+  size_t home(uint32_t hash) const { return hash & (slots_.size() - 1); }
+  size_t after(size_t at) const { return (at + 1) & (slots_.size() - 1); }
+
+  size_t max_entries_;
+  std::array<uint64_t, 3> seeds_;  // keys come from clients, and need not look random
+  std::vector<Slot> slots_;        // linear probing, at most three quarters full
+  std::vector<std::unique_ptr<Entry[]>> chunks_;
+  EntryId end_ = 1;
+  EntryId first_unused_ = kNoEntry;  // chained through Entry::parent
+  size_t size_ = 0;
+};
+
+}  // namespace ctxmem

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace ctxmem {
+
+// The connection can no longer be used.
+class Broken : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The peer made no progress for a whole timeout.
+class Stalled : public Broken {
+ public:
+  using Broken::Broken;
+};
+
+// The caller's deadline came first, which says nothing about the peer.
+class OutOfTime : public Broken {
+ public:
+  OutOfTime() : Broken("the deadline passed") {}
+};
+
+// Travels in an ERROR frame, after which the sender closes the connection.
+class Refusal : public Broken {
+ public:
+  enum Code : uint16_t { kMalformed = 1, kVersion = 2, kLimit = 3, kTransport = 4 };
+
+  Refusal(Code code, const std::string& message) : Broken(message), code_(code) {}
+  Code code() const { return code_; }
+
+ private:
+  Code code_;
+};
+
+}  // namespace ctxmem

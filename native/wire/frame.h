@@ -1,0 +1,161 @@
+// Frames, and the field encoding inside them. docs/protocol.md is the specification.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "wire/socket.h"
+
+namespace ctxmem::wire {
+
+constexpr uint16_t kMagic = 0x5843;  // "CX"
+constexpr size_t kMaxBody = 4 * kMiB;
+
+enum class Type : uint16_t {
+  kError = 0,
+  kHello = 1,
+  kWelcome = 2,
+  kLookup = 3,
+  kPrefix = 4,
+  kExists = 5,
+  kPresence = 6,
+  kGet = 7,
+  kBlocks = 8,
+  kPut = 9,
+  kPutState = 10,
+  kFill = 11,
+  kCommit = 12,
+  kFlush = 13,
+  kFlushed = 14,
+  kShare = 15,
+  kUnshare = 16,
+  kRdmaConnect = 17,
+  kProbe = 18,
+  kDone = 19,
+};
+
+struct Header {
+  uint16_t magic;
+  Type type;
+  uint32_t length;
+};
+
+template <typename T>
+concept Plain = std::has_unique_object_representations_v<T> && !std::is_same_v<T, bool>;
+
+// A message lists its fields once, in `fields(self, io)`, and these two walk the list.
+class Writer {
+ public:
+  template <typename... Fields>
+  void operator()(const Fields&... fields) {
+    (write(fields), ...);
+  }
+  std::vector<std::byte> bytes;
+
+ private:
+  void append(ConstBytes more) { bytes.insert(bytes.end(), more.begin(), more.end()); }
+  template <Plain T>
+  void write(const T& value) {
+    append(std::as_bytes(std::span(&value, 1)));
+  }
+  void write(bool value) { write(static_cast<uint8_t>(value)); }
+  void write(const std::string& text) {
+    write(static_cast<uint16_t>(text.size()));
+    append(std::as_bytes(std::span(text)));
+  }
+  template <Plain T>
+  void write(const std::vector<T>& list) {
+    write(static_cast<uint32_t>(list.size()));
+    append(std::as_bytes(std::span(list)));
+  }
+};
+
+class Reader {
+ public:
+  explicit Reader(ConstBytes bytes) : left_(bytes) {}
+
+  template <typename... Fields>
+  void operator()(Fields&... fields) {
+    (read(fields), ...);
+  }
+  bool finished() const { return left_.empty(); }
+
+ private:
+  ConstBytes take(size_t size) {
+    if (size > left_.size()) throw Refusal(Refusal::kMalformed, "a frame ends inside a field");
+    return std::exchange(left_, left_.subspan(size)).first(size);
+  }
+  template <Plain T>
+  void read(T& value) {
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
+  }
+  void read(bool& value) { value = take(1)[0] != std::byte{0}; }
+  void read(std::string& text) {
+    uint16_t size = 0;
+    read(size);
+    text.assign(reinterpret_cast<const char*>(take(size).data()), size);
+  }
+  template <Plain T>
+  void read(std::vector<T>& list) {
+    uint32_t count = 0;
+    read(count);
+    const ConstBytes items = take(size_t{count} * sizeof(T));
+    list.resize(count);
+    if (count > 0) std::memcpy(list.data(), items.data(), items.size());
+  }
+
+  ConstBytes left_;
+};
+
+template <typename Message>
+std::vector<std::byte> encode(const Message& message) {
+  Writer writer;
+  writer(Header{});
+  Message::fields(message, writer);
+  const Header header{kMagic, Message::kType,
+                      static_cast<uint32_t>(writer.bytes.size() - sizeof(Header))};
+  std::memcpy(writer.bytes.data(), &header, sizeof header);
+  return std::move(writer.bytes);
+}
+
+struct Frame {
+  Type type;
+  std::vector<std::byte> body;
+
+  // Throws Refusal if the frame is anything else.
+  template <typename Message>
+  Message as() const {
+    if (type != Message::kType) {
+      throw Refusal(Refusal::kMalformed,
+                    "unexpected frame type " + std::to_string(static_cast<int>(type)));
+    }
+    Message message;
+    Reader reader(body);
+    Message::fields(message, reader);
+    // The greeting comes before a version is agreed, so later releases may only add to its end.
+    if (!reader.finished() && type != Type::kHello && type != Type::kWelcome) {
+      throw Refusal(Refusal::kMalformed, "a frame is longer than its fields");
+    }
+    return message;
+  }
+};
+
+// An ERROR frame is thrown as a Refusal.
+Frame receive_frame(Socket& socket);
+// Best effort, and without waiting.
+void send_refusal(Socket& socket, const Refusal& refusal);
+
+template <typename Message>
+void send(Socket& socket, const Message& message, std::span<const Bytes> payload = {}) {
+  socket.send(encode(message), payload);
+}
+
+template <typename Message>
+Message receive(Socket& socket) {
+  return receive_frame(socket).as<Message>();
+}
+
+}  // namespace ctxmem::wire

@@ -1,0 +1,28 @@
+#include "wire/messages.h"
+
+namespace ctxmem::wire {
+
+Namespace Namespace::decode(std::string_view space) {
+  Namespace decoded;
+  Reader reader(std::as_bytes(std::span(space)));
+  fields(decoded, reader);
+  if (!reader.finished()) throw Refusal(Refusal::kMalformed, "a namespace has extra bytes");
+  if (decoded.block_bytes == 0 || decoded.block_bytes > kMaxBlockBytes) {
+    throw Refusal(Refusal::kLimit, "block_bytes must be between 1 byte and 1 GiB");
+  }
+  for (const auto* text :
+       {&decoded.model, &decoded.dtype, &decoded.layout, &decoded.shard, &decoded.group}) {
+    if (text->size() > kMaxText) {
+      throw Refusal(Refusal::kLimit, "a namespace field is longer than 1,024 bytes");
+    }
+  }
+  return decoded;
+}
+
+std::string Namespace::encode() const {
+  Writer writer;
+  fields(*this, writer);
+  return {reinterpret_cast<const char*>(writer.bytes.data()), writer.bytes.size()};
+}
+
+}  // namespace ctxmem::wire

@@ -1,0 +1,195 @@
+// The messages of protocol version 1. docs/protocol.md says what each field means.
+#pragma once
+
+#include "store/block.h"
+#include "wire/frame.h"
+
+namespace ctxmem::wire {
+
+constexpr uint16_t kOldestVersion = 1;
+constexpr uint16_t kNewestVersion = 1;
+
+constexpr size_t kMaxLookupKeys = 65536;
+constexpr size_t kMaxTransferKeys = 4096;
+constexpr size_t kMaxText = 1024;  // bytes in a session, or in one field of a namespace
+constexpr size_t kMaxRegions = 4096;
+constexpr size_t kMaxRegionBytes = kGiB;
+
+// A range of the client's memory. shm: a region's number and an offset. RDMA: rkey and address.
+struct Segment {
+  uint32_t handle;
+  uint32_t length;
+  uint64_t address;
+};
+
+enum class Fabric : uint8_t { kInfiniBand = 0, kRoceV1 = 1, kRoceV2 = 2 };
+using Gid = std::array<uint8_t, 16>;
+
+// The decoded form of the `space` field.
+struct Namespace {
+  uint32_t block_bytes = 0;
+  uint32_t block_tokens = 0;
+  std::string model, dtype, layout, shard, group;
+
+  // Throws Refusal unless the encoding is whole and within the limits.
+  static Namespace decode(std::string_view space);
+  std::string encode() const;
+  static void fields(auto& m, auto& io) {
+    io(m.block_bytes, m.block_tokens, m.model, m.dtype, m.layout, m.shard, m.group);
+  }
+};
+
+struct Error {
+  static constexpr Type kType = Type::kError;
+  Refusal::Code code{};
+  std::string message;
+  static void fields(auto& m, auto& io) { io(m.code, m.message); }
+};
+
+struct Hello {
+  static constexpr Type kType = Type::kHello;
+  uint16_t oldest_version = kOldestVersion;
+  uint16_t newest_version = kNewestVersion;
+  std::string token;
+  static void fields(auto& m, auto& io) { io(m.oldest_version, m.newest_version, m.token); }
+};
+
+struct Welcome {
+  static constexpr Type kType = Type::kWelcome;
+  uint16_t version = 0;
+  uint64_t boot_id = 0;
+  uint16_t lanes = 0;
+  uint16_t control_port = 0;
+  uint16_t metrics_port = 0;
+  bool rdma = false;
+  std::string shm_socket;
+  static void fields(auto& m, auto& io) {
+    io(m.version, m.boot_id, m.lanes, m.control_port, m.metrics_port, m.rdma, m.shm_socket);
+  }
+};
+
+template <Type kWhich>
+struct Query {
+  static constexpr Type kType = kWhich;
+  std::string space;
+  std::vector<Key> keys;
+  static void fields(auto& m, auto& io) { io(m.space, m.keys); }
+};
+using Lookup = Query<Type::kLookup>;
+using Exists = Query<Type::kExists>;
+
+struct Prefix {
+  static constexpr Type kType = Type::kPrefix;
+  uint32_t count = 0;
+  static void fields(auto& m, auto& io) { io(m.count); }
+};
+
+struct Presence {
+  static constexpr Type kType = Type::kPresence;
+  std::vector<Status> statuses;
+  static void fields(auto& m, auto& io) { io(m.statuses); }
+};
+
+struct Get {
+  static constexpr Type kType = Type::kGet;
+  std::string space;
+  uint32_t patience_ms = 0;
+  std::vector<Key> keys;
+  std::vector<Segment> segments;
+  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.segments); }
+};
+
+struct Blocks {
+  static constexpr Type kType = Type::kBlocks;
+  std::vector<Status> statuses;
+  std::vector<uint32_t> sizes;
+  static void fields(auto& m, auto& io) { io(m.statuses, m.sizes); }
+};
+
+struct Put {
+  static constexpr Type kType = Type::kPut;
+  std::string space;
+  uint32_t patience_ms = 0;
+  Label label;
+  bool chain = true;
+  std::vector<Key> parent;  // none or one
+  std::vector<Key> keys;
+  std::vector<uint32_t> sizes;
+  static void fields(auto& m, auto& io) {
+    io(m.space, m.patience_ms, m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent,
+       m.keys, m.sizes);
+  }
+};
+
+struct PutState {
+  static constexpr Type kType = Type::kPutState;
+  Receipt receipt;
+  std::vector<Status> statuses;
+  static void fields(auto& m, auto& io) { io(m.receipt.ticket, m.receipt.losses, m.statuses); }
+};
+
+struct Fill {
+  static constexpr Type kType = Type::kFill;
+  bool confirm = false;
+  std::vector<Segment> segments;
+  static void fields(auto& m, auto& io) { io(m.confirm, m.segments); }
+};
+
+template <Type kWhich>
+struct Signal {
+  static constexpr Type kType = kWhich;
+  static void fields(auto& /*m*/, auto& /*io*/) {}
+};
+using Commit = Signal<Type::kCommit>;
+using Done = Signal<Type::kDone>;
+
+struct Flush {
+  static constexpr Type kType = Type::kFlush;
+  uint32_t patience_ms = 0;
+  uint64_t ticket = 0;
+  static void fields(auto& m, auto& io) { io(m.patience_ms, m.ticket); }
+};
+
+struct Flushed {
+  static constexpr Type kType = Type::kFlushed;
+  FlushState state = FlushState::kFailed;
+  uint64_t losses = 0;
+  static void fields(auto& m, auto& io) { io(m.state, m.losses); }
+};
+
+struct Share {
+  static constexpr Type kType = Type::kShare;
+  uint32_t handle = 0;
+  bool staging = false;
+  static void fields(auto& m, auto& io) { io(m.handle, m.staging); }
+};
+
+struct Unshare {
+  static constexpr Type kType = Type::kUnshare;
+  uint32_t handle = 0;
+  static void fields(auto& m, auto& io) { io(m.handle); }
+};
+
+// One end of a queue pair. The client sends its own, and the node answers with its own.
+struct RdmaConnect {
+  static constexpr Type kType = Type::kRdmaConnect;
+  Fabric fabric{};
+  Gid gid{};
+  uint16_t lid = 0;
+  uint32_t queue_pair = 0;
+  uint32_t first_psn = 0;
+  uint16_t mtu = 0;
+  uint8_t max_reads = 0;
+  uint32_t max_message = 0;
+  static void fields(auto& m, auto& io) {
+    io(m.fabric, m.gid, m.lid, m.queue_pair, m.first_psn, m.mtu, m.max_reads, m.max_message);
+  }
+};
+
+struct Probe {
+  static constexpr Type kType = Type::kProbe;
+  Segment segment{};
+  static void fields(auto& m, auto& io) { io(m.segment); }
+};
+
+}  // namespace ctxmem::wire

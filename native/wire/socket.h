@@ -1,0 +1,94 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/system.h"
+#include "wire/errors.h"
+
+namespace ctxmem {
+
+struct Address {
+  sockaddr_storage storage{};
+  socklen_t length = 0;
+
+  // Throws Broken if the name is unknown.
+  static std::vector<Address> resolve(const std::string& host, uint16_t port);
+  // What `attempt` returns for the first of the name's addresses at which it does not throw.
+  template <typename Attempt>
+  static auto try_each(const std::string& host, uint16_t port, Attempt attempt) {
+    const std::vector<Address> addresses = resolve(host, port);
+    for (size_t i = 0;; ++i) {
+      try {
+        return attempt(addresses[i]);
+      } catch (const Broken&) {
+        if (i + 1 == addresses.size()) throw;
+      }
+    }
+  }
+  // A Unix socket in the abstract namespace: it has no file, and goes with its process.
+  static Address local(const std::string& name);
+
+  int family() const { return storage.ss_family; }
+  uint16_t port() const;
+  // As IPv6, with IPv4 mapped into it, which is also how RoCE spells a GID.
+  std::array<uint8_t, 16> ip() const;
+};
+
+// How long an operation may take.
+struct Patience {
+  Millis timeout{2000};  // without progress
+  Steady::time_point deadline = Steady::time_point::max();
+};
+
+// A stream socket whose operations complete or throw Broken. One thread at a time.
+class Socket {
+ public:
+  static Socket connect(const Address& address, const Patience& patience);
+  static Socket listen(const Address& address);  // throws std::system_error
+  std::optional<Socket> accept() const;
+
+  Socket(Socket&& other) noexcept = default;
+  Socket& operator=(Socket&&) = delete;
+  ~Socket();
+
+  // Sends `head`, then `payload`, and with them a descriptor unless it is -1.
+  void send(ConstBytes head, std::span<const Bytes> payload = {}, int descriptor = -1);
+  void receive(std::span<const Bytes> targets);
+  void receive(Bytes target) { receive(std::span(&target, 1)); }
+  // The last descriptor that arrived, if any.
+  Fd take_descriptor() { return std::move(descriptor_); }
+
+  // Whether a read would return at once, with data or with the end of the stream.
+  bool readable() const;
+  bool has_buffered() const { return buffered_from_ < buffered_to_; }
+  // Polls for a moment: an answer that is microseconds away comes sooner than a sleeper wakes.
+  bool linger();
+  // Waits for `other` to become readable. Throws if this socket's peer hangs up first.
+  void wait_beside(int other) const;
+  // Makes every operation fail, also one that another thread is in.
+  void interrupt() const;
+
+  Address local_address() const;
+  int fd() const { return fd_.get(); }
+
+  Patience patience;
+
+ private:
+  explicit Socket(Fd fd);
+  void wait(short events, int other = -1) const;
+  size_t try_receive(std::span<iovec> targets);
+
+  Fd fd_;
+  Fd descriptor_;
+  // Read ahead, so that a small frame costs one system call.
+  std::vector<std::byte> buffer_;
+  size_t buffered_from_ = 0;
+  size_t buffered_to_ = 0;
+};
+
+}  // namespace ctxmem
