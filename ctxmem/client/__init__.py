@@ -1,0 +1,1 @@
+"""The client. Its public names are exported by `ctxmem` itself."""

@@ -1,0 +1,49 @@
+"""The Python side of one native client: its lifetime, its log and its background calls."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from ctxmem import _native
+from ctxmem.client.results import Pending
+from ctxmem.errors import UsageError
+
+T = TypeVar("T")
+
+log = logging.getLogger("ctxmem")
+
+
+class Connection:
+    def __init__(self, native: _native.Client) -> None:
+        self._native: _native.Client | None = native
+        # By process and thread, so that no lock is needed and a child sees none of its parent's.
+        self._submitted: dict[tuple[int, int], list[_native.Call]] = {}
+
+    @property
+    def native(self) -> _native.Client:
+        if self._native is None:
+            raise UsageError("the client is closed")
+        return self._native
+
+    def relay_log(self) -> None:
+        native = self._native
+        for level, text in native.take_log() if native else ():
+            log.log(level, "%s", text.decode(errors="replace"))
+
+    def pending(self, call: _native.Call, finish: Callable[[_native.Call], T]) -> Pending[T]:
+        """Keeps the call running even if the caller drops what this returns."""
+        calls = self._submitted.setdefault((os.getpid(), threading.get_ident()), [])
+        while calls and calls[0].wait(0.0):
+            del calls[0]
+        calls.append(call)
+        self.relay_log()
+        return Pending(call, finish)
+
+    def close(self) -> None:
+        self.relay_log()
+        native, self._native = self._native, None
+        if native is not None:
+            native.close()
+        self._submitted.clear()

@@ -1,0 +1,155 @@
+"""The calls on blocks."""
+
+import contextlib
+from collections import OrderedDict
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Unpack
+
+from ctxmem import _native
+from ctxmem.client import arguments
+from ctxmem.client.arguments import Keys, as_deadline, as_keys, as_parent
+from ctxmem.client.connection import Connection
+from ctxmem.client.identity import Identity
+from ctxmem.client.keys import Extra, chain_keys, salt_digest
+from ctxmem.client.memory import place
+from ctxmem.client.results import Pending, Result, prefix_of, result_of
+from ctxmem.errors import UsageError
+
+_REMEMBERED_SALTS = 4096
+
+
+class PutOptions(TypedDict, total=False):
+    parent: ArrayLike | bytes | None
+    chain: bool
+    sizes: ArrayLike | None
+    session: str | None
+    ttl: float | None
+    salt: str | None
+    deadline: float | None
+
+
+class Namespace:
+    """The blocks of one model, layout and shard. Made by `Client.namespace`; thread-safe.
+
+    `deadline` bounds a whole call, in seconds. A buffer is contiguous memory in which block i
+    lies at `i * block_bytes`, or a `Pages`.
+    """
+
+    def __init__(self, connection: Connection, identity: Identity) -> None:
+        self._connection = connection
+        self._space = identity.encode()
+        self.block_bytes = int(identity.block_bytes)
+        self.block_tokens = int(identity.block_tokens)
+        self._salt_by_first_key: OrderedDict[bytes, str] = OrderedDict()
+
+    def keys(
+        self,
+        token_ids: ArrayLike,
+        salt: str = "",
+        parent: ArrayLike | bytes | None = None,
+        extra: Extra | None = None,
+    ) -> Keys:
+        """A key for each full block. `parent` continues a chain, and has its salt in it already.
+
+        `extra` maps a block's number in this call to whatever else shapes it, such as the hash
+        of an image.
+        """
+        start = salt_digest(salt) if parent is None else as_parent(parent).tobytes()
+        keys = chain_keys(token_ids, self.block_tokens, start, extra)
+        if salt and len(keys):
+            self._salt_by_first_key[keys[0].tobytes()] = salt
+            if len(self._salt_by_first_key) > _REMEMBERED_SALTS:
+                with contextlib.suppress(KeyError):
+                    self._salt_by_first_key.popitem(last=False)
+        return keys
+
+    def lookup(self, keys: ArrayLike, *, deadline: float | None = None) -> int:
+        """How many of the keys, from the first on, are stored."""
+        return prefix_of(self._lookup(keys, True, deadline, wait=True))
+
+    def exists(self, keys: ArrayLike, *, deadline: float | None = None) -> NDArray[np.bool_]:
+        return result_of(self._lookup(keys, False, deadline, wait=True)).ok
+
+    def get(self, keys: ArrayLike, buffer: Any, *, deadline: float | None = None) -> Result:
+        """Where a block is not ok, its part of the buffer is undefined."""
+        return result_of(self._get(keys, buffer, deadline, wait=True))
+
+    def put(self, keys: ArrayLike, buffer: Any, **options: Unpack[PutOptions]) -> Result:
+        """Stores the blocks that the node lacks. docs/client.md describes the options."""
+        return result_of(self._put(keys, buffer, wait=True, **options))
+
+    def submit_lookup(self, keys: ArrayLike, *, deadline: float | None = None) -> Pending[int]:
+        return self._connection.pending(self._lookup(keys, True, deadline, wait=False), prefix_of)
+
+    def submit_get(
+        self, keys: ArrayLike, buffer: Any, *, deadline: float | None = None
+    ) -> Pending[Result]:
+        return self._connection.pending(self._get(keys, buffer, deadline, wait=False), result_of)
+
+    def submit_put(
+        self, keys: ArrayLike, buffer: Any, **options: Unpack[PutOptions]
+    ) -> Pending[Result]:
+        return self._connection.pending(self._put(keys, buffer, wait=False, **options), result_of)
+
+    def _lookup(
+        self, keys: ArrayLike, prefix_only: bool, deadline: float | None, wait: bool
+    ) -> _native.Call:
+        native = self._connection.native
+        call = native.lookup(self._space, as_keys(keys), prefix_only, as_deadline(deadline), wait)
+        self._connection.relay_log()
+        return call
+
+    def _get(
+        self, keys: ArrayLike, buffer: Any, deadline: float | None, wait: bool
+    ) -> _native.Call:
+        keys, size = as_keys(keys), self.block_bytes
+        placement = place(buffer, len(keys), size, size, writing=True)
+        native = self._connection.native
+        call = native.get(self._space, size, keys, *placement, as_deadline(deadline), wait)
+        self._connection.relay_log()
+        return call
+
+    def _put(
+        self,
+        keys: ArrayLike,
+        buffer: Any,
+        *,
+        wait: bool,
+        parent: ArrayLike | bytes | None = None,
+        chain: bool = True,
+        sizes: ArrayLike | None = None,
+        session: str | None = None,
+        ttl: float | None = None,
+        salt: str | None = None,
+        deadline: float | None = None,
+    ) -> _native.Call:
+        keys, size = as_keys(keys), self.block_bytes
+        lengths = None
+        if sizes is not None:
+            lengths = arguments.as_integers(sizes, "sizes", 1, size).astype(np.uint32)
+            if len(lengths) != len(keys):
+                raise UsageError(f"there are {len(keys)} keys, but {len(lengths)} sizes")
+        if parent is not None and not chain:
+            raise UsageError("unrelated keys (chain=False) have no parent")
+        if salt is None:
+            salt = self._salt_by_first_key.get(keys[:1].tobytes())
+        last_size = size if lengths is None or not len(keys) else int(lengths[-1])
+        call = self._connection.native.put(
+            self._space,
+            size,
+            keys,
+            *place(buffer, len(keys), size, last_size, writing=False),
+            lengths,
+            bool(chain),
+            None if parent is None else as_parent(parent),
+            b"" if session is None else arguments.as_text(session, "session"),
+            salt_digest(salt) if salt else b"",
+            0.0 if ttl is None else arguments.as_seconds(ttl, "ttl"),
+            as_deadline(deadline),
+            wait,
+        )
+        self._connection.relay_log()
+        return call

@@ -1,0 +1,72 @@
+"""What calls return."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem import _native
+from ctxmem.client.arguments import as_deadline
+from ctxmem.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """What became of one block."""
+
+    OK = 0
+    MISSING = 1  # never stored, evicted, expired or purged
+    FULL = 2  # storing it would evict its own prefix
+    TOO_LARGE = 3  # larger than the node's DRAM
+    BUSY = 4  # the node could not get to it in time
+    UNREADABLE = 5  # a cold tier failed, or its copy was damaged
+    UNAVAILABLE = 6  # no node answered
+    DEADLINE = 7
+    CANCELLED = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """For each block of a get or put: its `Status`, and its bytes (0 unless it is ok)."""
+
+    status: NDArray[np.uint8]
+    sizes: NDArray[np.uint32]
+
+    @property
+    def ok(self) -> NDArray[np.bool_]:
+        return np.logical_not(self.status)
+
+
+class Pending(Generic[T]):
+    """A call that runs in the background. Leave its buffer alone until it is done."""
+
+    def __init__(self, call: _native.Call, finish: Callable[[_native.Call], T]) -> None:
+        self._call, self._finish = call, finish
+
+    def done(self) -> bool:
+        return self._call.wait(0.0)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Waits for the call. A TimeoutError leaves it running."""
+        if not self._call.wait(as_deadline(timeout)):
+            raise TimeoutError("the call is still running")
+        return self._finish(self._call)
+
+    def cancel(self) -> None:
+        """Starts no more of its blocks. Those under way finish first."""
+        self._call.cancel()
+
+
+def prefix_of(call: _native.Call) -> int:
+    return call.statuses().count(Status.OK)
+
+
+def result_of(call: _native.Call) -> Result:
+    statuses = call.statuses()
+    if Status.TOO_LARGE in statuses:
+        raise UsageError("a block is larger than the node's memory: start it with a larger --dram")
+    return Result(np.frombuffer(statuses, np.uint8), np.frombuffer(call.sizes(), np.uint32))

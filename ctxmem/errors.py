@@ -1,0 +1,13 @@
+"""What ctxmem raises. An outage is none of these: it is a miss."""
+
+
+class Error(Exception):
+    """The base of every ctxmem error."""
+
+
+class UsageError(Error):
+    """The caller made a mistake."""
+
+
+class ConnectError(Error):
+    """No node could be reached, or it refused the client."""

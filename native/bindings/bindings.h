@@ -1,0 +1,60 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/journal.h"
+#include "movers/rdma_paths.h"
+
+namespace ctxmem::python {
+
+namespace nb = nanobind;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using KeyArray = nb::ndarray<const uint8_t, nb::shape<-1, 16>, nb::c_contig, nb::device::cpu>;
+template <typename T>
+using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Wishes = std::vector<std::tuple<std::string, std::optional<int>, std::optional<int>>>;
+
+inline Keys keys_of(const KeyArray& array) {
+  return {reinterpret_cast<const Key*>(array.data()), array.shape(0)};
+}
+
+template <typename T>
+std::vector<T> vector_of(const std::optional<Vector<T>>& array) {
+  return array ? std::vector<T>(array->data(), array->data() + array->size()) : std::vector<T>();
+}
+
+inline std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+inline Millis millis_of(double seconds) {
+  constexpr double kDecade = 3.2e8;  // for ever, without overflow
+  return std::chrono::ceil<Millis>(std::chrono::duration<double>(std::min(seconds, kDecade)));
+}
+
+inline std::vector<rdma::Wish> wishes_of(const Wishes& tuples) {
+  std::vector<rdma::Wish> wishes;
+  for (const auto& [device, port, gid_index] : tuples) wishes.push_back({device, port, gid_index});
+  return wishes;
+}
+
+// As bytes, since a line may quote a peer.
+inline nb::list take_log(Journal& journal) {
+  nb::list lines;
+  for (const auto& [level, text] : journal.take())
+    lines.append(nb::make_tuple(level, bytes_of(text)));
+  return lines;
+}
+
+void bind_client(nb::module_& module);
+void bind_node(nb::module_& module);
+
+}  // namespace ctxmem::python

@@ -1,0 +1,221 @@
+// Trusts its arguments: ctxmem/client checks them first.
+#include "client/client.h"
+
+#include "base/fork.h"
+#include "bindings/bindings.h"
+
+namespace ctxmem::python {
+namespace {
+
+using Deadline = std::optional<double>;
+using Parts = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using Index = std::optional<Vector<int64_t>>;
+
+Steady::time_point after(Deadline seconds) {
+  return seconds ? Steady::now() + millis_of(*seconds) : Steady::time_point::max();
+}
+
+Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyArray& array,
+                       Deadline deadline) {
+  const Keys keys = keys_of(array);
+  return {string_of(space), block_bytes, {keys.begin(), keys.end()}, after(deadline)};
+}
+
+Layout layout_of(const Parts& parts, const Index& index) {
+  Layout layout{{}, vector_of(index)};
+  for (size_t i = 0; i < parts.shape(0); ++i) {
+    layout.parts.push_back(
+        {static_cast<uintptr_t>(parts(i, 0)), parts(i, 1), static_cast<size_t>(parts(i, 2))});
+  }
+  return layout;
+}
+
+// Keeps the caller's buffer alive for as long as the call can touch it.
+class CallHandle {
+ public:
+  CallHandle(std::shared_ptr<Call> call, nb::object buffer)
+      : call_(std::move(call)), buffer_(std::move(buffer)) {}
+  CallHandle(const CallHandle&) = delete;
+  CallHandle& operator=(const CallHandle&) = delete;
+  ~CallHandle() {
+    if (call_.inherited()) return;
+    cancel();
+    wait(std::nullopt);
+  }
+
+  std::shared_ptr<Call> call() const {
+    if (call_.inherited()) throw std::runtime_error("the call belongs to the parent process");
+    return call_.get();
+  }
+  void cancel() const { call()->cancel(); }
+  bool wait(Deadline timeout) const {
+    const auto running = call();
+    if (running->wait_until({})) return true;
+    if (timeout == 0) return false;
+    const nb::gil_scoped_release released;
+    return running->wait_until(after(timeout));
+  }
+
+ private:
+  ProcessLocal<Call> call_;
+  nb::object buffer_;
+};
+
+// Gives each process a Client of its own. Its state is guarded by the GIL.
+class ClientHandle {
+ public:
+  explicit ClientHandle(ClientSettings settings)
+      : settings_(std::move(settings)), client_(std::make_shared<Client>(settings_)) {}
+
+  std::shared_ptr<Client> get() {
+    if (closed_) throw std::runtime_error("the client is closed");
+    if (client_.inherited()) client_.reset(std::make_shared<Client>(settings_));
+    return client_.get();
+  }
+
+  // The last reference may be ours, so it too goes without the GIL.
+  template <typename Work>
+  auto without_gil(Work work) {
+    std::shared_ptr<Client> held = get();
+    const nb::gil_scoped_release released;
+    const std::shared_ptr<Client> client = std::move(held);
+    return work(*client);
+  }
+
+  void close() {
+    std::shared_ptr<Client> last = client_.get();
+    closed_ = true;
+    client_.reset(nullptr);
+    const nb::gil_scoped_release released;
+    last.reset();
+  }
+
+  std::unique_ptr<CallHandle> start(const std::shared_ptr<Call>& call, nb::object buffer,
+                                    bool wait) {
+    auto handle = std::make_unique<CallHandle>(call, std::move(buffer));
+    without_gil([&](Client& client) { wait ? client.run(call) : client.submit(call); });
+    return handle;
+  }
+
+  nb::list log() {
+    const auto client = client_.get();
+    return client ? take_log(client->link.ledger().journal) : nb::list();
+  }
+
+ private:
+  ClientSettings settings_;
+  ProcessLocal<Client> client_;
+  bool closed_ = false;
+};
+
+template <typename T>
+nb::bytearray copy_of(const std::vector<T>& items) {
+  return nb::bytearray(items.data(), items.size() * sizeof(T));
+}
+
+void bind_calls(nb::class_<ClientHandle>& client) {
+  client
+      .def("lookup",
+           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, bool prefix_only,
+              Deadline deadline, bool wait) {
+             return self.start(
+                 std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), prefix_only),
+                 nb::none(), wait);
+           })
+      .def("get",
+           [](ClientHandle& self, const nb::bytes& space, uint32_t block_bytes,
+              const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
+              Deadline deadline, bool wait) {
+             return self.start(
+                 std::make_shared<GetCall>(target_of(space, block_bytes, keys, deadline),
+                                           layout_of(parts, index)),
+                 std::move(buffer), wait);
+           })
+      .def("put",
+           [](ClientHandle& self, const nb::bytes& space, uint32_t block_bytes,
+              const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
+              const std::optional<Vector<uint32_t>>& sizes, bool chain,
+              const std::optional<KeyArray>& parent, const nb::bytes& session,
+              const nb::bytes& salt, double ttl, Deadline deadline, bool wait) {
+             PutCall::Options options{
+                 {string_of(session), string_of(salt),
+                  static_cast<uint64_t>(millis_of(ttl).count())},
+                 chain,
+                 parent ? std::optional(keys_of(*parent).front()) : std::nullopt,
+                 vector_of(sizes)};
+             return self.start(
+                 std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
+                                           layout_of(parts, index), std::move(options),
+                                           self.get()->durability),
+                 std::move(buffer), wait);
+           })
+      .def("flush", [](ClientHandle& self, Deadline deadline) {
+        return self.without_gil(
+            [&](Client& c) { return c.durability.flush(c.link, after(deadline)); });
+      });
+}
+
+wire::Welcome greet(const std::string& host, uint16_t port, double timeout) {
+  ClientLedger ledger;
+  return Address::try_each(host, port, [&](const Address& address) {
+    return Lane(address, "", {millis_of(timeout)}, ledger).welcome();
+  });
+}
+
+}  // namespace
+
+void bind_client(nb::module_& module) {
+  nb::class_<wire::Welcome>(module, "Welcome")
+      .def_ro("version", &wire::Welcome::version)
+      .def_ro("control_port", &wire::Welcome::control_port)
+      .def_ro("metrics_port", &wire::Welcome::metrics_port);
+  module.def("greet", greet, WithoutGil());
+
+  nb::class_<Memory>(module, "Memory")
+      .def(nb::init<size_t>(), WithoutGil())
+      .def("__init__", [](Memory* self, uintptr_t address,
+                          size_t size) { new (self) Memory(Bytes(pointer_at(address), size)); })
+      .def_prop_ro("address",
+                   [](const Memory& memory) { return address_of(memory.bytes().data()); });
+
+  nb::class_<CallHandle>(module, "Call")
+      .def("wait", &CallHandle::wait)
+      .def("cancel", &CallHandle::cancel)
+      .def("statuses", [](const CallHandle& self) { return copy_of(self.call()->statuses()); })
+      .def("sizes", [](const CallHandle& self) { return copy_of(self.call()->sizes()); });
+
+  nb::class_<ClientHandle> client(module, "Client");
+  client
+      .def("__init__",
+           [](ClientHandle* self, const std::vector<std::pair<std::string, uint16_t>>& endpoints,
+              uint8_t transport, const std::string& token, double timeout, const Wishes& wishes) {
+             ClientSettings settings{{},
+                                     static_cast<Transport>(transport),
+                                     token,
+                                     millis_of(timeout),
+                                     wishes_of(wishes)};
+             for (const auto& [host, port] : endpoints) settings.endpoints.push_back({host, port});
+             new (self) ClientHandle(std::move(settings));
+           })
+      .def("first_outcome",
+           [](ClientHandle& self) {
+             return bytes_of(self.without_gil([](Client& c) { return c.link.first_outcome(); }));
+           })
+      .def("transport",
+           [](ClientHandle& self) { return static_cast<int>(self.get()->link.transport()); })
+      .def("introduce",
+           [](ClientHandle& self, const Memory& memory) {
+             self.without_gil([&](Client& c) { c.introduce(memory.bytes()); });
+           })
+      .def("counters",
+           [](ClientHandle& self) {
+             return std::map<std::string, uint64_t>{
+                 {"staged_bytes", self.get()->link.ledger().staged_bytes},
+                 {"registrations", Region::registrations()}};
+           })
+      .def("take_log", &ClientHandle::log)
+      .def("close", &ClientHandle::close);
+  bind_calls(client);
+}
+
+}  // namespace ctxmem::python

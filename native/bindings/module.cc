@@ -1,0 +1,12 @@
+#include "bindings/bindings.h"
+
+NB_MODULE(_native, module) {
+  namespace python = ctxmem::python;
+  // Clients and buffers may well be alive when the interpreter exits.
+  nanobind::set_leak_warnings(false);
+  const nanobind::exception<std::runtime_error> failure(module, "Failure");
+  module.attr("OLDEST_VERSION") = ctxmem::wire::kOldestVersion;
+  module.attr("NEWEST_VERSION") = ctxmem::wire::kNewestVersion;
+  python::bind_client(module);
+  python::bind_node(module);
+}

@@ -1,0 +1,55 @@
+#include "client/crew.h"
+
+namespace ctxmem {
+namespace {
+
+constexpr size_t kMaxQueued = 4096;
+
+}  // namespace
+
+Crew::~Crew() {
+  {
+    const std::lock_guard lock(mutex_);
+    closing_ = true;
+    for (const Ticket& ticket : queue_) ticket.call->cancel();
+    for (const auto& call : running_) {
+      if (call) call->cancel();
+    }
+  }
+  queued_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Crew::enlist(const std::shared_ptr<Call>& call, size_t runners) {
+  if (runners == 0) return;
+  const size_t lanes = link_.lanes();
+  std::unique_lock lock(mutex_);
+  taken_.wait(lock, [&] { return queue_.size() < kMaxQueued; });
+  while (threads_.size() < lanes) {
+    running_.emplace_back();
+    threads_.emplace_back([this, number = threads_.size()] { work(number); });
+  }
+  queue_.push_back({call, runners});
+  lock.unlock();
+  for (size_t i = 0; i < runners; ++i) queued_.notify_one();
+}
+
+void Crew::work(size_t number) {
+  become_background_thread("ctxmem-lane");
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    queued_.wait(lock, [&] { return closing_ || !queue_.empty(); });
+    if (closing_) return;
+    Call& call = *(running_[number] = queue_.front().call);
+    if (--queue_.front().runners == 0) {
+      queue_.pop_front();
+      taken_.notify_one();
+    }
+    lock.unlock();
+    call.run(link_);
+    lock.lock();
+    running_[number].reset();
+  }
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,178 @@
+#include "client/lane.h"
+
+#include <system_error>
+
+namespace ctxmem {
+namespace {
+
+constexpr size_t kBriefBytes = 256 * kKiB;
+
+void add_block(Plan& plan, const Layout& layout, size_t first, size_t block, size_t size) {
+  size_t offset = 0;
+  layout.for_each_range(first + block, size, [&](Bytes range) {
+    plan.add(block, std::exchange(offset, offset + range.size()), range);
+  });
+}
+
+}  // namespace
+
+Lane::Lane(const Address& address, const std::string& token, const Patience& patience,
+           ClientLedger& ledger)
+    : socket_(Socket::connect(address, patience)),
+      ledger_(ledger),
+      transport_(address.family() == AF_UNIX ? Transport::kShm : Transport::kTcp) {
+  try {
+    wire::send(socket_, wire::Hello{.token = token});
+  } catch (const Broken&) {
+    if (!socket_.readable()) throw;  // else the node has hung up, and may have said why
+  }
+  welcome_ = wire::receive<wire::Welcome>(socket_);
+  expect_of_node(welcome_.version >= wire::kOldestVersion &&
+                 welcome_.version <= wire::kNewestVersion);
+}
+
+void Lane::switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path) {
+  device_ = std::move(device);
+  queue_pair_ = device_->create_queue_pair(path, rdma::Role::kTarget);
+  queue_pair_->connect(ask<wire::RdmaConnect>(queue_pair_->endpoint()));
+  transport_ = Transport::kRdma;
+}
+
+void Lane::prove_path() {
+  wire::Segment target = staging(sizeof(uint64_t));
+  target.length = sizeof(uint64_t);
+  ask<wire::Done>(wire::Probe{target});
+  if (std::memcmp(staging_->bytes().data(), &welcome_.boot_id, target.length) != 0) {
+    throw Refusal(Refusal::kTransport, "the node's test write did not arrive");
+  }
+}
+
+std::optional<wire::Segment> Lane::expose(const std::shared_ptr<Region>& region) {
+  if (transport_ == Transport::kRdma) {
+    std::string refusal;
+    const auto rkey = region->rkey(device_, refusal);
+    if (!refusal.empty()) ledger_.journal.write(Journal::kWarning, refusal);
+    if (!rkey) return std::nullopt;
+    return wire::Segment{*rkey, 0, address_of(region->bytes().data())};
+  }
+  if (transport_ != Transport::kShm || !region->file()) return std::nullopt;
+  if (!shared_.contains(region->number())) {
+    drop_dead_regions();
+    const bool is_staging = region == staging_;
+    if (!is_staging && shared_.size() + 1 >= wire::kMaxRegions) return std::nullopt;
+    socket_.send(wire::encode(wire::Share{region->number(), is_staging}), {}, region->file().get());
+    wire::receive<wire::Done>(socket_);
+    shared_[region->number()] = region;
+  }
+  return wire::Segment{region->number(), 0, 0};
+}
+
+bool Lane::reaches(uintptr_t address) {
+  const auto region = AddressMap::instance().find(address).region;
+  return region && expose(region);
+}
+
+void Lane::drop_dead_regions() {
+  std::erase_if(shared_, [&](const auto& entry) {
+    if (!entry.second.expired()) return false;
+    wire::send(socket_, wire::Unshare{entry.first});
+    return true;
+  });
+}
+
+wire::Segment Lane::staging(size_t size) {
+  if (!staging_ || staging_->bytes().size() < size) {
+    try {
+      staging_ = Region::shared(std::bit_ceil(size));
+    } catch (const std::system_error& error) {
+      throw Refusal(Refusal::kTransport, error.what());
+    }
+  }
+  const auto seen_at = expose(staging_);
+  if (!seen_at) throw Refusal(Refusal::kTransport, "cannot register a staging buffer");
+  return *seen_at;
+}
+
+Plan Lane::new_plan(bool whole_pages) {
+  return {[this](const auto& region) { return expose(region); }, whole_pages};
+}
+
+uint32_t Lane::patience_ms() const {
+  const auto left = std::chrono::floor<Millis>(socket_.patience.deadline - Steady::now());
+  const int64_t millis = std::min(left, socket_.patience.timeout).count();
+  return static_cast<uint32_t>(std::clamp<int64_t>(millis * 3 / 4, 0, UINT32_MAX));
+}
+
+wire::Blocks Lane::receive_blocks(size_t asked, uint32_t block_bytes) {
+  if (asked * block_bytes <= kBriefBytes) socket_.linger();
+  auto reply = wire::receive<wire::Blocks>(socket_);
+  expect_of_node(reply.statuses.size() <= asked && reply.sizes.size() == reply.statuses.size());
+  for (size_t i = 0; i < reply.sizes.size(); ++i) {
+    expect_of_node(reply.sizes[i] <= block_bytes &&
+                   (reply.sizes[i] > 0) == (reply.statuses[i] == Status::kOk));
+  }
+  return reply;
+}
+
+wire::Blocks Lane::get(wire::Get request, uint32_t block_bytes, const Layout& layout,
+                       size_t first) {
+  const size_t count = request.keys.size();
+  if (transport_ == Transport::kTcp) {
+    wire::send(socket_, request);
+    wire::Blocks reply = receive_blocks(count, block_bytes);
+    std::vector<Bytes> targets;
+    for (size_t i = 0; i < reply.sizes.size(); ++i) {
+      layout.for_each_range(first + i, reply.sizes[i], [&](Bytes b) { targets.push_back(b); });
+    }
+    socket_.receive(targets);
+    return reply;
+  }
+
+  Plan plan = new_plan(transport_ == Transport::kShm);
+  for (size_t i = 0; i < count; ++i) add_block(plan, layout, first, i, block_bytes);
+  if (plan.staging_bytes() > 0) {
+    const wire::Segment seen_at = staging(plan.staging_bytes());
+    plan.stage_in(staging_->bytes(), seen_at);
+  }
+  request.segments = plan.segments();
+  try {
+    wire::send(socket_, request);
+    wire::Blocks reply = receive_blocks(count, block_bytes);
+    ledger_.staged_bytes += plan.copy_from_staging(reply.sizes);
+    return reply;
+  } catch (const Broken&) {
+    // The node may be frozen, and write when it thaws.
+    queue_pair_.reset();
+    if (transport_ == Transport::kShm) AddressMap::instance().revoke(plan.direct());
+    throw;
+  }
+}
+
+wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
+                          const Layout& layout, size_t first) {
+  std::vector<Bytes> payload;
+  Plan plan = new_plan(false);
+  for (size_t i = 0; i < reserved.statuses.size(); ++i) {
+    if (reserved.statuses[i] != Status::kWanted) continue;
+    if (transport_ == Transport::kTcp) {
+      layout.for_each_range(first + i, sizes[i], [&](Bytes b) { payload.push_back(b); });
+    } else {
+      add_block(plan, layout, first, i, sizes[i]);
+    }
+  }
+  if (plan.staging_bytes() > 0) {
+    const wire::Segment seen_at = staging(plan.staging_bytes());
+    plan.stage_in(staging_->bytes(), seen_at);
+    ledger_.staged_bytes += plan.copy_to_staging();
+  }
+  // Staging is never used again after a failure, so a late read of it is still right.
+  const bool confirm = !plan.direct().empty();
+  wire::send(socket_, wire::Fill{confirm, plan.segments()}, payload);
+  if (confirm) wire::receive<wire::Done>(socket_);
+  auto stored =
+      confirm ? ask<wire::PutState>(wire::Commit{}) : wire::receive<wire::PutState>(socket_);
+  expect_of_node(stored.statuses.size() == reserved.statuses.size());
+  return stored;
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "base/journal.h"
+#include "client/layout.h"
+#include "client/plan.h"
+
+namespace ctxmem {
+
+enum class Transport : uint8_t { kAuto, kShm, kRdma, kTcp };
+
+// What a client's lanes report to.
+struct ClientLedger {
+  Journal journal;
+  std::atomic<uint64_t> staged_bytes = 0;
+};
+
+inline void expect_of_node(bool condition) {
+  if (!condition) throw Broken("the node's reply does not fit the request");
+}
+
+// One connection to a node, with one request at a time. Every call may throw Broken; the lane is
+// then spent, and the node can no longer write to the caller's memory through it.
+class Lane {
+ public:
+  // Connects and greets. A Unix address makes a shm lane, any other a TCP lane.
+  Lane(const Address& address, const std::string& token, const Patience& patience,
+       ClientLedger& ledger);
+
+  void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
+  // Has the node write to our memory once.
+  void prove_path();
+
+  template <typename Reply, typename Request>
+  Reply ask(const Request& request) {
+    wire::send(socket_, request);
+    socket_.linger();
+    return wire::receive<Reply>(socket_);
+  }
+
+  // Block i of the request is block first + i of the layout.
+  wire::Blocks get(wire::Get request, uint32_t block_bytes, const Layout& layout, size_t first);
+  // Sends the blocks that `reserved` marks as wanted.
+  wire::PutState fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
+                      const Layout& layout, size_t first);
+
+  // Whether the node itself can reach that address.
+  bool reaches(uintptr_t address);
+  // Lets the node unmap regions that are gone.
+  void drop_dead_regions();
+
+  // How long the node may wait before it answers, so that the answer is in time.
+  uint32_t patience_ms() const;
+  Transport transport() const { return transport_; }
+  const wire::Welcome& welcome() const { return welcome_; }
+  Socket& socket() { return socket_; }
+
+ private:
+  std::optional<wire::Segment> expose(const std::shared_ptr<Region>& region);
+  Plan new_plan(bool whole_pages);
+  wire::Segment staging(size_t size);
+  wire::Blocks receive_blocks(size_t asked, uint32_t block_bytes);
+
+  Socket socket_;
+  ClientLedger& ledger_;
+  Transport transport_;
+  wire::Welcome welcome_;
+  std::map<uint32_t, std::weak_ptr<Region>> shared_;
+  std::shared_ptr<Region> staging_;
+  std::shared_ptr<rdma::Device> device_;
+  std::unique_ptr<rdma::QueuePair> queue_pair_;
+};
+
+}  // namespace ctxmem

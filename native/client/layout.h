@@ -1,0 +1,33 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace ctxmem {
+
+// Where a call's blocks lie in the caller's memory: block i is page index[i] of each part in turn.
+struct Layout {
+  struct Part {
+    uintptr_t base;
+    int64_t stride;
+    size_t page_bytes;
+  };
+
+  std::vector<Part> parts;
+  std::vector<int64_t> index;  // empty: 0, 1, 2, ...
+
+  // Calls visit(Bytes) on each range of the block's first `size` bytes.
+  template <typename Visit>
+  void for_each_range(size_t block, size_t size, Visit visit) const {
+    const int64_t page = index.empty() ? static_cast<int64_t>(block) : index[block];
+    for (auto part = parts.begin(); size > 0 && part != parts.end(); ++part) {
+      const size_t length = std::min(size, part->page_bytes);
+      visit(Bytes(pointer_at(part->base + page * part->stride), length));
+      size -= length;
+    }
+  }
+};
+
+}  // namespace ctxmem

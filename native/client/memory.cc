@@ -1,0 +1,186 @@
+#include "client/memory.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include "base/check.h"
+
+namespace ctxmem {
+namespace {
+
+constexpr int kCollapseIntoHugePages = 25;  // MADV_COLLAPSE, since Linux 6.1
+constexpr size_t kHugePage = 2 * kMiB;
+
+std::atomic<uint32_t> next_region_number = 1;
+
+// Keeps the pages' contents, and ends their sharing.
+void make_private(Bytes pages) {
+  void* copy =
+      mmap(nullptr, pages.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  check(copy != MAP_FAILED);
+  std::memcpy(copy, pages.data(), pages.size());
+  check(mremap(copy, pages.size(), pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED, pages.data()) !=
+        MAP_FAILED);
+}
+
+}  // namespace
+
+Region::Region(Bytes bytes) : number_(next_region_number++), bytes_(bytes) {}
+
+std::shared_ptr<Region> Region::shared_at(Bytes where) {
+  auto region = std::make_shared<Region>(where);
+  region->file_ = Fd(memfd_create("ctxmem", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const int file = region->file_.get();
+  if (file < 0 || ftruncate(file, static_cast<off_t>(where.size())) != 0 ||
+      fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    throw_errno("cannot make shared memory");
+  }
+  map_file(where, file, 0, MAP_SHARED);
+  // Collapsing works even where huge pages are otherwise off for shared memory. It needs one
+  // page of each to exist.
+  for (size_t at = 0; at + kHugePage <= where.size(); at += kHugePage) where[at] = std::byte{0};
+  madvise(where.data(), round_down(where.size(), kHugePage), kCollapseIntoHugePages);
+  populate(where);
+  return region;
+}
+
+std::shared_ptr<Region> Region::shared(size_t size) {
+  Mapping mapping = Mapping::reserve(size);
+  auto region = shared_at(mapping.bytes());
+  region->mapping_ = std::move(mapping);
+  return region;
+}
+
+std::optional<uint32_t> Region::rkey(const std::shared_ptr<rdma::Device>& device,
+                                     std::string& refusal) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
+  auto known = std::ranges::find(registered_, device, [](auto& r) { return r.device.lock(); });
+  if (known == registered_.end()) {
+    known = registered_.insert(known, {device, std::nullopt});
+    try {
+      known->registration = device->register_memory(bytes_, rdma::Role::kTarget);
+      ++registrations_;
+    } catch (const Refusal& error) {
+      refusal = error.what();
+    }
+  }
+  const auto& registration = known->registration;
+  return registration ? std::optional(registration->rkey) : std::nullopt;
+}
+
+AddressMap& AddressMap::instance() {
+  static auto* const kInstance = new AddressMap;
+  return *kInstance;
+}
+
+AddressMap::AddressMap() {
+  // Were the pages to stay shared, two forked workers would overwrite each other's blocks.
+  const auto in_child = [] {
+    // Leaked, since the registrations are the parent's.
+    const auto* inherited = new auto(std::exchange(instance().by_end_, {}));
+    for (const auto& [end, backing] : *inherited) {
+      const int file = backing.region->file().get();
+      if (file < 0) continue;
+      map_file({pointer_at(backing.begin), end - backing.begin}, file, backing.offset, MAP_PRIVATE);
+    }
+    instance().mutex_.unlock();
+  };
+  pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); }, in_child);
+}
+
+Backing AddressMap::find(uintptr_t address) {
+  const std::lock_guard lock(mutex_);
+  return find_locked(address);
+}
+
+Backing AddressMap::find_locked(uintptr_t address) const {
+  const auto next = by_end_.upper_bound(address);
+  if (next != by_end_.end() && next->second.begin <= address) return next->second;
+  return {next == by_end_.begin() ? 0 : std::prev(next)->first,
+          next == by_end_.end() ? UINTPTR_MAX : next->second.begin, nullptr};
+}
+
+void AddressMap::revoke(std::span<const Bytes> ranges) {
+  size_t total = 0;
+  for (const Bytes range : ranges) total += range.size();
+  if (total == 0) return;
+  std::shared_ptr<Region> fresh;
+  try {
+    fresh = Region::shared(total);
+  } catch (const std::system_error&) {
+    fresh = nullptr;  // out of descriptors: the pages become private, and are staged from now on
+  }
+  const std::lock_guard lock(mutex_);
+  uint64_t offset = 0;
+  for (const Bytes range : ranges) {
+    if (fresh) {
+      std::memcpy(fresh->bytes().data() + offset, range.data(), range.size());
+      check(mmap(range.data(), range.size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                 fresh->file().get(), static_cast<off_t>(offset)) != MAP_FAILED);
+    } else {
+      make_private(range);
+    }
+    replace(address_of(range.data()), address_of(range.data()) + range.size(), fresh, offset);
+    offset += range.size();
+  }
+}
+
+void AddressMap::replace(uintptr_t begin, uintptr_t end, std::shared_ptr<Region> region,
+                         uint64_t offset) {
+  for (uintptr_t at = begin; at < end;) {
+    const Backing old = find_locked(at);
+    const uintptr_t stop = std::min(end, old.end);
+    if (old.region) {
+      by_end_.erase(old.end);
+      if (old.begin < at) by_end_[at] = {old.begin, at, old.region, old.offset, old.owner};
+      if (region) by_end_[stop] = {at, stop, region, offset + (at - begin), old.owner};
+      if (stop < old.end) {
+        by_end_[old.end] = {stop, old.end, old.region, old.offset + (stop - old.begin), old.owner};
+      }
+    }
+    at = stop;
+  }
+}
+
+Memory::Memory(size_t size) : mapping_(Mapping::reserve(size)), bytes_(mapping_.data(), size) {
+  std::vector<std::shared_ptr<Region>> regions;
+  for (const Bytes piece : rdma::split_region(mapping_.bytes(), wire::kMaxRegionBytes)) {
+    regions.push_back(Region::shared_at(piece));
+  }
+  AddressMap& map = AddressMap::instance();
+  const std::lock_guard lock(map.mutex_);
+  for (const auto& region : regions) {
+    const uintptr_t begin = address_of(region->bytes().data());
+    const uintptr_t end = begin + region->bytes().size();
+    map.by_end_[end] = {begin, end, region, 0, id_};
+  }
+}
+
+Memory::Memory(Bytes owned_by_caller) : bytes_(owned_by_caller) {
+  AddressMap& map = AddressMap::instance();
+  const std::lock_guard lock(map.mutex_);
+  const uintptr_t end = address_of(bytes_.data()) + bytes_.size();
+  for (uintptr_t at = address_of(bytes_.data()); at < end;) {
+    const Backing known = map.find_locked(at);
+    const uintptr_t stop = std::min({end, known.end, at + wire::kMaxRegionBytes});
+    if (!known.region) {
+      map.by_end_[stop] = {at, stop, std::make_shared<Region>(Bytes(pointer_at(at), stop - at)), 0,
+                           id_};
+    }
+    at = stop;
+  }
+}
+
+Memory::~Memory() {
+  AddressMap& map = AddressMap::instance();
+  const std::lock_guard lock(map.mutex_);
+  std::erase_if(map.by_end_, [&](const auto& entry) { return entry.second.owner == id_; });
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,95 @@
+// The client memory that a node can reach without a copy, for the whole process.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "movers/verbs.h"
+
+namespace ctxmem {
+
+// At most 1 GiB that is shared or registered as one.
+class Region {
+ public:
+  // A sealed memfd, mapped at `where`.
+  static std::shared_ptr<Region> shared_at(Bytes where);
+  // The same, with a mapping of its own.
+  static std::shared_ptr<Region> shared(size_t size);
+  // The caller's own memory, which only a NIC can reach.
+  explicit Region(Bytes bytes);
+
+  uint32_t number() const { return number_; }
+  Bytes bytes() const { return bytes_; }
+  const Fd& file() const { return file_; }
+  // Registers it on first use. Nothing if the device refuses.
+  std::optional<uint32_t> rkey(const std::shared_ptr<rdma::Device>& device, std::string& refusal);
+
+  static uint64_t registrations() { return registrations_; }
+
+ private:
+  struct Registered {
+    std::weak_ptr<rdma::Device> device;
+    std::optional<rdma::Registration> registration;
+  };
+  static inline std::atomic<uint64_t> registrations_ = 0;
+
+  uint32_t number_;
+  Bytes bytes_;
+  Fd file_;
+  Mapping mapping_;
+  std::mutex mutex_;
+  std::vector<Registered> registered_;
+};
+
+// A range of addresses, and what backs it.
+struct Backing {
+  uintptr_t begin = 0;
+  uintptr_t end = 0;
+  std::shared_ptr<Region> region;  // null: memory that must be staged
+  uint64_t offset = 0;             // of `begin` in the region
+  uint64_t owner = 0;
+};
+
+// Thread-safe. A forked child starts with none, and sees what was shared as copy-on-write.
+class AddressMap {
+ public:
+  static AddressMap& instance();
+
+  // The backing that holds `address`, or the gap that does.
+  Backing find(uintptr_t address);
+
+  // Moves these whole pages, with their contents, onto a new file. A node that still writes to
+  // the old one then reaches nothing that the caller can see.
+  void revoke(std::span<const Bytes> ranges);
+
+ private:
+  friend class Memory;
+  AddressMap();
+  Backing find_locked(uintptr_t address) const;
+  void replace(uintptr_t begin, uintptr_t end, std::shared_ptr<Region> region, uint64_t offset);
+
+  std::mutex mutex_;
+  std::map<uintptr_t, Backing> by_end_;
+};
+
+// An entry in the AddressMap, for as long as this lives.
+class Memory {
+ public:
+  explicit Memory(size_t size);  // allocates
+  explicit Memory(Bytes owned_by_caller);
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory();
+
+  Bytes bytes() const { return bytes_; }
+
+ private:
+  uint64_t id_ = random_u64();
+  Mapping mapping_;
+  Bytes bytes_;
+};
+
+}  // namespace ctxmem

@@ -1,0 +1,86 @@
+#include "client/plan.h"
+
+#include "base/copy.h"
+
+namespace ctxmem {
+
+void Plan::add(size_t block, size_t offset, Bytes range) {
+  while (!range.empty()) {
+    const uintptr_t begin = address_of(range.data());
+    if (begin < backing_.begin || begin >= backing_.end) {
+      backing_ = AddressMap::instance().find(begin);
+      exposed_ = backing_.region ? expose_(backing_.region) : std::nullopt;
+    }
+    size_t size = std::min<size_t>(range.size(), backing_.end - begin);
+    bool reachable = true;
+    if (exposed_ && whole_pages_) {
+      const size_t into_page = begin % page_size();
+      reachable = into_page == 0 && size >= page_size();
+      size = reachable ? round_down(size, page_size()) : std::min(size, page_size() - into_page);
+    }
+    if (exposed_ && reachable) {
+      reach(range.first(size), *exposed_);
+    } else {
+      bounce(block, offset, range.first(size));
+    }
+    offset += size;
+    range = range.subspan(size);
+  }
+}
+
+void Plan::reach(Bytes range, const wire::Segment& region) {
+  const auto size = static_cast<uint32_t>(range.size());
+  const uint64_t address =
+      region.address + backing_.offset + (address_of(range.data()) - backing_.begin);
+  const bool after_direct = !segments_.empty() && (staged_segments_.empty() ||
+                                                   staged_segments_.back() + 1 < segments_.size());
+  if (after_direct && segments_.back().handle == region.handle &&
+      segments_.back().address + segments_.back().length == address &&
+      direct_.back().data() + direct_.back().size() == range.data()) {
+    segments_.back().length += size;
+    direct_.back() = {direct_.back().data(), direct_.back().size() + size};
+  } else {
+    segments_.push_back({region.handle, size, address});
+    direct_.push_back(range);
+  }
+}
+
+void Plan::bounce(size_t block, size_t offset, Bytes range) {
+  if (staged_segments_.empty() || staged_segments_.back() + 1 < segments_.size()) {
+    staged_segments_.push_back(segments_.size());
+    segments_.push_back({0, 0, staging_bytes_});
+  }
+  segments_.back().length += static_cast<uint32_t>(range.size());
+  bounces_.push_back({block, offset, range, staging_bytes_});
+  staging_bytes_ += range.size();
+}
+
+void Plan::stage_in(Bytes staging, const wire::Segment& seen_at) {
+  staging_ = staging;
+  for (const size_t i : staged_segments_) {
+    segments_[i].handle = seen_at.handle;
+    segments_[i].address += seen_at.address;
+  }
+}
+
+size_t Plan::copy_to_staging() const {
+  for (const Bounce& b : bounces_)
+    std::memcpy(&staging_[b.staged_at], b.range.data(), b.range.size());
+  return staging_bytes_;
+}
+
+size_t Plan::copy_from_staging(std::span<const uint32_t> sizes) const {
+  Copier copier;
+  size_t copied = 0;
+  for (const Bounce& b : bounces_) {
+    // The rest of the staging region holds an earlier window's bytes.
+    if (b.block >= sizes.size() || b.offset >= sizes[b.block]) continue;
+    const size_t size = std::min<size_t>(b.range.size(), sizes[b.block] - b.offset);
+    copier.copy(b.range.data(), &staging_[b.staged_at], size,
+                staging_bytes_ >= Copier::kStreamingBatch);
+    copied += size;
+  }
+  return copied;
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+
+#include "client/memory.h"
+
+namespace ctxmem {
+
+// Describes a window of the caller's memory as segments for the node. What the node cannot reach
+// is bounced through a staging region.
+class Plan {
+ public:
+  // The segment at which the node sees a region's first byte, if it can see it.
+  using Expose = std::function<std::optional<wire::Segment>(const std::shared_ptr<Region>&)>;
+
+  // With `whole_pages`, partial pages are bounced, so that revoking pages disturbs no neighbour.
+  Plan(Expose expose, bool whole_pages) : expose_(std::move(expose)), whole_pages_(whole_pages) {}
+
+  // `offset` is where `range` lies in its block.
+  void add(size_t block, size_t offset, Bytes range);
+
+  size_t staging_bytes() const { return staging_bytes_; }
+  // Required if there are staging bytes.
+  void stage_in(Bytes staging, const wire::Segment& seen_at);
+
+  const std::vector<wire::Segment>& segments() const { return segments_; }
+  // The caller's memory that the node touches itself.
+  const std::vector<Bytes>& direct() const { return direct_; }
+
+  // Both return the bytes copied. sizes[block] says how much of each block arrived.
+  size_t copy_to_staging() const;
+  size_t copy_from_staging(std::span<const uint32_t> sizes) const;
+
+ private:
+  struct Bounce {
+    size_t block;
+    size_t offset;
+    Bytes range;
+    size_t staged_at;
+  };
+
+  void bounce(size_t block, size_t offset, Bytes range);
+  void reach(Bytes range, const wire::Segment& region);
+
+  Expose expose_;
+  bool whole_pages_;
+  Backing backing_;  // the last one used, and how the node sees it
+  std::optional<wire::Segment> exposed_;
+  std::vector<wire::Segment> segments_;
+  std::vector<size_t> staged_segments_;
+  std::vector<Bounce> bounces_;
+  std::vector<Bytes> direct_;
+  Bytes staging_;
+  size_t staging_bytes_ = 0;
+};
+
+}  // namespace ctxmem
