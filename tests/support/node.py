@@ -11,7 +11,7 @@ import subprocess
 import sys
 
 from tests.support.processes import run_cli
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import Wire
 
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
@@ -71,6 +71,15 @@ class NodeProcess:
             page = scraper.getresponse().read().decode()
         samples = re.findall(r"^ctxmem_(\w+) (\S+)$", page, re.MULTILINE)
         return {name: int(float(value)) for name, value in samples}
+
+    def at_rest(self):
+        """Waits until nothing is pinned or reserved, and returns the counters of that moment."""
+
+        def resting():
+            counters = self.counters()
+            return counters["pins"] == counters["dram_reserved_bytes"] == 0 and counters
+
+        return eventually(resting)
 
     def log(self):
         """All that it has written to stderr, over all its starts."""

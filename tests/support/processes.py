@@ -1,3 +1,5 @@
+import contextlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -19,3 +21,21 @@ def run_python(*args, env=None):
 
 def run_cli(*args, env=None):
     return run_python("-m", "ctxmem", *args, env=env)
+
+
+@contextlib.contextmanager
+def forked(work):
+    """Runs `work` in a forked child, which does not outlive the block."""
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    try:
+        yield child
+    finally:
+        child.kill()
+        child.join()
+
+
+def exit_status(child):
+    """0 if its work returned; a traceback goes to stderr."""
+    child.join(PATIENCE)
+    return child.exitcode

@@ -22,14 +22,15 @@ Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT")
 
 class Welcome(NamedTuple):
     version: int
-    boot_id: int = 1
-    lanes: int = 1
-    control_port: int = 0
-    metrics_port: int = 0
-    rdma: bool = False
+    boot_id: int
+    lanes: int
+    control_port: int
+    metrics_port: int
+    rdma: bool
+    shm_socket: bytes
 
 
-_WELCOME = struct.Struct("<HQHHH?")
+_WELCOME = struct.Struct("<HQHHH?H")
 
 
 def frame(kind, body=b""):
@@ -54,7 +55,7 @@ def hello(oldest=1, newest=1, more=b""):
 
 
 def welcome(version=1, more=b""):
-    return frame(Type.WELCOME, _WELCOME.pack(*Welcome(version)) + text(b"") + more)
+    return frame(Type.WELCOME, _WELCOME.pack(version, 1, 1, 0, 0, False, 0) + more)
 
 
 def lookup(space, keys):
@@ -115,7 +116,9 @@ class Wire:
 
     def greet(self, *args, **options):
         self.send(hello(*args, **options))
-        return Welcome(*_WELCOME.unpack_from(self.expect(Type.WELCOME)))
+        body = self.expect(Type.WELCOME)
+        *fields, name_bytes = _WELCOME.unpack_from(body)
+        return Welcome(*fields, body[_WELCOME.size :][:name_bytes])
 
     def refusal(self):
         """The code and the message of an ERROR frame."""
