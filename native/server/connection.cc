@@ -155,7 +155,13 @@ void Connection::put(const wire::Put& request) {
   };
   report();
   if (reservation.all_pieces().empty()) return;
-  fill(wire::receive<wire::Fill>(socket_), reservation);
+  // Only now does the client know which of its memory we need.
+  wire::Frame next = wire::receive_frame(socket_);
+  for (; next.type == Type::kShare || next.type == Type::kUnshare;
+       next = wire::receive_frame(socket_)) {
+    dispatch(next);
+  }
+  fill(next.as<wire::Fill>(), reservation);
   services_.store.commit(reservation);
   report();
 }
