@@ -1,0 +1,38 @@
+"""The `ctxmem` command."""
+
+import importlib
+from typing import Any
+
+import click
+
+import ctxmem
+
+# Each is a function of that name in the module of that name.
+COMMANDS = ("bench", "serve", "status")
+
+
+class _Commands(click.Group):
+    """Imports only the command that runs, and shows a ctxmem error without a traceback."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(
+            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
+        )
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ctxmem.Error as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(ctxmem.__version__, message="ctxmem %(version)s")
+def main() -> None:
+    """The context-memory tier for LLM inference."""

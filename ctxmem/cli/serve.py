@@ -1,0 +1,57 @@
+"""`ctxmem serve`: run a node in the foreground."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from ctxmem.addresses import DEFAULT_ADDRESS
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.option(
+    "--config",
+    "file",
+    metavar="FILE",
+    type=click.Path(path_type=Path),
+    help="A TOML file of settings, which the other flags override.",
+)
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    help=f"Where clients connect; port 0 picks a free one.  [default: {DEFAULT_ADDRESS}]",
+)
+@click.option("--dram", metavar="SIZE", help="Memory for blocks, such as 64GiB.  [default: 1GiB]")
+@click.option("--state", metavar="DIR", help="Where persistent tiers keep their state.")
+@click.option(
+    "--insecure",
+    is_flag=True,
+    help="Allow listening beyond loopback, although the node has no authentication.",
+)
+def serve(file: Path | None, insecure: bool, **flags: str | None) -> None:
+    """Run a node until SIGTERM or SIGINT."""
+    wait_for_signal = _catch(signal.SIGTERM, signal.SIGINT)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+
+    from ctxmem.node.config import load_config
+    from ctxmem.node.node import Node
+
+    with Node(load_config(file, insecure=insecure or None, **flags)) as node:
+        click.echo(f"ctxmem ready on {node.address}")
+        log.info("stopping on %s", wait_for_signal().name)
+    log.info("stopped")
+
+
+def _catch(*signals: signal.Signals) -> Callable[[], signal.Signals]:
+    """Return a wait for the first of them. The pipe hears one that lands on any thread."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in signals:
+        signal.signal(number, lambda number, frame: None)
+    return lambda: signal.Signals(os.read(reader, 1)[0])

@@ -1,0 +1,1 @@
+"""The daemon: its configuration, its control plane and the life of the native core."""

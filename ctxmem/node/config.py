@@ -1,0 +1,180 @@
+"""A node's settings, from a TOML file and from flags."""
+
+import difflib
+import ipaddress
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_core import ErrorDetails
+
+from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device
+from ctxmem.errors import Error, UsageError
+from ctxmem.node import machine
+from ctxmem.sizes import format_size, parse_size
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MIN_DRAM = 1 << 20
+
+Rdma = Literal["auto", "off"] | tuple[tuple[str, int | None, int | None], ...]
+
+
+class ConfigError(Error):
+    """A setting is wrong, or cannot be had on this machine."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def _size(value: object) -> int:
+    return parse_size(str(value))
+
+
+def _address(value: object) -> Address:
+    try:
+        return Address(*parse_address(str(value)))
+    except UsageError as error:
+        raise ValueError(str(error)) from error
+
+
+def _directory(value: object) -> Path:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"{value!r} is not a directory's path")
+    # Path.expanduser raises for a user without a home, as in many containers.
+    return Path(os.path.expanduser(value))  # noqa: PTH111
+
+
+def _rdma(value: object) -> Rdma:
+    if value == "auto":
+        return "auto"
+    if value == "off":
+        return "off"
+    if not (isinstance(value, list) and value and all(isinstance(v, str) for v in value)):
+        raise ValueError(f'{value!r} is not "auto", "off" or a list such as ["mlx5_0:1"]')
+    try:
+        return tuple(parse_rdma_device(device) for device in value)
+    except UsageError as error:
+        raise ValueError(str(error)) from error
+
+
+def _default_state() -> str:
+    return f"{os.environ.get('XDG_STATE_HOME') or '~/.local/state'}/ctxmem"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+Size = Annotated[int, PlainValidator(_size)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+
+
+class Config(BaseModel):
+    """docs/configuration.md describes each setting."""
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", validate_default=True)
+
+    insecure: bool = False  # ahead of listen, whose validator reads it
+    listen: Annotated[Address, PlainValidator(_address), Field(default=DEFAULT_ADDRESS)]
+    dram: Annotated[Size, Field(default="1GiB")]
+    state: Annotated[Path, PlainValidator(_directory), Field(default_factory=_default_state)]
+    control_port: Port | None = None
+    metrics_port: Port | None = None
+    rdma: Annotated[Rdma, PlainValidator(_rdma)] = "auto"
+    max_connections: int = Field(default=4096, ge=1, le=2**20)
+    max_blocks: int = Field(default=50_000_000, ge=1, le=2**30)
+    stall_timeout: float = Field(default=10, ge=0.01, le=86400, allow_inf_nan=False)
+
+    @field_validator("listen")
+    @classmethod
+    def _stays_on_loopback(cls, listen: Address, info: ValidationInfo) -> Address:
+        if not (_is_loopback(listen.host) or info.data.get("insecure")):
+            raise ValueError(
+                f"{listen.host} is beyond loopback and the node has no authentication; "
+                "on a network that you trust, add --insecure or set insecure = true"
+            )
+        return listen
+
+    @field_validator("dram")
+    @classmethod
+    def _fits_in_memory(cls, dram: int) -> int:
+        if dram < MIN_DRAM:
+            raise ValueError(f"{format_size(dram)} is below the minimum of {format_size(MIN_DRAM)}")
+        # The arena is faulted in at start, so too large a one would meet the OOM killer.
+        if dram >= (limit := machine.memory_limit()):
+            raise ValueError(
+                f"{format_size(dram)} does not fit in the {format_size(limit)} of memory "
+                "that this machine or cgroup has"
+            )
+        return dram
+
+
+def load_config(file: Path | None = None, **flags: object) -> Config:
+    """Flags override the file, except those that are None."""
+    written = _read(file) if file else {}
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return Config.model_validate(written | given)
+    except ValidationError as error:
+        # A misspelt setting comes first, since it may be the cause of the others.
+        first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
+        raise ConfigError(_explain(first, file, written, given)) from error
+
+
+def _read(file: Path) -> dict[str, object]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # The line shows the setting, as in the commonest slip: dram = 64G, without quotes.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
+        where = f" in {line[:80]!r}" if line else ""
+        raise ConfigError(f"{file} is not valid TOML: {error}{where}") from error
+
+
+def _explain(
+    error: ErrorDetails,
+    file: Path | None,
+    written: Mapping[str, object],
+    given: Mapping[str, object],
+) -> str:
+    name = str(error["loc"][0])
+    if error["type"] == "extra_forbidden":
+        nearest = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
+        known = ", ".join(sorted(Config.model_fields))
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"the settings are {known}"
+        return f"{file}: unknown setting {name!r}; {hint}"
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+    else:
+        problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+    if name in given:
+        return f"--{name.replace('_', '-')}: {problem}"
+    return f"{file}: {name}: {problem}" if name in written else f"the default {name}: {problem}"

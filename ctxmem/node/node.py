@@ -1,0 +1,147 @@
+"""A running node: starts its parts in order, and stops them in reverse."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from typing_extensions import Self
+
+import ctxmem
+from ctxmem import _native
+from ctxmem.addresses import format_address
+from ctxmem.node import machine, ports
+from ctxmem.node.config import Config, ConfigError
+from ctxmem.node.control import Control
+from ctxmem.node.metrics import MetricsServer
+from ctxmem.node.rpc import RpcServer
+from ctxmem.sizes import format_size
+from ctxmem.v1.control_pb2 import NodeInfo
+
+HOUSEKEEPING_SECONDS = 1
+SPARE_DESCRIPTORS = 128
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    """Serves inside a `with` block. Entering raises ConfigError if a part cannot start."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._info = NodeInfo(
+            version=ctxmem.__version__,
+            host=config.listen.host,
+            oldest_protocol=_native.OLDEST_VERSION,
+            newest_protocol=_native.NEWEST_VERSION,
+        )
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            host = ports.resolve(self._config.listen.host)
+            self._store = self._open_store()
+            self._server = self._bind(host)
+            stack.enter_context(self._housekeeping())
+            stack.callback(self._server.stop)
+            self._enable_rdma()
+            self._start_control_plane(host, stack)
+            self._allow_connections()
+            self._server.start(self._info.control_port, self._info.metrics_port)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    @property
+    def address(self) -> str:
+        return format_address(self._info.host, self._info.port)
+
+    def counters(self) -> dict[str, int]:
+        return self._store.counters() | self._server.counters()
+
+    def _allow_connections(self) -> None:
+        limit, wanted = machine.raise_descriptor_limit(), self._config.max_connections
+        if limit < wanted + SPARE_DESCRIPTORS:
+            log.warning(
+                "the limit of %d open files is too low for max_connections = %d; "
+                "raise it with ulimit -n or LimitNOFILE",
+                limit,
+                wanted,
+            )
+
+    def _open_store(self) -> _native.Store:
+        size = format_size(self._config.dram)
+        try:
+            return _native.Store(self._config.dram, self._config.max_blocks)
+        except (_native.Failure, MemoryError) as error:
+            raise ConfigError(f"dram: cannot allocate {size}: {error}") from error
+
+    def _bind(self, host: str) -> _native.Server:
+        config = self._config
+        try:
+            server = _native.Server(
+                self._store, host, config.listen.port, config.max_connections, config.stall_timeout
+            )
+        except _native.Failure as error:
+            cause = str(error).removeprefix("bind: ")
+            address = format_address(*config.listen)
+            raise ConfigError(f"cannot listen on {address}: {cause}") from error
+        self._info.port = server.port
+        return server
+
+    def _enable_rdma(self) -> None:
+        rdma = self._config.rdma
+        if rdma == "off":
+            return
+        try:
+            self._info.rdma = self._server.enable_rdma([] if rdma == "auto" else list(rdma))
+        except _native.Failure as error:
+            if rdma != "auto":
+                raise ConfigError(f"rdma: {error}") from error
+            log.info("RDMA is off: %s", error)
+        else:
+            log.info("RDMA is on: %s", self._info.rdma)
+
+    def _start_control_plane(self, host: str, stack: ExitStack) -> None:
+        config, info = self._config, self._info
+        rpc, metrics = RpcServer(), MetricsServer(self.counters)
+        stack.callback(rpc.stop)
+        stack.callback(metrics.stop)
+        control_port, metrics_port = ports.usual_ports(config)
+        info.control_port = ports.bind(
+            rpc.bind, host, "control_port", config.control_port, control_port
+        )
+        info.metrics_port = ports.bind(
+            metrics.serve, host, "metrics_port", config.metrics_port, metrics_port
+        )
+        rpc.start(Control(self._store, info, self.counters))
+        log.info(
+            "ctxmem %s with %s of DRAM; gRPC on port %d, metrics on port %d",
+            info.version,
+            format_size(config.dram),
+            info.control_port,
+            info.metrics_port,
+        )
+
+    @contextmanager
+    def _housekeeping(self) -> Iterator[None]:
+        stopping = threading.Event()
+
+        def run() -> None:
+            while not stopping.wait(HOUSEKEEPING_SECONDS):
+                self._store.sweep()
+                self._forward_log()
+            self._forward_log()
+
+        thread = threading.Thread(target=run, name="housekeeping", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()
+
+    def _forward_log(self) -> None:
+        for level, line in self._server.take_log():
+            log.log(level, "%s", line.decode(errors="replace"))

@@ -1,0 +1,79 @@
+"""The gRPC server: Control, health and reflection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ctxmem.addresses import format_address
+from ctxmem.errors import UsageError
+from ctxmem.node import ports
+from ctxmem.node.control import Control
+from ctxmem.v1 import control_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Control"]
+THREADS = 16
+MAX_CALLS = 1024
+MAX_REQUEST_BYTES = 4 << 20
+GRACE_SECONDS = 1
+
+
+class RpcServer:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="control")
+        self._health = health.HealthServicer()
+        options = [
+            ("grpc.so_reuseport", 0),  # or two nodes would share a port without a word
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+        ]
+        self._server = grpc.server(
+            self._threads, options=options, maximum_concurrent_rpcs=MAX_CALLS
+        )
+
+    def bind(self, host: str, port: int) -> int:
+        """Return the port in use, or raise OSError."""
+        # gRPC gives no cause for a failed bind, and prints a long one on stderr.
+        ports.listen(host, port).close()
+        try:
+            return self._server.add_insecure_port(format_address(host, port))
+        except RuntimeError as error:
+            raise OSError("gRPC could not bind it") from error
+
+    def start(self, control: Control) -> None:
+        handlers = {
+            method.name: _handler(getattr(control, method.name), GetMessageClass(method.input_type))
+            for method in SERVICE.methods
+        }
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection(
+            [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        self._server.start()
+
+    def stop(self) -> None:
+        self._health.enter_graceful_shutdown()
+        self._server.stop(GRACE_SECONDS).wait()
+        self._threads.shutdown()
+
+
+def _handler(
+    call: Callable[[Message], Message], request_type: type[Message]
+) -> grpc.RpcMethodHandler[bytes, bytes]:
+    # Decodes by itself, since gRPC would answer a garbled request with INTERNAL.
+    def handle(request: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            return call(request_type.FromString(request)).SerializeToString()
+        except (DecodeError, UsageError) as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,0 +1,1 @@
+"""The gRPC messages, which `make proto` generates from proto/ctxmem/v1."""
