@@ -120,14 +120,15 @@ Reservation Store::reserve(const Put& put, Millis patience) {
 void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
   Index& index = catalog_.index;
   const Interner<std::string>::Hold space(index.spaces, std::string(put.space));
-  const Interner<Label>::Hold label(index.labels, put.label);
+  std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, put.label);
   const auto pin = [&](const Key& key) {
-    return catalog_.pin_or_create(space.id(), key, label.id());
+    return catalog_.pin_or_create(space.id(), key, label->id());
   };
   const uint64_t now = clock_();
   ScopedPin parent(catalog_, put.chain && put.parent ? pin(*put.parent) : kNoEntry);
   if (parent.id() != kNoEntry && out.label_.salt.empty()) {
     out.label_.salt = index.labels[index[parent.id()].label].salt;
+    label.emplace(index.labels, out.label_);  // the next put may inherit it before we commit
   }
 
   for (size_t i = 0; i < put.keys.size(); ++i) {
@@ -156,12 +157,19 @@ void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
       parent.reset(block.id());
     }
   }
-  if (out.count() == 0) refuse(put, leases_ > 0 ? Status::kBusy : Status::kFull, out);
-  if (out.count() == 0 || out.statuses_.back() != Status::kFull || !put.chain) return;
+  if (out.count() > 0 || put.keys.empty()) return;
+  refuse(put, leases_ > 0 ? Status::kBusy : Status::kFull, out);
+  if (parent.id() == kNoEntry) return;
 
   // The chain's next put names our last key as its parent. Were that key unknown, the rest would
   // look like a new chain, and evict this one's head to store a tail that no lookup can reach.
-  const ScopedPin end(catalog_, pin(put.keys.back()));
+  ScopedPin end(catalog_, pin(put.keys.back()));
+  if (const EntryId above = index[parent.id()].parent; end.id() == kNoEntry && above != kNoEntry) {
+    // The index is full, so the chain's last entry makes way.
+    catalog_.pin(above);
+    parent.reset(above);
+    end.reset(pin(put.keys.back()));
+  }
   if (end.id() != kNoEntry && !index[end.id()].dram.member) {
     catalog_.attach(end.id(), parent.id());
     catalog_.keep_as_stand_in(end.id());
