@@ -107,7 +107,7 @@ class VerbsDevice final : public Device {
 
 void add_paths(ibv_context* context, uint8_t port, std::vector<Path>& out) {
   const Library& verbs = Library::get();
-  ibv_port_attr facts{};
+  auto facts = zeroed<ibv_port_attr>();
   if (verbs.query_port(context, port, &facts) != 0) return;
   for (int index = 0; index < facts.gid_tbl_len; ++index) {
     ibv_gid_entry entry{};

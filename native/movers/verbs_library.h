@@ -2,6 +2,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <cstring>
 #include <memory>
 #include <string>
 
@@ -38,6 +39,14 @@ struct Library {
 };
 
 [[noreturn]] void fail(const std::string& what, int error);
+
+// Verbs wants unused fields zero, also those whose enum has no such value.
+template <typename T>
+T zeroed() {
+  T value;
+  std::memset(&value, 0, sizeof value);
+  return value;
+}
 
 template <typename T>
 using Owned = std::unique_ptr<T, int (*)(T*)>;

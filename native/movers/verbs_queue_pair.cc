@@ -34,7 +34,7 @@ class VerbsQueuePair final : public QueuePair {
                                           nullptr, channel_.get(), 0),
                          verbs_.destroy_cq, "cannot make a completion queue")),
         queue_pair_(create()) {
-    ibv_qp_attr state{};
+    auto state = zeroed<ibv_qp_attr>();
     state.qp_state = IBV_QPS_INIT;
     state.port_num = path_.port;
     if (role == Role::kTarget) {
@@ -62,7 +62,7 @@ class VerbsQueuePair final : public QueuePair {
     if (mtu == 0 || reads == 0 || peer.max_message < mtu) fail("the peer's limits", EINVAL);
     limits_.message = std::min(limits_.message, peer.max_message);
 
-    ibv_qp_attr state{};
+    auto state = zeroed<ibv_qp_attr>();
     state.qp_state = IBV_QPS_RTR;
     state.path_mtu = static_cast<ibv_mtu>(std::countr_zero(mtu) - 7);
     state.dest_qp_num = peer.queue_pair;
@@ -140,7 +140,7 @@ class VerbsQueuePair final : public QueuePair {
   }
 
   Owned<ibv_qp> create() const {
-    ibv_qp_init_attr shape{};
+    auto shape = zeroed<ibv_qp_init_attr>();
     shape.qp_type = IBV_QPT_RC;
     shape.send_cq = shape.recv_cq = completions_.get();
     shape.cap.max_send_wr = static_cast<uint32_t>(limits_.depth);

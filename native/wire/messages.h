@@ -41,7 +41,7 @@ struct Namespace {
 
 struct Error {
   static constexpr Type kType = Type::kError;
-  Refusal::Code code{};
+  Refusal::Code code = Refusal::kMalformed;
   std::string message;
   static void fields(auto& m, auto& io) { io(m.code, m.message); }
 };
