@@ -46,6 +46,18 @@ def tiny_node(start_lasting_node):
     return start_lasting_node("--dram", f"{TINY_BYTES >> 20}MiB")
 
 
+@pytest.fixture(scope="session")
+def lasting_victim(start_lasting_node):
+    return start_lasting_node(config="stall_timeout = 3")
+
+
+@pytest.fixture
+def victim(lasting_victim):
+    """A node to kill, freeze or stall. It may hold earlier tests' blocks."""
+    yield lasting_victim if lasting_victim.running else lasting_victim.start()
+    lasting_victim.thaw()
+
+
 @pytest.fixture
 def dead_address():
     """A port that refuses connections, and that nothing else can take."""

@@ -36,9 +36,9 @@ BAD_FRAMES = {
 }
 
 
-@pytest.fixture(scope="module")
-def node(start_lasting_node):
-    return start_lasting_node(config="stall_timeout = 2")
+@pytest.fixture
+def node(victim):
+    return victim
 
 
 @pytest.fixture

@@ -18,17 +18,6 @@ from tests.support import PATIENCE, POISON, contents, eventually, new_keys
 from tests.support.wire import Type
 
 
-@pytest.fixture(scope="module")
-def lasting_victim(start_lasting_node):
-    return start_lasting_node()
-
-
-@pytest.fixture
-def victim(connect, lasting_victim):
-    yield lasting_victim if lasting_victim.running else lasting_victim.start()
-    lasting_victim.thaw()
-
-
 def assert_misses_without_timeouts(client, cache, keys, timeout):
     """25 calls, in the time of a few timeouts."""
     buffer, began = bytearray(len(keys) * BLOCK), time.monotonic()
