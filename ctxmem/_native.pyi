@@ -1,10 +1,12 @@
 """The types of native/bindings. Private to ctxmem."""
 
 import builtins
+import enum
 from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Buffer
 
 OLDEST_VERSION: int
 NEWEST_VERSION: int
@@ -85,6 +87,20 @@ class Client:
     def counters(self) -> dict[str, int]: ...
     def take_log(self) -> _Log: ...
     def close(self) -> None: ...
+
+class FloatFormat(enum.Enum):
+    BF16 = 11
+    FP16 = 14
+
+_Buffer = Buffer | NDArray[np.generic]
+
+def codec_kernels() -> list[str]: ...
+def encode(
+    format: FloatFormat, source: _Buffer, out: _Buffer, /, kernel: str | None = None
+) -> int | None: ...
+def decode(
+    format: FloatFormat, source: _Buffer, out: _Buffer, /, kernel: str | None = None
+) -> bool: ...
 
 class Group:
     space: builtins.bytes

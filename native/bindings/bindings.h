@@ -55,6 +55,7 @@ inline nb::list take_log(Journal& journal) {
 }
 
 void bind_client(nb::module_& module);
+void bind_codec(nb::module_& module);
 void bind_node(nb::module_& module);
 
 }  // namespace ctxmem::python

@@ -8,5 +8,6 @@ NB_MODULE(_native, module) {
   module.attr("OLDEST_VERSION") = ctxmem::wire::kOldestVersion;
   module.attr("NEWEST_VERSION") = ctxmem::wire::kNewestVersion;
   python::bind_client(module);
+  python::bind_codec(module);
   python::bind_node(module);
 }
