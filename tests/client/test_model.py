@@ -69,23 +69,18 @@ class Walk:
         self.hits += result.ok.sum()
 
 
-@pytest.fixture
-def steps(transport):
-    return 100 if transport == "rdma" else 300
-
-
 @pytest.mark.parametrize("seed", [1, 2])
-def test_with_room_the_node_is_a_dictionary(client, shared_node, seed, steps):
+def test_with_room_the_node_is_a_dictionary(client, shared_node, seed):
     walk = Walk(client, 6000, seed, evicts=False)
-    walk.run(steps)
+    walk.run(200)
     assert walk.hits
     shared_node.at_rest()
 
 
 @pytest.mark.parametrize("seed", [3, 4])
-def test_without_room_chains_only_get_shorter(connect, tiny_node, seed, steps):
+def test_without_room_chains_only_get_shorter(connect, tiny_node, seed):
     walk = Walk(connect(tiny_node), 200 * KIB, seed, evicts=True)
-    walk.run(steps)
+    walk.run(200)
     assert walk.hits
     assert walk.evictions
     counters = tiny_node.at_rest()
