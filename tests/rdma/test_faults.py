@@ -1,0 +1,55 @@
+"""A transfer that fails ends its own lane and nothing else."""
+
+from random import randbytes
+
+import pytest
+
+from tests.rdma.lane import MALFORMED, OK, TRANSPORT, WANTED, NodeError
+from tests.rdma.verbs import REMOTE_WRITE
+
+FAULTS = {
+    "wrong-rkey": lambda segment: segment._replace(rkey=segment.rkey ^ 1),
+    "past-the-region": lambda segment: segment._replace(address=segment.address + 1),
+}
+
+
+@pytest.mark.parametrize("operation", ["get", "put"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_bad_segment_ends_only_its_lane(shared_node, open_lane, space, fault, operation):
+    faulty, other = open_lane(), open_lane()
+    (stored, new), data = space.keys(range(8)), randbytes(4096)
+    source = other.register(data)
+    assert other.put(space, [stored]) == [WANTED]
+    assert other.fill([source.segment()]) == [OK]
+
+    region = faulty.register(bytes(4096))
+    assert faulty.get(space, [stored], [region.segment()]) == ([OK], [4096])
+    bad = [FAULTS[fault](region.segment())]
+    if operation == "put":
+        assert faulty.put(space, [new]) == [WANTED]
+    with pytest.raises(NodeError) as raised:
+        faulty.fill(bad) if operation == "put" else faulty.get(space, [stored], bad)
+    assert raised.value.code == TRANSPORT
+    assert faulty.closed_by_node()
+    shared_node.at_rest()
+
+    assert other.put(space, [stored, new]) == [OK, WANTED]
+    assert other.fill([source.segment()]) == [OK, OK]
+    for lane in (other, open_lane()):
+        target = lane.register(bytes(2 * 4096))
+        assert lane.get(space, [stored, new], [target.segment()]) == ([OK] * 2, [4096] * 2)
+        assert target.contents() == data * 2
+
+
+def test_a_target_needs_remote_read_access(lane):
+    target = lane.register(bytes(8), access=REMOTE_WRITE)
+    with pytest.raises(NodeError) as raised:
+        lane.probe(target.segment())
+    assert raised.value.code == TRANSPORT
+
+
+def test_segments_must_cover_misses_too(lane, space):
+    target = lane.register(bytes(4095))
+    with pytest.raises(NodeError) as raised:
+        lane.get(space, space.keys(range(4)), [target.segment()])
+    assert raised.value.code == MALFORMED
