@@ -32,6 +32,11 @@ std::vector<T> vector_of(const std::optional<Vector<T>>& array) {
   return array ? std::vector<T>(array->data(), array->data() + array->size()) : std::vector<T>();
 }
 
+template <typename T>
+nb::bytearray copy_of(const std::vector<T>& items) {
+  return nb::bytearray(items.data(), items.size() * sizeof(T));
+}
+
 inline std::string string_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
@@ -57,5 +62,6 @@ inline nb::list take_log(Journal& journal) {
 void bind_client(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_node(nb::module_& module);
+void bind_tiers(nb::module_& module);
 
 }  // namespace ctxmem::python

@@ -108,11 +108,6 @@ class ClientHandle {
   bool closed_ = false;
 };
 
-template <typename T>
-nb::bytearray copy_of(const std::vector<T>& items) {
-  return nb::bytearray(items.data(), items.size() * sizeof(T));
-}
-
 void bind_calls(nb::class_<ClientHandle>& client) {
   client
       .def("lookup",

@@ -4,8 +4,20 @@
 namespace ctxmem::python {
 namespace {
 
-uint64_t steady_ms() {
-  return std::chrono::duration_cast<Millis>(Steady::now().time_since_epoch()).count();
+// Unix time, since times of use outlive the process; but it never jumps.
+Store::Clock steady_unix_clock() {
+  const auto offset =
+      std::chrono::system_clock::now().time_since_epoch() - Steady::now().time_since_epoch();
+  return [offset] {
+    return std::chrono::floor<Millis>(Steady::now().time_since_epoch() + offset).count();
+  };
+}
+
+template <auto kMethod>
+size_t call_with_keys(Store& store, const nb::bytes& space, const KeyArray& keys) {
+  const std::string name = string_of(space);
+  const nb::gil_scoped_release released;
+  return (store.*kMethod)(name, keys_of(keys));
 }
 
 }  // namespace
@@ -15,21 +27,31 @@ void bind_node(nb::module_& module) {
       .def_prop_ro("space", [](const Store::Group& group) { return bytes_of(group.space); })
       .def_prop_ro("session",
                    [](const Store::Group& group) { return bytes_of(group.label.session); })
+      .def_prop_ro("salt", [](const Store::Group& group) { return bytes_of(group.label.salt); })
       .def_ro("blocks", &Store::Group::blocks)
-      .def_ro("bytes", &Store::Group::bytes);
+      .def_ro("bytes", &Store::Group::bytes)
+      .def_ro("dram_blocks", &Store::Group::dram_blocks)
+      .def_prop_ro("flash_blocks", [](const Store::Group& group) { return group.cold_blocks[0]; })
+      .def_prop_ro("object_blocks", [](const Store::Group& group) { return group.cold_blocks[1]; });
 
   nb::class_<Store>(module, "Store")
       .def(
           "__init__",
-          [](Store* self, size_t capacity, size_t max_blocks) {
-            new (self) Store({capacity, max_blocks}, steady_ms);
+          [](Store* self, size_t capacity, size_t max_blocks, bool prefetch) {
+            new (self) Store({capacity, max_blocks, prefetch}, steady_unix_clock());
           },
-          nb::arg("capacity"), nb::arg("max_blocks"), WithoutGil())
-      .def("lookup",
-           [](Store& store, const nb::bytes& space, const KeyArray& keys) {
-             const std::string name = string_of(space);
-             const nb::gil_scoped_release released;
-             return store.lookup(name, keys_of(keys));
+          nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"), WithoutGil())
+      .def("lookup", call_with_keys<&Store::lookup>)
+      .def("prefetch", call_with_keys<&Store::prefetch>)
+      .def(
+          "flush",
+          [](Store& store, uint64_t ticket, double patience) {
+            return store.flush(ticket, millis_of(patience)).state == FlushState::kSynced;
+          },
+          WithoutGil())
+      .def("memory",
+           [](const Store& store) {
+             return std::pair(address_of(store.memory().data()), store.memory().size());
            })
       .def("sweep", &Store::sweep, WithoutGil())
       .def("groups", &Store::groups, WithoutGil())

@@ -121,13 +121,12 @@ void GetCall::drain(Lane& lane) {
       end = std::min(first + window, statuses_.size());
     }
     const wire::Blocks reply =
-        lane.get({target_.space, lane.patience_ms(), keys(first, end - first), {}},
+        lane.get({target_.space, impatient_ ? 0 : lane.patience_ms(), keys(first, end - first), {}},
                  target_.block_bytes, layout_, first);
     std::ranges::copy(reply.statuses, &statuses_[first]);
     std::ranges::copy(reply.sizes, &sizes_[first]);
     first += reply.statuses.size();
-    // Each further window would wait as long.
-    if (std::ranges::count(reply.statuses, Status::kBusy) > 0) stop(Status::kBusy);
+    if (std::ranges::count(reply.statuses, Status::kBusy) > 0) impatient_ = true;
   }
 }
 

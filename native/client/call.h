@@ -88,6 +88,8 @@ class GetCall final : public Transfer {
   void drain(Lane& lane) override;
 
   std::atomic<size_t> next_ = 0;
+  // Once a tier has been too slow, further windows take only what is at hand.
+  std::atomic<bool> impatient_ = false;
 };
 
 class PutCall final : public Transfer {

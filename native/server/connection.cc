@@ -84,9 +84,11 @@ void Connection::dispatch(const wire::Frame& frame) {
       return get(frame.as<wire::Get>());
     case Type::kPut:
       return put(frame.as<wire::Put>());
-    case Type::kFlush:
-      frame.as<wire::Flush>();
-      return wire::send(socket_, wire::Flushed{});
+    case Type::kFlush: {
+      const auto request = frame.as<wire::Flush>();
+      const auto [state, losses] = store.flush(request.ticket, patience_of(request));
+      return wire::send(socket_, wire::Flushed{state, losses});
+    }
     case Type::kShare:
       shm().share(frame.as<wire::Share>(), socket_.take_descriptor());
       return wire::send(socket_, wire::Done{});
@@ -120,7 +122,8 @@ void Connection::greet(const wire::Hello& hello) {
 void Connection::get(const wire::Get& request) {
   const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
   brief_ = request.keys.size() * block_bytes <= kBriefBytes;
-  std::optional<Lease> lease(services_.store.read(request.space, request.keys));
+  std::optional<Lease> lease(
+      services_.store.read(request.space, request.keys, patience_of(request)));
   const wire::Blocks reply{to_vector(lease->statuses()), to_vector(lease->sizes())};
   if (!mover_) return wire::send(socket_, reply, lease->all_pieces());
 

@@ -31,6 +31,9 @@ enum class Status : uint8_t {
   kWanted = 255,  // space is reserved, and the payload is awaited
 };
 
+enum class Tier : uint8_t { kFlash = 0, kObject = 1 };
+constexpr size_t kTiers = 2;
+
 // What a put says of its blocks. The first put's label stays.
 struct Label {
   std::string session;

@@ -1,5 +1,7 @@
 #include "store/catalog.h"
 
+#include <algorithm>
+
 namespace ctxmem {
 namespace {
 
@@ -12,7 +14,12 @@ EntryId Catalog::pin_or_create(SpaceId space, const Key& key, LabelId label) {
   EntryId id = index.find(space, key);
   if (id == kNoEntry) {
     while (index.room() == 0) {
-      if (!evict_one()) return kNoEntry;
+      if (const EntryId coldest = cold_victim(); coldest != kNoEntry) {
+        ++totals_.trimmed;
+        drop(coldest);
+      } else if (!evict_one()) {
+        return kNoEntry;
+      }
     }
     id = index.create(space, key, label);
   }
@@ -30,16 +37,17 @@ void Catalog::unpin(EntryId id) {
   check(entry.pins > 0);
   --totals_.pins;
   if (--entry.pins > 0) return;
-  if (entry.stored() || (entry.named && entry.stand_in)) return dram_.reconsider(id);
+  cold_.reconsider(id);
+  if (entry.named && (entry.resident || entry.stand_in)) return dram_.reconsider(id);
   leave_dram(id);
 }
 
 void Catalog::attach(EntryId id, EntryId parent) {
   Entry& entry = index[id];
   if (entry.stand_in) leave_dram(id);  // its link skipped the blocks in between
-  if (!entry.dram.member && parent != kNoEntry && parent != id) {
+  if (!entry.ordered() && parent != kNoEntry && parent != id) {
     // Keys are arbitrary, so puts can describe a cycle, whose blocks could never be evicted.
-    if (entry.dram.children > 0) known_ = {parent, root_of(parent)};
+    if (entry.has_children()) known_ = {parent, root_of(parent)};
     if (known_.root != id) entry.parent = parent;
   }
   if (entry.parent != kNoEntry && entry.parent == known_.of) known_.of = id;
@@ -63,11 +71,12 @@ std::optional<Arena::Run> Catalog::allocate(size_t size) {
 
 void Catalog::fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms) {
   Entry& entry = index[id];
-  check(entry.named && !entry.resident);
+  check(entry.named && !entry.stored());
   entry.run = run;
   entry.size = size;
   entry.resident = true;
   entry.stand_in = false;
+  entry.promising = index[entry.parent].promising;
   entry.used_ms = now_ms;
   index.relabel(id, label);
   dram_.touch(id);
@@ -76,13 +85,90 @@ void Catalog::fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uin
 }
 
 void Catalog::drop(EntryId id) {
-  if (index[id].pins > 0) return index.unname(id);
-  leave_dram(id);
+  pin(id);
+  index.unname(id);
+  clear_location(id);
+  unpin(id);
+}
+
+bool Catalog::begin_load(EntryId id) {
+  Entry& entry = index[id];
+  check(entry.cold.member && !entry.resident && !entry.loading);
+  const auto run = allocate(entry.size);
+  if (!run) return false;
+  entry.run = *run;
+  entry.loading = true;
+  pin(id);
+  dram_.touch(id);
+  return true;
+}
+
+void Catalog::end_load(EntryId id, bool filled) {
+  Entry& entry = index[id];
+  entry.loading = false;
+  entry.resident = filled;
+  entry.suspect = !filled;
+  if (filled) {
+    ++totals_.blocks;
+    totals_.bytes += entry.size;
+    dram_.touch(id);
+  } else {
+    arena.free(entry.run, entry.size);
+  }
+  unpin(id);
+}
+
+void Catalog::count_location(const Entry& entry, int sign) {
+  Segment& segment = segments.at(entry.location.segment);
+  segment.blocks += sign;
+  segment.bytes += sign * int64_t{entry.size};
+  segment.stored_bytes += sign * int64_t{entry.location.length};
+}
+
+void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) {
+  Entry& entry = index[id];
+  if (entry.cold.member) {
+    count_location(entry, -1);
+  } else {
+    cold_.touch(id);
+  }
+  entry.location = location;
+  entry.codec = codec;
+  entry.reused = entry.suspect = false;
+  count_location(entry, 1);
+}
+
+void Catalog::clear_location(EntryId id) {
+  Entry& entry = index[id];
+  if (!entry.cold.member) return;
+  count_location(entry, -1);
+  entry.location = {};
+  // Otherwise a put could find it absent while a tier is still filling it.
+  if (entry.loading) index.unname(id);
+  cold_.erase(id);
+  detach_if_unordered(id);
+}
+
+EntryId Catalog::cold_victim() {
+  return cold_.victim(
+      [](const Entry& entry) { return entry.pins == 0 && entry.cold.children == 0; });
+}
+
+uint64_t Catalog::trim(uint64_t stored_bytes) {
+  uint64_t freed = 0;
+  for (EntryId id = kNoEntry; freed < stored_bytes && (id = cold_victim()) != kNoEntry;) {
+    freed += index[id].location.length;
+    ++totals_.trimmed;
+    clear_location(id);
+  }
+  return freed;
 }
 
 bool Catalog::evict_one() {
-  const EntryId id =
-      dram_.victim([](const Entry& entry) { return entry.pins == 0 && entry.dram.children == 0; });
+  // A block with a cold copy breaks no prefix when it goes.
+  const EntryId id = dram_.victim([](const Entry& entry) {
+    return entry.pins == 0 && (entry.dram.children == 0 || entry.cold.member);
+  });
   if (id == kNoEntry) return false;
   totals_.evicted += index[id].resident ? 1 : 0;
   leave_dram(id);
@@ -92,13 +178,24 @@ bool Catalog::evict_one() {
 void Catalog::leave_dram(EntryId id) {
   Entry& entry = index[id];
   if (entry.resident) {
+    if (entry.purged) {
+      std::vector<Bytes> pieces;
+      arena.locate(entry.run, entry.size, pieces);
+      for (const Bytes piece : pieces) std::ranges::fill(piece, std::byte{0});
+    }
     arena.free(entry.run, entry.size);
     --totals_.blocks;
     totals_.bytes -= entry.size;
   }
   entry.resident = entry.stand_in = false;
   dram_.erase(id);
-  if (id == known_.of || entry.dram.children > 0) known_ = {};
+  detach_if_unordered(id);
+}
+
+void Catalog::detach_if_unordered(EntryId id) {
+  Entry& entry = index[id];
+  if (entry.ordered()) return;
+  if (id == known_.of || entry.has_children()) known_ = {};
   const EntryId parent = std::exchange(entry.parent, kNoEntry);
   collect(id);
   if (parent != kNoEntry) collect(parent);
@@ -106,7 +203,7 @@ void Catalog::leave_dram(EntryId id) {
 
 void Catalog::collect(EntryId id) {
   const Entry& entry = index[id];
-  if (entry.pins > 0 || entry.dram.member || entry.dram.children > 0) return;
+  if (entry.pins > 0 || entry.ordered() || entry.has_children()) return;
   if (id == known_.root) known_ = {};
   index.destroy(id);
 }

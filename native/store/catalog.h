@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <unordered_map>
 
 #include "store/leaf_lru.h"
 
@@ -9,9 +10,9 @@ namespace ctxmem {
 // Every change of an entry's state, with the index, the arena and the eviction order kept in
 // step. Not thread-safe, and it never waits: that is the Store's job.
 //
-// An entry is in the DRAM order while it is resident, awaited by a put, or stands in for the
-// refused end of a chain. One that is in no order has no parent, and lives on only for its
-// children or pins.
+// An entry is in the DRAM order while it is resident, awaited by a put or a load, or stands in for
+// the refused end of a chain; and in the cold order while it has a cold copy. One that is in
+// neither has no parent, and lives on only for its children or pins.
 class Catalog {
  public:
   struct Totals {
@@ -20,17 +21,36 @@ class Catalog {
     uint64_t pins = 0;
     uint64_t evicted = 0;
     uint64_t expired = 0;
+    uint64_t trimmed = 0;
+  };
+
+  // A file of a cold tier, and the blocks whose cold copy is in it.
+  struct Segment {
+    uint64_t serial = 0;  // grows with time
+    Tier tier = Tier::kFlash;
+    bool online = true;
+    uint64_t blocks = 0;
+    uint64_t bytes = 0;
+    uint64_t stored_bytes = 0;
   };
 
   Catalog(size_t capacity, size_t max_entries) : arena(capacity), index(max_entries) {}
 
-  // Whether the entry is stored. If so this counts as a use; if it has expired it is dropped.
+  // Whether the block can be had. If so this counts as a use; if it has expired it is dropped.
   bool use(EntryId id, uint64_t now_ms) {
     Entry& entry = index[id];
     if (!entry.stored() || expire_if_due(id, now_ms)) return false;
+    if (!entry.resident && !has_cold_copy(id)) return false;
     entry.used_ms = now_ms;
-    dram_.touch(id);
+    entry.reused = entry.promising = true;
+    if (entry.resident) dram_.touch(id);
+    if (entry.cold.member) cold_.touch(id);
     return true;
+  }
+
+  // On a tier that answers.
+  bool has_cold_copy(EntryId id) const {
+    return index[id].cold.member && segments.at(index[id].location.segment).online;
   }
 
   bool expire_if_due(EntryId id, uint64_t now_ms) {
@@ -57,18 +77,33 @@ class Catalog {
   // Hides the block at once. Transfers that have pinned it finish first.
   void drop(EntryId id);
 
+  // Takes space for a cold block, and pins it until end_load. False if there is none.
+  bool begin_load(EntryId id);
+  void end_load(EntryId id, bool filled);
+
+  void set_location(EntryId id, const Location& location, uint8_t codec);
+  void clear_location(EntryId id);
+  // The cold leaf that has gone unused for longest, or kNoEntry.
+  EntryId cold_victim();
+  // Gives up the cold copies of such leaves. Returns the stored bytes that this freed.
+  uint64_t trim(uint64_t stored_bytes);
+
   const Totals& totals() const { return totals_; }
 
   Arena arena;
   Index index;
+  std::unordered_map<SegmentId, Segment> segments;
 
  private:
   EntryId root_of(EntryId id) const;
   bool evict_one();
   void leave_dram(EntryId id);
+  void count_location(const Entry& entry, int sign);
+  void detach_if_unordered(EntryId id);
   void collect(EntryId id);
 
   LeafLru dram_{index, &Entry::dram};
+  LeafLru cold_{index, &Entry::cold};
   Totals totals_;
   // The root above the entry attached last, if known, so that a chain is walked only once.
   struct {

@@ -77,7 +77,7 @@ EntryId Index::create(SpaceId space, const Key& key, LabelId label) {
   entry.key = key;
   entry.space = spaces.share(space);
   entry.label = labels.share(label);
-  entry.allocated = entry.named = true;
+  entry.named = true;
   place({hash(space, key), id});
   ++size_;
   return id;
@@ -109,7 +109,6 @@ void Index::destroy(EntryId id) {
   Entry& entry = (*this)[id];
   spaces.release(entry.space);
   labels.release(entry.label);
-  entry.allocated = false;
   entry.parent = std::exchange(first_unused_, id);
   --size_;
 }

@@ -23,6 +23,16 @@ struct LruNode {
   uint32_t parked : 1 = 0;
 };
 
+using SegmentId = uint32_t;
+
+// Where a block's cold copy lies.
+struct Location {
+  SegmentId segment = 0;
+  uint32_t offset = 0;
+  uint32_t length = 0;
+  bool operator==(const Location&) const = default;
+};
+
 // A key that the node knows. It need not have a payload: it may be awaited, or be the parent of
 // a block that has one.
 struct Entry {
@@ -34,14 +44,26 @@ struct Entry {
   Arena::Run run{};
   uint64_t used_ms = 0;
   LruNode dram;
-  uint32_t pins = 0;  // transfers that use it; its run stays put until they are over
-  bool allocated : 1 = false;
-  bool named : 1 = false;     // find() reaches it. A dropped entry is unnamed until its pins go
-  bool resident : 1 = false;  // `run` holds its payload
-  bool stand_in : 1 = false;  // ties later puts of an overlong chain to its stored head
+  uint32_t pins = 0;           // transfers that use it; its run stays put until they are over
+  uint8_t codec = 0;           // of the cold copy; opaque here
+  bool named : 1 = false;      // find() reaches it. A dropped entry is unnamed until its pins go
+  bool resident : 1 = false;   // `run` holds its payload
+  bool stand_in : 1 = false;   // ties later puts of an overlong chain to its stored head
+  bool dirty : 1 = false;      // pinned by write-behind
+  bool loading : 1 = false;    // pinned while a tier fills `run`
+  bool wished : 1 = false;     // in the prefetch queue
+  bool suspect : 1 = false;    // its last load failed, so a put replaces it
+  bool reused : 1 = false;     // since the cold copy was written
+  bool promising : 1 = false;  // it or its chain has been asked for again
+  bool purged : 1 = false;     // its memory is zeroed when it goes
+  LruNode cold;                // a member exactly while `location` is valid
+  Location location;
 
-  bool stored() const { return named && resident; }
+  bool stored() const { return named && (resident || cold.member); }
+  bool ordered() const { return dram.member || cold.member; }
+  bool has_children() const { return dram.children > 0 || cold.children > 0; }
 };
+static_assert(sizeof(Entry) == 96, "with its hash slot, a block must cost under 128 bytes");
 
 // Entries, and a hash table from (namespace, key) to them. Not thread-safe.
 class Index {

@@ -1,40 +1,9 @@
 #include "store/store.h"
 
 #include <algorithm>
-#include <thread>
+#include <unordered_set>
 
 namespace ctxmem {
-namespace {
-
-// Entries that a pass over the index visits before it lets others have the lock.
-constexpr EntryId kScanStride = 16384;
-
-// A pin for the length of a scope, under the store's lock.
-class ScopedPin {
- public:
-  ScopedPin(Catalog& catalog, EntryId pinned) : catalog_(catalog), id_(pinned) {}
-  ScopedPin(const ScopedPin&) = delete;
-  ScopedPin& operator=(const ScopedPin&) = delete;
-  ~ScopedPin() { reset(kNoEntry); }
-
-  EntryId id() const { return id_; }
-  void reset(EntryId pinned) {
-    if (id_ != kNoEntry) catalog_.unpin(id_);
-    id_ = pinned;
-  }
-
- private:
-  Catalog& catalog_;
-  EntryId id_;
-};
-
-}  // namespace
-
-void Lease::add(Status status, uint32_t size) {
-  statuses_.push_back(status);
-  sizes_.push_back(size);
-  first_piece_.push_back(pieces_.size());
-}
 
 void Lease::Release::operator()(Claims* claims) const {
   const std::unique_ptr<Claims> owned(claims);
@@ -42,7 +11,9 @@ void Lease::Release::operator()(Claims* claims) const {
 }
 
 Store::Store(const Settings& settings, Clock clock)
-    : clock_(std::move(clock)), catalog_(settings.capacity, settings.max_blocks) {}
+    : clock_(std::move(clock)),
+      catalog_(settings.capacity, settings.max_blocks),
+      prefetch_on_lookup_(settings.prefetch_on_lookup) {}
 
 std::vector<EntryId> Store::find_all(std::string_view space, Keys keys) const {
   std::vector<EntryId> ids(keys.size(), kNoEntry);
@@ -58,15 +29,18 @@ size_t Store::lookup(std::string_view space, Keys keys) {
   const Lock lock(mutex_);
   const uint64_t now = clock_();
   size_t found = 0;
+  size_t budget = prefetch_on_lookup_ ? faults_.prefetch_budget() : 0;
   for (size_t first = 0; found == first && first < keys.size(); first += kStride) {
     const Keys stride = keys.subspan(first, std::min(kStride, keys.size() - first));
     for (const EntryId id : find_all(space, stride)) {
       if (!catalog_.use(id, now)) break;
+      faults_.wish(id, budget);
       ++found;
     }
   }
   traffic_.looked_up += keys.size();
   traffic_.lookup_hits += found;
+  wake_readers();
   return found;
 }
 
@@ -84,122 +58,91 @@ std::vector<Status> Store::exists(std::string_view space, Keys keys) {
   return statuses;
 }
 
-Lease Store::read(std::string_view space, Keys keys) {
-  Lease lease;
+size_t Store::prefetch(std::string_view space, Keys keys) {
   const Lock lock(mutex_);
   const uint64_t now = clock_();
-  for (const EntryId id : find_all(space, keys)) {
-    if (!catalog_.use(id, now)) {
-      ++traffic_.misses;
-      lease.add(Status::kMissing);
-      continue;
-    }
-    const Entry& entry = catalog_.index[id];
-    ++traffic_.hits;
-    claim(lease, id, entry.size, std::nullopt);
-    catalog_.arena.locate(entry.run, entry.size, lease.pieces_);
-    lease.add(Status::kOk, entry.size);
+  std::unordered_set<EntryId> seen{kNoEntry};
+  std::vector<EntryId> heads_first;
+  for (EntryId id : find_all(space, keys)) {
+    const auto chain = static_cast<ptrdiff_t>(heads_first.size());
+    for (; seen.insert(id).second; id = catalog_.index[id].parent) heads_first.push_back(id);
+    std::reverse(heads_first.begin() + chain, heads_first.end());
   }
-  return lease;
+  size_t budget = faults_.prefetch_budget();
+  size_t cold = 0;
+  for (const EntryId id : heads_first) {
+    if (catalog_.use(id, now) && faults_.wish(id, budget)) ++cold;
+  }
+  wake_readers();
+  return cold;
 }
 
-Reservation Store::reserve(const Put& put, Millis patience) {
-  const auto give_up = Steady::now() + patience;
-  Reservation reservation;
-  reservation.label_ = put.label;
-  Lock lock(mutex_);
-  // A waiter holds nothing, so waiters cannot block each other.
-  for (bool last_try = false;;) {
-    reserve_some(put, last_try, reservation);
-    if (reservation.count() > 0 || put.keys.empty()) return reservation;
-    last_try = released_.wait_until(lock, give_up) == std::cv_status::timeout;
+void Store::wake_readers() {
+  for (const Tier tier : {Tier::kFlash, Tier::kObject}) {
+    if (faults_.waiting(tier)) to_read_[static_cast<size_t>(tier)].notify_one();
   }
 }
 
-// Takes blocks from the front of the put until one finds no room.
-void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
-  Index& index = catalog_.index;
-  const Interner<std::string>::Hold space(index.spaces, std::string(put.space));
-  std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, put.label);
-  const auto pin = [&](const Key& key) {
-    return catalog_.pin_or_create(space.id(), key, label->id());
-  };
+// Pins blocks from the front, and asks for the cold ones, until one finds no room. Returns their
+// entries, with kNoEntry for a miss.
+std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool last_try,
+                                         Lease& lease) {
   const uint64_t now = clock_();
-  ScopedPin parent(catalog_, put.chain && put.parent ? pin(*put.parent) : kNoEntry);
-  if (parent.id() != kNoEntry && out.label_.salt.empty()) {
-    out.label_.salt = index.labels[index[parent.id()].label].salt;
-    label.emplace(index.labels, out.label_);  // the next put may inherit it before we commit
-  }
-
-  for (size_t i = 0; i < put.keys.size(); ++i) {
-    const uint32_t size = put.sizes[i];
-    if (Arena::footprint(size) > catalog_.arena.capacity()) {
-      ++traffic_.refused;
-      out.add(Status::kTooLarge);
+  std::vector<EntryId> ids = find_all(space, keys);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (!catalog_.use(ids[i], now)) {
+      ids[i] = kNoEntry;
       continue;
     }
-    const bool duplicate = catalog_.use(index.find(space.id(), put.keys[i]), now);
-    const ScopedPin block(catalog_, pin(put.keys[i]));
-    if (block.id() != kNoEntry) catalog_.attach(block.id(), parent.id());
-    if (duplicate) {
-      ++traffic_.duplicates;
-      out.add(Status::kOk);
-    } else if (const auto run = block.id() != kNoEntry ? catalog_.allocate(size) : std::nullopt) {
-      claim(out, block.id(), size, run);
-      catalog_.arena.locate(*run, size, out.pieces_);
-      out.add(Status::kWanted, size);
-    } else {
-      if (i > 0 || (leases_ > 0 && !last_try)) return;
+    const bool cold = !catalog_.index[ids[i]].resident;
+    if (cold && !faults_.demand(ids[i]) && !last_try) {
+      ids.resize(i);
       break;
     }
-    if (put.chain) {
-      catalog_.pin(block.id());
-      parent.reset(block.id());
-    }
+    traffic_.cold_hits += cold ? 1 : 0;
+    claim(lease, ids[i], 0, std::nullopt);
   }
-  if (out.count() > 0 || put.keys.empty()) return;
-  refuse(put, leases_ > 0 ? Status::kBusy : Status::kFull, out);
-  if (parent.id() == kNoEntry) return;
-
-  // The chain's next put names our last key as its parent. Were that key unknown, the rest would
-  // look like a new chain, and evict this one's head to store a tail that no lookup can reach.
-  ScopedPin end(catalog_, pin(put.keys.back()));
-  if (const EntryId above = index[parent.id()].parent; end.id() == kNoEntry && above != kNoEntry) {
-    // The index is full, so the chain's last entry makes way.
-    catalog_.pin(above);
-    parent.reset(above);
-    end.reset(pin(put.keys.back()));
-  }
-  if (end.id() != kNoEntry && !index[end.id()].dram.member) {
-    catalog_.attach(end.id(), parent.id());
-    catalog_.keep_as_stand_in(end.id());
-  }
+  wake_readers();
+  return ids;
 }
 
-void Store::refuse(const Put& put, Status why, Reservation& out) {
-  traffic_.refused += put.keys.size();
-  while (out.count() < put.keys.size()) out.add(why);
-}
+Lease Store::read(std::string_view space, Keys keys, Millis patience) {
+  const auto give_up = Steady::now() + patience;
+  Lease lease;
+  Lock lock(mutex_);
+  std::vector<EntryId> ids;
+  for (bool last_try = false;;) {
+    ids = pin_or_fault(space, keys, last_try, lease);
+    if (!ids.empty() || keys.empty()) break;
+    last_try = !space_may_come() || changed_.wait_until(lock, give_up) == std::cv_status::timeout;
+  }
 
-void Store::commit(Reservation& reservation) {
-  if (!reservation.claims_) return;
-  {
-    const Lock lock(mutex_);
-    const uint64_t now = clock_();
-    const Interner<Label>::Hold label(catalog_.index.labels, reservation.label_);
-    for (Lease::Claim& claim : reservation.claims_->list) {
-      const Entry& entry = catalog_.index[claim.id];
-      reservation.statuses_[claim.block] = entry.named ? Status::kOk : Status::kBusy;
-      if (!entry.named || entry.resident) {
-        ++(entry.named ? traffic_.duplicates : traffic_.refused);
-        continue;
-      }
-      catalog_.fill(claim.id, *std::exchange(claim.reserved, {}), claim.size, label.id(), now);
-      reserved_bytes_ -= claim.size;
-      ++traffic_.stored;
+  const auto loading = [&](EntryId id) { return catalog_.index[id].loading; };
+  const auto first_awaited = std::ranges::find_if(ids, loading);
+  auto awaited = first_awaited;
+  changed_.wait_until(lock, give_up, [&] {
+    awaited = std::find_if(awaited, ids.end(), loading);
+    return awaited == ids.end();
+  });
+  // The tier is slow but moving, so the caller should ask again rather than miss.
+  if (awaited != first_awaited) ids.erase(awaited, ids.end());
+
+  for (const EntryId id : ids) {
+    const Entry& entry = catalog_.index[id];
+    if (entry.named && entry.resident) {
+      ++traffic_.hits;
+      if (!dirty_.full()) persist(id);  // a second chance for one that was dropped or turned away
+      catalog_.arena.locate(entry.run, entry.size, lease.pieces_);
+      lease.add(Status::kOk, entry.size);
+    } else if (entry.suspect && !entry.loading) {
+      ++traffic_.unreadable;
+      lease.add(Status::kUnreadable);
+    } else {
+      ++(entry.stored() ? traffic_.late : traffic_.misses);
+      lease.add(entry.stored() ? Status::kBusy : Status::kMissing);
     }
   }
-  reservation.claims_.reset();
+  return lease;
 }
 
 void Store::claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved) {
@@ -224,7 +167,7 @@ void Store::release(const Lease::Claims& claims) {
     }
     --leases_;
   }
-  released_.notify_all();
+  changed_.notify_all();
 }
 
 void Store::sweep() {
@@ -240,18 +183,6 @@ void Store::sweep() {
   }
 }
 
-template <typename Visit>
-void Store::scan(Visit visit) {
-  for (EntryId id = 1;; std::this_thread::yield()) {
-    const Lock lock(mutex_);
-    const uint64_t now = clock_();
-    if (id >= catalog_.index.end()) return;
-    for (const EntryId end = std::min(catalog_.index.end(), id + kScanStride); id < end; ++id) {
-      if (catalog_.index[id].stored() && !catalog_.expire_if_due(id, now)) visit(id);
-    }
-  }
-}
-
 std::vector<Store::Group> Store::groups() {
   std::map<std::pair<std::string, Label>, Group> groups;
   Group* group = nullptr;  // neighbours mostly share one
@@ -264,6 +195,11 @@ std::vector<Store::Group> Store::groups() {
     }
     ++group->blocks;
     group->bytes += entry.size;
+    group->dram_blocks += entry.resident ? 1 : 0;
+    if (entry.cold.member) {
+      ++group->cold_blocks[static_cast<size_t>(catalog_.segments.at(entry.location.segment).tier)];
+    }
+    return true;
   });
   std::vector<Group> list;
   list.reserve(groups.size());
@@ -288,6 +224,9 @@ Store::Counters Store::counters() {
       {"lookup_hit_blocks_total", traffic_.lookup_hits},
       {"get_hit_blocks_total", traffic_.hits},
       {"get_missed_blocks_total", traffic_.misses},
+      {"get_cold_blocks_total", traffic_.cold_hits},
+      {"get_unreadable_blocks_total", traffic_.unreadable},
+      {"get_late_blocks_total", traffic_.late},
       {"put_stored_blocks_total", traffic_.stored},
       {"put_duplicate_blocks_total", traffic_.duplicates},
       {"put_refused_blocks_total", traffic_.refused},

@@ -4,77 +4,22 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <thread>
 
-#include "store/catalog.h"
+#include "store/faults.h"
+#include "store/lease.h"
+#include "store/write_behind.h"
 
 namespace ctxmem {
 
-class Store;
-
-// Blocks that a transfer is using. Their memory stays put until the handle is gone.
-class Lease {
- public:
-  Lease(Lease&& other) noexcept = default;
-  Lease& operator=(Lease&&) = delete;
-  ~Lease() = default;
-
-  // May be fewer than were asked for: the caller asks again for the rest.
-  size_t count() const { return statuses_.size(); }
-  std::span<const Status> statuses() const { return statuses_; }
-  std::span<const uint32_t> sizes() const { return sizes_; }
-  // Where block i lies in the arena; empty unless there is payload to move.
-  std::span<const Bytes> pieces(size_t i) const {
-    return std::span(pieces_).subspan(first_piece_[i], first_piece_[i + 1] - first_piece_[i]);
-  }
-  std::span<const Bytes> all_pieces() const { return pieces_; }
-
- protected:
-  Lease() = default;
-
- private:
-  friend class Store;
-  // What the store takes back, in one step, when the handle goes.
-  struct Claim {
-    EntryId id;
-    uint32_t block;
-    uint32_t size;
-    std::optional<Arena::Run> reserved;
-  };
-  struct Claims {
-    Store* store;
-    std::vector<Claim> list;
-  };
-  struct Release {
-    void operator()(Claims* claims) const;
-  };
-
-  void add(Status status, uint32_t size = 0);
-
-  std::vector<Status> statuses_;
-  std::vector<uint32_t> sizes_;
-  std::vector<Bytes> pieces_;
-  std::vector<size_t> first_piece_{0};
-  std::unique_ptr<Claims, Release> claims_;
-};
-
-// Space for the blocks of a put that are kWanted. Nobody sees them before Store::commit, and
-// without it they vanish. Two writers of one key each get space; the first to commit wins.
-class Reservation : public Lease {
- public:
-  const Receipt& receipt() const { return receipt_; }
-
- private:
-  friend class Store;
-  Label label_;
-  Receipt receipt_;
-};
-
-// The block cache. Thread-safe; one lock, taken once a batch, and never held while bytes move.
+// The block cache, as clients see it; cold tiers see it through a TierPort. Thread-safe: one lock,
+// taken once a batch, and never held while bytes move.
 class Store {
  public:
   struct Settings {
     size_t capacity = 0;
     size_t max_blocks = 50'000'000;
+    bool prefetch_on_lookup = true;
   };
   using Clock = std::function<uint64_t()>;  // milliseconds, never going back
   using Counters = std::map<std::string, uint64_t>;
@@ -85,6 +30,13 @@ class Store {
     Label label;
     uint64_t blocks = 0;
     uint64_t bytes = 0;
+    uint64_t dram_blocks = 0;
+    std::array<uint64_t, kTiers> cold_blocks{};
+  };
+
+  struct Flushed {
+    FlushState state;
+    uint64_t losses;
   };
 
   Store(const Settings& settings, Clock clock);
@@ -92,11 +44,16 @@ class Store {
   // These three count as a use of what they find.
   size_t lookup(std::string_view space, Keys keys);
   std::vector<Status> exists(std::string_view space, Keys keys);
-  Lease read(std::string_view space, Keys keys);
+  // Waits up to `patience` for cold blocks.
+  Lease read(std::string_view space, Keys keys, Millis patience = {});
+  // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
+  size_t prefetch(std::string_view space, Keys keys);
 
-  // Waits up to `patience` for other transfers to give back space.
+  // Waits up to `patience` for transfers and write-behind to give back space.
   Reservation reserve(const Put& put, Millis patience);
   void commit(Reservation& reservation);
+  // Waits up to `patience` for all puts up to that ticket to be synced.
+  Flushed flush(uint64_t ticket, Millis patience);
 
   // Drops expired blocks from the next part of the index. Others never see them in any case.
   void sweep();
@@ -107,29 +64,58 @@ class Store {
 
  private:
   friend class Lease;
+  friend class TierPort;
   using Lock = std::unique_lock<std::mutex>;
   struct Traffic {
     uint64_t looked_up = 0;
     uint64_t lookup_hits = 0;
     uint64_t hits = 0;
     uint64_t misses = 0;
+    uint64_t cold_hits = 0;
+    uint64_t unreadable = 0;
+    uint64_t late = 0;
     uint64_t stored = 0;
     uint64_t duplicates = 0;
     uint64_t refused = 0;
   };
 
   std::vector<EntryId> find_all(std::string_view space, Keys keys) const;
+  std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
+  void wake_readers();
   void reserve_some(const Put& put, bool last_try, Reservation& out);
-  void refuse(const Put& put, Status why, Reservation& out);
+  bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
+  void persist(EntryId id);
   void claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved);
   void release(const Lease::Claims& claims);
+
+  // Calls visit(id) on each stored block, and lets others have the lock now and then: when `visit`
+  // returns false, and after each stride.
   template <typename Visit>
-  void scan(Visit visit);
+  void scan(Visit visit) {
+    for (EntryId id = 1;; std::this_thread::yield()) {
+      const Lock lock(mutex_);
+      const uint64_t now = clock_();
+      if (id >= catalog_.index.end()) return;
+      for (const EntryId end = std::min(catalog_.index.end(), id + kScanStride); id < end;) {
+        const EntryId next = id++;
+        if (catalog_.index[next].stored() && !catalog_.expire_if_due(next, now) && !visit(next))
+          break;
+      }
+    }
+  }
+
+  static constexpr EntryId kScanStride = 16384;
 
   Clock clock_;
   std::mutex mutex_;
-  std::condition_variable released_;
+  std::condition_variable changed_;  // for requests: space, a load or a sync has come
+  std::condition_variable to_write_;
+  std::condition_variable to_sync_;
+  std::array<std::condition_variable, kTiers> to_read_;
   Catalog catalog_;
+  WriteBehind dirty_{catalog_};
+  Faults faults_{catalog_};
+  bool prefetch_on_lookup_;
   Traffic traffic_;
   size_t leases_ = 0;  // that hold a claim
   uint64_t reserved_bytes_ = 0;

@@ -1,0 +1,169 @@
+// Trusts its arguments: ctxmem/tiers is its only caller.
+#include "bindings/bindings.h"
+#include "store/tier_port.h"
+
+namespace ctxmem::python {
+namespace {
+
+using OriginTuple = std::tuple<nb::bytes, nb::bytes, nb::bytes, uint64_t>;
+using RowBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+OriginTuple tuple_of(const Origin& origin) {
+  return {bytes_of(origin.space), bytes_of(origin.label.session), bytes_of(origin.label.salt),
+          origin.label.ttl_ms};
+}
+
+std::span<Row> rows_of(const RowBytes& bytes) {
+  check(address_of(bytes.data()) % alignof(Row) == 0 || bytes.size() == 0);
+  return {reinterpret_cast<Row*>(bytes.data()), bytes.size() / sizeof(Row)};
+}
+
+template <typename T>
+std::span<const T> span_of(const Vector<T>& array) {
+  return {array.data(), array.size()};
+}
+
+// Calls work(ManifestView) without the GIL.
+template <typename Work>
+auto with_manifest(const std::vector<OriginTuple>& tuples, const RowBytes& rows, Work work) {
+  std::vector<Origin> origins;
+  origins.reserve(tuples.size());
+  for (const auto& [space, session, salt, ttl_ms] : tuples) {
+    origins.push_back({string_of(space), {string_of(session), string_of(salt), ttl_ms}});
+  }
+  const nb::gil_scoped_release released;
+  return work(ManifestView{origins, rows_of(rows)});
+}
+
+void bind_batch(nb::module_& module) {
+  nb::class_<Batch>(module, "Batch")
+      .def("origins",
+           [](const Batch& batch) {
+             std::vector<OriginTuple> tuples;
+             for (const Origin& origin : batch.origins) tuples.push_back(tuple_of(origin));
+             return tuples;
+           })
+      .def("rows", [](const Batch& batch) { return copy_of(batch.rows); })
+      .def_ro("segments", &Batch::segments)
+      .def_ro("first_piece", &Batch::first_piece)
+      .def("pieces",
+           [](const Batch& batch) {
+             std::vector<std::pair<uintptr_t, size_t>> pieces;
+             for (const Bytes piece : batch.pieces)
+               pieces.emplace_back(address_of(piece.data()), piece.size());
+             return pieces;
+           })
+      .def("abandon", &Batch::abandon);
+}
+
+void bind_queues(nb::class_<TierPort>& port) {
+  port.def("enable", &TierPort::enable)
+      .def("set_writable", &TierPort::set_writable)
+      .def("close", &TierPort::close)
+      .def(
+          "take_dirty",
+          [](TierPort& self, size_t max_bytes, size_t max_blocks, double wait) {
+            return self.take_dirty(max_bytes, max_blocks, millis_of(wait));
+          },
+          WithoutGil(), nb::keep_alive<0, 1>())
+      .def("appraise",
+           [](TierPort& self, const Batch& batch) { return copy_of(self.appraise(batch)); })
+      .def(
+          "written",
+          [](TierPort& self, Batch& batch, SegmentId segment, const RowBytes& rows) {
+            self.written(batch, segment, rows_of(rows));
+          },
+          WithoutGil())
+      .def("put_back", &TierPort::put_back, WithoutGil())
+      .def(
+          "take_sync", [](TierPort& self, double wait) { return self.take_sync(millis_of(wait)); },
+          WithoutGil())
+      .def("synced", &TierPort::synced)
+      .def("count_loss", &TierPort::count_loss)
+      .def("last_ticket", &TierPort::last_ticket)
+      .def(
+          "take_faults",
+          [](TierPort& self, uint8_t tier, size_t max_bytes, size_t max_blocks) {
+            return self.take_faults(static_cast<Tier>(tier), max_bytes, max_blocks);
+          },
+          WithoutGil(), nb::keep_alive<0, 1>())
+      .def(
+          "loaded",
+          [](TierPort& self, Batch& batch, const Vector<uint8_t>& outcomes) {
+            self.loaded(batch, {reinterpret_cast<const TierPort::Outcome*>(outcomes.data()),
+                                outcomes.size()});
+          },
+          WithoutGil());
+}
+
+void bind_mirror(nb::class_<TierPort>& port) {
+  using Origins = std::vector<OriginTuple>;
+  using Segments = std::vector<SegmentId>;
+  port.def("set_segment",
+           [](TierPort& self, SegmentId segment, uint64_t serial, uint8_t tier) {
+             self.set_segment(segment, serial, static_cast<Tier>(tier));
+           })
+      .def("set_online",
+           [](TierPort& self, const Segments& ids, bool on) { self.set_online(ids, on); })
+      .def(
+          "remove_segments", [](TierPort& self, const Segments& ids) { self.remove_segments(ids); },
+          WithoutGil())
+      .def(
+          "live_bytes", [](TierPort& self, const Segments& ids) { return self.live_bytes(ids); },
+          WithoutGil())
+      .def("adopt",
+           [](TierPort& self, SegmentId segment, const Origins& origins, const RowBytes& rows) {
+             with_manifest(origins, rows, [&](ManifestView view) { self.adopt(segment, view); });
+           })
+      .def("survey",
+           [](TierPort& self, SegmentId segment, const Origins& origins, const RowBytes& rows) {
+             return copy_of(with_manifest(
+                 origins, rows, [&](ManifestView view) { return self.survey(segment, view); }));
+           })
+      .def("relocate",
+           [](TierPort& self, SegmentId from, const Origins& origins, const RowBytes& rows,
+              SegmentId to, const Vector<uint32_t>& offsets) {
+             with_manifest(origins, rows, [&](ManifestView view) {
+               self.relocate(from, view, to, span_of(offsets));
+             });
+           })
+      .def("trim", &TierPort::trim, WithoutGil())
+      .def("purge",
+           [](TierPort& self, const std::optional<nb::bytes>& session,
+              const std::optional<nb::bytes>& salt, const std::vector<nb::bytes>& spaces) {
+             TierPort::Selector selector;
+             if (session) selector.session = string_of(*session);
+             if (salt) selector.salt = string_of(*salt);
+             for (const nb::bytes& space : spaces) selector.spaces.push_back(string_of(space));
+             const nb::gil_scoped_release released;
+             return self.purge(selector);
+           })
+      .def("locate",
+           [](TierPort& self, const KeyArray& keys) {
+             nb::list found;
+             for (const auto& seen : self.locate(keys_of(keys))) {
+               found.append(
+                   nb::make_tuple(seen.key, tuple_of(seen.origin), seen.in_dram, seen.segment));
+             }
+             return found;
+           })
+      .def("spaces",
+           [](TierPort& self) {
+             nb::list spaces;
+             for (const std::string& space : self.spaces()) spaces.append(bytes_of(space));
+             return spaces;
+           })
+      .def("counters", &TierPort::counters, WithoutGil());
+}
+
+}  // namespace
+
+void bind_tiers(nb::module_& module) {
+  bind_batch(module);
+  nb::class_<TierPort> port(module, "TierPort");
+  port.def(nb::init<Store&>(), nb::keep_alive<1, 2>());
+  bind_queues(port);
+  bind_mirror(port);
+}
+
+}  // namespace ctxmem::python

@@ -1,0 +1,74 @@
+#include "store/faults.h"
+
+namespace ctxmem {
+namespace {
+
+constexpr size_t kMaxWishes = size_t{1} << 20;
+
+}  // namespace
+
+Faults::Queues& Faults::queues_of(EntryId id) {
+  const Tier tier = catalog_.segments.at(catalog_.index[id].location.segment).tier;
+  return queues_[static_cast<size_t>(tier)];
+}
+
+bool Faults::begin(EntryId id, size_t cap) {
+  const uint32_t size = catalog_.index[id].size;
+  if ((busy() && bytes_ + size > cap) || !catalog_.begin_load(id)) return false;
+  bytes_ += size;
+  return true;
+}
+
+bool Faults::demand(EntryId id) {
+  if (catalog_.index[id].loading) return true;
+  if (!begin(id, catalog_.arena.capacity() / 4)) return false;
+  queues_of(id).demanded.push_back(id);
+  return true;
+}
+
+bool Faults::queue_wish(EntryId id) {
+  Entry& entry = catalog_.index[id];
+  if (entry.loading || entry.wished) return true;
+  if (wishes() >= kMaxWishes) return false;
+  entry.wished = true;
+  queues_of(id).wished.push_back(id);
+  return true;
+}
+
+bool Faults::waiting(Tier tier) const {
+  const Queues& queues = queues_[static_cast<size_t>(tier)];
+  return !queues.demanded.empty() || !queues.wished.empty();
+}
+
+Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
+  Queues& queues = queues_[static_cast<size_t>(tier)];
+  Taken taken{{}, !queues.demanded.empty()};
+  std::deque<EntryId>& queue = taken.demanded ? queues.demanded : queues.wished;
+  for (size_t bytes = 0; !queue.empty() && bytes < max_bytes && taken.ids.size() < max_blocks;
+       queue.pop_front()) {
+    const EntryId id = queue.front();
+    Entry& entry = catalog_.index[id];
+    if (!taken.demanded) {
+      const bool needed = entry.wished && entry.named && !entry.resident && !entry.loading &&
+                          catalog_.has_cold_copy(id);
+      const bool begun = needed && begin(id, catalog_.arena.capacity() / 8);
+      if (needed && !begun && busy()) break;  // until a load has finished
+      entry.wished = false;
+      if (!begun) continue;
+      ++prefetched_;
+    } else if (!entry.cold.member) {
+      finish(id, false);  // purged or given up while it waited
+      continue;
+    }
+    bytes += entry.size;
+    taken.ids.push_back(id);
+  }
+  return taken;
+}
+
+void Faults::finish(EntryId id, bool filled) {
+  bytes_ -= catalog_.index[id].size;
+  catalog_.end_load(id, filled);
+}
+
+}  // namespace ctxmem

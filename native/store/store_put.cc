@@ -1,0 +1,143 @@
+// The Store's write path: reserve, commit, flush.
+#include "store/scoped_pin.h"
+#include "store/store.h"
+
+namespace ctxmem {
+namespace {
+
+// A refused chain's next put names the last refused key as its parent. Were that key unknown, the
+// rest would look like a new chain, and evict the head to store a tail that no lookup can reach.
+void leave_stand_in(Catalog& catalog, ScopedPin& parent, const auto& pin_last_key) {
+  ScopedPin end(catalog, pin_last_key());
+  const EntryId above = catalog.index[parent.id()].parent;
+  if (end.id() == kNoEntry && above != kNoEntry) {
+    // The index is full, so the chain's last entry makes way.
+    catalog.pin(above);
+    parent.reset(above);
+    end.reset(pin_last_key());
+  }
+  if (end.id() != kNoEntry && !catalog.index[end.id()].ordered()) {
+    catalog.attach(end.id(), parent.id());
+    catalog.keep_as_stand_in(end.id());
+  }
+}
+
+}  // namespace
+
+Reservation Store::reserve(const Put& put, Millis patience) {
+  const auto give_up = Steady::now() + patience;
+  Reservation reservation;
+  reservation.label_ = put.label;
+  Lock lock(mutex_);
+  reservation.receipt_.losses = dirty_.losses();
+  // A waiter holds nothing, so waiters cannot block each other.
+  for (;;) {
+    const bool last_try = Steady::now() >= give_up;
+    // While write-behind moves, running out of patience only means "ask again".
+    reserve_some(put, last_try && !dirty_.moving(), reservation);
+    if (reservation.count() > 0 || put.keys.empty() || last_try) break;
+    to_write_.notify_all();
+    changed_.wait_until(lock, std::min(give_up, dirty_.stalls_at()));
+  }
+  reservation.receipt_.ticket = dirty_.last_ticket();
+  return reservation;
+}
+
+// Takes blocks from the front of the put until one finds no room.
+void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
+  Index& index = catalog_.index;
+  const Interner<std::string>::Hold space(index.spaces, std::string(put.space));
+  std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, put.label);
+  const auto pin = [&](const Key& key) {
+    return catalog_.pin_or_create(space.id(), key, label->id());
+  };
+  const uint64_t now = clock_();
+  ScopedPin parent(catalog_, put.chain && put.parent ? pin(*put.parent) : kNoEntry);
+  if (parent.id() != kNoEntry && out.label_.salt.empty()) {
+    out.label_.salt = index.labels[index[parent.id()].label].salt;
+    label.emplace(index.labels, out.label_);  // the next put may inherit it before we commit
+  }
+
+  for (size_t i = 0; i < put.keys.size(); ++i) {
+    const uint32_t size = put.sizes[i];
+    if (Arena::footprint(size) > catalog_.arena.capacity()) {
+      ++traffic_.refused;
+      out.add(Status::kTooLarge);
+      continue;
+    }
+    const EntryId known = index.find(space.id(), put.keys[i]);
+    const bool duplicate = catalog_.use(known, now) && !index[known].suspect;
+    if (!duplicate && index[known].stored()) catalog_.drop(known);  // its cold copy is out of reach
+    const ScopedPin block(catalog_, pin(put.keys[i]));
+    std::optional<Arena::Run> run;
+    if (block.id() != kNoEntry) {
+      catalog_.attach(block.id(), parent.id());
+      if (!duplicate && dirty_.admits(reserved_bytes_ + size)) run = catalog_.allocate(size);
+    }
+    if (duplicate) {
+      ++traffic_.duplicates;
+      persist(block.id());
+      out.add(Status::kOk);
+    } else if (run) {
+      claim(out, block.id(), size, run);
+      catalog_.arena.locate(*run, size, out.pieces_);
+      out.add(Status::kWanted, size);
+    } else if (i > 0 || (space_may_come() && !last_try)) {
+      return;
+    } else {
+      break;
+    }
+    if (put.chain) parent.follow(block);
+  }
+  if (out.count() > 0 || put.keys.empty()) return;
+  traffic_.refused += put.keys.size();
+  while (out.count() < put.keys.size()) out.add(space_may_come() ? Status::kBusy : Status::kFull);
+  if (parent.id() != kNoEntry)
+    leave_stand_in(catalog_, parent, [&] { return pin(put.keys.back()); });
+}
+
+void Store::commit(Reservation& reservation) {
+  if (!reservation.claims_) return;
+  {
+    const Lock lock(mutex_);
+    const uint64_t now = clock_();
+    const Interner<Label>::Hold label(catalog_.index.labels, reservation.label_);
+    for (Lease::Claim& claim : reservation.claims_->list) {
+      const Entry& entry = catalog_.index[claim.id];
+      reservation.statuses_[claim.block] = entry.named ? Status::kOk : Status::kBusy;
+      if (!entry.named) {
+        ++traffic_.refused;
+        continue;
+      }
+      if (entry.resident) {
+        ++traffic_.duplicates;
+      } else {
+        catalog_.fill(claim.id, *std::exchange(claim.reserved, {}), claim.size, label.id(), now);
+        reserved_bytes_ -= claim.size;
+        ++traffic_.stored;
+      }
+      persist(claim.id);
+    }
+    reservation.receipt_.ticket = dirty_.last_ticket();
+  }
+  reservation.claims_.reset();
+}
+
+// Queues a block for write-behind, unless it has a cold copy or is on its way to one.
+void Store::persist(EntryId id) {
+  if (!dirty_.enabled() || catalog_.index[id].dirty || catalog_.has_cold_copy(id)) return;
+  if (dirty_.push(id)) to_write_.notify_one();
+}
+
+Store::Flushed Store::flush(uint64_t ticket, Millis patience) {
+  Lock lock(mutex_);
+  if (!dirty_.enabled()) return {FlushState::kFailed, 0};
+  dirty_.want_synced(ticket);
+  to_write_.notify_all();
+  to_sync_.notify_one();
+  changed_.wait_for(lock, patience,
+                    [&] { return dirty_.flush_state(ticket) != FlushState::kProgressing; });
+  return {dirty_.flush_state(ticket), dirty_.losses()};
+}
+
+}  // namespace ctxmem

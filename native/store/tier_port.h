@@ -1,0 +1,149 @@
+#pragma once
+
+#include "store/store.h"
+
+namespace ctxmem {
+
+// One block's record in a segment. Its layout is part of the stored format (docs/storage.md).
+struct Row {
+  Key key{};
+  Key parent{};
+  uint64_t used_ms = 0;
+  uint32_t offset = 0;
+  uint32_t length = 0;  // as stored; 0 for a block that was not written
+  uint32_t size = 0;
+  uint32_t origin = 0;  // which of the manifest's origins
+  uint8_t codec = 0;
+  uint8_t has_parent = 0;
+  std::array<uint8_t, 6> zero{};
+};
+static_assert(sizeof(Row) == 64);
+
+struct Origin {
+  std::string space;
+  Label label;
+};
+
+// Describes records, for as long as `rows` lives.
+struct ManifestView {
+  std::span<const Origin> origins;
+  std::span<Row> rows;
+};
+
+// What a block is worth to a tier that cannot keep everything.
+enum class Worth : uint8_t { kDead = 0, kLive = 1, kWanted = 2 };
+
+class TierPort;
+
+// Blocks lent to a tier, to write or to fill. Their memory stays put until it is settled, and one
+// that goes unsettled counts as failed.
+class Batch {
+ public:
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
+  ~Batch() { abandon(); }
+  void abandon();
+
+  std::vector<Origin> origins;
+  std::vector<Row> rows;
+  std::vector<SegmentId> segments;  // where each is to be read
+  // Block i lies in pieces [first_piece[i], first_piece[i + 1]).
+  std::vector<Bytes> pieces;
+  std::vector<size_t> first_piece{0};
+
+ private:
+  friend class TierPort;
+  explicit Batch(TierPort& port) : port_(port) {}
+
+  TierPort& port_;
+  std::vector<WriteBehind::Item> dirty_;
+  Faults::Taken faults_;
+};
+
+// The Store as cold tiers see it: queues to work off, and the mirror of their index. Thread-safe.
+class TierPort {
+ public:
+  enum class Outcome : uint8_t { kFailed = 0, kFilled = 1, kDamaged = 2 };
+
+  // Blocks match if they have the session, or the salt, or lie in one of the spaces.
+  struct Selector {
+    std::optional<std::string> session;
+    std::optional<std::string> salt;
+    std::vector<std::string> spaces;
+  };
+
+  struct Sighting {
+    size_t key;
+    Origin origin;
+    bool in_dram;
+    SegmentId segment;  // 0: no cold copy
+  };
+
+  explicit TierPort(Store& store) : store_(store) {}
+
+  // From here on, puts are written behind.
+  void enable();
+  // While no tier can be written, puts and flushes do not wait.
+  void set_writable(bool writable);
+  // Wakes every waiting call, for good.
+  void close();
+
+  // Null if nothing came within `wait`.
+  std::unique_ptr<Batch> take_dirty(size_t max_bytes, size_t max_blocks, Millis wait);
+  // kWanted: it has been asked for again, or its chain has.
+  std::vector<Worth> appraise(const Batch& batch);
+  // `rows` are the batch's, with their places in the segment filled in.
+  void written(Batch& batch, SegmentId segment, std::span<const Row> rows);
+  void put_back(Batch& batch);
+
+  // The ticket that a flush wants synced and that is fully written; 0 if none within `wait`.
+  uint64_t take_sync(Millis wait);
+  void synced(uint64_t ticket);
+  // Written blocks were lost before they were synced.
+  void count_loss(uint64_t blocks);
+  uint64_t last_ticket();
+
+  // Null once the port is closed.
+  std::unique_ptr<Batch> take_faults(Tier tier, size_t max_bytes, size_t max_blocks);
+  void loaded(Batch& batch, std::span<const Outcome> outcomes);
+
+  // Adds a segment, or changes its tier. Ids are not 0.
+  void set_segment(SegmentId segment, uint64_t serial, Tier tier);
+  void set_online(std::span<const SegmentId> segments, bool online);
+  // Blocks that still have their cold copy there lose it.
+  void remove_segments(std::span<const SegmentId> segments);
+  // What each would take to rewrite, in bytes.
+  std::vector<uint64_t> live_bytes(std::span<const SegmentId> segments);
+
+  // Makes records known. Of two copies of a block, the later one counts.
+  void adopt(SegmentId segment, ManifestView manifest);
+  // kWanted: used since it was written. Brings `used_ms` up to date.
+  std::vector<Worth> survey(SegmentId segment, ManifestView manifest);
+  // Points live records to their copies; with `to` 0 they are given up.
+  void relocate(SegmentId from, ManifestView manifest, SegmentId to,
+                std::span<const uint32_t> offsets);
+  uint64_t trim(uint64_t stored_bytes);
+
+  // Hides the blocks, zeroes their DRAM, and returns how many there were.
+  uint64_t purge(const Selector& selector);
+  // In any namespace. Does not count as a use.
+  std::vector<Sighting> locate(Keys keys);
+  std::vector<std::string> spaces();
+  Store::Counters counters();
+
+ private:
+  using Lock = Store::Lock;
+
+  void describe(EntryId id, Batch& batch) const;
+  // Calls visit(i, id) for each row whose record is its block's cold copy.
+  template <typename Visit>
+  void for_each_live(SegmentId segment, ManifestView manifest, Visit visit);
+  void adopt_row(SegmentId segment, const Row& row, SpaceId space, LabelId label, uint64_t now_ms);
+
+  Store& store_;
+  Catalog& catalog_ = store_.catalog_;
+  size_t demanded_batches_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace ctxmem

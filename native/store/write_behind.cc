@@ -1,0 +1,128 @@
+#include "store/write_behind.h"
+
+#include <algorithm>
+
+namespace ctxmem {
+namespace {
+
+constexpr Millis kPutsWait{3'000};
+constexpr Millis kFlushesWait{10'000};  // a sync or an upload is one long step
+constexpr size_t kMaxWanted = 4096;
+
+}  // namespace
+
+void WriteBehind::set_writable(bool writable) {
+  if (writable && !writable_) progress_ = Steady::now();
+  writable_ = writable;
+}
+
+bool WriteBehind::moving() const {
+  return bytes_ > 0 && writable_ && Steady::now() < progress_ + kPutsWait;
+}
+
+Steady::time_point WriteBehind::stalls_at() const {
+  return moving() ? progress_ + kPutsWait : Steady::time_point::max();
+}
+
+bool WriteBehind::admits(uint64_t incoming) {
+  const auto fits = [&] { return bytes_ == 0 || bytes_ + incoming <= cap(); };
+  if (fits()) return true;
+  blocking_ = moving();
+  if (blocking_) return false;
+  for (; !fits() && !queue_.empty(); queue_.pop_front()) {
+    queued_bytes_ -= catalog_.index[queue_.front().id].size;
+    release(queue_.front().id);
+  }
+  return true;
+}
+
+bool WriteBehind::push(EntryId id) {
+  Entry& entry = catalog_.index[id];
+  if (bytes_ == 0) progress_ = Steady::now();
+  const bool was_worthwhile = worthwhile();
+  catalog_.pin(id);
+  catalog_.clear_location(id);  // it may have one on a tier that is out of reach
+  entry.dirty = true;
+  bytes_ += entry.size;
+  queued_bytes_ += entry.size;
+  queue_.push_back({++last_ticket_, id});
+  return queue_.size() == 1 || worthwhile() != was_worthwhile;
+}
+
+std::vector<WriteBehind::Item> WriteBehind::take(size_t max_bytes, size_t max_blocks) {
+  std::vector<Item> taken;
+  blocking_ = false;
+  for (size_t bytes = 0; !queue_.empty() && taken.size() < max_blocks; queue_.pop_front()) {
+    const uint32_t size = catalog_.index[queue_.front().id].size;
+    if (bytes > 0 && bytes + size > max_bytes) break;
+    bytes += size;
+    queued_bytes_ -= size;
+    taken.push_back(queue_.front());
+  }
+  if (!taken.empty()) taken_.insert(taken.front().ticket);
+  return taken;
+}
+
+void WriteBehind::finish(std::span<const Item> taken) {
+  taken_.erase(taken.front().ticket);
+  for (const Item& item : taken) release(item.id);
+  progress_ = Steady::now();
+}
+
+void WriteBehind::put_back(std::span<const Item> taken) {
+  taken_.erase(taken.front().ticket);
+  for (const Item& item : taken) queued_bytes_ += catalog_.index[item.id].size;
+  const auto end = queue_.insert(queue_.begin(), taken.begin(), taken.end()) + std::ssize(taken);
+  std::ranges::inplace_merge(queue_, end, {}, &Item::ticket);
+  remove_dropped();
+}
+
+void WriteBehind::remove_dropped() {
+  std::erase_if(queue_, [&](const Item& item) {
+    if (catalog_.index[item.id].named) return false;
+    queued_bytes_ -= catalog_.index[item.id].size;
+    release(item.id);
+    return true;
+  });
+}
+
+void WriteBehind::release(EntryId id) {
+  Entry& entry = catalog_.index[id];
+  losses_ += entry.named && !entry.cold.member ? 1 : 0;
+  bytes_ -= entry.size;
+  entry.dirty = false;
+  catalog_.unpin(id);
+}
+
+// Every ticket up to this one is written or lost.
+uint64_t WriteBehind::settled() const {
+  uint64_t first_open = queue_.empty() ? last_ticket_ + 1 : queue_.front().ticket;
+  if (!taken_.empty()) first_open = std::min(first_open, *taken_.begin());
+  return first_open - 1;
+}
+
+void WriteBehind::want_synced(uint64_t ticket) {
+  ticket = std::min(ticket, last_ticket_);
+  if (ticket <= *wanted_.begin()) return;
+  if (bytes_ == 0 && wanted_.size() == 1) progress_ = Steady::now();
+  wanted_.insert(ticket);
+  if (wanted_.size() > kMaxWanted) wanted_.erase(std::next(wanted_.begin()));
+}
+
+uint64_t WriteBehind::due_for_sync() const {
+  return wanted_.size() > 1 && *std::next(wanted_.begin()) <= settled() ? settled() : 0;
+}
+
+void WriteBehind::synced(uint64_t ticket) {
+  wanted_.insert(ticket);
+  wanted_.erase(wanted_.begin(), wanted_.find(ticket));
+  progress_ = Steady::now();
+}
+
+FlushState WriteBehind::flush_state(uint64_t ticket) const {
+  if (std::min(ticket, last_ticket_) <= *wanted_.begin()) return FlushState::kSynced;
+  const bool alive = writable_ && Steady::now() < progress_ + kFlushesWait;
+  return alive ? FlushState::kProgressing : FlushState::kFailed;
+}
+
+}  // namespace ctxmem
