@@ -1,0 +1,1 @@
+"""What is known about stored blocks: manifests, the RocksDB index, and tombstones."""

@@ -1,0 +1,177 @@
+"""The durable block index, in RocksDB.
+
+It holds one manifest for each segment, so indexing a segment is one atomic write however many
+blocks it has. The segments are the truth: on any error the index starts again empty, and is
+refilled from them.
+"""
+
+import json
+import logging
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from rocksdict import DBCompressionType, Options, Rdict, WriteBatch
+
+from ctxmem.errors import Error
+from ctxmem.index.manifest import Manifest
+from ctxmem.index.selectors import FIELDS, Selector, selectors_of
+
+T = TypeVar("T")
+
+VERSION = b"1"
+_FAMILIES = ("segments", "manifests", *(f"by_{field}" for field in FIELDS))
+
+log = logging.getLogger(__name__)
+
+
+class Indexed(NamedTuple):
+    tier: str
+    size: int
+    header: bytes
+
+
+class Database:
+    """Thread-safe. No call raises for a damaged index or a full disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._families: dict[str, Any] = {}
+        self._segments: dict[int, Indexed] = {}
+        self.resets = 0
+        version = self._run(lambda: self._families["default"].get(b"version"))
+        if version not in (None, VERSION):
+            self.close()
+            raise Error(f"the index in {path} is from a later release of ctxmem")
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def segment(self, serial: int) -> Indexed | None:
+        return self._segments.get(serial)
+
+    def serials(self, tier: str) -> list[int]:
+        with self._lock:
+            return [serial for serial, known in self._segments.items() if known.tier == tier]
+
+    def manifest(self, serial: int) -> Manifest | None:
+        data = self._run(lambda: self._families["manifests"].get(_key(serial)))
+        return None if data is None else Manifest.decode(data)
+
+    def holding(self, selector: Selector) -> tuple[set[int], set[int]]:
+        """The segments with records of the selector, and all those that the index covers."""
+
+        def read() -> tuple[set[int], set[int]]:
+            prefix, found = selector.digest, set()
+            for key in self._families[f"by_{selector.field}"].keys(from_key=prefix):
+                if not key.startswith(prefix):
+                    break
+                found.add(int.from_bytes(key[len(prefix) :], "big"))
+            return found, set(self._segments)
+
+        return self._run(read) or (set(), set())
+
+    def add(self, serial: int, indexed: Indexed, manifest: Manifest) -> None:
+        rows = [*_views(serial, manifest), ("manifests", _key(serial), manifest.encode())]
+        self._run(lambda: self._write(serial, indexed, rows))
+
+    def move(self, serial: int, tier: str) -> None:
+        def write() -> None:
+            if known := self._segments.get(serial):
+                self._write(serial, known._replace(tier=tier), [])
+
+        self._run(write)
+
+    def remove(self, serial: int) -> None:
+        if (manifest := self.manifest(serial)) is not None:
+            rows = [*_views(serial, manifest), ("manifests", _key(serial), b"")]
+            self._run(lambda: self._write(serial, None, rows))
+
+    def note(self, name: str) -> Any:
+        """A small fact that is good to have after a restart, and harmless to lose."""
+        data = self._run(lambda: self._families["default"].get(b"note " + name.encode()))
+        return None if data is None else json.loads(data)
+
+    def set_note(self, name: str, value: object) -> None:
+        data = json.dumps(value).encode()
+        self._run(lambda: self._families["default"].put(b"note " + name.encode(), data))
+
+    def _write(
+        self, serial: int, indexed: Indexed | None, rows: list[tuple[str, bytes, bytes]]
+    ) -> None:
+        """Puts the rows and the segment's own, or with no `indexed` deletes them."""
+        database, batch = self._families["default"], WriteBatch(raw_mode=True)
+        facts = json.dumps([indexed.tier, indexed.size, indexed.header.hex()] if indexed else None)
+        handles = {name: database.get_column_family_handle(name) for name in _FAMILIES}
+        for family, key, value in [*rows, ("segments", _key(serial), facts.encode())]:
+            if indexed:
+                batch.put(key, value, handles[family])
+            else:
+                batch.delete(key, handles[family])
+        database.write(batch)
+        if indexed:
+            self._segments[serial] = indexed
+        else:
+            self._segments.pop(serial, None)
+
+    def _run(self, operation: Callable[[], T]) -> T | None:
+        with self._lock:
+            try:
+                if not self._families:
+                    self._open()
+                return operation()
+            except Exception as error:  # noqa: BLE001  rocksdict raises nothing narrower
+                if self.resets.bit_count() <= 1:  # ever more rarely, should it keep failing
+                    log.warning(
+                        "rebuilding the index in %s from the segments: %s", self._path, error
+                    )
+            self.resets += 1
+            self._close()
+            shutil.rmtree(self._path, ignore_errors=True)
+            return None
+
+    def _open(self) -> None:
+        families = {name: _options() for name in _FAMILIES}
+        database = self._families["default"] = Rdict(str(self._path), _options(), families)
+        if b"version" not in database:
+            database.put(b"version", VERSION)
+        if database.get(b"version") != VERSION:
+            return
+        self._families |= {name: database.get_column_family(name) for name in _FAMILIES}
+        for key, value in self._families["segments"].items():
+            tier, size, header = json.loads(value)
+            self._segments[int.from_bytes(key, "big")] = Indexed(tier, size, bytes.fromhex(header))
+
+    def _close(self) -> None:
+        # RocksDB closes with the last handle, and that way raises nothing.
+        self._families.clear()
+        self._segments.clear()
+
+
+def _options() -> Options:
+    options = Options(raw_mode=True)
+    options.create_if_missing(True)
+    options.create_missing_column_families(True)
+    options.set_compression_type(DBCompressionType.none())  # keys are hashes
+    options.set_write_buffer_size(8 << 20)
+    options.set_max_total_wal_size(64 << 20)
+    options.set_max_open_files(64)
+    options.set_keep_log_file_num(2)
+    # Manifests are large and never change, so compactions should leave them where they are.
+    options.set_enable_blob_files(True)
+    options.set_min_blob_size(4096)
+    options.set_enable_blob_gc(True)
+    return options
+
+
+def _key(serial: int) -> bytes:
+    return serial.to_bytes(8, "big")
+
+
+def _views(serial: int, manifest: Manifest) -> list[tuple[str, bytes, bytes]]:
+    selectors = {selector for origin in manifest.origins for selector in selectors_of(origin)}
+    return [(f"by_{s.field}", s.digest + _key(serial), b"") for s in selectors]

@@ -1,0 +1,89 @@
+"""A manifest describes records: whose they are, and where they lie in their segment."""
+
+import json
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+TENANT = "default"  # the only one so far; it is in the formats and the keys already
+
+# As native/store/tier_port.h lays it out.
+ROW = np.dtype(
+    [
+        ("key", "V16"),
+        ("parent", "V16"),
+        ("used_ms", "<u8"),
+        ("offset", "<u4"),
+        ("length", "<u4"),
+        ("size", "<u4"),
+        ("origin", "<u4"),
+        ("codec", "u1"),
+        ("has_parent", "u1"),
+        ("zero", "V6"),
+    ]
+)
+_LENGTH = struct.Struct("<I")
+
+
+class Origin(NamedTuple):
+    space: bytes
+    session: bytes
+    salt: bytes
+    ttl_ms: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    origins: Sequence[Origin]
+    rows: NDArray[np.void]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def row_bytes(self) -> NDArray[np.uint8]:
+        return self.rows.view(np.uint8)
+
+    @property
+    def weight(self) -> int:
+        """In the unit of TierPort.live_bytes."""
+        return int(self.rows["length"].sum()) + self.rows.nbytes
+
+    def select(self, which: NDArray[Any] | slice) -> "Manifest":
+        """A copy with only those rows, and only the origins that they name."""
+        rows = self.rows[which].copy()
+        used, rows["origin"] = np.unique(rows["origin"], return_inverse=True)
+        return Manifest([self.origins[i] for i in used.tolist()], rows)
+
+    def encode(self) -> bytes:
+        origins = [
+            [TENANT, o.space.hex(), o.session.hex(), o.salt.hex(), o.ttl_ms] for o in self.origins
+        ]
+        text = json.dumps(origins, separators=(",", ":")).encode()
+        return _LENGTH.pack(len(text)) + text + self.rows.tobytes()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        """`data` has passed an integrity check."""
+        end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        unhex = bytes.fromhex
+        origins = [
+            Origin(unhex(space), unhex(session), unhex(salt), ttl_ms)
+            for _tenant, space, session, salt, ttl_ms in json.loads(data[_LENGTH.size : end])
+        ]
+        return cls(origins, np.frombuffer(bytearray(memoryview(data)[end:]), ROW))
+
+    @classmethod
+    def join(cls, manifests: Iterable["Manifest"]) -> "Manifest":
+        numbers: dict[Origin, int] = {}
+        joined = bytearray()
+        for manifest in manifests:
+            renumbered = [numbers.setdefault(origin, len(numbers)) for origin in manifest.origins]
+            rows = manifest.rows.copy()
+            rows["origin"] = np.array(renumbered, np.uint32)[rows["origin"]]
+            joined += rows.tobytes()
+        return cls(list(numbers), np.frombuffer(joined, ROW))

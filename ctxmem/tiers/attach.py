@@ -1,0 +1,157 @@
+"""Brings the node's view of a volume in line with its files: at start, and after any error."""
+
+import logging
+import threading
+
+from ctxmem.index import tombstones
+from ctxmem.tiers.base import Tier, TierError
+from ctxmem.tiers.buffers import Scratch
+from ctxmem.tiers.cipher import DamagedError
+from ctxmem.tiers.format import HEADER_BYTES, Header, segment_name, segment_serial
+from ctxmem.tiers.segments import Segments
+from ctxmem.tiers.volume import Volume
+
+log = logging.getLogger(__name__)
+
+
+class TombstoneFile:
+    """One tier's copy of the tombstones. Thread-safe; calls may raise OSError."""
+
+    def __init__(self, tier: Tier, segments: Segments) -> None:
+        self._tier, self._segments, self._lock = tier, segments, threading.Lock()
+
+    def merge(self, files: dict[str, int]) -> bool:
+        """True if it had something new."""
+        if not (size := files.get(tombstones.FILE_NAME)):
+            return False
+        # With room to spare, since a purge may have replaced the file since it was listed.
+        data = self._tier.read(tombstones.FILE_NAME, 0, size + (1 << 20), Scratch())
+        try:
+            return self._segments.tombstones.merge(data.tobytes())
+        except ValueError as error:
+            log.warning("%s: ignoring its list of purges, since %s", self._tier.name, error)
+            return False
+
+    def save(self) -> None:
+        """Writes it and reads it back, which also proves that the tier works."""
+        with self._lock:
+            data = self._segments.tombstones.encode()
+            self._tier.write(tombstones.FILE_NAME, [data])
+            if self._tier.read(tombstones.FILE_NAME, 0, len(data), Scratch()).tobytes() != data:
+                raise OSError("it does not return what was written to it")
+
+
+class Attachment:
+    """Used by one thread at a time. Calls raise OSError if the tier fails."""
+
+    def __init__(self, volume: Volume, segments: Segments) -> None:
+        self._volume, self._segments, self._tier = volume, segments, volume.tier
+        self.tombstones = TombstoneFile(volume.tier, segments)
+        self._foreign: set[int] = set()  # segments under a key that we lack
+        self._first = True
+
+    def reach(self) -> dict[int, int]:
+        """Opens the tier and learns its tombstones. Returns its segments' sizes by serial."""
+        # A directory that has held segments and is gone is a drive that is not mounted.
+        fresh = self._first and not self._segments.index.serials(self._volume.name)
+        self._tier.open(create=fresh)
+        self._first = False
+        files = self._tier.sizes()
+        if self.tombstones.merge(files):
+            for segment in self._segments.all():
+                segment.doubted = True
+        serials = {segment_serial(name): size for name, size in files.items()}
+        return {serial: size for serial, size in serials.items() if serial is not None}
+
+    def reconcile(self) -> None:
+        """Raises TierError, before it changes anything, if the segments are not ours to use."""
+        volume, segments = self._volume, self._segments
+        # What is known before the listing and after it is a log's or a hand-down's business.
+        known = {
+            segment.serial: segment.sealed for segment in segments.all() if segment.volume is volume
+        }
+        sizes = self.reach()
+        new = {
+            s: size
+            for s, size in sorted(sizes.items())
+            if s not in known and not self._is_spoken_for(s)
+        }
+        headers = {serial: self._header(serial, size) for serial, size in new.items()}
+        self._check_keys(headers, has_own=bool(known))
+
+        segments.forget(
+            [s for s in segments.sealed_on(volume) if known.get(s.serial) and s.serial not in sizes]
+        )
+        for serial in segments.index.serials(volume.name):
+            if serial not in sizes and segments.by_serial(serial) is None:
+                segments.index.remove(serial)
+        for serial, header in headers.items():
+            if header is None or segments.by_serial(serial):
+                # Unreadable, or the second copy that an interrupted hand-down has left.
+                segments.tally.add("damaged_segments", header is None)
+                self._tier.delete(segment_name(serial))
+            elif serial not in self._foreign:
+                self._load(header, new[serial])
+
+    def _is_spoken_for(self, serial: int) -> bool:
+        in_transit = serial in self._segments.in_transit
+        segment = self._segments.by_serial(serial)
+        return in_transit or (segment is not None and segment.volume is self._volume)
+
+    def _header(self, serial: int, size: int) -> Header | None:
+        indexed = self._segments.index.segment(serial)
+        if indexed and indexed.size == size:
+            return Header.decode(indexed.header)
+        if size <= HEADER_BYTES:
+            return None
+        try:
+            header = Header.decode(
+                self._volume.read(segment_name(serial), Scratch(), 0, HEADER_BYTES).tobytes()
+            )
+        except DamagedError:
+            return None
+        return header if header.serial == serial else None
+
+    def _check_keys(self, headers: dict[int, Header | None], has_own: bool) -> None:
+        keyring = self._segments.keyring
+        whole = [header for header in headers.values() if header]
+        foreign = {header.serial for header in whole if header.key_id not in keyring}
+        if foreign and len(foreign) == len(whole) and not has_own:
+            raise TierError(
+                f"{self._volume.name} was encrypted with a key that is not in {keyring.path}; "
+                "restore that file, or empty the tier to start afresh"
+            )
+        if foreign - self._foreign:
+            log.warning(
+                "%s: leaving alone %d segments whose key is not in %s",
+                self._volume.name,
+                len(foreign),
+                keyring.path,
+            )
+        self._foreign = foreign
+
+    def _load(self, header: Header, size: int) -> None:
+        volume, segments = self._volume, self._segments
+        indexed = segments.index.segment(header.serial)
+        if indexed and indexed.size != size:
+            segments.tally.add("damaged_segments")
+            segments.index.remove(header.serial)
+        elif indexed and indexed.tier != volume.name:
+            segments.index.move(header.serial, volume.name)
+        volume.account(size)
+        segment = segments.add(header, volume, size)
+        segment.loose = None
+        try:
+            manifest = segments.manifest(segment)
+            if segment.loose is not None:
+                # A killed node's last writes may still sit in the drive's cache.
+                self._tier.sync(segment.name)
+        except OSError:
+            segments.forget([segment])
+            raise
+        segment.weight = manifest.weight
+        with segments.adopting:
+            surviving = segments.tombstones.surviving(segment.serial, manifest)
+            segments.port.adopt(segment.id, surviving.origins, surviving.row_bytes)
+            segment.stale = segment.stale or surviving is not manifest
+            segment.sealed = True

@@ -1,0 +1,62 @@
+"""Memory for I/O."""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem import _native
+from ctxmem.index.manifest import ROW, Manifest, Origin
+
+Buffer = NDArray[np.uint8]
+
+ALIGNMENT = 4096  # of direct I/O, and of the stored format; not the page size
+_KEPT_BYTES = 10 << 20
+
+
+def align_up(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Scratch:
+    """One thread's aligned buffer. Each `take` ends the life of the last."""
+
+    def __init__(self) -> None:
+        self._kept: Buffer = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Buffer:
+        if size <= len(self._kept):
+            return self._kept[:size]
+        region = mmap.mmap(-1, -(-size >> 21) << 21, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            region.madvise(mmap.MADV_HUGEPAGE)
+        buffer = np.frombuffer(region, np.uint8)
+        if size <= _KEPT_BYTES:
+            self._kept = buffer
+        return buffer[:size]
+
+
+class Arena:
+    """The store's memory, for the blocks that it has lent out."""
+
+    def __init__(self, store: _native.Store) -> None:
+        self._store = store  # owns the memory
+        self._address, size = store.memory()
+        self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._address))
+
+    @contextlib.contextmanager
+    def borrow(self, batch: _native.Batch) -> Iterator[tuple[Manifest, list[list[Buffer]]]]:
+        """The batch's blocks, and the pieces of each. The loan ends with the `with` block."""
+        try:
+            pieces = [self._bytes[at - self._address :][:size] for at, size in batch.pieces()]
+            first = batch.first_piece
+            manifest = Manifest(
+                [Origin(*o) for o in batch.origins()], np.frombuffer(batch.rows(), ROW)
+            )
+            yield manifest, [pieces[a:b] for a, b in itertools.pairwise(first)]
+        finally:
+            batch.abandon()

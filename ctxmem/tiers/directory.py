@@ -1,0 +1,111 @@
+"""A directory as a tier: one flash drive, or an NFS mount."""
+
+import errno
+import fcntl
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from ctxmem.tiers.base import TierError
+from ctxmem.tiers.buffers import ALIGNMENT, Buffer, Scratch, align_up
+from ctxmem.tiers.disk import Disk, make_directory, opened, replace_file, sync_directory, write_all
+
+LOCK_FILE = "ctxmem.lock"
+
+log = logging.getLogger(__name__)
+
+
+class Directory:
+    def __init__(self, path: Path, disk: Disk) -> None:
+        self.name = str(path)
+        self._path, self._disk = path, disk
+        self._lock: int | None = None
+        self._direct = os.O_DIRECT
+
+    def open(self, create: bool) -> None:
+        if create:
+            make_directory(self._disk, self._path)
+        lock_file = self._path / LOCK_FILE
+        held = self._lock is not None and lock_file.exists() and os.fstat(self._lock)
+        if held and os.path.samestat(held, lock_file.stat()):
+            return
+        self.close()
+        fd = self._disk.open(lock_file, os.O_RDWR | os.O_CREAT)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self._disk.close(fd)
+            if isinstance(error, BlockingIOError):
+                raise TierError(f"{self._path} is in use by another ctxmem node") from None
+            raise
+        self._lock = fd
+        for partial in self._path.glob("*.segment.partial"):
+            self._disk.unlink(partial)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._disk.close(self._lock)
+            self._lock = None
+
+    def sizes(self) -> dict[str, int]:
+        return self._disk.sizes(self._path)
+
+    def read(self, name: str, offset: int, length: int, scratch: Scratch) -> Buffer:
+        lead = offset % ALIGNMENT
+        buffer = scratch.take(align_up(lead + length))
+        fd = self._open_direct(name, os.O_RDONLY)
+        try:
+            got = self._disk.read(fd, buffer, offset - lead)
+        finally:
+            self._disk.close(fd)
+        return buffer[lead : min(got, lead + length)]
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        replace_file(self._disk, self._path / name, chunks)
+
+    def append_to(self, name: str, size: int) -> "FileAppender":
+        with opened(self._disk, self._path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            self._disk.allocate(fd, size)
+        sync_directory(self._disk, self._path)
+        return FileAppender(self._disk, self._open_direct(name, os.O_WRONLY))
+
+    def sync(self, name: str) -> None:
+        with opened(self._disk, self._path / name, os.O_RDONLY) as fd:
+            self._disk.sync(fd)
+
+    def delete(self, name: str) -> None:
+        self._disk.unlink(self._path / name)
+        sync_directory(self._disk, self._path)
+
+    def _open_direct(self, name: str, flags: int) -> int:
+        direct = self._direct
+        try:
+            return self._disk.open(self._path / name, flags | direct)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not direct:
+                raise
+        log.warning("%s refuses direct I/O, so it goes through the page cache", self._path)
+        self._direct = 0
+        return self._disk.open(self._path / name, flags)
+
+
+class FileAppender:
+    survives_sync = True
+
+    def __init__(self, disk: Disk, fd: int) -> None:
+        self._disk, self._fd, self._length = disk, fd, 0
+
+    def append(self, data: Buffer) -> None:
+        write_all(self._disk, self._fd, data.data, self._length)
+        self._length += len(data)
+
+    def sync(self) -> None:
+        self._disk.sync(self._fd)
+
+    def finish(self) -> None:
+        self._disk.truncate(self._fd, self._length)
+        self.sync()
+
+    def close(self) -> None:
+        self._disk.close(self._fd)

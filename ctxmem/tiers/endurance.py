@@ -1,0 +1,53 @@
+"""One drive's write budget."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from ctxmem.tiers.worth import Worth
+
+DAY = 86400.0
+OVERDRAFT = 0.1  # of a day's budget, for promising blocks only
+
+
+class Endurance:
+    """Thread-safe. The budget refills steadily, and up to one day's worth can be saved."""
+
+    def __init__(
+        self, capacity: int, dwpd: float | None, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._capacity, self._clock = capacity, clock
+        self._daily = math.inf if dwpd is None else dwpd * capacity
+        self._lock = threading.Lock()
+        self._at, self._spent, self._recent = clock(), 0.0, 0.0
+
+    def state(self) -> list[float]:
+        with self._lock:
+            return [self._at, self._spent, self._recent]
+
+    def restore(self, state: list[float]) -> None:
+        with self._lock:
+            self._at, self._spent, self._recent = state
+
+    def charge(self, written: int) -> None:
+        with self._lock:
+            now = self._clock()
+            if (days := (now - self._at) / DAY) > 0:
+                self._spent = max(0.0, self._spent - days * self._daily)
+                self._recent *= math.exp(-days)
+            self._at = now
+            self._spent += written
+            self._recent += written
+
+    def admits_from(self) -> Worth:
+        """The least that a block must be worth to be written now."""
+        self.charge(0)
+        if self._spent < self._daily:
+            return Worth.LIVE
+        return Worth.WANTED if self._spent < self._daily * (1 + OVERDRAFT) else Worth.UNMATCHED
+
+    def dwpd(self) -> float:
+        """Drive writes per day, as a moving average over about one day."""
+        self.charge(0)
+        return self._recent / self._capacity

@@ -1,0 +1,112 @@
+"""One volume's upkeep: recovery from errors, reclaim, erasure and key rotation."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from ctxmem.errors import Error
+from ctxmem.tiers.attach import Attachment
+from ctxmem.tiers.reclaim import Reclaimer
+from ctxmem.tiers.segments import Segments
+from ctxmem.tiers.volume import Segment, Volume
+
+PAUSE_SECONDS = 1.0
+
+
+class Keeper:
+    def __init__(
+        self,
+        volume: Volume,
+        segments: Segments,
+        volumes: list[Volume],
+        health_changed: Callable[[], None],
+    ) -> None:
+        self.volume = volume
+        self.attachment = Attachment(volume, segments)
+        self.reclaimer = Reclaimer(volume, segments, volumes)
+        self._segments, self._health_changed = segments, health_changed
+        self._next_check = 0.0
+        self._note = f"endurance {volume.name}"
+        if state := segments.index.note(self._note):
+            volume.endurance.restore(state)
+        self._saved_state = volume.endurance.state()
+
+    def run(self, stopping: threading.Event) -> None:
+        volume = self.volume
+        while not stopping.is_set():
+            self._health_changed()
+            if volume.needs_check and time.monotonic() >= self._next_check:
+                try:
+                    self.check()
+                except Error as error:
+                    volume.report(error, writing=True)
+            used = volume.used
+            with contextlib.suppress(OSError):  # it has been reported
+                if (
+                    volume.readable
+                    and not (volume.needs_check and volume.writable)
+                    and self._work()
+                ):
+                    continue
+            self.save_endurance()
+            with volume.changed:
+                if volume.used == used and not stopping.is_set():
+                    volume.changed.wait(PAUSE_SECONDS)
+
+    def check(self) -> None:
+        """Finds out what works. Raises Error if the tier is not ours to use."""
+        volume, readable = self.volume, False
+        volume.needs_check = False
+        try:
+            self.attachment.reconcile()
+            readable = True
+            self.attachment.tombstones.save()
+            volume.mark_healthy()
+        except OSError as error:
+            volume.report(error, writing=True)
+        finally:
+            volume.readable = readable
+            own = [segment.id for segment in self._segments.all() if segment.volume is volume]
+            self._segments.port.set_online(own, readable)
+            self._next_check = time.monotonic() + PAUSE_SECONDS
+            self._health_changed()
+
+    def save_endurance(self) -> None:
+        state = self.volume.endurance.state()
+        if state[2] > self._saved_state[2]:  # something has been written
+            self._segments.index.set_note(self._note, state)
+        self._saved_state = state
+
+    def _work(self) -> bool:
+        """One step of each kind, so that neither starves the other."""
+        made_room = self.volume.pressed and self.reclaimer.make_room()
+        return (self.volume.writable and self._tidy()) or made_room
+
+    def _tidy(self) -> bool:
+        segments = self._segments
+        sealed = segments.sealed_on(self.volume)
+        if doubted := next((s for s in sealed if s.doubted), None):
+            self._examine(doubted)
+        elif stale := next((s for s in sealed if s.stale), None):
+            self.reclaimer.rewrite(stale)
+        elif unindexed := next((s for s in sealed if not segments.index.segment(s.serial)), None):
+            self._examine(unindexed)
+            return unindexed.stale or segments.index.segment(unindexed.serial) is not None
+        elif outdated := next(
+            (s for s in sealed if s.header.key_id != segments.keyring.current), None
+        ):
+            self.reclaimer.rewrite(outdated)
+        else:
+            with self.reclaimer.log.lock:
+                self.reclaimer.log.rest()
+            return False
+        return True
+
+    def _examine(self, segment: Segment) -> None:
+        """Getting its manifest also puts it back into a rebuilt index."""
+        segments, manifest = self._segments, self.reclaimer.manifest(segment)
+        with segments.adopting:  # no tombstone may come between the check and the verdict
+            survives = segments.tombstones.surviving(segment.serial, manifest) is manifest
+            segment.stale = segment.stale or not (survives and len(manifest))
+            segment.doubted = False

@@ -1,0 +1,194 @@
+"""Frees whole segments: rewrites what should stay, and hands down or gives up the rest."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ctxmem.index.manifest import Manifest
+from ctxmem.tiers.buffers import Buffer, Scratch
+from ctxmem.tiers.cipher import DamagedError
+from ctxmem.tiers.format import read_records, records_of
+from ctxmem.tiers.log import MAX_EXTENT_BLOCKS, Log
+from ctxmem.tiers.segments import Segments
+from ctxmem.tiers.volume import NoRoomError, Segment, Volume
+from ctxmem.tiers.worth import Worth, as_worth
+
+# The last tier evicts chains until a segment is this empty, or the volume is only this full.
+NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
+# At most this much of a segment stays on flash when the rest is handed down.
+KEPT_SHARE = 0.5
+UPLOAD_CHUNK = 8 << 20
+WAIT_FOR_ROOM_SECONDS = 10
+READ_ATTEMPTS = 3
+
+
+class Reclaimer:
+    """Used by one volume's keeper. Calls may raise OSError, which has been reported."""
+
+    def __init__(self, volume: Volume, segments: Segments, volumes: list[Volume]) -> None:
+        self.log = Log(volume, segments, for_reclaim=True)
+        self._volume, self._segments, self._port = volume, segments, segments.port
+        self._siblings = [v for v in volumes if v.kind == volume.kind]
+        self._below = next(
+            (v for v in volumes if volume.kind == "flash" and v.kind == "object"), None
+        )
+        self._stored, self._packed = Scratch(), Scratch()
+
+    def make_room(self) -> bool:
+        """One step. False if there is nothing worth doing now."""
+        sealed = self._segments.sealed_on(self._volume)
+        if not sealed:
+            return False
+        live = np.array(self._port.live_bytes([segment.id for segment in sealed]))
+        weights = np.array([max(1, segment.weight) for segment in sealed])
+        emptiest = int((live / weights).argmin())
+        if live[emptiest] <= NEARLY_DEAD * weights[emptiest]:
+            self.rewrite(sealed[emptiest])
+        elif self._below is not None:
+            self._hand_down(min(sealed, key=lambda segment: segment.serial), self._below)
+        elif live.sum() <= FULL_ENOUGH * weights.sum():
+            self.rewrite(sealed[emptiest])
+        elif all(volume.pressed or not volume.writable for volume in self._siblings):
+            # In log order a chain's head would go first, so the store picks what goes.
+            return self._port.trim(self._volume.segment_bytes // 4) > 0
+        else:
+            return False
+        return True
+
+    def rewrite(self, segment: Segment) -> None:
+        """Keeps all that is live, and deletes the file."""
+        manifest = self.manifest(segment)
+        self._keep(segment, self._segments.tombstones.surviving(segment.serial, manifest))
+        self._delete(segment, manifest)
+
+    def _hand_down(self, segment: Segment, below: Volume) -> None:
+        manifest = self.manifest(segment)
+        surviving = self._segments.tombstones.surviving(segment.serial, manifest)
+        whole = surviving is manifest and not segment.stale
+        if not whole:
+            self._keep(segment, surviving)
+        elif self._volume.endurance.admits_from() == Worth.LIVE:
+            # Records lie in the order of their puts, so chain heads come first.
+            wanted = manifest.select(self._survey(segment, manifest) == Worth.WANTED)
+            self._keep(
+                segment, wanted.select(wanted.rows["length"].cumsum() <= KEPT_SHARE * segment.size)
+            )
+        if not (whole and self._port.live_bytes([segment.id])[0] and self._upload(segment, below)):
+            self._delete(segment, manifest)
+
+    def _upload(self, segment: Segment, below: Volume) -> bool:
+        with below.changed:
+            below.changed.wait_for(
+                lambda: below.has_room or not below.writable, WAIT_FOR_ROOM_SECONDS
+            )
+        if not below.writable:
+            return False
+        chunks = (
+            segment.read(self._stored, at, min(UPLOAD_CHUNK, segment.size - at)).tobytes()
+            for at in range(0, segment.size, UPLOAD_CHUNK)
+        )
+        try:
+            below.claim(segment.size)
+        except NoRoomError:
+            return False
+        self._segments.in_transit.add(segment.serial)
+        try:
+            try:
+                below.tier.write(segment.name, chunks)
+            except OSError as error:
+                below.account(-segment.size)
+                self._segments.in_transit.discard(segment.serial)
+                below.report(
+                    error, writing=True
+                )  # its check finds the copy, should that have landed
+                return False
+            below.count_written(segment.size)
+            self._segments.move(segment, below)
+            self._segments.tally.add("reclaimed_segments")
+            with self._volume.writing():
+                self._volume.tier.delete(segment.name)
+        finally:
+            self._segments.in_transit.discard(segment.serial)
+        return True
+
+    def manifest(self, segment: Segment) -> Manifest:
+        """Empty if it stays unreadable."""
+        with self._reading(segment):
+            return self._segments.manifest(segment)
+        return Manifest.join([])
+
+    @contextlib.contextmanager
+    def _reading(self, segment: Segment) -> Iterator[None]:
+        """A part that stays unreadable is given up, or it would hold up reclaim for ever."""
+        try:
+            yield
+        except OSError as error:
+            self._volume.report(error, writing=False)
+            segment.failed_reclaims += 1
+            if segment.failed_reclaims < READ_ATTEMPTS:
+                raise
+
+    def _survey(self, segment: Segment, manifest: Manifest) -> Buffer:
+        return as_worth(self._port.survey(segment.id, manifest.origins, manifest.row_bytes))
+
+    def _keep(self, segment: Segment, manifest: Manifest) -> None:
+        """Copies the live records. They point to their copies only once those are durable."""
+        manifest = manifest.select(self._survey(segment, manifest) != Worth.DEAD)
+        if not len(manifest) or not self._volume.writable:
+            return
+        copies = []
+        with contextlib.suppress(NoRoomError):
+            for part in _split(manifest, self.log.extent_bytes):
+                with self.log.lock:  # what a purge hides from now on lands before its tombstone
+                    old, payloads = self._read(segment, part)
+                    if len(old):
+                        new = old.select(slice(None))
+                        copies.append((old, self.log.append(new, iter(payloads)), new))
+        with self.log.lock:
+            self.log.sync()
+            for old, target, new in copies:
+                if target.removed or (target.sealed and target.loose is not None):
+                    raise OSError("the copies were lost")  # a purge's seal of the log has failed
+                offsets = np.ascontiguousarray(new.rows["offset"])
+                self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
+                self._segments.tally.add("rewritten_blocks", len(old))
+
+    def _read(self, segment: Segment, part: Manifest) -> tuple[Manifest, list[tuple[int, Buffer]]]:
+        """Those of the records that are live and intact, decrypted but still compressed."""
+        part = part.select(self._survey(segment, part) != Worth.DEAD)
+        form, space = (
+            self._segments.format(segment),
+            self._packed.take(int(part.rows["length"].sum())),
+        )
+        intact, payloads = np.zeros(len(part), bool), []
+        with self._reading(segment):
+            stored = read_records(functools.partial(segment.read, self._stored), records_of(part))
+            for i, (record, sealed) in enumerate(stored):
+                payload, space = space[: record.payload_bytes], space[record.payload_bytes :]
+                try:
+                    form.open_record(record, sealed, payload)
+                except DamagedError:
+                    self._segments.tally.add("damaged_blocks")
+                    continue
+                intact[i] = True
+                payloads.append((record.codec, payload))
+        return part.select(intact), payloads
+
+    def _delete(self, segment: Segment, manifest: Manifest) -> None:
+        self._segments.give_up(segment, manifest)
+        segment.removed = True  # for readers that are on their way to it
+        with self._volume.writing():
+            self._volume.tier.delete(segment.name)
+        self._segments.forget([segment])
+        self._segments.tally.add("reclaimed_segments")
+
+
+def _split(manifest: Manifest, extent_bytes: int) -> Iterator[Manifest]:
+    ends, first = manifest.rows["size"].cumsum(), 0
+    while first < len(manifest):
+        last = int(ends.searchsorted(extent_bytes + (ends[first - 1] if first else 0), "right"))
+        last = min(max(last, first + 1), first + MAX_EXTENT_BLOCKS)
+        yield manifest.select(slice(first, last))
+        first = last

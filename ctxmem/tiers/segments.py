@@ -1,0 +1,129 @@
+"""Every segment of every tier, with the native mirror and the durable index kept in step."""
+
+import functools
+import itertools
+import secrets
+import threading
+import time
+
+import numpy as np
+
+from ctxmem import _native
+from ctxmem.index.database import Database, Indexed
+from ctxmem.index.manifest import Manifest
+from ctxmem.index.selectors import Selector
+from ctxmem.index.tombstones import Tombstones
+from ctxmem.tiers.buffers import Scratch
+from ctxmem.tiers.cipher import DamagedError
+from ctxmem.tiers.format import Format, Header
+from ctxmem.tiers.keyring import Keyring
+from ctxmem.tiers.salvage import salvage
+from ctxmem.tiers.tally import Tally
+from ctxmem.tiers.volume import KINDS, Segment, Volume
+
+_NOWHERE = np.empty(0, np.uint32)
+
+
+class Segments:
+    """Thread-safe. An open segment belongs to its log, and a sealed one to its volume's keeper."""
+
+    def __init__(
+        self, port: _native.TierPort, index: Database, keyring: Keyring, tally: Tally
+    ) -> None:
+        self.port, self.index, self.keyring, self.tally = port, index, keyring, tally
+        self.tombstones = Tombstones()
+        # Held from checking records against the tombstones until the store has them.
+        self.adopting = threading.Lock()
+        self.in_transit: set[int] = set()  # serials that are being handed down
+        self._lock = threading.Lock()
+        self._ids = itertools.count(1)
+        self._by_id: dict[int, Segment] = {}
+        self._by_serial: dict[int, Segment] = {}
+        self._last_serial = 0
+
+    def by_id(self, segment_id: int) -> Segment | None:
+        return self._by_id.get(segment_id)
+
+    def by_serial(self, serial: int) -> Segment | None:
+        return self._by_serial.get(serial)
+
+    def all(self) -> list[Segment]:
+        with self._lock:
+            return list(self._by_id.values())
+
+    def sealed_on(self, volume: Volume) -> list[Segment]:
+        return [segment for segment in self.all() if segment.volume is volume and segment.sealed]
+
+    def holding(self, selector: Selector) -> list[Segment]:
+        """Those that may have records of the selector, oldest first."""
+        segments = self.all()
+        found, covered = self.index.holding(selector)
+        segments = [s for s in segments if s.serial in found or s.serial not in covered]
+        return sorted(segments, key=lambda segment: segment.serial)
+
+    def next_serial(self) -> int:
+        """The time, since an absent drive may hold serials that nothing else remembers."""
+        with self._lock:
+            self._last_serial = max(time.time_ns(), self._last_serial + 1, self.tombstones.latest)
+            return self._last_serial
+
+    def create(self, volume: Volume, size: int) -> Segment:
+        """The caller has claimed the space."""
+        header = Header(self.next_serial(), secrets.token_bytes(32), self.keyring.current)
+        return self.add(header, volume, size)
+
+    def add(self, header: Header, volume: Volume, size: int) -> Segment:
+        with self._lock:
+            segment = Segment(next(self._ids), header, volume, size)
+            self.port.set_segment(segment.id, segment.serial, KINDS.index(volume.kind))
+            self._by_id[segment.id] = self._by_serial[segment.serial] = segment
+            self._last_serial = max(self._last_serial, segment.serial)
+            return segment
+
+    def record(self, segment: Segment, manifest: Manifest) -> None:
+        """Indexes a segment that has a footer."""
+        indexed = Indexed(segment.volume.name, segment.size, segment.header.encode())
+        self.index.add(segment.serial, indexed, manifest)
+        segment.loose = None
+
+    def move(self, segment: Segment, volume: Volume) -> None:
+        """The caller has claimed the space, and copied the file."""
+        self.port.set_segment(segment.id, segment.serial, KINDS.index(volume.kind))
+        self.index.move(segment.serial, volume.name)
+        source, segment.volume = segment.volume, volume
+        source.account(-segment.size)
+
+    def give_up(self, segment: Segment, manifest: Manifest) -> None:
+        """Those of these records that are still cold copies stop being so."""
+        self.port.relocate(segment.id, manifest.origins, manifest.row_bytes, 0, _NOWHERE)
+
+    def forget(self, segments: list[Segment]) -> None:
+        self.port.remove_segments([segment.id for segment in segments])
+        for segment in segments:
+            self.index.remove(segment.serial)
+            with self._lock:
+                del self._by_id[segment.id], self._by_serial[segment.serial]
+            segment.removed = True
+            segment.volume.account(-segment.size)
+
+    def format(self, segment: Segment) -> Format:
+        return Format(segment.header, self.keyring)
+
+    def manifest(self, segment: Segment) -> Manifest:
+        """Raises OSError if it has to come from the tier, and that fails."""
+        if (loose := segment.loose) is not None:
+            return Manifest.join(list(loose))
+        manifest = self.index.manifest(segment.serial)
+        return self.read_manifest(segment) if manifest is None else manifest
+
+    def read_manifest(self, segment: Segment) -> Manifest:
+        form, read = self.format(segment), functools.partial(segment.read, Scratch())
+        try:
+            manifest = form.read_footer(read, segment.size)
+        except DamagedError:
+            manifest = salvage(form, read, segment.size)
+            # No manifest covers its torn parts, so no purge would find them.
+            segment.loose, segment.stale = [manifest], True
+        else:
+            self.record(segment, manifest)
+        return manifest
