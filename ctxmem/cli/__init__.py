@@ -8,7 +8,7 @@ import click
 import ctxmem
 
 # Each is a function of that name in the module of that name.
-COMMANDS = ("bench", "serve", "status")
+COMMANDS = ("bench", "locate", "ls", "purge", "rotate-key", "serve", "status")
 
 
 class _Commands(click.Group):
@@ -20,9 +20,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(
-            importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name
-        )
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
+from ctxmem.cli.output import as_plain
 from ctxmem.errors import ConnectError, UsageError
 from ctxmem.v1 import control_pb2 as pb
 
@@ -59,15 +60,12 @@ def _status_of(address: str) -> dict[str, Any]:
     status = call(address, "GetStatus", pb.GetStatusRequest(), pb.NodeStatus)
     info = status.info
     host = parse_address(address)[0] if info.host in ("0.0.0.0", "::") else info.host
-    # Not protobuf's own JSON, which writes 64-bit integers as strings.
     return {
         "address": format_address(host, info.port),
         "control_address": format_address(host, info.control_port),
         "metrics_url": f"http://{format_address(host, info.metrics_port)}/metrics",
         "version": info.version,
-        "tiers": {
-            name: {field.name: getattr(tier, field.name) for field in tier.DESCRIPTOR.fields}
-            for name, tier in sorted(status.tiers.items())
-        },
+        "tiers": {name: as_plain(tier) for name, tier in sorted(status.tiers.items())},
+        "flash_dwpd": status.flash_dwpd,
         "counters": dict(sorted(status.counters.items())),
     }

@@ -27,13 +27,17 @@ log = logging.getLogger(__name__)
     help=f"Where clients connect; port 0 picks a free one.  [default: {DEFAULT_ADDRESS}]",
 )
 @click.option("--dram", metavar="SIZE", help="Memory for blocks, such as 64GiB.  [default: 1GiB]")
-@click.option("--state", metavar="DIR", help="Where persistent tiers keep their state.")
+@click.option(
+    "--flash", metavar="DIR:SIZE", multiple=True, help="A flash drive; repeat it for each."
+)
+@click.option("--object", metavar="URL", help="An object tier: s3://, gs://, az:// or file://.")
+@click.option("--state", metavar="DIR", help="Where cold tiers keep their index and master key.")
 @click.option(
     "--insecure",
     is_flag=True,
     help="Allow listening beyond loopback, although the node has no authentication.",
 )
-def serve(file: Path | None, insecure: bool, **flags: str | None) -> None:
+def serve(file: Path | None, insecure: bool, flash: tuple[str, ...], **flags: str | None) -> None:
     """Run a node until SIGTERM or SIGINT."""
     wait_for_signal = _catch(signal.SIGTERM, signal.SIGINT)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -41,7 +45,7 @@ def serve(file: Path | None, insecure: bool, **flags: str | None) -> None:
     from ctxmem.node.config import load_config
     from ctxmem.node.node import Node
 
-    with Node(load_config(file, insecure=insecure or None, **flags)) as node:
+    with Node(load_config(file, insecure=insecure or None, flash=flash or None, **flags)) as node:
         click.echo(f"ctxmem ready on {node.address}")
         log.info("stopping on %s", wait_for_signal().name)
     log.info("stopped")

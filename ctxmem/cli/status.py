@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ctxmem.cli.options import json_option, node_option
+from ctxmem.cli.output import print_table
 from ctxmem.cli.remote import node_status
 from ctxmem.sizes import format_size
 
@@ -24,24 +25,18 @@ def status(node: str, as_json: bool) -> None:
 
 
 def _show(node: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table("Tier", box=box.SIMPLE_HEAD)
-    for heading in ("Blocks", "Size", "Stored", "Capacity", "Full"):
-        table.add_column(heading, justify="right")
+    rows = []
     for name, tier in node["tiers"].items():
         if capacity := tier["capacity_bytes"]:
             sizes = map(format_size, (tier["bytes"], tier["stored_bytes"], capacity))
             full = tier["stored_bytes"] / capacity
-            table.add_row(name, f"{tier['blocks']:,}", *sizes, f"{full:.0%}")
+            rows.append([name, tier["blocks"], *sizes, f"{full:.0%}"])
 
     counters = node["counters"]
     hits, asked = counters["lookup_hit_blocks_total"], counters["lookup_blocks_total"]
     click.echo(f"ctxmem {node['version']} on {node['address']}")
     click.echo(f"gRPC on {node['control_address']}, metrics at {node['metrics_url']}")
-    Console().print(table)
+    print_table(["Tier"], ["Blocks", "Size", "Stored", "Capacity", "Full"], rows)
     click.echo(
         f"Lookups found {hits:,} of {asked:,} blocks" + (f" ({hits / asked:.0%})" if asked else "")
     )
@@ -50,3 +45,11 @@ def _show(node: dict[str, Any]) -> None:
         f"read: {counters['get_hit_blocks_total']:,}, "
         f"evicted: {counters['evicted_blocks_total']:,}"
     )
+    if node["tiers"]["flash"]["capacity_bytes"]:
+        click.echo(
+            f"Flash written: {format_size(counters['flash_written_bytes_total'])}, "
+            f"{node['flash_dwpd']:.2f} drive writes per day"
+        )
+    for tier in ("flash", "object"):
+        if failing := counters.get(f"{tier}_volumes_failing"):
+            click.echo(f"{failing} {tier} volume(s) cannot be written; the node's log says why")

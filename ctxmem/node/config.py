@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 from pydantic import (
     BaseModel,
@@ -31,6 +32,8 @@ else:
     import tomli as tomllib
 
 MIN_DRAM = 1 << 20
+MIN_TIER = 16 << 20
+OBJECT_SCHEMES = ("s3", "gs", "az", "abfss", "file")
 
 Rdma = Literal["auto", "off"] | tuple[tuple[str, int | None, int | None], ...]
 
@@ -42,6 +45,11 @@ class ConfigError(Error):
 class Address(NamedTuple):
     host: str
     port: int
+
+
+class Drive(NamedTuple):
+    directory: Path
+    size: int
 
 
 def _size(value: object) -> int:
@@ -60,6 +68,44 @@ def _directory(value: object) -> Path:
         raise ValueError(f"{value!r} is not a directory's path")
     # Path.expanduser raises for a user without a home, as in many containers.
     return Path(os.path.expanduser(value))  # noqa: PTH111
+
+
+def _tier_size(value: object) -> int:
+    if (size := _size(value)) < MIN_TIER:
+        raise ValueError(f"{format_size(size)} is below the minimum of {format_size(MIN_TIER)}")
+    return size
+
+
+def _drives(value: object) -> tuple[Drive, ...]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f'{value!r} is not a list such as ["/mnt/nvme0/ctxmem:1TB"]')
+    drives = []
+    for text in value:
+        directory, _, size = str(text).strip().rpartition(":")
+        if not directory:
+            raise ValueError(f"{text!r} is not DIR:SIZE, such as /mnt/nvme0/ctxmem:1TB")
+        drives.append(Drive(_directory(directory).resolve(), _tier_size(size)))
+    if len({drive.directory for drive in drives}) < len(drives):
+        raise ValueError("a directory is named twice")
+    return tuple(drives)
+
+
+def _object_url(value: object) -> str | None:
+    if value is None:
+        return None
+    url = urlsplit(str(value).strip())
+    is_file = url.scheme == "file"
+    if url.password or url.query:
+        raise ValueError("credentials and options belong in the environment, not in the URL")
+    if (
+        url.scheme not in OBJECT_SCHEMES
+        or is_file == bool(url.netloc)
+        or (is_file and url.path[:1] != "/")
+    ):
+        raise ValueError(
+            f"{value!r} is not a URL such as s3://bucket/prefix, gs://, az:// or file:///dir"
+        )
+    return str(value).strip().rstrip("/")
 
 
 def _rdma(value: object) -> Rdma:
@@ -105,6 +151,24 @@ class Config(BaseModel):
     max_connections: int = Field(default=4096, ge=1, le=2**20)
     max_blocks: int = Field(default=50_000_000, ge=1, le=2**30)
     stall_timeout: float = Field(default=10, ge=0.01, le=86400, allow_inf_nan=False)
+    flash: Annotated[tuple[Drive, ...], PlainValidator(_drives)] = ()
+    object: Annotated[str | None, PlainValidator(_object_url)] = None
+    object_size: Annotated[int, PlainValidator(_tier_size), Field(default="1TiB")]
+    dwpd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    compression: Literal["auto", "none", "lz4", "zstd"] = "auto"
+    encryption: bool = True
+    key_file: Annotated[Path, PlainValidator(_directory)] | None = None
+    prefetch: bool = True
+    drain_timeout: float = Field(default=20, ge=0, le=86400, allow_inf_nan=False)
+
+    @property
+    def key_path(self) -> Path:
+        return self.key_file or self.state / "master.key"
+
+    @property
+    def object_directory(self) -> Path | None:
+        url = urlsplit(self.object or "")
+        return Path(unquote(url.path)).resolve() if url.scheme == "file" else None
 
     @field_validator("listen")
     @classmethod
@@ -135,11 +199,28 @@ def load_config(file: Path | None = None, **flags: object) -> Config:
     written = _read(file) if file else {}
     given = {name: value for name, value in flags.items() if value is not None}
     try:
-        return Config.model_validate(written | given)
+        config = Config.model_validate(written | given)
     except ValidationError as error:
         # A misspelt setting comes first, since it may be the cause of the others.
         first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
         raise ConfigError(_explain(first, file, written, given)) from error
+    _check_directories(config)
+    return config
+
+
+def _check_directories(config: Config) -> None:
+    data = [drive.directory for drive in config.flash]
+    data += filter(None, [config.object_directory])
+    if len({config.state.resolve(), *data}) <= len(data):
+        raise ConfigError(
+            "state, each flash drive and the object tier need directories of their own"
+        )
+    for directory in data:
+        if config.encryption and config.key_path.resolve().is_relative_to(directory):
+            raise ConfigError(
+                f"the key file {config.key_path} would lie beside the data that it protects, "
+                f"in {directory}; move state or set key_file"
+            )
 
 
 def _read(file: Path) -> dict[str, object]:

@@ -7,23 +7,36 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ctxmem import _native
-from ctxmem.client.arguments import KEY_BYTES
+from ctxmem.client.arguments import KEY_BYTES, Keys
 from ctxmem.client.identity import Identity
+from ctxmem.client.keys import salt_digest
 from ctxmem.errors import UsageError
+from ctxmem.index.manifest import TENANT
+from ctxmem.index.selectors import FIELDS, Selector, identity_of
+from ctxmem.node.inventory import Inventory
 from ctxmem.v1 import control_pb2 as pb
 
 TIERS = ("dram", "flash", "object")
 MAX_LOOKUP_KEYS = 131_072
-MAX_LISTED_NAMESPACES = 500
+MAX_LOCATE_KEYS = 1024
+MAX_LISTED = 500
+PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
 
 
 class Control:
     """A call that raises UsageError answers INVALID_ARGUMENT."""
 
     def __init__(
-        self, store: _native.Store, info: pb.NodeInfo, counters: Callable[[], Mapping[str, int]]
+        self,
+        store: _native.Store,
+        inventory: Inventory,
+        info: pb.NodeInfo,
+        counters: Callable[[], Mapping[str, int]],
+        dwpd: Callable[[], float],
     ) -> None:
         self._store = store
+        self._inventory = inventory
+        self._dwpd = dwpd
         self._info = info
         self._counters = counters
 
@@ -35,7 +48,7 @@ class Control:
         for group in self._store.groups():
             usage[group.space].blocks += group.blocks
             usage[group.space].bytes += group.bytes
-        largest = sorted(usage.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED_NAMESPACES]
+        largest = sorted(usage.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
         listed = [
             pb.NamespaceUsage(identity=_identity(space), blocks=used.blocks, bytes=used.bytes)
             for space, used in largest
@@ -43,19 +56,70 @@ class Control:
         return pb.ListNamespacesResponse(namespaces=listed, total=len(usage))
 
     def Lookup(self, request: pb.LookupRequest) -> pb.LookupResponse:
-        space, keys = _space(request.identity), request.keys
-        count, rest = divmod(len(keys), KEY_BYTES)
-        if rest:
-            raise UsageError(f"keys has {len(keys)} bytes, which is not a multiple of {KEY_BYTES}")
-        if count > MAX_LOOKUP_KEYS:
-            raise UsageError(f"a lookup takes at most {MAX_LOOKUP_KEYS} keys, not {count}")
-        array = np.frombuffer(keys, np.uint8).reshape(count, KEY_BYTES)
-        return pb.LookupResponse(blocks=self._store.lookup(space, array))
+        space, keys = _space(request.identity), _keys(request.keys, MAX_LOOKUP_KEYS)
+        return pb.LookupResponse(blocks=self._store.lookup(space, keys))
+
+    def Prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
+        if bool(request.session) == request.HasField("identity"):
+            raise UsageError("give either a session, or an identity with keys")
+        if request.session:
+            blocks = self._inventory.prefetch(Selector("session", request.session.encode()))
+        else:
+            keys = _keys(request.keys, MAX_LOOKUP_KEYS)
+            blocks = self._store.prefetch(_space(request.identity), keys)
+        return pb.PrefetchResponse(blocks=blocks)
+
+    def ListBlocks(self, request: pb.ListBlocksRequest) -> pb.ListBlocksResponse:
+        holdings = self._inventory.holdings([_selector(one) for one in request.selectors])
+        largest = sorted(holdings.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
+        groups = [
+            pb.BlockGroup(
+                identity=_identity(space),
+                session=session.decode(errors="replace"),
+                blocks=held.blocks,
+                bytes=held.bytes,
+                dram_blocks=held.by_tier["dram"],
+                flash_blocks=held.by_tier["flash"],
+                object_blocks=held.by_tier["object"],
+            )
+            for (space, session), held in largest
+        ]
+        return pb.ListBlocksResponse(groups=groups, total=len(holdings))
+
+    def Locate(self, request: pb.LocateRequest) -> pb.LocateResponse:
+        if bool(request.keys) == request.HasField("selector"):
+            raise UsageError("give either keys or a selector")
+        if not request.keys:
+            counts = self._inventory.locate(_selector(request.selector))
+            return pb.LocateResponse(
+                places=[pb.Place(**vars(p), blocks=n) for p, n in counts.items()]
+            )
+        found = self._inventory.locate_keys(_keys(request.keys, MAX_LOCATE_KEYS))
+        places = [
+            pb.Place(
+                **vars(place),
+                blocks=1,
+                key=key,
+                identity=_identity(origin.space),
+                session=origin.session.decode(errors="replace"),
+            )
+            for key, origin, place in found
+        ]
+        return pb.LocateResponse(places=places)
+
+    def Purge(self, request: pb.PurgeRequest) -> pb.PurgeResponse:
+        if request.wait_seconds > MAX_PURGE_WAIT_SECONDS:
+            raise UsageError(f"wait_seconds is at most {MAX_PURGE_WAIT_SECONDS}")
+        wait = request.wait_seconds or PURGE_WAIT_SECONDS
+        blocks, failures = self._inventory.purge(_selector(request.selector), wait)
+        return pb.PurgeResponse(blocks=blocks, failures=failures)
 
     def GetStatus(self, request: pb.GetStatusRequest) -> pb.NodeStatus:
         counters = self._counters()
         tiers = {tier: _tier_usage(tier, counters) for tier in TIERS}
-        return pb.NodeStatus(info=self._info, tiers=tiers, counters=counters)
+        return pb.NodeStatus(
+            info=self._info, tiers=tiers, counters=counters, flash_dwpd=self._dwpd()
+        )
 
 
 def _space(identity: pb.Identity) -> bytes:
@@ -64,7 +128,26 @@ def _space(identity: pb.Identity) -> bytes:
 
 
 def _identity(space: bytes) -> pb.Identity:
-    return pb.Identity(**dataclasses.asdict(Identity.decode(space)))
+    return pb.Identity(**dataclasses.asdict(identity_of(space)))
+
+
+def _keys(joined: bytes, limit: int) -> Keys:
+    count, rest = divmod(len(joined), KEY_BYTES)
+    if rest:
+        raise UsageError(f"keys has {len(joined)} bytes, which is not a multiple of {KEY_BYTES}")
+    if count > limit:
+        raise UsageError(f"this call takes at most {limit} keys, not {count}")
+    return np.frombuffer(joined, np.uint8).reshape(count, KEY_BYTES)
+
+
+def _selector(message: pb.Selector) -> Selector:
+    field = next((field for field in FIELDS if getattr(message, field)), None)
+    if field is None:
+        raise UsageError("a selector needs a session, salt, model or tenant that is not empty")
+    value = getattr(message, field)
+    if field == "tenant" and value != TENANT:
+        raise UsageError(f"there is no tenant {value!r}; the only one is {TENANT!r}")
+    return Selector(field, salt_digest(value) if field == "salt" else value.encode())
 
 
 def _tier_usage(tier: str, counters: Mapping[str, int]) -> pb.TierUsage:

@@ -17,7 +17,7 @@ from ctxmem.node import ports
 MAX_SCRAPES = 16
 SCRAPE_TIMEOUT = 10
 
-Counters = Callable[[], Mapping[str, int]]
+Counters = Callable[[], Mapping[str, float]]
 
 
 class _CounterCollector(Collector):

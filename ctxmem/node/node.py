@@ -13,9 +13,13 @@ from ctxmem.addresses import format_address
 from ctxmem.node import machine, ports
 from ctxmem.node.config import Config, ConfigError
 from ctxmem.node.control import Control
+from ctxmem.node.inventory import Inventory
 from ctxmem.node.metrics import MetricsServer
 from ctxmem.node.rpc import RpcServer
 from ctxmem.sizes import format_size
+from ctxmem.tiers.cold import ColdTiers, Settings
+from ctxmem.tiers.disk import Disk
+from ctxmem.tiers.tally import Tally
 from ctxmem.v1.control_pb2 import NodeInfo
 
 HOUSEKEEPING_SECONDS = 1
@@ -25,10 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    """Serves inside a `with` block. Entering raises ConfigError if a part cannot start."""
+    """Serves inside a `with` block. Entering raises ctxmem.Error if a part cannot start."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, disk: Disk | None = None) -> None:
         self._config = config
+        self._disk = disk or Disk()
+        self._tally = Tally()
         self._info = NodeInfo(
             version=ctxmem.__version__,
             host=config.listen.host,
@@ -41,6 +47,8 @@ class Node:
             host = ports.resolve(self._config.listen.host)
             self._store = self._open_store()
             self._server = self._bind(host)
+            self._port = _native.TierPort(self._store)
+            self._cold = self._open_cold_tiers(stack)
             stack.enter_context(self._housekeeping())
             stack.callback(self._server.stop)
             self._enable_rdma()
@@ -58,7 +66,31 @@ class Node:
         return format_address(self._info.host, self._info.port)
 
     def counters(self) -> dict[str, int]:
-        return self._store.counters() | self._server.counters()
+        counters = self._store.counters() | self._server.counters()
+        counters |= self._port.counters() | self._tally.counts()
+        return counters | (self._cold.counters() if self._cold else {})
+
+    def _dwpd(self) -> float:
+        return self._cold.dwpd() if self._cold else 0.0
+
+    def _open_cold_tiers(self, stack: ExitStack) -> ColdTiers | None:
+        config = self._config
+        if not (config.flash or config.object):
+            return None
+        settings = Settings(
+            state=config.state,
+            key_file=config.key_path,
+            flash=config.flash,
+            object=config.object_directory or config.object,
+            object_size=config.object_size,
+            dwpd=config.dwpd,
+            compression=config.compression,
+            encryption=config.encryption,
+            drain_timeout=config.drain_timeout,
+        )
+        return stack.enter_context(
+            ColdTiers(self._store, self._port, settings, self._tally, self._disk)
+        )
 
     def _allow_connections(self) -> None:
         limit, wanted = machine.raise_descriptor_limit(), self._config.max_connections
@@ -73,7 +105,7 @@ class Node:
     def _open_store(self) -> _native.Store:
         size = format_size(self._config.dram)
         try:
-            return _native.Store(self._config.dram, self._config.max_blocks)
+            return _native.Store(self._config.dram, self._config.max_blocks, self._config.prefetch)
         except (_native.Failure, MemoryError) as error:
             raise ConfigError(f"dram: cannot allocate {size}: {error}") from error
 
@@ -105,7 +137,10 @@ class Node:
 
     def _start_control_plane(self, host: str, stack: ExitStack) -> None:
         config, info = self._config, self._info
-        rpc, metrics = RpcServer(), MetricsServer(self.counters)
+        rpc, metrics = (
+            RpcServer(),
+            MetricsServer(lambda: {**self.counters(), "flash_dwpd": self._dwpd()}),
+        )
         stack.callback(rpc.stop)
         stack.callback(metrics.stop)
         control_port, metrics_port = ports.usual_ports(config)
@@ -115,7 +150,8 @@ class Node:
         info.metrics_port = ports.bind(
             metrics.serve, host, "metrics_port", config.metrics_port, metrics_port
         )
-        rpc.start(Control(self._store, info, self.counters))
+        inventory = Inventory(self._store, self._port, self._cold, self._tally)
+        rpc.start(Control(self._store, inventory, info, self.counters, self._dwpd))
         log.info(
             "ctxmem %s with %s of DRAM; gRPC on port %d, metrics on port %d",
             info.version,
@@ -131,6 +167,8 @@ class Node:
         def run() -> None:
             while not stopping.wait(HOUSEKEEPING_SECONDS):
                 self._store.sweep()
+                if self._cold:
+                    self._cold.reload_keys()
                 self._forward_log()
             self._forward_log()
 

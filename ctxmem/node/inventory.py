@@ -1,0 +1,111 @@
+"""What the node holds, across its tiers: listing, locating, prefetching and purging."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ctxmem import _native
+from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.index.manifest import Manifest, Origin
+from ctxmem.index.selectors import Selector, selectors_of
+from ctxmem.tiers.cold import ColdTiers
+from ctxmem.tiers.tally import Tally
+from ctxmem.tiers.volume import Segment
+from ctxmem.tiers.worth import Worth, as_worth
+
+
+@dataclass
+class Holding:
+    """The blocks of one session in one namespace."""
+
+    blocks: int = 0
+    bytes: int = 0
+    by_tier: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Place:
+    tier: str
+    volume: str = ""
+    segment: str = ""
+
+
+class Inventory:
+    def __init__(
+        self, store: _native.Store, port: _native.TierPort, cold: ColdTiers | None, tally: Tally
+    ) -> None:
+        self._store, self._port, self._cold, self._tally = store, port, cold, tally
+
+    def holdings(self, selectors: list[Selector]) -> dict[tuple[bytes, bytes], Holding]:
+        """By namespace and session, for the blocks that match every selector."""
+        holdings: defaultdict[tuple[bytes, bytes], Holding] = defaultdict(Holding)
+        for group in self._store.groups():
+            if set(selectors) <= set(
+                selectors_of(Origin(group.space, group.session, group.salt, 0))
+            ):
+                holding = holdings[group.space, group.session]
+                holding.blocks += group.blocks
+                holding.bytes += group.bytes
+                holding.by_tier.update(
+                    dram=group.dram_blocks, flash=group.flash_blocks, object=group.object_blocks
+                )
+        return holdings
+
+    def locate_keys(self, keys: Keys) -> Iterator[tuple[bytes, Origin, Place]]:
+        for number, origin, in_dram, segment_id in self._port.locate(keys):
+            found = keys[number].tobytes(), Origin(*origin)
+            if in_dram:
+                yield *found, Place("dram")
+            if self._cold and (segment := self._cold.segments.by_id(segment_id)):
+                yield *found, Place(segment.volume.kind, segment.volume.tier.name, segment.name)
+
+    def locate(self, selector: Selector) -> Counter[Place]:
+        """Blocks by volume."""
+        in_dram = sum(holding.by_tier["dram"] for holding in self.holdings([selector]).values())
+        places = Counter({Place("dram"): in_dram})
+        for segment, live in self._live_records(selector):
+            places[Place(segment.volume.kind, segment.volume.tier.name)] += len(live)
+        return +places
+
+    def prefetch(self, selector: Selector) -> int:
+        """Returns how many blocks will be loaded."""
+        keys: defaultdict[bytes, bytearray] = defaultdict(bytearray)
+        for _, live in self._live_records(selector):
+            for number, origin in enumerate(live.origins):
+                keys[origin.space] += live.rows["key"][live.rows["origin"] == number].tobytes()
+        return sum(
+            self._store.prefetch(space, np.frombuffer(some, np.uint8).reshape(-1, KEY_BYTES))
+            for space, some in keys.items()
+        )
+
+    def purge(self, selector: Selector, wait: float) -> tuple[int, list[str]]:
+        """Returns how many blocks it hid, and the tiers that have not erased theirs."""
+        hidden = []
+
+        def hide() -> None:
+            spaces = [
+                s for s in self._port.spaces() if selector in selectors_of(Origin(s, b"", b"", 0))
+            ]
+            session, salt = (
+                selector.value if selector.field == f else None for f in ("session", "salt")
+            )
+            hidden.append(self._port.purge(session, salt, spaces))
+
+        hide()
+        failures = self._cold.purger.purge(selector, hide, wait) if self._cold else []
+        self._tally.add("purged_blocks", sum(hidden))
+        return sum(hidden), failures
+
+    def _live_records(self, selector: Selector) -> Iterator[tuple[Segment, Manifest]]:
+        if self._cold is None:
+            return
+        for segment in self._cold.segments.holding(selector):
+            with contextlib.suppress(OSError):  # unindexed, and on a tier that is down
+                manifest = self._cold.segments.manifest(segment)
+                matching = np.array([selector in selectors_of(o) for o in manifest.origins], bool)
+                manifest = manifest.select(matching[manifest.rows["origin"]])
+                worth = self._port.survey(segment.id, manifest.origins, manifest.row_bytes)
+                yield segment, manifest.select(as_worth(worth) != Worth.DEAD)
