@@ -13,17 +13,30 @@ namespace {
 
 constexpr size_t kLine = 64;
 
+// The hardware's prefetcher starts afresh at each page and each piece.
+constexpr size_t kPrefetchAhead = 2 * kKiB;
+
+inline void prefetch(const std::byte* from, size_t at, size_t size, const std::byte* next) {
+  const size_t ahead = at + kPrefetchAhead;
+  __builtin_prefetch(
+      pointer_at(ahead < size ? address_of(from) + ahead : address_of(next) + (ahead - size)));
+}
+
 __attribute__((target("avx512f"))) void stream_avx512(std::byte* to, const std::byte* from,
-                                                      size_t size) {
+                                                      size_t size, const std::byte* next) {
   for (size_t at = 0; at < size; at += kLine) {
+    prefetch(from, at, size, next);
     _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), _mm512_loadu_si512(from + at));
   }
 }
 
-void stream_sse2(std::byte* to, const std::byte* from, size_t size) {
-  for (size_t at = 0; at < size; at += sizeof(__m128i)) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+void stream_sse2(std::byte* to, const std::byte* from, size_t size, const std::byte* next) {
+  for (size_t line = 0; line < size; line += kLine) {
+    prefetch(from, line, size, next);
+    for (size_t at = line; at < line + kLine; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
   }
 }
 
@@ -33,7 +46,8 @@ Copier::~Copier() {
   if (streamed_) _mm_sfence();
 }
 
-void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming) {
+void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming,
+                  const std::byte* next) {
   static const auto kStream = __builtin_cpu_supports("avx512f") ? stream_avx512 : stream_sse2;
   if (!streaming || size < 4 * kLine) {
     std::memcpy(to, from, size);
@@ -42,7 +56,7 @@ void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool stream
   const size_t head = round_up(address_of(to), kLine) - address_of(to);
   const size_t body = round_down(size - head, kLine);
   std::memcpy(to, from, head);
-  kStream(to + head, from + head, body);
+  kStream(to + head, from + head, body, next != nullptr ? next : from + size);
   std::memcpy(to + head + body, from + head + body, size - head - body);
   streamed_ = true;
 }
@@ -50,7 +64,8 @@ void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool stream
 // Arm cores switch to write streaming by themselves when they see whole lines being written.
 Copier::~Copier() = default;
 
-void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming) {
+void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming,
+                  const std::byte* /*next*/) {
   std::memcpy(to, from, size);
   streamed_ |= streaming;
 }

@@ -9,14 +9,16 @@ namespace ctxmem {
 class Copier {
  public:
   // Below this, what was copied is likely to be read again while it is still in the cache.
-  static constexpr size_t kStreamingBatch = 512 * kKiB;
+  static constexpr size_t kStreamingBatch = 256 * kKiB;
 
   Copier() = default;
   Copier(const Copier&) = delete;
   Copier& operator=(const Copier&) = delete;
   ~Copier();
 
-  void copy(std::byte* to, const std::byte* from, size_t size, bool streaming);
+  // `next` is where the following copy will read, if that is known.
+  void copy(std::byte* to, const std::byte* from, size_t size, bool streaming,
+            const std::byte* next = nullptr);
 
  private:
   bool streamed_ = false;

@@ -5,8 +5,8 @@ namespace {
 
 // A window bounds what is pinned on the node, and what a timeout has to remap.
 constexpr size_t kWindowBytes = 8 * kMiB;
-// Small enough to still be in the cache for its second copy.
-constexpr size_t kStagedWindowBytes = kMiB;
+// Less is not worth another lane.
+constexpr size_t kLeastWindowBytes = kMiB;
 // Each range can become three segments, and a frame holds 4 MiB.
 constexpr size_t kWindowRanges = 32768;
 
@@ -91,18 +91,14 @@ void LookupCall::drain(Lane& lane) {
 
 size_t Transfer::width() const {
   const size_t blocks = target_.keys.size();
-  return std::max<size_t>(1, std::min(blocks, blocks * target_.block_bytes / kStagedWindowBytes));
+  return std::max<size_t>(1, std::min(blocks, blocks * target_.block_bytes / kLeastWindowBytes));
 }
 
-size_t Transfer::blocks_per_window(Lane& lane) const {
-  bool staged = lane.transport() != Transport::kTcp;
-  layout_.for_each_range(0, 1,
-                         [&](Bytes b) { staged = staged && !lane.reaches(address_of(b.data())); });
+size_t Transfer::blocks_per_window(const Lane& lane) const {
   // A small batch is still spread over the lanes.
   const size_t share =
       target_.keys.size() * target_.block_bytes / std::max<size_t>(1, lane.welcome().lanes);
-  const size_t bytes =
-      std::clamp(share, kStagedWindowBytes, staged ? kStagedWindowBytes : kWindowBytes);
+  const size_t bytes = std::clamp(share, kLeastWindowBytes, kWindowBytes);
   const size_t blocks = width() == 1 ? target_.keys.size() : bytes / target_.block_bytes;
   return std::max<size_t>(
       1, std::min({blocks, wire::kMaxTransferKeys, kWindowRanges / layout_.parts.size()}));

@@ -74,7 +74,7 @@ class Transfer : public Call {
 
  protected:
   Transfer(Target target, Layout layout) : Call(std::move(target)), layout_(std::move(layout)) {}
-  size_t blocks_per_window(Lane& lane) const;
+  size_t blocks_per_window(const Lane& lane) const;
   std::vector<Key> keys(size_t first, size_t count) const;
 
   const Layout layout_;

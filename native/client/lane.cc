@@ -2,17 +2,14 @@
 
 #include <system_error>
 
+#include "base/copy.h"
+
 namespace ctxmem {
 namespace {
 
 constexpr size_t kBriefBytes = 256 * kKiB;
-
-void add_block(Plan& plan, const Layout& layout, size_t first, size_t block, size_t size) {
-  size_t offset = 0;
-  layout.for_each_range(first + block, size, [&](Bytes range) {
-    plan.add(block, std::exchange(offset, offset + range.size()), range);
-  });
-}
+// Small enough to still be in the cache for its second copy.
+constexpr size_t kPartBytes = kMiB;
 
 }  // namespace
 
@@ -93,6 +90,12 @@ wire::Segment Lane::staging(size_t size) {
   return *seen_at;
 }
 
+void Lane::stage(Plan& plan) {
+  if (plan.staging_bytes() == 0) return;
+  const wire::Segment seen_at = staging(plan.staging_bytes());
+  plan.stage_in(staging_->bytes(), seen_at);
+}
+
 Plan Lane::new_plan(bool whole_pages) {
   return {[this](const auto& region) { return expose(region); }, whole_pages};
 }
@@ -114,26 +117,72 @@ wire::Blocks Lane::receive_blocks(size_t asked, uint32_t block_bytes) {
   return reply;
 }
 
+bool Lane::goes_in_parts(const Layout& layout, size_t first, size_t bytes) {
+  if (transport_ == Transport::kTcp || bytes <= kPartBytes) return false;
+  return !reaches(address_of(layout.start(first)));
+}
+
+wire::Segment Lane::part_of_staging(size_t size) {
+  wire::Segment part = staging(kPartBytes);
+  part.length = static_cast<uint32_t>(size);
+  ledger_.staged_bytes += size;
+  return part;
+}
+
+void Lane::receive_in_parts(RangeCursor targets) {
+  while (targets.left() > 0) {
+    const wire::Segment part = part_of_staging(std::min(kPartBytes, targets.left()));
+    wire::send(socket_, wire::Part{part});
+    wire::receive<wire::Done>(socket_);
+    Copier copier;
+    const std::byte* from = staging_->bytes().data();
+    for (const Bytes target : targets.take(part.length)) {
+      copier.copy(target.data(), std::exchange(from, from + target.size()), target.size(), true);
+    }
+  }
+}
+
+// Returns the last part, which goes with the FILL.
+wire::Segment Lane::send_in_parts(RangeCursor sources) {
+  for (;;) {
+    const wire::Segment part = part_of_staging(std::min(kPartBytes, sources.left()));
+    std::byte* to = staging_->bytes().data();
+    for (const Bytes source : sources.take(part.length)) to = std::ranges::copy(source, to).out;
+    if (sources.left() == 0) return part;
+    wire::send(socket_, wire::Part{part});
+    wire::receive<wire::Done>(socket_);
+  }
+}
+
 wire::Blocks Lane::get(wire::Get request, uint32_t block_bytes, const Layout& layout,
                        size_t first) {
   const size_t count = request.keys.size();
-  if (transport_ == Transport::kTcp) {
+  const bool in_parts = goes_in_parts(layout, first, count * block_bytes);
+  if (transport_ != Transport::kTcp && !in_parts) {
+    return get_by_plan(std::move(request), block_bytes, layout, first);
+  }
+  if (in_parts) {
+    wire::send(socket_, wire::Open{request.space, request.patience_ms, std::move(request.keys)});
+  } else {
     wire::send(socket_, request);
-    wire::Blocks reply = receive_blocks(count, block_bytes);
-    std::vector<Bytes> targets;
-    for (size_t i = 0; i < reply.sizes.size(); ++i) {
-      layout.for_each_range(first + i, reply.sizes[i], [&](Bytes b) { targets.push_back(b); });
-    }
-    socket_.receive(targets);
-    return reply;
   }
+  wire::Blocks reply = receive_blocks(count, block_bytes);
+  const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
+  in_parts ? receive_in_parts(RangeCursor(targets)) : socket_.receive(targets);
+  return reply;
+}
 
+wire::Blocks Lane::get_by_plan(wire::Get request, uint32_t block_bytes, const Layout& layout,
+                               size_t first) {
+  const size_t count = request.keys.size();
   Plan plan = new_plan(transport_ == Transport::kShm);
-  for (size_t i = 0; i < count; ++i) add_block(plan, layout, first, i, block_bytes);
-  if (plan.staging_bytes() > 0) {
-    const wire::Segment seen_at = staging(plan.staging_bytes());
-    plan.stage_in(staging_->bytes(), seen_at);
+  for (size_t block = 0; block < count; ++block) {
+    size_t offset = 0;
+    layout.for_each_range(first + block, block_bytes, [&](Bytes range) {
+      plan.add(block, std::exchange(offset, offset + range.size()), range);
+    });
   }
+  stage(plan);
   request.segments = plan.segments();
   try {
     wire::send(socket_, request);
@@ -150,27 +199,26 @@ wire::Blocks Lane::get(wire::Get request, uint32_t block_bytes, const Layout& la
 
 wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
                           const Layout& layout, size_t first) {
-  std::vector<Bytes> payload;
-  Plan plan = new_plan(false);
-  for (size_t i = 0; i < reserved.statuses.size(); ++i) {
-    if (reserved.statuses[i] != Status::kWanted) continue;
-    if (transport_ == Transport::kTcp) {
-      layout.for_each_range(first + i, sizes[i], [&](Bytes b) { payload.push_back(b); });
-    } else {
-      add_block(plan, layout, first, i, sizes[i]);
-    }
+  std::vector<uint32_t> wanted(sizes.begin(), sizes.begin() + std::ssize(reserved.statuses));
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (reserved.statuses[i] != Status::kWanted) wanted[i] = 0;
   }
-  if (plan.staging_bytes() > 0) {
-    const wire::Segment seen_at = staging(plan.staging_bytes());
-    plan.stage_in(staging_->bytes(), seen_at);
+  const std::vector<Bytes> payload = layout.ranges(first, wanted);
+  // Staging is never used again after a failure, so a late read of it needs no confirmation.
+  wire::Fill fill;
+  if (const RangeCursor sources(payload); goes_in_parts(layout, first, sources.left())) {
+    fill.segments = {send_in_parts(sources)};
+  } else if (transport_ != Transport::kTcp) {
+    Plan plan = new_plan(false);
+    for (const Bytes range : payload) plan.add(0, 0, range);
+    stage(plan);
     ledger_.staged_bytes += plan.copy_to_staging();
+    fill = {!plan.direct().empty(), plan.segments()};
   }
-  // Staging is never used again after a failure, so a late read of it is still right.
-  const bool confirm = !plan.direct().empty();
-  wire::send(socket_, wire::Fill{confirm, plan.segments()}, payload);
-  if (confirm) wire::receive<wire::Done>(socket_);
+  wire::send(socket_, fill, transport_ == Transport::kTcp ? payload : std::span<const Bytes>());
+  if (fill.confirm) wire::receive<wire::Done>(socket_);
   auto stored =
-      confirm ? ask<wire::PutState>(wire::Commit{}) : wire::receive<wire::PutState>(socket_);
+      fill.confirm ? ask<wire::PutState>(wire::Commit{}) : wire::receive<wire::PutState>(socket_);
   expect_of_node(stored.statuses.size() == reserved.statuses.size());
   return stored;
 }

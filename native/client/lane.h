@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/journal.h"
+#include "base/ranges.h"
 #include "client/layout.h"
 #include "client/plan.h"
 
@@ -58,6 +59,14 @@ class Lane {
   std::optional<wire::Segment> expose(const std::shared_ptr<Region>& region);
   Plan new_plan(bool whole_pages);
   wire::Segment staging(size_t size);
+  void stage(Plan& plan);
+  wire::Blocks get_by_plan(wire::Get request, uint32_t block_bytes, const Layout& layout,
+                           size_t first);
+  // A large window of memory that the node cannot reach passes through staging bit by bit.
+  bool goes_in_parts(const Layout& layout, size_t first, size_t bytes);
+  wire::Segment part_of_staging(size_t size);
+  void receive_in_parts(RangeCursor targets);
+  wire::Segment send_in_parts(RangeCursor sources);
   wire::Blocks receive_blocks(size_t asked, uint32_t block_bytes);
 
   Socket socket_;

@@ -28,6 +28,23 @@ struct Layout {
       size -= length;
     }
   }
+
+  // The first sizes[i] bytes of each block first + i, in order.
+  std::vector<Bytes> ranges(size_t first, std::span<const uint32_t> sizes) const {
+    std::vector<Bytes> all;
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      for_each_range(first + i, sizes[i], [&](Bytes range) {
+        if (!range.empty()) all.push_back(range);
+      });
+    }
+    return all;
+  }
+
+  std::byte* start(size_t block) const {
+    std::byte* start = nullptr;
+    for_each_range(block, 1, [&](Bytes range) { start = range.data(); });
+    return start;
+  }
 };
 
 }  // namespace ctxmem

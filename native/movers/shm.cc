@@ -45,24 +45,31 @@ void ShmMover::share(const wire::Share& share, const Fd& file) {
 }
 
 void ShmMover::copy(std::span<const Move> moves, bool to_client) const {
+  struct Step {
+    std::byte* to;
+    const std::byte* from;
+    bool cached;
+  };
+  std::vector<Step> steps;
+  steps.reserve(moves.size());
   size_t total = 0;
-  for (const Move& move : moves) total += move.local.size();
-  const bool large = total >= Copier::kStreamingBatch;
-
-  Copier copier;
   for (const Move& move : moves) {
     const auto found = regions_.find(move.handle);
-    const size_t size = move.local.size();
     if (found == regions_.end() || move.address > found->second.mapping->size() ||
-        size > found->second.mapping->size() - move.address) {
+        move.local.size() > found->second.mapping->size() - move.address) {
       throw Refusal(Refusal::kMalformed, "a segment lies outside the shared regions");
     }
     std::byte* remote = found->second.mapping->data() + move.address;
-    if (to_client) {
-      copier.copy(remote, move.local.data(), size, large && !found->second.staging);
-    } else {
-      copier.copy(move.local.data(), remote, size, large);
-    }
+    steps.push_back(to_client ? Step{remote, move.local.data(), found->second.staging}
+                              : Step{move.local.data(), remote, false});
+    total += move.local.size();
+  }
+
+  Copier copier;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    copier.copy(steps[i].to, steps[i].from, moves[i].local.size(),
+                total >= Copier::kStreamingBatch && !steps[i].cached,
+                i + 1 < steps.size() ? steps[i + 1].from : nullptr);
   }
 }
 

@@ -31,6 +31,20 @@ std::vector<T> to_vector(std::span<const T> items) {
   return {items.begin(), items.end()};
 }
 
+std::vector<Move> pair_up(std::span<const Bytes> local, std::span<const wire::Segment> segments) {
+  SegmentCursor remote(segments);
+  std::vector<Move> moves;
+  for (const Bytes piece : local) remote.pair(piece, moves);
+  return moves;
+}
+
+std::vector<Move> next_part(RangeCursor& payload, const wire::Frame& frame) {
+  const wire::Segment segment = frame.as<wire::Part>().segment;
+  require(segment.length > 0 && segment.length <= payload.left(), Refusal::kMalformed,
+          "a part is empty, or longer than the rest of the payload");
+  return pair_up(payload.take(segment.length), {&segment, 1});
+}
+
 }  // namespace
 
 Connection::Connection(Socket socket, Services& services)
@@ -82,6 +96,8 @@ void Connection::dispatch(const wire::Frame& frame) {
     }
     case Type::kGet:
       return get(frame.as<wire::Get>());
+    case Type::kOpen:
+      return open(frame.as<wire::Open>());
     case Type::kPut:
       return put(frame.as<wire::Put>());
     case Type::kFlush: {
@@ -119,14 +135,20 @@ void Connection::greet(const wire::Hello& hello) {
   wire::send(socket_, welcome);
 }
 
-void Connection::get(const wire::Get& request) {
+Lease Connection::read(const auto& request, wire::Blocks& reply) {
   const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
   brief_ = request.keys.size() * block_bytes <= kBriefBytes;
-  std::optional<Lease> lease(
-      services_.store.read(request.space, request.keys, patience_of(request)));
-  const wire::Blocks reply{to_vector(lease->statuses()), to_vector(lease->sizes())};
+  Lease lease = services_.store.read(request.space, request.keys, patience_of(request));
+  reply = {to_vector(lease.statuses()), to_vector(lease.sizes())};
+  return lease;
+}
+
+void Connection::get(const wire::Get& request) {
+  wire::Blocks reply;
+  std::optional<Lease> lease(read(request, reply));
   if (!mover_) return wire::send(socket_, reply, lease->all_pieces());
 
+  const uint32_t block_bytes = wire::Namespace::decode(request.space).block_bytes;
   SegmentCursor remote(request.segments);
   std::vector<Move> moves;
   for (size_t i = 0; i < lease->count(); ++i) {
@@ -136,6 +158,26 @@ void Connection::get(const wire::Get& request) {
   mover_->push(moves);
   lease.reset();
   wire::send(socket_, reply);
+}
+
+void Connection::open(const wire::Open& request) {
+  Mover& out = mover();
+  wire::Blocks reply;
+  const Lease lease = read(request, reply);
+  wire::send(socket_, reply);
+  for (RangeCursor payload(lease.all_pieces()); payload.left() > 0;) {
+    out.push(next_part(payload, next_step()));
+    wire::send(socket_, wire::Done{});
+  }
+}
+
+// A client learns only from our answer which of its memory we need, and shares it then.
+wire::Frame Connection::next_step() {
+  for (;;) {
+    wire::Frame frame = wire::receive_frame(socket_);
+    if (frame.type != Type::kShare && frame.type != Type::kUnshare) return frame;
+    dispatch(frame);
+  }
 }
 
 void Connection::put(const wire::Put& request) {
@@ -158,25 +200,23 @@ void Connection::put(const wire::Put& request) {
   };
   report();
   if (reservation.all_pieces().empty()) return;
-  // Only now does the client know which of its memory we need.
-  wire::Frame next = wire::receive_frame(socket_);
-  for (; next.type == Type::kShare || next.type == Type::kUnshare;
-       next = wire::receive_frame(socket_)) {
-    dispatch(next);
-  }
-  fill(next.as<wire::Fill>(), reservation);
+  fill(RangeCursor(reservation.all_pieces()));
   services_.store.commit(reservation);
   report();
 }
 
-void Connection::fill(const wire::Fill& request, const Reservation& reservation) {
+void Connection::fill(RangeCursor payload) {
+  wire::Frame step = next_step();
+  for (; step.type == Type::kPart; step = next_step()) {
+    mover().pull(next_part(payload, step));
+    wire::send(socket_, wire::Done{});
+  }
+  const auto request = step.as<wire::Fill>();
+  const std::vector<Bytes> rest = payload.take(payload.left());
   if (mover_) {
-    SegmentCursor remote(request.segments);
-    std::vector<Move> moves;
-    for (const Bytes piece : reservation.all_pieces()) remote.pair(piece, moves);
-    mover_->pull(moves);
+    mover_->pull(pair_up(rest, request.segments));
   } else {
-    socket_.receive(reservation.all_pieces());
+    socket_.receive(rest);
   }
   // Had we been slow, the client might have given up and reused its buffer while we read it.
   if (request.confirm) {

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "base/journal.h"
+#include "base/ranges.h"
 #include "movers/rdma.h"
 #include "movers/shm.h"
 #include "store/store.h"
@@ -34,9 +35,12 @@ class Connection {
  private:
   void dispatch(const wire::Frame& frame);
   void greet(const wire::Hello& hello);
+  Lease read(const auto& request, wire::Blocks& reply);
+  void open(const wire::Open& request);
+  wire::Frame next_step();
   void get(const wire::Get& request);
   void put(const wire::Put& request);
-  void fill(const wire::Fill& request, const Reservation& reservation);
+  void fill(RangeCursor payload);
   void connect_rdma(const wire::RdmaConnect& theirs);
   Mover& mover();
   ShmMover& shm();

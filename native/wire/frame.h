@@ -35,6 +35,8 @@ enum class Type : uint16_t {
   kRdmaConnect = 17,
   kProbe = 18,
   kDone = 19,
+  kOpen = 20,
+  kPart = 21,
 };
 
 struct Header {

@@ -99,6 +99,20 @@ struct Get {
   static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.segments); }
 };
 
+struct Open {
+  static constexpr Type kType = Type::kOpen;
+  std::string space;
+  uint32_t patience_ms = 0;
+  std::vector<Key> keys;
+  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys); }
+};
+
+struct Part {
+  static constexpr Type kType = Type::kPart;
+  Segment segment{};
+  static void fields(auto& m, auto& io) { io(m.segment); }
+};
+
 struct Blocks {
   static constexpr Type kType = Type::kBlocks;
   std::vector<Status> statuses;

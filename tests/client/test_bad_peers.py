@@ -32,6 +32,8 @@ BAD_FRAMES = {
     "size beyond a block": (wire.put(SPACE, KEY, [BLOCK + 1]), Code.MALFORMED),
     "two parents": (wire.put(SPACE, KEY, [1], parents=KEY * 2), Code.MALFORMED),
     "shm over TCP": (wire.frame(Type.SHARE, bytes(5)), Code.MALFORMED),
+    "open over TCP": (wire.frame(Type.OPEN, wire.text(SPACE) + bytes(8)), Code.MALFORMED),
+    "part of nothing": (wire.frame(Type.PART, struct.pack("<IIQ", 0, 8, 0)), Code.MALFORMED),
     "probe over TCP": (wire.frame(Type.PROBE, struct.pack("<IIQ", 0, 8, 0)), Code.MALFORMED),
 }
 

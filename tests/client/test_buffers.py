@@ -102,6 +102,15 @@ def test_only_memory_that_the_node_cannot_reach_is_staged(client, cache, transpo
     assert client.counters()["staged_bytes"] == (0 if kind in direct else 2 * len(buffer))
 
 
+def test_blocks_larger_than_the_staging_buffer(client):
+    cache = new_cache(client, 2 * MIB + 77)
+    keys, buffer = new_keys(3), memory(client, "plain", 3 * cache.block_bytes)
+    assert cache.put(keys[::2], contents(keys[::2], cache.block_bytes)).ok.all()
+    ok = cache.get(keys, buffer).ok
+    assert ok.tolist() == [True, False, True]
+    assert_blocks(keys, buffer, cache.block_bytes, where=ok)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_nothing_is_registered_per_call(client, cache, kind):
     keys, buffer = store(cache, 2), memory(client, kind, 12 * BLOCK)

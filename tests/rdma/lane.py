@@ -8,7 +8,7 @@ from tests.rdma.verbs import Endpoint
 MAGIC = 0x5843
 ERROR, HELLO, WELCOME, LOOKUP, PREFIX = range(5)
 GET, BLOCKS, PUT, PUT_STATE, FILL, COMMIT = range(7, 13)
-RDMA_CONNECT, PROBE, DONE = range(17, 20)
+RDMA_CONNECT, PROBE, DONE, OPEN, PART = range(17, 22)
 OK, MISSING, WANTED = 0, 1, 255
 MALFORMED, TRANSPORT = 1, 4
 PATIENCE_MS = 10_000
@@ -43,6 +43,13 @@ class Lane:
         body = space.encode() + pack("I", PATIENCE_MS) + listing(keys) + _segments(segments)
         blocks = self._ask(GET, body, BLOCKS)
         return blocks.listing("B"), blocks.listing("I")
+
+    def open(self, space, keys):
+        blocks = self._ask(OPEN, space.encode() + pack("I", PATIENCE_MS) + listing(keys), BLOCKS)
+        return blocks.listing("B"), blocks.listing("I")
+
+    def part(self, segment):
+        self._ask(PART, segment.encode(), DONE)
 
     def put(self, space, keys, sizes=None, salt_root=b""):
         """Starts a chain, and returns the first statuses."""

@@ -5,7 +5,7 @@ from random import randbytes
 import pytest
 
 from tests.rdma.encoding import root
-from tests.rdma.lane import MISSING, OK, WANTED
+from tests.rdma.lane import MALFORMED, MISSING, OK, WANTED, NodeError
 
 
 def test_a_probe_writes_the_boot_id(lane):
@@ -42,6 +42,23 @@ def test_a_fill_has_no_gaps_and_a_get_has(lane, space):
     assert answer == ([OK, MISSING, OK, OK], [100, 0, 4096, 4096])
     assert target.contents()[:100] == blocks[short]
     assert target.contents()[2 * 4096 :] == blocks[stored] + blocks[last]
+
+
+def test_parts_pass_blocks_through_a_smaller_buffer(lane, space):
+    first, absent, last = space.keys(range(12))
+    data, staging = randbytes(2 * 4096), lane.register(bytes(5000))
+    assert lane.put(space, [first, last]) == [WANTED] * 2
+    staging.write(data[:5000], 5000)
+    lane.part(staging.segment())
+    rest = lane.register(data[5000:])
+    assert lane.fill([rest.segment()]) == [OK] * 2
+
+    assert lane.open(space, [last, absent, first]) == ([OK, MISSING, OK], [4096, 0, 4096])
+    lane.part(staging.segment())
+    assert staging.contents() == data[4096:] + data[:904]
+    with pytest.raises(NodeError) as longer_than_the_rest:
+        lane.part(staging.segment())
+    assert longer_than_the_rest.value.code == MALFORMED
 
 
 def test_a_confirmed_fill_is_read_at_done_and_stored_at_commit(open_lane, space):
