@@ -30,7 +30,10 @@ class Memory:
     def __init__(self, size: int, /) -> None: ...
     @overload
     def __init__(self, address: int, size: int, /) -> None: ...
+    @overload
+    def __init__(self, address: int, size: int, dma_buf: int, its_address: int, /) -> None: ...
     address: int
+    def reach(self) -> int: ...
 
 class Call:
     def wait(self, timeout: float | None, /) -> bool: ...
@@ -52,16 +55,18 @@ class Client:
     def transport(self) -> int: ...
     def introduce(self, memory: Memory, /) -> None: ...
     def lookup(
-        self, space: bytes, keys: _Keys, prefix_only: bool, deadline: float | None, wait: bool, /
+        self, space: bytes, keys: _Keys, kind: int, deadline: float | None, wait: bool, /
     ) -> Call: ...
     def get(
         self,
         space: bytes,
-        block_bytes: int,
+        offset: int,
+        length: int,
         keys: _Keys,
         owner: object,
         parts: NDArray[np.int64],
         pages: NDArray[np.int64] | None,
+        on_gpu: bool,
         deadline: float | None,
         wait: bool,
         /,
@@ -74,6 +79,7 @@ class Client:
         owner: object,
         parts: NDArray[np.int64],
         pages: NDArray[np.int64] | None,
+        on_gpu: bool,
         sizes: NDArray[np.uint32] | None,
         chain: bool,
         parent: _Keys | None,

@@ -46,6 +46,14 @@ def as_count(value: object, name: str, low: int, high: int) -> int:
     return int(value)
 
 
+def as_span(span: object, block_bytes: int) -> tuple[int, int]:
+    """Returns the offset and the length."""
+    if not isinstance(span, tuple | list) or len(span) != 2:
+        raise UsageError(f"span must be (start, stop), not {span!r}")
+    start = as_count(span[0], "a span's start", 0, block_bytes - 1)
+    return start, as_count(span[1], "a span's stop", start + 1, block_bytes) - start
+
+
 def as_text(value: object, name: str, limit: float = MAX_TEXT_BYTES) -> bytes:
     if not isinstance(value, str):
         raise UsageError(f"{name} must be a string, not {type(value).__name__}")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ctxmem import _native
 from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device
+from ctxmem.client import cuda
 from ctxmem.client.arguments import as_count, as_deadline, as_seconds, as_text
 from ctxmem.client.connection import Connection, log
 from ctxmem.client.identity import Identity
@@ -107,6 +108,9 @@ class Client:
 
     def register(self, buffer: Buffer) -> Buffer:
         """Lets RDMA reach the caller's memory without a copy, and holds it until `unregister`."""
+        if cuda.gpu_of(buffer):
+            self._connection.gpu.register(buffer)
+            return buffer
         native, array = self._connection.native, as_contiguous(buffer)
         name = array.ctypes.data, array.nbytes
         if name not in self._registered:
@@ -116,9 +120,17 @@ class Client:
 
     def unregister(self, buffer: Any) -> None:
         """No call may be using the buffer."""
+        if cuda.gpu_of(buffer):
+            return self._connection.gpu.unregister(buffer)
         array = as_contiguous(buffer)
         if self._registered.pop((array.ctypes.data, array.nbytes), None) is None:
             raise UsageError("that buffer is not registered")
+
+    def gpu_path(self, tensor: Any) -> str:
+        """How blocks reach that CUDA tensor now: `dma-buf`, `peermem` or `staged`."""
+        if not cuda.gpu_of(tensor):
+            raise UsageError("that is not a CUDA tensor")
+        return self._connection.gpu.path([tensor])
 
     def flush(self, *, deadline: float | None = None) -> bool:
         """True once this client's finished puts are synced on the first persistent tier."""

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ctxmem import _native
-from ctxmem.client.results import Pending
+from ctxmem.client.gpu import GpuTransfers
+from ctxmem.client.memory import Transfer
+from ctxmem.client.results import Call, Pending
 from ctxmem.errors import UsageError
 
 T = TypeVar("T")
@@ -19,7 +21,8 @@ class Connection:
     def __init__(self, native: _native.Client) -> None:
         self._native: _native.Client | None = native
         # By process and thread, so that no lock is needed and a child sees none of its parent's.
-        self._submitted: dict[tuple[int, int], list[_native.Call]] = {}
+        self._submitted: dict[tuple[int, int], list[Call]] = {}
+        self.gpu = GpuTransfers(lambda: self.native)
 
     @property
     def native(self) -> _native.Client:
@@ -32,7 +35,15 @@ class Connection:
         for level, text in native.take_log() if native else ():
             log.log(level, "%s", text.decode(errors="replace"))
 
-    def pending(self, call: _native.Call, finish: Callable[[_native.Call], T]) -> Pending[T]:
+    def run(self, transfer: Transfer, deadline: float | None, wait: bool) -> Call:
+        if transfer.placement.gpu:
+            call = self.gpu.run(transfer, deadline, wait)
+        else:
+            call = transfer.start(slice(0, None), transfer.placement, deadline, wait)
+        self.relay_log()
+        return call
+
+    def pending(self, call: Call, finish: Callable[[Call], T]) -> Pending[T]:
         """Keeps the call running even if the caller drops what this returns."""
         calls = self._submitted.setdefault((os.getpid(), threading.get_ident()), [])
         while calls and calls[0].wait(0.0):
@@ -42,6 +53,7 @@ class Connection:
         return Pending(call, finish)
 
     def close(self) -> None:
+        self.gpu.close()
         self.relay_log()
         native, self._native = self._native, None
         if native is not None:

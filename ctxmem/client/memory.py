@@ -2,14 +2,16 @@
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ctxmem import _native
+from ctxmem.client import cuda
 from ctxmem.client.arguments import as_integers
+from ctxmem.client.results import Call
 from ctxmem.errors import UsageError
 
 MAX_PARTS = 4096
@@ -18,9 +20,22 @@ MAX_PARTS = 4096
 class Placement(NamedTuple):
     """Where a call's blocks lie."""
 
-    owner: object  # keeps the memory alive
+    owner: Any  # keeps the memory alive; on a GPU, a uint8 tensor of pages for each part
     parts: NDArray[np.int64]  # a row for each: address, stride, bytes a page
     pages: NDArray[np.int64] | None
+    gpu: cuda.Gpu | None = None
+
+    def for_native(self) -> tuple[object, NDArray[np.int64], NDArray[np.int64] | None, bool]:
+        return self.owner, self.parts, self.pages, self.gpu is not None
+
+
+class Transfer(NamedTuple):
+    """A checked get or put. `start(blocks, placement, deadline, wait)` runs some of its blocks."""
+
+    start: Callable[[slice, Placement, float | None, bool], Call]
+    placement: Placement
+    blocks: int
+    writing: bool
 
 
 class Pages:
@@ -30,18 +45,23 @@ class Pages:
     """
 
     def __init__(self, parts: Sequence[Any], index: ArrayLike | None = None) -> None:
-        self._arrays = arrays = [as_array(part) for part in parts]
-        if not 1 <= len(arrays) <= MAX_PARTS:
-            raise UsageError(f"a block has between 1 and {MAX_PARTS} parts, not {len(arrays)}")
-        if not all(array.ndim and array[:1].flags.c_contiguous for array in arrays):
-            raise UsageError("each part needs a first axis of pages, each contiguous in memory")
-        rows = [(a.ctypes.data, a.strides[0], a[:1].nbytes) for a in arrays]
+        if not 1 <= len(parts) <= MAX_PARTS:
+            raise UsageError(f"a block has between 1 and {MAX_PARTS} parts, not {len(parts)}")
+        self._gpu, *elsewhere = set(map(cuda.gpu_of, parts))
+        if elsewhere:
+            raise UsageError("the parts must all be in host memory, or all on one GPU")
+        self._arrays = arrays = [(_gpu_pages if self._gpu else _host_pages)(p) for p in parts]
+        if self._gpu:
+            rows = [(t.data_ptr(), t.stride(0), t.shape[1]) for t in arrays]
+        else:
+            rows = [(a.ctypes.data, a.strides[0], a[:1].nbytes) for a in arrays]
         self._parts = np.array(rows, np.int64)
         self._pages = min(len(array) for array in arrays)
         self._block_bytes = int(self._parts[:, 2].sum())
         # Pages that overlap, as in a broadcast array, cannot each hold a block.
         self._writable = all(
-            a.flags.writeable and (len(a) < 2 or abs(a.strides[0]) >= a[:1].nbytes) for a in arrays
+            (self._gpu or array.flags.writeable) and (len(array) < 2 or abs(stride) >= size)
+            for array, (_, stride, size) in zip(arrays, rows, strict=True)
         )
         self._index = None if index is None else self._checked(index)
 
@@ -65,12 +85,33 @@ class Pages:
             raise UsageError("a get needs pages that are writable and do not overlap")
         if writing and index is not None and len(set(index.tolist())) < blocks:
             raise UsageError("a get names the same page twice")
-        return Placement(self._arrays, self._parts, index)
+        return Placement(self._arrays, self._parts, index, self._gpu)
+
+
+_NOT_PAGES = "each part needs a first axis of pages, each contiguous in memory"
+
+
+def _host_pages(part: Any) -> Any:
+    array = as_array(part)
+    if not (array.ndim and array[:1].flags.c_contiguous):
+        raise UsageError(_NOT_PAGES)
+    return array
+
+
+def _gpu_pages(part: Any) -> Any:
+    if not (part.ndim and part[:1].is_contiguous()):
+        raise UsageError(_NOT_PAGES)
+    return cuda.byte_rows(part, len(part), part[:1].nbytes, part.stride(0) * part.itemsize)
 
 
 def place(buffer: Any, blocks: int, block_bytes: int, last_size: int, writing: bool) -> Placement:
     if isinstance(buffer, Pages):
         return buffer._place(blocks, block_bytes, writing)
+    if cuda.gpu_of(buffer):
+        if not buffer.is_contiguous() or buffer.nbytes < blocks * block_bytes:
+            raise UsageError(f"{blocks} blocks need {blocks * block_bytes} contiguous bytes")
+        rows = cuda.byte_rows(buffer, blocks, block_bytes, block_bytes)
+        return Pages([rows])._place(blocks, block_bytes, writing)
     array = as_contiguous(buffer)
     needed = (blocks - 1) * block_bytes + last_size if blocks else 0
     if array.nbytes < needed:
@@ -93,7 +134,7 @@ def as_array(memory: Any) -> NDArray[Any]:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(memory, torch.Tensor):
         if memory.device.type != "cpu":
-            raise UsageError(f"tensors must be on the CPU, not on {memory.device}")
+            raise UsageError(f"tensors must be on the CPU or a CUDA device, not on {memory.device}")
         # NumPy lacks bfloat16 and fp8.
         same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
         memory = memory.detach().view(same_size.get(memory.element_size(), memory.dtype)).numpy()

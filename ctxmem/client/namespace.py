@@ -8,17 +8,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Unpack
 
-from ctxmem import _native
 from ctxmem.client import arguments
-from ctxmem.client.arguments import Keys, as_deadline, as_keys, as_parent
+from ctxmem.client.arguments import Keys, as_deadline, as_keys, as_parent, as_span
 from ctxmem.client.connection import Connection
 from ctxmem.client.identity import Identity
 from ctxmem.client.keys import Extra, chain_keys, salt_digest
-from ctxmem.client.memory import place
-from ctxmem.client.results import Pending, Result, prefix_of, result_of
+from ctxmem.client.memory import Placement, Transfer, place
+from ctxmem.client.results import Call, Pending, Result, prefix_of, presence_of, result_of
 from ctxmem.errors import UsageError
 
+Span = tuple[int, int]
+
 _REMEMBERED_SALTS = 4096
+_PREFIX, _EACH, _PEEK = range(3)  # the native kinds of lookup
 
 
 class PutOptions(TypedDict, total=False):
@@ -68,49 +70,80 @@ class Namespace:
 
     def lookup(self, keys: ArrayLike, *, deadline: float | None = None) -> int:
         """How many of the keys, from the first on, are stored."""
-        return prefix_of(self._lookup(keys, True, deadline, wait=True))
+        return prefix_of(self._lookup(keys, _PREFIX, deadline, wait=True))
 
-    def exists(self, keys: ArrayLike, *, deadline: float | None = None) -> NDArray[np.bool_]:
-        return result_of(self._lookup(keys, False, deadline, wait=True)).ok
+    def exists(
+        self, keys: ArrayLike, *, peek: bool = False, deadline: float | None = None
+    ) -> NDArray[np.bool_]:
+        """A `peek` does not count as a use of the blocks."""
+        return presence_of(self._lookup(keys, _PEEK if peek else _EACH, deadline, wait=True))
 
-    def get(self, keys: ArrayLike, buffer: Any, *, deadline: float | None = None) -> Result:
-        """Where a block is not ok, its part of the buffer is undefined."""
-        return result_of(self._get(keys, buffer, deadline, wait=True))
+    def get(
+        self,
+        keys: ArrayLike,
+        buffer: Any,
+        *,
+        span: Span | None = None,
+        deadline: float | None = None,
+    ) -> Result:
+        """Where a block is not ok, its part of the buffer is undefined.
+
+        `span=(start, stop)` reads only those bytes of each block, and packs them in the buffer.
+        """
+        return result_of(self._get(keys, buffer, span, deadline, wait=True))
 
     def put(self, keys: ArrayLike, buffer: Any, **options: Unpack[PutOptions]) -> Result:
         """Stores the blocks that the node lacks. docs/client.md describes the options."""
         return result_of(self._put(keys, buffer, wait=True, **options))
 
     def submit_lookup(self, keys: ArrayLike, *, deadline: float | None = None) -> Pending[int]:
-        return self._connection.pending(self._lookup(keys, True, deadline, wait=False), prefix_of)
+        call = self._lookup(keys, _PREFIX, deadline, wait=False)
+        return self._connection.pending(call, prefix_of)
+
+    def submit_exists(
+        self, keys: ArrayLike, *, peek: bool = False, deadline: float | None = None
+    ) -> Pending[NDArray[np.bool_]]:
+        call = self._lookup(keys, _PEEK if peek else _EACH, deadline, wait=False)
+        return self._connection.pending(call, presence_of)
 
     def submit_get(
-        self, keys: ArrayLike, buffer: Any, *, deadline: float | None = None
+        self,
+        keys: ArrayLike,
+        buffer: Any,
+        *,
+        span: Span | None = None,
+        deadline: float | None = None,
     ) -> Pending[Result]:
-        return self._connection.pending(self._get(keys, buffer, deadline, wait=False), result_of)
+        call = self._get(keys, buffer, span, deadline, wait=False)
+        return self._connection.pending(call, result_of)
 
     def submit_put(
         self, keys: ArrayLike, buffer: Any, **options: Unpack[PutOptions]
     ) -> Pending[Result]:
         return self._connection.pending(self._put(keys, buffer, wait=False, **options), result_of)
 
-    def _lookup(
-        self, keys: ArrayLike, prefix_only: bool, deadline: float | None, wait: bool
-    ) -> _native.Call:
+    def _lookup(self, keys: ArrayLike, kind: int, deadline: float | None, wait: bool) -> Call:
         native = self._connection.native
-        call = native.lookup(self._space, as_keys(keys), prefix_only, as_deadline(deadline), wait)
+        call = native.lookup(self._space, as_keys(keys), kind, as_deadline(deadline), wait)
         self._connection.relay_log()
         return call
 
     def _get(
-        self, keys: ArrayLike, buffer: Any, deadline: float | None, wait: bool
-    ) -> _native.Call:
-        keys, size = as_keys(keys), self.block_bytes
-        placement = place(buffer, len(keys), size, size, writing=True)
-        native = self._connection.native
-        call = native.get(self._space, size, keys, *placement, as_deadline(deadline), wait)
-        self._connection.relay_log()
-        return call
+        self, keys: ArrayLike, buffer: Any, span: Span | None, deadline: float | None, wait: bool
+    ) -> Call:
+        checked = as_keys(keys)
+        offset, size = (0, self.block_bytes) if span is None else as_span(span, self.block_bytes)
+        placement = place(buffer, len(checked), size, size, writing=True)
+        if placement.gpu:
+            checked = checked.copy()
+
+        def start(blocks: slice, at: Placement, deadline: float | None, wait: bool) -> Call:
+            return self._connection.native.get(
+                self._space, offset, size, checked[blocks], *at.for_native(), deadline, wait
+            )
+
+        transfer = Transfer(start, placement, len(checked), writing=True)
+        return self._connection.run(transfer, as_deadline(deadline), wait)
 
     def _put(
         self,
@@ -125,31 +158,42 @@ class Namespace:
         ttl: float | None = None,
         salt: str | None = None,
         deadline: float | None = None,
-    ) -> _native.Call:
-        keys, size = as_keys(keys), self.block_bytes
+    ) -> Call:
+        checked, size = as_keys(keys), self.block_bytes
         lengths = None
         if sizes is not None:
             lengths = arguments.as_integers(sizes, "sizes", 1, size).astype(np.uint32)
-            if len(lengths) != len(keys):
-                raise UsageError(f"there are {len(keys)} keys, but {len(lengths)} sizes")
+            if len(lengths) != len(checked):
+                raise UsageError(f"there are {len(checked)} keys, but {len(lengths)} sizes")
         if parent is not None and not chain:
             raise UsageError("unrelated keys (chain=False) have no parent")
         if salt is None:
-            salt = self._salt_by_first_key.get(keys[:1].tobytes())
-        last_size = size if lengths is None or not len(keys) else int(lengths[-1])
-        call = self._connection.native.put(
-            self._space,
-            size,
-            keys,
-            *place(buffer, len(keys), size, last_size, writing=False),
-            lengths,
-            bool(chain),
-            None if parent is None else as_parent(parent),
+            salt = self._salt_by_first_key.get(checked[:1].tobytes())
+        first_parent = None if parent is None else as_parent(parent).copy()
+        label = (
             b"" if session is None else arguments.as_text(session, "session"),
             salt_digest(salt) if salt else b"",
             0.0 if ttl is None else arguments.as_seconds(ttl, "ttl"),
-            as_deadline(deadline),
-            wait,
         )
-        self._connection.relay_log()
-        return call
+        last_size = size if lengths is None or not len(checked) else int(lengths[-1])
+        placement = place(buffer, len(checked), size, last_size, writing=False)
+        if placement.gpu:
+            checked = checked.copy()
+
+        def start(blocks: slice, at: Placement, deadline: float | None, wait: bool) -> Call:
+            first = blocks.start
+            return self._connection.native.put(
+                self._space,
+                size,
+                checked[blocks],
+                *at.for_native(),
+                None if lengths is None else lengths[blocks],
+                bool(chain),
+                checked[first - 1 : first] if first else first_parent,
+                *label,
+                deadline,
+                wait,
+            )
+
+        transfer = Transfer(start, placement, len(checked), writing=False)
+        return self._connection.run(transfer, as_deadline(deadline), wait)

@@ -3,12 +3,11 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ctxmem import _native
 from ctxmem.client.arguments import as_deadline
 from ctxmem.errors import UsageError
 
@@ -41,10 +40,19 @@ class Result:
         return np.logical_not(self.status)
 
 
+class Call(Protocol):
+    """A native call, or one that passes through a GPU's staging ring."""
+
+    def wait(self, timeout: float | None, /) -> bool: ...
+    def cancel(self) -> None: ...
+    def statuses(self) -> bytearray: ...
+    def sizes(self) -> bytearray: ...
+
+
 class Pending(Generic[T]):
     """A call that runs in the background. Leave its buffer alone until it is done."""
 
-    def __init__(self, call: _native.Call, finish: Callable[[_native.Call], T]) -> None:
+    def __init__(self, call: Call, finish: Callable[[Call], T]) -> None:
         self._call, self._finish = call, finish
 
     def done(self) -> bool:
@@ -61,11 +69,15 @@ class Pending(Generic[T]):
         self._call.cancel()
 
 
-def prefix_of(call: _native.Call) -> int:
+def prefix_of(call: Call) -> int:
     return call.statuses().count(Status.OK)
 
 
-def result_of(call: _native.Call) -> Result:
+def presence_of(call: Call) -> NDArray[np.bool_]:
+    return result_of(call).ok
+
+
+def result_of(call: Call) -> Result:
     statuses = call.statuses()
     if Status.TOO_LARGE in statuses:
         raise UsageError("a block is larger than the node's memory: start it with a larger --dram")

@@ -21,8 +21,8 @@ Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyAr
   return {string_of(space), block_bytes, {keys.begin(), keys.end()}, after(deadline)};
 }
 
-Layout layout_of(const Parts& parts, const Index& index) {
-  Layout layout{{}, vector_of(index)};
+Layout layout_of(const Parts& parts, const Index& index, bool on_gpu) {
+  Layout layout{{}, vector_of(index), on_gpu};
   for (size_t i = 0; i < parts.shape(0); ++i) {
     layout.parts.push_back(
         {static_cast<uintptr_t>(parts(i, 0)), parts(i, 1), static_cast<size_t>(parts(i, 2))});
@@ -111,25 +111,24 @@ class ClientHandle {
 void bind_calls(nb::class_<ClientHandle>& client) {
   client
       .def("lookup",
-           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, bool prefix_only,
+           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, uint8_t kind,
               Deadline deadline, bool wait) {
-             return self.start(
-                 std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), prefix_only),
-                 nb::none(), wait);
+             return self.start(std::make_shared<LookupCall>(target_of(space, 0, keys, deadline),
+                                                            static_cast<LookupCall::Kind>(kind)),
+                               nb::none(), wait);
            })
       .def("get",
-           [](ClientHandle& self, const nb::bytes& space, uint32_t block_bytes,
+           [](ClientHandle& self, const nb::bytes& space, uint32_t offset, uint32_t length,
               const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
-              Deadline deadline, bool wait) {
-             return self.start(
-                 std::make_shared<GetCall>(target_of(space, block_bytes, keys, deadline),
-                                           layout_of(parts, index)),
-                 std::move(buffer), wait);
+              bool on_gpu, Deadline deadline, bool wait) {
+             return self.start(std::make_shared<GetCall>(target_of(space, length, keys, deadline),
+                                                         layout_of(parts, index, on_gpu), offset),
+                               std::move(buffer), wait);
            })
       .def("put",
            [](ClientHandle& self, const nb::bytes& space, uint32_t block_bytes,
               const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
-              const std::optional<Vector<uint32_t>>& sizes, bool chain,
+              bool on_gpu, const std::optional<Vector<uint32_t>>& sizes, bool chain,
               const std::optional<KeyArray>& parent, const nb::bytes& session,
               const nb::bytes& salt, double ttl, Deadline deadline, bool wait) {
              PutCall::Options options{
@@ -140,7 +139,7 @@ void bind_calls(nb::class_<ClientHandle>& client) {
                  vector_of(sizes)};
              return self.start(
                  std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
-                                           layout_of(parts, index), std::move(options),
+                                           layout_of(parts, index, on_gpu), std::move(options),
                                            self.get()->durability),
                  std::move(buffer), wait);
            })
@@ -170,6 +169,12 @@ void bind_client(nb::module_& module) {
       .def(nb::init<size_t>(), WithoutGil())
       .def("__init__", [](Memory* self, uintptr_t address,
                           size_t size) { new (self) Memory(Bytes(pointer_at(address), size)); })
+      .def("__init__",
+           [](Memory* self, uintptr_t address, size_t size, int dma_buf, uintptr_t its_address) {
+             new (self) Memory(Bytes(pointer_at(address), size),
+                               std::make_shared<const DmaBuf>(DmaBuf{Fd(dma_buf), its_address}));
+           })
+      .def("reach", [](const Memory& memory) { return static_cast<int>(memory.reach()); })
       .def_prop_ro("address",
                    [](const Memory& memory) { return address_of(memory.bytes().data()); });
 

@@ -75,14 +75,17 @@ void LookupCall::drain(Lane& lane) {
   for (size_t first = 0; first < all.size() && going(); first += wire::kMaxLookupKeys) {
     const size_t count = std::min(wire::kMaxLookupKeys, all.size() - first);
     std::vector<Key> keys(&all[first], &all[first] + count);
-    if (prefix_only_) {
+    if (kind_ == Kind::kPrefix) {
       const size_t found =
           lane.ask<wire::Prefix>(wire::Lookup{target_.space, std::move(keys)}).count;
       expect_of_node(found <= count);
       std::fill_n(&statuses_[first], found, Status::kOk);
       if (found < count) stop(Status::kMissing);
     } else {
-      const auto reply = lane.ask<wire::Presence>(wire::Exists{target_.space, std::move(keys)});
+      const auto reply =
+          kind_ == Kind::kPeek
+              ? lane.ask<wire::Presence>(wire::Peek{target_.space, std::move(keys)})
+              : lane.ask<wire::Presence>(wire::Exists{target_.space, std::move(keys)});
       expect_of_node(reply.statuses.size() == count);
       std::ranges::copy(reply.statuses, &statuses_[first]);
     }
@@ -116,9 +119,9 @@ void GetCall::drain(Lane& lane) {
       if (first >= statuses_.size()) return;
       end = std::min(first + window, statuses_.size());
     }
+    const uint32_t patience_ms = impatient_ ? 0 : lane.patience_ms();
     const wire::Blocks reply =
-        lane.get({target_.space, impatient_ ? 0 : lane.patience_ms(), keys(first, end - first), {}},
-                 target_.block_bytes, layout_, first);
+        lane.get({target_.space, patience_ms, keys(first, end - first), {}, span_}, layout_, first);
     std::ranges::copy(reply.statuses, &statuses_[first]);
     std::ranges::copy(reply.sizes, &sizes_[first]);
     first += reply.statuses.size();

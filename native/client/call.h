@@ -56,16 +56,21 @@ class Call {
   bool done_ = false;
 };
 
-// Which keys are stored. With `prefix_only`, all from the first miss on count as missing.
+// Which keys are stored.
 class LookupCall final : public Call {
  public:
-  LookupCall(Target target, bool prefix_only)
-      : Call(std::move(target)), prefix_only_(prefix_only) {}
+  enum class Kind : uint8_t {
+    kPrefix,  // all from the first miss on count as missing
+    kEach,
+    kPeek,  // each, without counting as a use
+  };
+
+  LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
 
  private:
   void drain(Lane& lane) override;
 
-  bool prefix_only_;
+  Kind kind_;
 };
 
 class Transfer : public Call {
@@ -82,11 +87,14 @@ class Transfer : public Call {
 
 class GetCall final : public Transfer {
  public:
-  GetCall(Target target, Layout layout) : Transfer(std::move(target), std::move(layout)) {}
+  // Gets the target's `block_bytes` of each block, from `offset` on.
+  GetCall(Target target, Layout layout, uint32_t offset)
+      : Transfer(std::move(target), std::move(layout)), span_{offset, target_.block_bytes} {}
 
  private:
   void drain(Lane& lane) override;
 
+  wire::Span span_;
   std::atomic<size_t> next_ = 0;
   // Once a tier has been too slow, further windows take only what is at hand.
   std::atomic<bool> impatient_ = false;

@@ -11,6 +11,11 @@ constexpr size_t kBriefBytes = 256 * kKiB;
 // Small enough to still be in the cache for its second copy.
 constexpr size_t kPartBytes = kMiB;
 
+// The CPU would fault on a GPU's addresses. This happens only if the route changes under a call.
+void require_reach(const Layout& layout, bool by_nic) {
+  if (layout.on_gpu && !by_nic) throw Refusal(Refusal::kTransport, "no NIC reaches the GPU");
+}
+
 }  // namespace
 
 Lane::Lane(const Address& address, const std::string& token, const Patience& patience,
@@ -90,8 +95,9 @@ wire::Segment Lane::staging(size_t size) {
   return *seen_at;
 }
 
-void Lane::stage(Plan& plan) {
+void Lane::stage(Plan& plan, const Layout& layout) {
   if (plan.staging_bytes() == 0) return;
+  require_reach(layout, false);
   const wire::Segment seen_at = staging(plan.staging_bytes());
   plan.stage_in(staging_->bytes(), seen_at);
 }
@@ -106,19 +112,21 @@ uint32_t Lane::patience_ms() const {
   return static_cast<uint32_t>(std::clamp<int64_t>(millis * 3 / 4, 0, UINT32_MAX));
 }
 
-wire::Blocks Lane::receive_blocks(size_t asked, uint32_t block_bytes) {
-  if (asked * block_bytes <= kBriefBytes) socket_.linger();
+wire::Blocks Lane::receive_blocks(size_t asked, wire::Span span) {
+  if (asked * span.length <= kBriefBytes) socket_.linger();
   auto reply = wire::receive<wire::Blocks>(socket_);
   expect_of_node(reply.statuses.size() <= asked && reply.sizes.size() == reply.statuses.size());
   for (size_t i = 0; i < reply.sizes.size(); ++i) {
-    expect_of_node(reply.sizes[i] <= block_bytes &&
-                   (reply.sizes[i] > 0) == (reply.statuses[i] == Status::kOk));
+    // A short block may end before the span starts.
+    const bool ok = reply.statuses[i] == Status::kOk;
+    expect_of_node(reply.sizes[i] <= (ok ? span.length : 0) &&
+                   (reply.sizes[i] > 0 || !ok || span.offset > 0));
   }
   return reply;
 }
 
 bool Lane::goes_in_parts(const Layout& layout, size_t first, size_t bytes) {
-  if (transport_ == Transport::kTcp || bytes <= kPartBytes) return false;
+  if (transport_ == Transport::kTcp || layout.on_gpu || bytes <= kPartBytes) return false;
   return !reaches(address_of(layout.start(first)));
 }
 
@@ -154,39 +162,39 @@ wire::Segment Lane::send_in_parts(RangeCursor sources) {
   }
 }
 
-wire::Blocks Lane::get(wire::Get request, uint32_t block_bytes, const Layout& layout,
-                       size_t first) {
+wire::Blocks Lane::get(wire::Get request, const Layout& layout, size_t first) {
+  require_reach(layout, transport_ == Transport::kRdma);
   const size_t count = request.keys.size();
-  const bool in_parts = goes_in_parts(layout, first, count * block_bytes);
+  const bool in_parts = goes_in_parts(layout, first, count * request.span.length);
   if (transport_ != Transport::kTcp && !in_parts) {
-    return get_by_plan(std::move(request), block_bytes, layout, first);
+    return get_by_plan(std::move(request), layout, first);
   }
   if (in_parts) {
-    wire::send(socket_, wire::Open{request.space, request.patience_ms, std::move(request.keys)});
+    wire::send(socket_, wire::Open{request.space, request.patience_ms, std::move(request.keys),
+                                   request.span});
   } else {
     wire::send(socket_, request);
   }
-  wire::Blocks reply = receive_blocks(count, block_bytes);
+  wire::Blocks reply = receive_blocks(count, request.span);
   const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
   in_parts ? receive_in_parts(RangeCursor(targets)) : socket_.receive(targets);
   return reply;
 }
 
-wire::Blocks Lane::get_by_plan(wire::Get request, uint32_t block_bytes, const Layout& layout,
-                               size_t first) {
+wire::Blocks Lane::get_by_plan(wire::Get request, const Layout& layout, size_t first) {
   const size_t count = request.keys.size();
   Plan plan = new_plan(transport_ == Transport::kShm);
   for (size_t block = 0; block < count; ++block) {
     size_t offset = 0;
-    layout.for_each_range(first + block, block_bytes, [&](Bytes range) {
+    layout.for_each_range(first + block, request.span.length, [&](Bytes range) {
       plan.add(block, std::exchange(offset, offset + range.size()), range);
     });
   }
-  stage(plan);
+  stage(plan, layout);
   request.segments = plan.segments();
   try {
     wire::send(socket_, request);
-    wire::Blocks reply = receive_blocks(count, block_bytes);
+    wire::Blocks reply = receive_blocks(count, request.span);
     ledger_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
   } catch (const Broken&) {
@@ -199,6 +207,7 @@ wire::Blocks Lane::get_by_plan(wire::Get request, uint32_t block_bytes, const La
 
 wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
                           const Layout& layout, size_t first) {
+  require_reach(layout, transport_ == Transport::kRdma);
   std::vector<uint32_t> wanted(sizes.begin(), sizes.begin() + std::ssize(reserved.statuses));
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (reserved.statuses[i] != Status::kWanted) wanted[i] = 0;
@@ -211,11 +220,11 @@ wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32
   } else if (transport_ != Transport::kTcp) {
     Plan plan = new_plan(false);
     for (const Bytes range : payload) plan.add(0, 0, range);
-    stage(plan);
+    stage(plan, layout);
     ledger_.staged_bytes += plan.copy_to_staging();
     fill = {!plan.direct().empty(), plan.segments()};
   }
-  wire::send(socket_, fill, transport_ == Transport::kTcp ? payload : std::span<const Bytes>());
+  transport_ == Transport::kTcp ? wire::send(socket_, fill, payload) : wire::send(socket_, fill);
   if (fill.confirm) wire::receive<wire::Done>(socket_);
   auto stored =
       fill.confirm ? ask<wire::PutState>(wire::Commit{}) : wire::receive<wire::PutState>(socket_);

@@ -39,7 +39,7 @@ class Lane {
   }
 
   // Block i of the request is block first + i of the layout.
-  wire::Blocks get(wire::Get request, uint32_t block_bytes, const Layout& layout, size_t first);
+  wire::Blocks get(wire::Get request, const Layout& layout, size_t first);
   // Sends the blocks that `reserved` marks as wanted.
   wire::PutState fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
                       const Layout& layout, size_t first);
@@ -59,15 +59,14 @@ class Lane {
   std::optional<wire::Segment> expose(const std::shared_ptr<Region>& region);
   Plan new_plan(bool whole_pages);
   wire::Segment staging(size_t size);
-  void stage(Plan& plan);
-  wire::Blocks get_by_plan(wire::Get request, uint32_t block_bytes, const Layout& layout,
-                           size_t first);
+  void stage(Plan& plan, const Layout& layout);
+  wire::Blocks get_by_plan(wire::Get request, const Layout& layout, size_t first);
   // A large window of memory that the node cannot reach passes through staging bit by bit.
   bool goes_in_parts(const Layout& layout, size_t first, size_t bytes);
   wire::Segment part_of_staging(size_t size);
   void receive_in_parts(RangeCursor targets);
   wire::Segment send_in_parts(RangeCursor sources);
-  wire::Blocks receive_blocks(size_t asked, uint32_t block_bytes);
+  wire::Blocks receive_blocks(size_t asked, wire::Span span);
 
   Socket socket_;
   ClientLedger& ledger_;

@@ -17,6 +17,7 @@ struct Layout {
 
   std::vector<Part> parts;
   std::vector<int64_t> index;  // empty: 0, 1, 2, ...
+  bool on_gpu = false;         // only a NIC may touch it
 
   // Calls visit(Bytes) on each range of the block's first `size` bytes.
   template <typename Visit>

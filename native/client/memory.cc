@@ -30,7 +30,8 @@ void make_private(Bytes pages) {
 
 }  // namespace
 
-Region::Region(Bytes bytes) : number_(next_region_number++), bytes_(bytes) {}
+Region::Region(Bytes bytes, std::shared_ptr<const DmaBuf> dma_buf)
+    : number_(next_region_number++), bytes_(bytes), dma_buf_(std::move(dma_buf)) {}
 
 std::shared_ptr<Region> Region::shared_at(Bytes where) {
   auto region = std::make_shared<Region>(where);
@@ -64,7 +65,7 @@ std::optional<uint32_t> Region::rkey(const std::shared_ptr<rdma::Device>& device
   if (known == registered_.end()) {
     known = registered_.insert(known, {device, std::nullopt});
     try {
-      known->registration = device->register_memory(bytes_, rdma::Role::kTarget);
+      register_on(*device, *known);
       ++registrations_;
     } catch (const Refusal& error) {
       refusal = error.what();
@@ -72,6 +73,28 @@ std::optional<uint32_t> Region::rkey(const std::shared_ptr<rdma::Device>& device
   }
   const auto& registration = known->registration;
   return registration ? std::optional(registration->rkey) : std::nullopt;
+}
+
+void Region::register_on(rdma::Device& device, Registered& outcome) const {
+  if (dma_buf_) {
+    try {
+      const uint64_t offset = address_of(bytes_.data()) - dma_buf_->address;
+      outcome.registration = device.register_dma_buf(bytes_, dma_buf_->file.get(), offset);
+      outcome.reach = Reach::kByDmaBuf;
+      return;
+    } catch (const Refusal&) {
+      outcome.reach = Reach::kNone;  // a peer-memory driver may still take the address
+    }
+  }
+  outcome.registration = device.register_memory(bytes_, rdma::Role::kTarget);
+  outcome.reach = Reach::kByAddress;
+}
+
+Reach Region::reach() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
+  if (registered_.empty()) return Reach::kUnasked;
+  return std::ranges::min(registered_, {}, &Registered::reach).reach;
 }
 
 AddressMap& AddressMap::instance() {
@@ -162,7 +185,8 @@ Memory::Memory(size_t size) : mapping_(Mapping::reserve(size)), bytes_(mapping_.
   }
 }
 
-Memory::Memory(Bytes owned_by_caller) : bytes_(owned_by_caller) {
+Memory::Memory(Bytes owned_by_caller, const std::shared_ptr<const DmaBuf>& dma_buf)
+    : bytes_(owned_by_caller) {
   AddressMap& map = AddressMap::instance();
   const std::lock_guard lock(map.mutex_);
   const uintptr_t end = address_of(bytes_.data()) + bytes_.size();
@@ -170,11 +194,22 @@ Memory::Memory(Bytes owned_by_caller) : bytes_(owned_by_caller) {
     const Backing known = map.find_locked(at);
     const uintptr_t stop = std::min({end, known.end, at + wire::kMaxRegionBytes});
     if (!known.region) {
-      map.by_end_[stop] = {at, stop, std::make_shared<Region>(Bytes(pointer_at(at), stop - at)), 0,
-                           id_};
+      const Bytes piece(pointer_at(at), stop - at);
+      map.by_end_[stop] = {at, stop, std::make_shared<Region>(piece, dma_buf), 0, id_};
     }
     at = stop;
   }
+}
+
+Reach Memory::reach() const {
+  Reach worst = Reach::kByDmaBuf;
+  const uintptr_t end = address_of(bytes_.data()) + bytes_.size();
+  for (uintptr_t at = address_of(bytes_.data()); at < end;) {
+    const Backing backing = AddressMap::instance().find(at);
+    worst = std::min(worst, backing.region ? backing.region->reach() : Reach::kNone);
+    at = backing.end;
+  }
+  return worst;
 }
 
 Memory::~Memory() {

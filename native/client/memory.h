@@ -11,6 +11,15 @@
 
 namespace ctxmem {
 
+// GPU memory as the driver exports it to a NIC.
+struct DmaBuf {
+  Fd file;
+  uintptr_t address;  // of its first byte
+};
+
+// How the NICs that were asked reach some memory. The worst answer stands for all.
+enum class Reach : uint8_t { kNone, kUnasked, kByAddress, kByDmaBuf };
+
 // At most 1 GiB that is shared or registered as one.
 class Region {
  public:
@@ -19,13 +28,14 @@ class Region {
   // The same, with a mapping of its own.
   static std::shared_ptr<Region> shared(size_t size);
   // The caller's own memory, which only a NIC can reach.
-  explicit Region(Bytes bytes);
+  explicit Region(Bytes bytes, std::shared_ptr<const DmaBuf> dma_buf = nullptr);
 
   uint32_t number() const { return number_; }
   Bytes bytes() const { return bytes_; }
   const Fd& file() const { return file_; }
   // Registers it on first use. Nothing if the device refuses.
   std::optional<uint32_t> rkey(const std::shared_ptr<rdma::Device>& device, std::string& refusal);
+  Reach reach();
 
   static uint64_t registrations() { return registrations_; }
 
@@ -33,11 +43,15 @@ class Region {
   struct Registered {
     std::weak_ptr<rdma::Device> device;
     std::optional<rdma::Registration> registration;
+    Reach reach = Reach::kNone;
   };
+  void register_on(rdma::Device& device, Registered& outcome) const;
+
   static inline std::atomic<uint64_t> registrations_ = 0;
 
   uint32_t number_;
   Bytes bytes_;
+  std::shared_ptr<const DmaBuf> dma_buf_;
   Fd file_;
   Mapping mapping_;
   std::mutex mutex_;
@@ -79,12 +93,13 @@ class AddressMap {
 class Memory {
  public:
   explicit Memory(size_t size);  // allocates
-  explicit Memory(Bytes owned_by_caller);
+  explicit Memory(Bytes owned_by_caller, const std::shared_ptr<const DmaBuf>& dma_buf = nullptr);
   Memory(const Memory&) = delete;
   Memory& operator=(const Memory&) = delete;
   ~Memory();
 
   Bytes bytes() const { return bytes_; }
+  Reach reach() const;
 
  private:
   uint64_t id_ = random_u64();

@@ -31,6 +31,7 @@ Library load_library() {
   load(verbs.alloc_pd, "ibv_alloc_pd");
   load(verbs.dealloc_pd, "ibv_dealloc_pd");
   load(verbs.reg_mr, "ibv_reg_mr");
+  load(verbs.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   load(verbs.dereg_mr, "ibv_dereg_mr");
   load(verbs.create_comp_channel, "ibv_create_comp_channel");
   load(verbs.destroy_comp_channel, "ibv_destroy_comp_channel");
@@ -91,10 +92,15 @@ class VerbsDevice final : public Device {
       }
       fail(what, error);
     }
-    return {bytes, region->lkey, region->rkey,
-            std::shared_ptr<ibv_mr>(region, [domain = domain_](ibv_mr* registered) {
-              Library::get().dereg_mr(registered);
-            })};
+    return adopt(bytes, region);
+  }
+
+  Registration register_dma_buf(Bytes bytes, int file, uint64_t offset) override {
+    ibv_mr* region = Library::get().reg_dmabuf_mr(
+        domain_->pd.get(), offset, bytes.size(), address_of(bytes.data()), file,
+        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+    if (region == nullptr) fail("cannot register a dma-buf", errno);
+    return adopt(bytes, region);
   }
 
   std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role) override {
@@ -102,6 +108,13 @@ class VerbsDevice final : public Device {
   }
 
  private:
+  Registration adopt(Bytes bytes, ibv_mr* region) const {
+    return {bytes, region->lkey, region->rkey,
+            std::shared_ptr<ibv_mr>(region, [domain = domain_](ibv_mr* registered) {
+              Library::get().dereg_mr(registered);
+            })};
+  }
+
   std::shared_ptr<Domain> domain_;
 };
 

@@ -26,6 +26,15 @@ uint32_t validate(const auto& request, size_t max_keys) {
   return wire::Namespace::decode(request.space).block_bytes;
 }
 
+// How many bytes of each block a get asks for.
+uint32_t wanted_bytes(const auto& request) {
+  const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
+  const uint32_t length = request.span.length > 0 ? request.span.length : block_bytes;
+  require(uint64_t{request.span.offset} + length <= block_bytes, Refusal::kMalformed,
+          "a span ends past block_bytes");
+  return length;
+}
+
 template <typename T>
 std::vector<T> to_vector(std::span<const T> items) {
   return {items.begin(), items.end()};
@@ -94,6 +103,11 @@ void Connection::dispatch(const wire::Frame& frame) {
       validate(query, wire::kMaxLookupKeys);
       return wire::send(socket_, wire::Presence{store.exists(query.space, query.keys)});
     }
+    case Type::kPeek: {
+      const auto query = frame.as<wire::Peek>();
+      validate(query, wire::kMaxLookupKeys);
+      return wire::send(socket_, wire::Presence{store.peek(query.space, query.keys)});
+    }
     case Type::kGet:
       return get(frame.as<wire::Get>());
     case Type::kOpen:
@@ -136,9 +150,9 @@ void Connection::greet(const wire::Hello& hello) {
 }
 
 Lease Connection::read(const auto& request, wire::Blocks& reply) {
-  const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
-  brief_ = request.keys.size() * block_bytes <= kBriefBytes;
+  brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
   Lease lease = services_.store.read(request.space, request.keys, patience_of(request));
+  if (request.span.length > 0) lease.narrow(request.span.offset, request.span.length);
   reply = {to_vector(lease.statuses()), to_vector(lease.sizes())};
   return lease;
 }
@@ -148,12 +162,12 @@ void Connection::get(const wire::Get& request) {
   std::optional<Lease> lease(read(request, reply));
   if (!mover_) return wire::send(socket_, reply, lease->all_pieces());
 
-  const uint32_t block_bytes = wire::Namespace::decode(request.space).block_bytes;
+  const uint32_t stride = wanted_bytes(request);
   SegmentCursor remote(request.segments);
   std::vector<Move> moves;
   for (size_t i = 0; i < lease->count(); ++i) {
     for (const Bytes piece : lease->pieces(i)) remote.pair(piece, moves);
-    remote.skip(block_bytes - reply.sizes[i]);
+    remote.skip(stride - reply.sizes[i]);
   }
   mover_->push(moves);
   lease.reset();

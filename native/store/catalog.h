@@ -36,11 +36,16 @@ class Catalog {
 
   Catalog(size_t capacity, size_t max_entries) : arena(capacity), index(max_entries) {}
 
-  // Whether the block can be had. If so this counts as a use; if it has expired it is dropped.
+  // Whether the block can be had. If it has expired it is dropped.
+  bool available(EntryId id, uint64_t now_ms) {
+    if (!index[id].stored() || expire_if_due(id, now_ms)) return false;
+    return index[id].resident || has_cold_copy(id);
+  }
+
+  // The same, and if so it counts as a use.
   bool use(EntryId id, uint64_t now_ms) {
+    if (!available(id, now_ms)) return false;
     Entry& entry = index[id];
-    if (!entry.stored() || expire_if_due(id, now_ms)) return false;
-    if (!entry.resident && !has_cold_copy(id)) return false;
     entry.used_ms = now_ms;
     entry.reused = entry.promising = true;
     if (entry.resident) dram_.touch(id);

@@ -24,6 +24,8 @@ class Lease {
     return std::span(pieces_).subspan(first_piece_[i], first_piece_[i + 1] - first_piece_[i]);
   }
   std::span<const Bytes> all_pieces() const { return pieces_; }
+  // From now on, sizes and pieces cover only that part of each block.
+  void narrow(uint32_t offset, uint32_t length);
 
  protected:
   Lease() = default;

@@ -3,11 +3,27 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "base/ranges.h"
+
 namespace ctxmem {
 
 void Lease::Release::operator()(Claims* claims) const {
   const std::unique_ptr<Claims> owned(claims);
   owned->store->release(*owned);
+}
+
+void Lease::narrow(uint32_t offset, uint32_t length) {
+  std::vector<Bytes> kept;
+  std::vector<size_t> first_kept{0};
+  for (size_t i = 0; i < count(); ++i) {
+    RangeCursor block(pieces(i));
+    block.take(std::min(offset, sizes_[i]));
+    sizes_[i] = std::min(length, static_cast<uint32_t>(block.left()));
+    std::ranges::copy(block.take(sizes_[i]), std::back_inserter(kept));
+    first_kept.push_back(kept.size());
+  }
+  pieces_ = std::move(kept);
+  first_piece_ = std::move(first_kept);
 }
 
 Store::Store(const Settings& settings, Clock clock)
@@ -55,6 +71,17 @@ std::vector<Status> Store::exists(std::string_view space, Keys keys) {
     traffic_.lookup_hits += found ? 1 : 0;
   }
   traffic_.looked_up += keys.size();
+  return statuses;
+}
+
+std::vector<Status> Store::peek(std::string_view space, Keys keys) {
+  std::vector<Status> statuses;
+  statuses.reserve(keys.size());
+  const Lock lock(mutex_);
+  const uint64_t now = clock_();
+  for (const EntryId id : find_all(space, keys)) {
+    statuses.push_back(catalog_.available(id, now) ? Status::kOk : Status::kMissing);
+  }
   return statuses;
 }
 

@@ -46,6 +46,8 @@ class Store {
   std::vector<Status> exists(std::string_view space, Keys keys);
   // Waits up to `patience` for cold blocks.
   Lease read(std::string_view space, Keys keys, Millis patience = {});
+  // As exists(), but neither a use nor counted.
+  std::vector<Status> peek(std::string_view space, Keys keys);
   // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
   size_t prefetch(std::string_view space, Keys keys);
 

@@ -27,6 +27,9 @@ class FakeNic final : public Device {
   }
 
   uint64_t max_region() const override { return max_region_; }
+  Registration register_dma_buf(Bytes /*bytes*/, int /*file*/, uint64_t /*offset*/) override {
+    throw Refusal(Refusal::kTransport, "no dma-buf");
+  }
   Registration register_memory(Bytes bytes, Role /*role*/) override {
     regions_.push_back(bytes);
     const auto key = static_cast<uint32_t>(regions_.size() - 1);

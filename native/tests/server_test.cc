@@ -40,8 +40,8 @@ class ServerTest : public testing::Test {
   }
 
   template <typename Reply>
-  static Reply ask(Socket& lane, const auto& request, std::span<const Bytes> payload = {}) {
-    wire::send(lane, request, payload);
+  static Reply ask(Socket& lane, const auto& request, const auto&... payload) {
+    wire::send(lane, request, payload...);
     return wire::receive<Reply>(lane);
   }
   static int refusal_of(Socket lane, const auto& request) {

@@ -13,6 +13,7 @@ namespace ctxmem::wire {
 
 constexpr uint16_t kMagic = 0x5843;  // "CX"
 constexpr size_t kMaxBody = 4 * kMiB;
+constexpr size_t kPayloadAlignment = 64;
 
 enum class Type : uint16_t {
   kError = 0,
@@ -37,6 +38,7 @@ enum class Type : uint16_t {
   kDone = 19,
   kOpen = 20,
   kPart = 21,
+  kPeek = 22,
 };
 
 struct Header {
@@ -151,7 +153,16 @@ Frame receive_frame(Socket& socket);
 void send_refusal(Socket& socket, const Refusal& refusal);
 
 template <typename Message>
-void send(Socket& socket, const Message& message, std::span<const Bytes> payload = {}) {
+void send(Socket& socket, const Message& message) {
+  socket.send(encode(message), {});
+}
+
+// Pads the frame to whole cache lines. Behind a 13-byte frame, the kernel's copy of page-aligned
+// payload took twice as long on an AMD EPYC.
+template <typename Message>
+void send(Socket& socket, Message message, std::span<const Bytes> payload) {
+  const size_t size = encode(message).size();
+  message.padding.resize(round_up(size, kPayloadAlignment) - size);
   socket.send(encode(message), payload);
 }
 

@@ -77,6 +77,7 @@ struct Query {
 };
 using Lookup = Query<Type::kLookup>;
 using Exists = Query<Type::kExists>;
+using Peek = Query<Type::kPeek>;
 
 struct Prefix {
   static constexpr Type kType = Type::kPrefix;
@@ -90,13 +91,20 @@ struct Presence {
   static void fields(auto& m, auto& io) { io(m.statuses); }
 };
 
+// The bytes of each block that a get wants. A length of 0 stands for the whole block.
+struct Span {
+  uint32_t offset = 0;
+  uint32_t length = 0;
+};
+
 struct Get {
   static constexpr Type kType = Type::kGet;
   std::string space;
   uint32_t patience_ms = 0;
   std::vector<Key> keys;
   std::vector<Segment> segments;
-  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.segments); }
+  Span span = {};
+  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.segments, m.span); }
 };
 
 struct Open {
@@ -104,7 +112,8 @@ struct Open {
   std::string space;
   uint32_t patience_ms = 0;
   std::vector<Key> keys;
-  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys); }
+  Span span = {};
+  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.span); }
 };
 
 struct Part {
@@ -117,7 +126,8 @@ struct Blocks {
   static constexpr Type kType = Type::kBlocks;
   std::vector<Status> statuses;
   std::vector<uint32_t> sizes;
-  static void fields(auto& m, auto& io) { io(m.statuses, m.sizes); }
+  std::string padding = {};
+  static void fields(auto& m, auto& io) { io(m.statuses, m.sizes, m.padding); }
 };
 
 struct Put {
@@ -146,7 +156,8 @@ struct Fill {
   static constexpr Type kType = Type::kFill;
   bool confirm = false;
   std::vector<Segment> segments;
-  static void fields(auto& m, auto& io) { io(m.confirm, m.segments); }
+  std::string padding = {};
+  static void fields(auto& m, auto& io) { io(m.confirm, m.segments, m.padding); }
 };
 
 template <Type kWhich>

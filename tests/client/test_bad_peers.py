@@ -27,6 +27,7 @@ BAD_FRAMES = {
     "trailing bytes": (wire.frame(Type.LOOKUP, wire.text(SPACE) + bytes(5)), Code.MALFORMED),
     "short namespace": (wire.lookup(SPACE[:-1], KEY), Code.MALFORMED),
     "blocks of no bytes": (wire.get(bytes(4) + SPACE[4:], KEY), Code.LIMIT),
+    "a span past the block": (wire.get(SPACE, KEY, 2**32 - 1, 2), Code.MALFORMED),
     "too many keys": (wire.get(SPACE, KEY * 4097), Code.LIMIT),
     "too few sizes": (wire.put(SPACE, KEY * 2, [1]), Code.MALFORMED),
     "size beyond a block": (wire.put(SPACE, KEY, [BLOCK + 1]), Code.MALFORMED),

@@ -11,6 +11,7 @@ GET, BLOCKS, PUT, PUT_STATE, FILL, COMMIT = range(7, 13)
 RDMA_CONNECT, PROBE, DONE, OPEN, PART = range(17, 22)
 OK, MISSING, WANTED = 0, 1, 255
 MALFORMED, TRANSPORT = 1, 4
+WHOLE = pack("II", 0, 0)
 PATIENCE_MS = 10_000
 
 
@@ -41,11 +42,12 @@ class Lane:
     def get(self, space, keys, segments):
         """The statuses and the sizes."""
         body = space.encode() + pack("I", PATIENCE_MS) + listing(keys) + _segments(segments)
-        blocks = self._ask(GET, body, BLOCKS)
+        blocks = self._ask(GET, body + WHOLE, BLOCKS)
         return blocks.listing("B"), blocks.listing("I")
 
     def open(self, space, keys):
-        blocks = self._ask(OPEN, space.encode() + pack("I", PATIENCE_MS) + listing(keys), BLOCKS)
+        body = space.encode() + pack("I", PATIENCE_MS) + listing(keys)
+        blocks = self._ask(OPEN, body + WHOLE, BLOCKS)
         return blocks.listing("B"), blocks.listing("I")
 
     def part(self, segment):
@@ -59,10 +61,11 @@ class Lane:
         return _statuses(self._ask(PUT, body, PUT_STATE))
 
     def fill(self, segments):
-        return _statuses(self._ask(FILL, pack("?", False) + _segments(segments), PUT_STATE))
+        body = pack("?", False) + _segments(segments) + string("")
+        return _statuses(self._ask(FILL, body, PUT_STATE))
 
     def fill_to_confirm(self, segments):
-        self._ask(FILL, pack("?", True) + _segments(segments), DONE)
+        self._ask(FILL, pack("?", True) + _segments(segments) + string(""), DONE)
 
     def commit(self):
         return _statuses(self._ask(COMMIT, b"", PUT_STATE))

@@ -14,7 +14,7 @@ WANTED = 255
 Type = enum.IntEnum(
     "Type",
     "ERROR HELLO WELCOME LOOKUP PREFIX EXISTS PRESENCE GET BLOCKS PUT PUT_STATE FILL COMMIT FLUSH "
-    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART",
+    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK",
     start=0,
 )
 Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT")
@@ -62,8 +62,9 @@ def lookup(space, keys):
     return frame(Type.LOOKUP, text(space) + listing(keys, 16))
 
 
-def get(space, keys):
-    return frame(Type.GET, text(space) + bytes(4) + listing(keys, 16) + listing(b"", 16))
+def get(space, keys, offset=0, length=0):
+    wanted = struct.pack("<II", offset, length)
+    return frame(Type.GET, text(space) + bytes(4) + listing(keys, 16) + listing(b"", 16) + wanted)
 
 
 def put(space, keys, sizes, parents=b""):
@@ -73,7 +74,7 @@ def put(space, keys, sizes, parents=b""):
 
 
 def fill(confirm=False):
-    return frame(Type.FILL, bytes([confirm]) + listing(b"", 16))
+    return frame(Type.FILL, bytes([confirm]) + listing(b"", 16) + text(b""))
 
 
 class Wire:

@@ -1,0 +1,157 @@
+#include "store/tier_port.h"
+
+#include <future>
+
+#include "tests/test_store.h"
+
+namespace ctxmem {
+namespace {
+
+constexpr SegmentId kSegment = 1;
+constexpr Millis kLong{60'000};
+
+// A tier that keeps nothing: a block's bytes follow from its key.
+class TierPortTest : public testing::Test {
+ protected:
+  TierPortTest() {
+    port.enable();
+    port.set_segment(kSegment, 1, Tier::kFlash);
+  }
+
+  size_t write_all() {
+    size_t written = 0;
+    while (const auto batch = port.take_dirty(kGiB, 1000, Millis(0))) {
+      for (Row& row : batch->rows) {
+        row.offset = std::exchange(end_, end_ + row.size);
+        row.length = row.size;
+      }
+      written += batch->rows.size();
+      port.written(*batch, kSegment, batch->rows);
+    }
+    return written;
+  }
+
+  // Stores blocks, and pushes them out of DRAM.
+  void put_cold(Keys keys, const PutOptions& options = {}) {
+    store.put(keys, options);
+    write_all();
+    for (int round = 0; round < 4; ++round) {
+      store.put_others(kBlocks / 2);
+      write_all();
+    }
+  }
+
+  void load(TierPort::Outcome outcome) {
+    const auto batch = port.take_faults(Tier::kFlash, kGiB, 1000);
+    for (size_t i = 0; i < batch->rows.size(); ++i) {
+      const auto payload = payload_of(number_of(batch->rows[i].key), batch->rows[i].size);
+      const std::byte* from = payload.data();
+      for (size_t piece = batch->first_piece[i]; piece < batch->first_piece[i + 1]; ++piece) {
+        const Bytes to = batch->pieces[piece];
+        std::memcpy(to.data(), std::exchange(from, from + to.size()), to.size());
+      }
+    }
+    port.loaded(*batch, std::vector(batch->rows.size(), outcome));
+  }
+
+  Lease read_while_loading(Keys keys, TierPort::Outcome outcome) {
+    const auto tier = std::async(std::launch::async, [&] { load(outcome); });
+    return store.read(kSpace, keys, kLong);
+  }
+
+  static constexpr size_t kBlocks = 16;
+  TestStore store{kBlocks};
+  TierPort port{store};
+
+ private:
+  uint32_t end_ = 0;
+};
+
+TEST_F(TierPortTest, AColdBlockIsLoadedAndNotWrittenAgain) {
+  const auto keys = keys_from(1, 1);
+  put_cold(keys);
+  EXPECT_TRUE(block_holds(read_while_loading(keys, TierPort::Outcome::kFilled), 0, 1, kBlock));
+  EXPECT_EQ(store.counter("get_cold_blocks_total"), 1U);
+  EXPECT_EQ(write_all(), 0U);
+  EXPECT_EQ(store.counter("pins"), 0U);
+}
+
+TEST_F(TierPortTest, AFailedLoadKeepsTheColdCopyAndADamagedOneDoesNot) {
+  const auto keys = keys_from(1, 1);
+  put_cold(keys);
+  EXPECT_EQ(read_while_loading(keys, TierPort::Outcome::kFailed).statuses()[0],
+            Status::kUnreadable);
+  EXPECT_EQ(store.presence(keys), "1");
+  EXPECT_EQ(read_while_loading(keys, TierPort::Outcome::kDamaged).statuses()[0],
+            Status::kUnreadable);
+  EXPECT_EQ(store.presence(keys), "0");
+  EXPECT_EQ(store.counter("pins"), 0U);
+}
+
+TEST_F(TierPortTest, ALookupPrefetchesHeadsFirstAndADemandGoesAhead) {
+  const auto chain = keys_from(1, 2);
+  const auto urgent = keys_from(100, 1);
+  put_cold(chain);
+  put_cold(urgent);
+  EXPECT_EQ(store.lookup(kSpace, chain), 2U);
+  EXPECT_EQ(store.read(kSpace, urgent).statuses()[0], Status::kBusy);
+  for (const uint64_t expected : {100, 1, 2}) {
+    EXPECT_EQ(number_of(port.take_faults(Tier::kFlash, kGiB, 1)->rows.at(0).key), expected);
+  }
+  EXPECT_EQ(store.counter("pins"), 0U);
+}
+
+TEST_F(TierPortTest, AFlushWaitsForTheWriteAndTheSync) {
+  store.put(keys_from(1, 2));
+  const uint64_t ticket = port.last_ticket();
+  EXPECT_EQ(store.flush(ticket, {}).state, FlushState::kProgressing);
+  EXPECT_EQ(port.take_sync({}), 0U);
+  write_all();
+  EXPECT_EQ(store.flush(ticket, {}).state, FlushState::kProgressing);
+  port.synced(port.take_sync({}));
+  EXPECT_EQ(store.flush(ticket, {}).state, FlushState::kSynced);
+  EXPECT_EQ(store.flush(ticket, {}).losses, 0U);
+}
+
+TEST_F(TierPortTest, ABatchThatIsDroppedCountsAsLostAndLeavesNoPin) {
+  store.put(keys_from(1, 3));
+  EXPECT_EQ(port.take_dirty(kGiB, 1000, {})->rows.size(), 3U);
+  EXPECT_EQ(port.counters().at("unwritten_blocks_total"), 3U);
+  EXPECT_EQ(store.counter("pins"), 0U);
+}
+
+TEST_F(TierPortTest, PutsGoOnWhileNoTierCanBeWritten) {
+  port.set_writable(false);
+  EXPECT_EQ(store.put_others(4 * kBlocks), 4 * kBlocks);
+  EXPECT_GT(port.counters().at("unwritten_blocks_total"), 0U);
+}
+
+TEST_F(TierPortTest, BlocksOfAnOfflineSegmentMissUntilItReturns) {
+  const auto keys = keys_from(1, 2);
+  put_cold(keys);
+  port.set_online(std::array{kSegment}, false);
+  EXPECT_EQ(store.presence(keys), "00");
+  port.set_online(std::array{kSegment}, true);
+  EXPECT_EQ(store.presence(keys), "11");
+}
+
+TEST_F(TierPortTest, TrimTakesAChainsTailFirst) {
+  const auto keys = keys_from(1, 4);
+  put_cold(keys);
+  EXPECT_EQ(port.trim(2 * kBlock), 2 * kBlock);
+  EXPECT_EQ(store.presence(keys), "1100");
+}
+
+TEST_F(TierPortTest, APurgeDuringALoadIsAMiss) {
+  const auto keys = keys_from(1, 1);
+  put_cold(keys, {.label = {.session = "s", .salt = {}}});
+  EXPECT_EQ(store.read(kSpace, keys).statuses()[0], Status::kBusy);
+  const auto batch = port.take_faults(Tier::kFlash, kGiB, 1);
+  EXPECT_EQ(port.purge({.session = "s", .salt = {}, .spaces = {}}), 1U);
+  port.loaded(*batch, std::array{TierPort::Outcome::kFilled});
+  EXPECT_EQ(store.presence(keys), "0");
+  EXPECT_EQ(store.counter("pins"), 0U);
+}
+
+}  // namespace
+}  // namespace ctxmem
