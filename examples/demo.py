@@ -1,10 +1,11 @@
-"""One process reads a long prompt; a second gets its KV cache from a node and skips the prefill."""
+"""One process reads a long prompt; others get its KV cache from a node and skip the prefill."""
 
 import json
 import os
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,9 +71,15 @@ def compare(cached: Answer, computed: Answer) -> None:
 
 
 def main() -> None:
-    with node() as address:
-        computed = ask("Process 1 reads the prompt and saves its KV cache", address)
-        compare(ask("Process 2 restores it from the node's DRAM", address), computed)
+    with tempfile.TemporaryDirectory(prefix="ctxmem-demo-") as directory:
+        flash = "--flash", f"{directory}/flash:1GiB", "--state", f"{directory}/state"
+        with node(*flash) as address:
+            computed = ask("Process 1 reads the prompt and saves its KV cache", address)
+            compare(ask("Process 2 restores it from the node's DRAM", address), computed)
+        with node(*flash) as address:
+            compare(
+                ask("The node restarts, and process 3 restores it from flash", address), computed
+            )
 
 
 if __name__ == "__main__":

@@ -14,11 +14,21 @@ _SELECTORS = {
     "tenant": "All of a tenant's blocks; there is one, named default.",
 }
 
+
+def _at_most_once(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """Click would keep the last, and a purge would pass over the others without a word."""
+    if len(values) > 1:
+        raise click.BadParameter("give it only once")
+    return values[0] if values else None
+
+
 node_option = click.option(
     "--node",
     metavar="HOST:PORT",
-    default=DEFAULT_ADDRESS,
+    default=[DEFAULT_ADDRESS],
     show_default=True,
+    multiple=True,
+    callback=_at_most_once,
     help="The node's address; `status` takes several, with commas between.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -26,7 +36,10 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def selector_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, help_text in reversed(_SELECTORS.items()):
-        command = click.option(f"--{name}", metavar="NAME", help=help_text)(command)
+        option = click.option(
+            f"--{name}", metavar="NAME", help=help_text, multiple=True, callback=_at_most_once
+        )
+        command = option(command)
     return command
 
 

@@ -8,12 +8,14 @@ import click
 @click.command()
 @click.argument("key_file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def rotate_key(key_file: Path) -> None:
-    """Add a new master key to KEY_FILE (by default master.key in a node's state directory).
+    """Add a new master key to KEY_FILE (a node's key_file, or master.key in its state directory).
 
     A running node notices within seconds, and rewrites its segments under the new key.
     """
-    from ctxmem.tiers.disk import Disk
-    from ctxmem.tiers.keyring import add_key
+    from ctxmem.tiers.keyring import KeepingAccess, add_key
 
-    add_key(key_file.resolve(), Disk())
-    click.echo("Added a key. Once old_key_segments is 0, the lines before the last can be deleted.")
+    add_key(key_file, KeepingAccess())
+    click.echo(
+        "Added a key. The lines before the last can be deleted once `ctxmem status` shows "
+        "neither segments under an old key (old_key_segments) nor a failing volume."
+    )

@@ -9,7 +9,7 @@ import json
 import logging
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,6 +41,7 @@ class Database:
         self._lock = threading.Lock()
         self._families: dict[str, Any] = {}
         self._segments: dict[int, Indexed] = {}
+        self._closed = False
         self.resets = 0
         version = self._run(lambda: self._families["default"].get(b"version"))
         if version not in (None, VERSION):
@@ -49,14 +50,15 @@ class Database:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True  # a thread that hung in a drive may still call
             self._close()
 
     def segment(self, serial: int) -> Indexed | None:
         return self._segments.get(serial)
 
-    def serials(self, tier: str) -> list[int]:
+    def serials(self, tier: str | None = None) -> list[int]:
         with self._lock:
-            return [serial for serial, known in self._segments.items() if known.tier == tier]
+            return [s for s, known in self._segments.items() if tier in (None, known.tier)]
 
     def manifest(self, serial: int) -> Manifest | None:
         data = self._run(lambda: self._families["manifests"].get(_key(serial)))
@@ -66,12 +68,8 @@ class Database:
         """The segments with records of the selector, and all those that the index covers."""
 
         def read() -> tuple[set[int], set[int]]:
-            prefix, found = selector.digest, set()
-            for key in self._families[f"by_{selector.field}"].keys(from_key=prefix):
-                if not key.startswith(prefix):
-                    break
-                found.add(int.from_bytes(key[len(prefix) :], "big"))
-            return found, set(self._segments)
+            rows = self._scan(f"by_{selector.field}", selector.digest)
+            return {serial for serial, _ in rows}, set(self._segments)
 
         return self._run(read) or (set(), set())
 
@@ -100,6 +98,15 @@ class Database:
         data = json.dumps(value).encode()
         self._run(lambda: self._families["default"].put(b"note " + name.encode(), data))
 
+    def _scan(self, family: str, prefix: bytes = b"") -> Iterator[tuple[int, bytes]]:
+        """The serials that follow the prefix, with their values."""
+        cursor = self._families[family].iter()
+        cursor.seek(prefix)
+        while cursor.valid() and (key := cursor.key()).startswith(prefix):
+            yield int.from_bytes(key[len(prefix) :], "big"), cursor.value()
+            cursor.next()
+        cursor.status()  # damage ends a scan just as the last row does
+
     def _write(
         self, serial: int, indexed: Indexed | None, rows: list[tuple[str, bytes, bytes]]
     ) -> None:
@@ -120,14 +127,17 @@ class Database:
 
     def _run(self, operation: Callable[[], T]) -> T | None:
         with self._lock:
+            if self._closed:
+                return None
             try:
                 if not self._families:
                     self._open()
                 return operation()
             except Exception as error:  # noqa: BLE001  rocksdict raises nothing narrower
                 if self.resets.bit_count() <= 1:  # ever more rarely, should it keep failing
+                    cause = str(error)  # a kept traceback would keep the database open
                     log.warning(
-                        "rebuilding the index in %s from the segments: %s", self._path, error
+                        "rebuilding the index in %s from the segments: %s", self._path, cause
                     )
             self.resets += 1
             self._close()
@@ -142,9 +152,9 @@ class Database:
         if database.get(b"version") != VERSION:
             return
         self._families |= {name: database.get_column_family(name) for name in _FAMILIES}
-        for key, value in self._families["segments"].items():
+        for serial, value in self._scan("segments"):
             tier, size, header = json.loads(value)
-            self._segments[int.from_bytes(key, "big")] = Indexed(tier, size, bytes.fromhex(header))
+            self._segments[serial] = Indexed(tier, size, bytes.fromhex(header))
 
     def _close(self) -> None:
         # RocksDB closes with the last handle, and that way raises nothing.

@@ -63,9 +63,9 @@ def _address(value: object) -> Address:
         raise ValueError(str(error)) from error
 
 
-def _directory(value: object) -> Path:
-    if not isinstance(value, str) or not value:
-        raise ValueError(f"{value!r} is not a directory's path")
+def _path(value: object) -> Path:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"{value!r} is not a path")
     # Path.expanduser raises for a user without a home, as in many containers.
     return Path(os.path.expanduser(value))  # noqa: PTH111
 
@@ -84,7 +84,9 @@ def _drives(value: object) -> tuple[Drive, ...]:
         directory, _, size = str(text).strip().rpartition(":")
         if not directory:
             raise ValueError(f"{text!r} is not DIR:SIZE, such as /mnt/nvme0/ctxmem:1TB")
-        drives.append(Drive(_directory(directory).resolve(), _tier_size(size)))
+        if re.search(r":\s*[\d.]+\s*[A-Za-z]*[,;\s]", directory.rstrip()):
+            raise ValueError(f"{text!r} names several drives; give each its own entry or flag")
+        drives.append(Drive(_path(directory.rstrip()).resolve(), _tier_size(size)))
     if len({drive.directory for drive in drives}) < len(drives):
         raise ValueError("a directory is named twice")
     return tuple(drives)
@@ -93,19 +95,26 @@ def _drives(value: object) -> tuple[Drive, ...]:
 def _object_url(value: object) -> str | None:
     if value is None:
         return None
-    url = urlsplit(str(value).strip())
+    text = str(value).strip()
+    url = urlsplit(text)
     is_file = url.scheme == "file"
-    if url.password or url.query:
+    # Not url.password: a secret with a slash in it ends the host part early.
+    if "?" in text or (not is_file and re.search(r"//.*:.*@", text)):
         raise ValueError("credentials and options belong in the environment, not in the URL")
     if (
         url.scheme not in OBJECT_SCHEMES
         or is_file == bool(url.netloc)
-        or (is_file and url.path[:1] != "/")
+        or (is_file and not re.match("/+[^/]", url.path))
+        or "#" in text
     ):
         raise ValueError(
             f"{value!r} is not a URL such as s3://bucket/prefix, gs://, az:// or file:///dir"
         )
-    return str(value).strip().rstrip("/")
+    if ":" in url.netloc:
+        raise ValueError(
+            f"{url.netloc!r} is not a bucket; a server's address goes in AWS_ENDPOINT_URL"
+        )
+    return text.rstrip("/")
 
 
 def _rdma(value: object) -> Rdma:
@@ -144,7 +153,7 @@ class Config(BaseModel):
     insecure: bool = False  # ahead of listen, whose validator reads it
     listen: Annotated[Address, PlainValidator(_address), Field(default=DEFAULT_ADDRESS)]
     dram: Annotated[Size, Field(default="1GiB")]
-    state: Annotated[Path, PlainValidator(_directory), Field(default_factory=_default_state)]
+    state: Annotated[Path, PlainValidator(_path), Field(default_factory=_default_state)]
     control_port: Port | None = None
     metrics_port: Port | None = None
     rdma: Annotated[Rdma, PlainValidator(_rdma)] = "auto"
@@ -157,7 +166,7 @@ class Config(BaseModel):
     dwpd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     compression: Literal["auto", "none", "lz4", "zstd"] = "auto"
     encryption: bool = True
-    key_file: Annotated[Path, PlainValidator(_directory)] | None = None
+    key_file: Annotated[Path, PlainValidator(_path)] | None = None
     prefetch: bool = True
     drain_timeout: float = Field(default=20, ge=0, le=86400, allow_inf_nan=False)
 

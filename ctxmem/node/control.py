@@ -60,7 +60,8 @@ class Control:
         return pb.LookupResponse(blocks=self._store.lookup(space, keys))
 
     def Prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
-        if bool(request.session) == request.HasField("identity"):
+        by_keys = request.HasField("identity")
+        if bool(request.session) == by_keys or (request.keys and not by_keys):
             raise UsageError("give either a session, or an identity with keys")
         if request.session:
             blocks = self._inventory.prefetch(Selector("session", request.session.encode()))

@@ -68,7 +68,10 @@ class Node:
     def counters(self) -> dict[str, int]:
         counters = self._store.counters() | self._server.counters()
         counters |= self._port.counters() | self._tally.counts()
-        return counters | (self._cold.counters() if self._cold else {})
+        if self._cold:
+            self._cold.reload_keys()  # or old_key_segments would read 0 just after a rotation
+            counters |= self._cold.counters()
+        return counters
 
     def _dwpd(self) -> float:
         return self._cold.dwpd() if self._cold else 0.0
@@ -143,6 +146,8 @@ class Node:
         )
         stack.callback(rpc.stop)
         stack.callback(metrics.stop)
+        if self._cold:
+            stack.callback(self._cold.purger.stop_waiting)
         control_port, metrics_port = ports.usual_ports(config)
         info.control_port = ports.bind(
             rpc.bind, host, "control_port", config.control_port, control_port

@@ -1,15 +1,23 @@
 """Brings the node's view of a volume in line with its files: at start, and after any error."""
 
+import contextlib
+import errno
 import logging
 import threading
+from collections import Counter
+from collections.abc import Iterator
 
 from ctxmem.index import tombstones
 from ctxmem.tiers.base import Tier, TierError
 from ctxmem.tiers.buffers import Scratch
 from ctxmem.tiers.cipher import DamagedError
+from ctxmem.tiers.disk import PARTIAL
 from ctxmem.tiers.format import HEADER_BYTES, Header, segment_name, segment_serial
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import Volume
+from ctxmem.tiers.volume import READ_ATTEMPTS, Segment, Volume
+
+# What a bad sector gives, and a file system that finds its own checksum or structure wrong.
+_MEDIA_ERRORS = (errno.EIO, errno.ENODATA, errno.EBADMSG, errno.EUCLEAN)
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +56,11 @@ class Attachment:
         self._volume, self._segments, self._tier = volume, segments, volume.tier
         self.tombstones = TombstoneFile(volume.tier, segments)
         self._foreign: set[int] = set()  # segments under a key that we lack
+        self._failures: Counter[int] = Counter()  # by serial, to read a segment that is new to us
         self._first = True
 
-    def reach(self) -> dict[int, int]:
-        """Opens the tier and learns its tombstones. Returns its segments' sizes by serial."""
+    def reach(self) -> dict[str, int]:
+        """Opens the tier and learns its tombstones. Returns its files' sizes."""
         # A directory that has held segments and is gone is a drive that is not mounted.
         fresh = self._first and not self._segments.index.serials(self._volume.name)
         self._tier.open(create=fresh)
@@ -60,8 +69,7 @@ class Attachment:
         if self.tombstones.merge(files):
             for segment in self._segments.all():
                 segment.doubted = True
-        serials = {segment_serial(name): size for name, size in files.items()}
-        return {serial: size for serial, size in serials.items() if serial is not None}
+        return files
 
     def reconcile(self) -> None:
         """Raises TierError, before it changes anything, if the segments are not ours to use."""
@@ -70,13 +78,17 @@ class Attachment:
         known = {
             segment.serial: segment.sealed for segment in segments.all() if segment.volume is volume
         }
-        sizes = self.reach()
+        files = self.reach()
+        sizes = _by_serial(files)
         new = {
             s: size
             for s, size in sorted(sizes.items())
             if s not in known and not self._is_spoken_for(s)
         }
-        headers = {serial: self._header(serial, size) for serial, size in new.items()}
+        headers = {}
+        for serial, size in new.items():
+            with self._counting_failures(serial):
+                headers[serial] = self._header(serial, size)
         self._check_keys(headers, has_own=bool(known))
 
         segments.forget(
@@ -85,13 +97,29 @@ class Attachment:
         for serial in segments.index.serials(volume.name):
             if serial not in sizes and segments.by_serial(serial) is None:
                 segments.index.remove(serial)
+        for serial in _by_serial(files, PARTIAL).keys() - segments.in_transit:
+            self._tier.delete(segment_name(serial) + PARTIAL)
         for serial, header in headers.items():
-            if header is None or segments.by_serial(serial):
+            if serial in self._foreign:
+                continue
+            if header and (segment := self._add(header, new[serial])):
+                with self._counting_failures(serial):
+                    self._load(segment)
+            else:
                 # Unreadable, or the second copy that an interrupted hand-down has left.
                 segments.tally.add("damaged_segments", header is None)
                 self._tier.delete(segment_name(serial))
-            elif serial not in self._foreign:
-                self._load(header, new[serial])
+        self._failures.clear()
+
+    @contextlib.contextmanager
+    def _counting_failures(self, serial: int) -> Iterator[None]:
+        """The drive has just answered, so the fault is the segment's. A bucket's may not be."""
+        try:
+            yield
+        except OSError as error:
+            if self._volume.kind == "flash" and error.errno in _MEDIA_ERRORS:
+                self._failures[serial] += 1
+            raise
 
     def _is_spoken_for(self, serial: int) -> bool:
         in_transit = serial in self._segments.in_transit
@@ -99,6 +127,8 @@ class Attachment:
         return in_transit or (segment is not None and segment.volume is self._volume)
 
     def _header(self, serial: int, size: int) -> Header | None:
+        if self._failures[serial] >= READ_ATTEMPTS:
+            return None  # or one bad sector would keep the whole drive out of use
         indexed = self._segments.index.segment(serial)
         if indexed and indexed.size == size:
             return Header.decode(indexed.header)
@@ -130,16 +160,22 @@ class Attachment:
             )
         self._foreign = foreign
 
-    def _load(self, header: Header, size: int) -> None:
-        volume, segments = self._volume, self._segments
+    def _add(self, header: Header, size: int) -> Segment | None:
+        """None if another tier has it."""
+        with self._segments.loading:
+            if self._segments.by_serial(header.serial):
+                return None
+            self._volume.account(size)
+            return self._segments.add(header, self._volume, size)
+
+    def _load(self, segment: Segment) -> None:
+        volume, segments, header, size = self._volume, self._segments, segment.header, segment.size
         indexed = segments.index.segment(header.serial)
         if indexed and indexed.size != size:
             segments.tally.add("damaged_segments")
             segments.index.remove(header.serial)
         elif indexed and indexed.tier != volume.name:
             segments.index.move(header.serial, volume.name)
-        volume.account(size)
-        segment = segments.add(header, volume, size)
         segment.loose = None
         try:
             manifest = segments.manifest(segment)
@@ -155,3 +191,11 @@ class Attachment:
             segments.port.adopt(segment.id, surviving.origins, surviving.row_bytes)
             segment.stale = segment.stale or surviving is not manifest
             segment.sealed = True
+
+
+def _by_serial(files: dict[str, int], suffix: str = "") -> dict[int, int]:
+    """The sizes of the segments, or of the files named as a segment and the suffix."""
+    named = {
+        name.removesuffix(suffix): size for name, size in files.items() if name.endswith(suffix)
+    }
+    return {s: size for name, size in named.items() if (s := segment_serial(name)) is not None}

@@ -1,7 +1,9 @@
 """A bucket as a tier: S3, GCS or Azure."""
 
 import errno
+import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -9,7 +11,7 @@ from datetime import timedelta
 import numpy as np
 import obstore
 from obstore.exceptions import BaseError
-from obstore.store import from_url
+from obstore.store import ObjectStore, from_url
 
 from ctxmem.tiers.base import TierError
 from ctxmem.tiers.buffers import Buffer, Scratch
@@ -17,6 +19,12 @@ from ctxmem.tiers.buffers import Buffer, Scratch
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 SILENCE = timedelta(seconds=5)
+# The time that a request's body takes to go up counts as silence.
+UPLOAD_SILENCE = timedelta(seconds=20)
+SMALL_BYTES = 1 << 20
+
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
+_NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
 
 
 class Bucket:
@@ -25,28 +33,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self.name = url
         self._unsent: dict[str, Buffer] = {}
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-        try:
-            self._store = from_url(
-                url,
-                client_options={
-                    "allow_http": endpoint.startswith("http://"),
-                    "connect_timeout": SILENCE,
-                    "read_timeout": SILENCE,
-                    "timeout": timedelta(seconds=60),
-                },
-                retry_config={
-                    "max_retries": 4,
-                    "retry_timeout": SILENCE,
-                    "backoff": {
-                        "init_backoff": timedelta(seconds=0.05),
-                        "max_backoff": timedelta(seconds=0.5),
-                        "base": 2,
-                    },
-                },
-            )
-        except (BaseError, ValueError) as error:
-            raise TierError(f"cannot use {url}: {_first_line(error)}") from error
+        self._store, self._patient_store = _connect(url, SILENCE), _connect(url, UPLOAD_SILENCE)
 
     def open(self, create: bool) -> None:
         """A bucket has no lock, and is made by its owner."""
@@ -62,21 +49,25 @@ class Bucket:
     def read(self, name: str, offset: int, length: int, scratch: Scratch) -> Buffer:
         if (unsent := self._unsent.get(name)) is not None:
             return unsent[offset : offset + length]
-        with _as_os_error():
-            data = obstore.get_range(self._store, name, start=offset, length=length)
+        try:
+            with _as_os_error():
+                data = obstore.get_range(self._store, name, start=offset, length=length)
+        except OSError as error:
+            if error.errno != errno.ERANGE:
+                raise
+            return np.empty(0, np.uint8)
         return np.frombuffer(memoryview(data), np.uint8)
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         chunks = iter(chunks)
         first = next(chunks, b"")
+        store = self._store if len(first) <= SMALL_BYTES else self._patient_store
         with _as_os_error():
             if (second := next(chunks, None)) is None:
-                obstore.put(self._store, name, first, use_multipart=False)
+                obstore.put(store, name, first, use_multipart=False)
                 return
-            parts = (part for some in ([first, second], chunks) for part in some)
-            obstore.put(
-                self._store, name, parts, chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT
-            )
+            parts = itertools.chain([first, second], chunks)
+            obstore.put(store, name, parts, chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT)
 
     def append_to(self, name: str, size: int) -> "Upload":
         self._unsent[name] = np.empty(size, np.uint8)
@@ -117,15 +108,56 @@ class Upload:
         self._unsent.pop(self._name, None)
 
 
+def _connect(url: str, silence: timedelta) -> ObjectStore:
+    """Sends no request."""
+    plain = any(os.environ.get(name, "").startswith("http://") for name in _ENDPOINTS)
+    try:
+        return from_url(
+            url,
+            client_options={
+                "allow_http": plain,
+                "connect_timeout": SILENCE,
+                "read_timeout": silence,
+                "timeout": timedelta(seconds=60),
+            },
+            retry_config={
+                "max_retries": 4,
+                "retry_timeout": SILENCE,
+                "backoff": {
+                    "init_backoff": timedelta(seconds=0.05),
+                    "max_backoff": timedelta(seconds=0.5),
+                    "base": 2,
+                },
+            },
+        )
+    except (BaseError, ValueError) as error:
+        raise TierError(f"cannot use {url}: {_first_line(error)}") from error
+
+
 @contextmanager
 def _as_os_error() -> Iterator[None]:
     try:
         yield
-    except FileNotFoundError as error:
-        raise FileNotFoundError(errno.ENOENT, _first_line(error)) from error
-    except BaseError as error:
-        raise OSError(errno.EIO, _first_line(error)) from error
+    except (BaseError, FileNotFoundError) as error:
+        raise _explain(error) from error
+
+
+def _explain(error: Exception) -> OSError:
+    """obstore has only text for most errors. A reply's body may echo the signed request."""
+    text = str(error)
+    if not (status := re.search(r"status code: ((\d{3})[\w ]*)", text)):
+        number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EIO
+        cause = re.search(r"Connection ?refused|Timed ?Out|dns error|certificate", text, re.I)
+        return OSError(number, _first_line(error) + (f" ({cause[0]})" if cause else ""))
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    answer = f"it answers {status[1]}" + (f" ({code[1]})" if code else "")
+    if _NO_BUCKET.search(text):
+        return OSError(errno.ENOTDIR, f"the bucket does not exist: {answer}")
+    if status[2] in ("401", "403"):
+        return OSError(errno.EACCES, f"{answer}; check the credentials and their rights")
+    return OSError({"404": errno.ENOENT, "416": errno.ERANGE}.get(status[2], errno.EIO), answer)
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:300]
+    """Without the query of any URL, where a shared access signature would be."""
+    return re.sub(r"\?\S+", "", str(error).partition("\n")[0])[:300]

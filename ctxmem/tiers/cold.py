@@ -96,6 +96,8 @@ class ColdTiers:
             ]
             self._attach()
             keyring.ensure_key(self._disk)
+            with contextlib.suppress(OSError):  # the next purge names the failure
+                own_copy.save()
 
             arena = Arena(self._store)
             writers = [
@@ -160,6 +162,11 @@ class ColdTiers:
                 keeper.volume.report(error, writing=True)
         for keeper in reached:
             keeper.check()
+        # The manifests of a drive that is no longer configured would stay for ever.
+        index = self.segments.index
+        configured = {serial for volume in self.volumes for serial in index.serials(volume.name)}
+        for serial in set(index.serials()) - configured:
+            index.remove(serial)
 
     def _start(self, writers: list[Writer], arena: Arena) -> None:
         self._port.enable()

@@ -4,12 +4,15 @@ import errno
 import fcntl
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from ctxmem.tiers.base import TierError
 from ctxmem.tiers.buffers import ALIGNMENT, Buffer, Scratch, align_up
 from ctxmem.tiers.disk import Disk, make_directory, opened, replace_file, sync_directory, write_all
+
+T = TypeVar("T")
 
 LOCK_FILE = "ctxmem.lock"
 
@@ -40,8 +43,6 @@ class Directory:
                 raise TierError(f"{self._path} is in use by another ctxmem node") from None
             raise
         self._lock = fd
-        for partial in self._path.glob("*.segment.partial"):
-            self._disk.unlink(partial)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -56,7 +57,7 @@ class Directory:
         buffer = scratch.take(align_up(lead + length))
         fd = self._open_direct(name, os.O_RDONLY)
         try:
-            got = self._disk.read(fd, buffer, offset - lead)
+            got = self.transfer(fd, lambda: self._fill(fd, buffer, offset - lead))
         finally:
             self._disk.close(fd)
         return buffer[lead : min(got, lead + length)]
@@ -66,9 +67,15 @@ class Directory:
 
     def append_to(self, name: str, size: int) -> "FileAppender":
         with opened(self._disk, self._path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
-            self._disk.allocate(fd, size)
+            try:
+                self._disk.allocate(fd, size)
+            except OSError as error:
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # then it grows as it goes
+                    raise
         sync_directory(self._disk, self._path)
-        return FileAppender(self._disk, self._open_direct(name, os.O_WRONLY))
+        return FileAppender(
+            self, self._disk, self._path / name, self._open_direct(name, os.O_WRONLY)
+        )
 
     def sync(self, name: str) -> None:
         with opened(self._disk, self._path / name, os.O_RDONLY) as fd:
@@ -78,6 +85,34 @@ class Directory:
         self._disk.unlink(self._path / name)
         sync_directory(self._disk, self._path)
 
+    def transfer(self, fd: int, move: Callable[[], T]) -> T:
+        """Some file systems accept direct I/O when a file is opened, and refuse it later."""
+        try:
+            return move()
+        except OSError as error:
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if error.errno != errno.EINVAL or not flags & os.O_DIRECT:
+                raise
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags & ~os.O_DIRECT)
+        result = move()
+        self._give_up_direct()
+        return result
+
+    def _fill(self, fd: int, buffer: Buffer, offset: int) -> int:
+        """A short read that passed for the end of the file would pass for damage."""
+        got = 0
+        while got < len(buffer):
+            more = self._disk.read(fd, buffer[got:], offset + got)
+            got += more
+            if not more or (got < len(buffer) and offset + got >= os.fstat(fd).st_size):
+                break
+        return got
+
+    def _give_up_direct(self) -> None:
+        if self._direct:
+            self._direct = 0
+            log.warning("%s refuses direct I/O, so it goes through the page cache", self._path)
+
     def _open_direct(self, name: str, flags: int) -> int:
         direct = self._direct
         try:
@@ -85,23 +120,27 @@ class Directory:
         except OSError as error:
             if error.errno != errno.EINVAL or not direct:
                 raise
-        log.warning("%s refuses direct I/O, so it goes through the page cache", self._path)
-        self._direct = 0
+        self._give_up_direct()
         return self._disk.open(self._path / name, flags)
 
 
 class FileAppender:
     survives_sync = True
 
-    def __init__(self, disk: Disk, fd: int) -> None:
-        self._disk, self._fd, self._length = disk, fd, 0
+    def __init__(self, directory: Directory, disk: Disk, path: Path, fd: int) -> None:
+        self._directory, self._disk, self._path, self._fd = directory, disk, path, fd
+        self._length = 0
 
     def append(self, data: Buffer) -> None:
-        write_all(self._disk, self._fd, data.data, self._length)
+        fd = self._fd
+        self._directory.transfer(fd, lambda: write_all(self._disk, fd, data.data, self._length))
         self._length += len(data)
 
     def sync(self) -> None:
         self._disk.sync(self._fd)
+        # Writes to a file that has been deleted or replaced succeed, and are lost.
+        if not os.path.samestat(os.fstat(self._fd), self._path.stat()):
+            raise OSError(errno.ESTALE, f"{self._path.name} has been replaced")
 
     def finish(self) -> None:
         self._disk.truncate(self._fd, self._length)

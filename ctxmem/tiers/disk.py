@@ -1,11 +1,14 @@
 """The file system calls that tiers make. Tests replace them with ones that fail."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ctxmem.tiers.buffers import Buffer
+
+PARTIAL = ".partial"  # ends the name of a file that is not yet whole
 
 
 class Disk:
@@ -57,7 +60,8 @@ def opened(disk: Disk, path: Path, flags: int) -> Iterator[int]:
 
 def write_all(disk: Disk, fd: int, data: memoryview, offset: int) -> None:
     while data:
-        written = disk.write(fd, data, offset)
+        if not (written := disk.write(fd, data, offset)):
+            raise OSError(errno.EIO, "a write made no progress")
         data, offset = data[written:], offset + written
 
 
@@ -76,7 +80,7 @@ def make_directory(disk: Disk, path: Path) -> None:
 
 def replace_file(disk: Disk, path: Path, chunks: Iterable[bytes]) -> None:
     """After a crash the file is either as before or whole."""
-    partial, offset = path.with_name(path.name + ".partial"), 0
+    partial, offset = path.with_name(path.name + PARTIAL), 0
     try:
         with opened(disk, partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
             for chunk in chunks:

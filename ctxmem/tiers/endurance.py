@@ -23,6 +23,7 @@ class Endurance:
         self._at, self._spent, self._recent = clock(), 0.0, 0.0
 
     def state(self) -> list[float]:
+        """As of the last write, so it changes only when there is something to save."""
         with self._lock:
             return [self._at, self._spent, self._recent]
 
@@ -32,22 +33,26 @@ class Endurance:
 
     def charge(self, written: int) -> None:
         with self._lock:
-            now = self._clock()
-            if (days := (now - self._at) / DAY) > 0:
-                self._spent = max(0.0, self._spent - days * self._daily)
-                self._recent *= math.exp(-days)
-            self._at = now
-            self._spent += written
-            self._recent += written
+            now, spent, recent = self._now()
+            self._at, self._spent, self._recent = now, spent + written, recent + written
 
     def admits_from(self) -> Worth:
         """The least that a block must be worth to be written now."""
-        self.charge(0)
-        if self._spent < self._daily:
+        with self._lock:
+            _, spent, _ = self._now()
+        if spent < self._daily:
             return Worth.LIVE
-        return Worth.WANTED if self._spent < self._daily * (1 + OVERDRAFT) else Worth.UNMATCHED
+        return Worth.WANTED if spent < self._daily * (1 + OVERDRAFT) else Worth.UNMATCHED
 
     def dwpd(self) -> float:
         """Drive writes per day, as a moving average over about one day."""
-        self.charge(0)
-        return self._recent / self._capacity
+        with self._lock:
+            _, _, recent = self._now()
+        return recent / self._capacity
+
+    def _now(self) -> tuple[float, float, float]:
+        now = self._clock()
+        if (days := (now - self._at) / DAY) <= 0:
+            self._at = now  # or a clock that was set back would stop the refill
+            return now, self._spent, self._recent
+        return now, max(0.0, self._spent - days * self._daily), self._recent * math.exp(-days)

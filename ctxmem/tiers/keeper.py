@@ -46,7 +46,7 @@ class Keeper:
                 if (
                     volume.readable
                     and not (volume.needs_check and volume.writable)
-                    and self._work()
+                    and self._work(stopping)
                 ):
                     continue
             self.save_endurance()
@@ -78,25 +78,34 @@ class Keeper:
             self._segments.index.set_note(self._note, state)
         self._saved_state = state
 
-    def _work(self) -> bool:
+    def _work(self, stopping: threading.Event) -> bool:
         """One step of each kind, so that neither starves the other."""
-        made_room = self.volume.pressed and self.reclaimer.make_room()
-        return (self.volume.writable and self._tidy()) or made_room
+        made_room = self.volume.pressed and self.reclaimer.make_room(stopping)
+        return (self.volume.writable and self._tidy(stopping)) or made_room
 
-    def _tidy(self) -> bool:
+    def _rewrite(self, segment: Segment, stopping: threading.Event) -> bool:
+        """Flushed blocks are given up only if no room can be made for their copies."""
+        reclaimer = self.reclaimer
+        if reclaimer.rewrite(segment, may_evict=False):
+            return True
+        if not self.volume.writable:
+            return False
+        return reclaimer.make_room(stopping) or reclaimer.rewrite(segment)
+
+    def _tidy(self, stopping: threading.Event) -> bool:
         segments = self._segments
         sealed = segments.sealed_on(self.volume)
         if doubted := next((s for s in sealed if s.doubted), None):
             self._examine(doubted)
         elif stale := next((s for s in sealed if s.stale), None):
-            self.reclaimer.rewrite(stale)
+            return self._rewrite(stale, stopping)
         elif unindexed := next((s for s in sealed if not segments.index.segment(s.serial)), None):
             self._examine(unindexed)
             return unindexed.stale or segments.index.segment(unindexed.serial) is not None
         elif outdated := next(
             (s for s in sealed if s.header.key_id != segments.keyring.current), None
         ):
-            self.reclaimer.rewrite(outdated)
+            return self._rewrite(outdated, stopping)
         else:
             with self.reclaimer.log.lock:
                 self.reclaimer.log.rest()

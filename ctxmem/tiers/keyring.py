@@ -1,12 +1,17 @@
 """Master keys: one a line in hex, and the last is current."""
 
+import contextlib
+import fcntl
 import hashlib
+import os
 import re
 import secrets
+import stat
+import threading
 from pathlib import Path
 
 from ctxmem.tiers.base import TierError
-from ctxmem.tiers.disk import Disk, make_directory, replace_file
+from ctxmem.tiers.disk import Disk, make_directory, opened, replace_file
 
 PLAIN = bytes(8)  # the key id of a segment that is authenticated against damage, but not secret
 
@@ -15,6 +20,7 @@ class Keyring:
     def __init__(self, path: Path, encrypt: bool) -> None:
         self.path, self._encrypt = path, encrypt
         self._keys: dict[bytes, bytes] = {PLAIN: bytes(32)}
+        self._lock = threading.Lock()
         self.current = PLAIN
         self.reload()
 
@@ -26,10 +32,16 @@ class Keyring:
 
     def reload(self) -> None:
         """Keys that have left the file stay usable until the node stops."""
-        keys = {hashlib.sha256(b"ctxmem key id\0" + k).digest()[:8]: k for k in _read(self.path)}
-        self._keys = self._keys | keys
-        if keys and self._encrypt:
-            self.current = list(keys)[-1]
+        with self._lock:
+            keys = _read(self.path)
+            if not keys and self.current != PLAIN:
+                raise TierError(
+                    f"the key file {self.path} is missing or empty; without it, "
+                    "the next start cannot read the cold tiers"
+                )
+            self._keys = self._keys | {_id(key): key for key in keys}
+            if keys and self._encrypt:
+                self.current = _id(keys[-1])
 
     def ensure_key(self, disk: Disk) -> None:
         if self._encrypt and self.current == PLAIN:
@@ -37,13 +49,32 @@ class Keyring:
             self.reload()
 
 
+class KeepingAccess(Disk):
+    """Keeps a replaced file's owner and mode, or root would lock a node out of its keys."""
+
+    def rename(self, source: Path, target: Path) -> None:
+        old = target.stat()
+        os.chown(source, old.st_uid, old.st_gid)
+        source.chmod(stat.S_IMODE(old.st_mode))
+        super().rename(source, target)
+
+
 def add_key(path: Path, disk: Disk) -> None:
-    lines = "".join(f"{key.hex()}\n" for key in [*_read(path), secrets.token_bytes(32)])
+    path = path.resolve()  # a link stays a link
     try:
         make_directory(disk, path.parent)
-        replace_file(disk, path, [lines.encode()])
+        with opened(disk, path.parent, os.O_RDONLY | os.O_DIRECTORY) as directory:
+            # Two writers at once would lose a key that may be in use already.
+            with contextlib.suppress(OSError):  # NFS cannot lock a directory
+                fcntl.flock(directory, fcntl.LOCK_EX)
+            keys = [*_read(path), secrets.token_bytes(32)]
+            replace_file(disk, path, ["".join(f"{key.hex()}\n" for key in keys).encode()])
     except OSError as error:
         raise TierError(f"cannot write the key file {path}: {error.strerror}") from error
+
+
+def _id(key: bytes) -> bytes:
+    return hashlib.sha256(b"ctxmem key id\0" + key).digest()[:8]
 
 
 def _read(path: Path) -> list[bytes]:
@@ -58,5 +89,8 @@ def _read(path: Path) -> list[bytes]:
         if re.fullmatch(r"[0-9a-fA-F]{64}", line.strip()):
             keys.append(bytes.fromhex(line.strip()))
         elif line.strip():
-            raise TierError(f"line {number} of the key file {path} is not a key of 64 hex digits")
+            hint = "; save it as ASCII or UTF-8 text" if "\0" in line else ""
+            raise TierError(
+                f"line {number} of the key file {path} is not a key of 64 hex digits{hint}"
+            )
     return keys

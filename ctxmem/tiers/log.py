@@ -110,10 +110,11 @@ class Log:
         )
 
     def _outdated(self, segment: Segment) -> bool:
-        """By a new key, or by a tombstone that would void what is added to it."""
+        """By damage, a new key, or a tombstone that would void what is added to it."""
         segments = self._segments
         return (
-            segment.header.key_id != segments.keyring.current
+            segment.stale
+            or segment.header.key_id != segments.keyring.current
             or segment.serial < segments.tombstones.latest
         )
 
@@ -121,10 +122,11 @@ class Log:
         self.volume.claim(size, self._for_reclaim)
         segment = self._segments.create(self.volume, size)
         try:
-            with self.volume.writing():
-                file = self.volume.tier.append_to(segment.name, size)
-        except OSError:
-            self._segments.forget([segment])  # the keeper's check deletes what is left of it
+            file = self.volume.tier.append_to(segment.name, size)
+        except OSError as error:
+            # In this order, so that the keeper's check deletes what is left of it.
+            self._segments.forget([segment])
+            self.volume.report(error, writing=True)
             raise
         current = self._open = _Open(segment, file, [], opened_at=time.monotonic())
         segment.loose = current.manifests

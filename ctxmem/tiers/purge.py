@@ -4,81 +4,102 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from ctxmem.index.selectors import Selector
 from ctxmem.tiers.attach import TombstoneFile
 from ctxmem.tiers.keeper import Keeper
 from ctxmem.tiers.log import Log
 from ctxmem.tiers.segments import Segments
+from ctxmem.tiers.volume import Segment, Volume
 
 LOG_WAIT_SECONDS = 20
+LEAST_LOG_WAIT_SECONDS = 1
+POLL_SECONDS = 0.01
 
 
 class Purger:
     def __init__(
         self, segments: Segments, keepers: list[Keeper], logs: list[Log], own_copy: TombstoneFile
     ) -> None:
-        self._segments, self._keepers, self._logs, self._own_copy = (
-            segments,
-            keepers,
-            logs,
-            own_copy,
-        )
+        self._segments, self._keepers, self._logs = segments, keepers, logs
+        self._own_copy = own_copy
         self._one_at_a_time = threading.Lock()
+        self._telling = {keeper.volume: threading.Lock() for keeper in keepers}
+        self._stopping = threading.Event()
 
     def purge(self, selector: Selector, hide: Callable[[], None], wait: float) -> list[str]:
         """Returns what is not done after `wait` seconds, by tier. The keepers go on with that."""
         give_up = time.monotonic() + wait
         with self._one_at_a_time:
             self._forget_old_tombstones()
-            failures = self._draw_line(selector, hide)
+            hung = self._draw_line(selector, hide, give_up)
             line = self._segments.tombstones.latest
-            doubted = [
-                segment for segment in self._segments.holding(selector) if segment.serial < line
-            ]
+            doubted = [s for s in self._segments.holding(selector) if s.serial < line]
             for segment in doubted:
                 segment.doubted = True
-            with ThreadPoolExecutor(len(self._keepers)) as pool:
-                failures += filter(None, pool.map(self._save_on, self._keepers))
+            failures = {volume.name: "a write hangs; purge again later" for volume in hung}
             try:
                 self._own_copy.save()
             except OSError as error:
-                failures.append(f"the state directory: {error.strerror or error}")
+                failures["the state directory"] = str(error.strerror or error)
 
-        while True:
-            left = [s for s in doubted if (s.doubted or s.stale) and self._segments.by_id(s.id)]
-            volume = next((s.volume for s in left if s.volume.writable), None)
-            if volume is None or time.monotonic() >= give_up:
+        answers: dict[Volume, str | None] = {}
+        for keeper in self._keepers:
+            # In threads that can be left behind, since a tier may hang.
+            arguments = keeper, answers, give_up
+            threading.Thread(target=self._tell, args=arguments, name="purge", daemon=True).start()
+        while time.monotonic() < give_up and not self._stopping.wait(POLL_SECONDS):
+            doubted = self._unerased(doubted)
+            if len(answers) == len(self._keepers) and not any(s.volume.writable for s in doubted):
                 break
-            with volume.changed:
-                volume.changed.wait(0.05)
-        for volume in {segment.volume for segment in left}:
-            if not any(failure.startswith(f"{volume.name}: ") for failure in failures):
-                failures.append(
-                    f"{volume.name}: {'still erasing' if volume.writable else volume.problem}"
-                )
-        return failures
 
-    def _draw_line(self, selector: Selector, hide: Callable[[], None]) -> list[str]:
-        """Ends every open segment, so that one serial divides the purged from what comes later."""
-        failures = []
+        behind = {segment.volume for segment in self._unerased(doubted)}
+        for volume in self._telling:
+            problem = answers.get(volume, "it has not answered")
+            if problem is None and volume in behind:
+                problem = "still erasing" if volume.writable else volume.problem
+            if problem is not None:
+                failures.setdefault(volume.name, problem)
+        return [f"{name}: {problem}" for name, problem in failures.items()]
+
+    def stop_waiting(self) -> None:
+        """So that no purge holds up the node's stop. The next start goes on erasing."""
+        self._stopping.set()
+
+    def _draw_line(
+        self, selector: Selector, hide: Callable[[], None], give_up: float
+    ) -> list[Volume]:
+        """Adds the tombstone between two writes of every log. Returns the volumes that hang."""
+        hung, give_up = [], min(give_up, time.monotonic() + LOG_WAIT_SECONDS)
         with contextlib.ExitStack() as held:
-            for log in self._logs:
-                if not log.lock.acquire(timeout=LOG_WAIT_SECONDS):
-                    # It ends its segment itself when it sees the tombstone.
-                    failures.append(f"{log.volume.name}: a write hangs")
-                    continue
-                held.callback(log.lock.release)
-                with contextlib.suppress(OSError):  # reported, and the segment has ended anyway
-                    log.seal()
+            # The object tier first, so that flash is not held up while a slow upload ends.
+            for log in sorted(self._logs, key=lambda log: log.volume.kind == "flash"):
+                patience = max(LEAST_LOG_WAIT_SECONDS, give_up - time.monotonic())
+                if log.lock.acquire(timeout=patience):
+                    held.callback(log.lock.release)
+                else:
+                    hung.append(log.volume)
             with self._segments.adopting:
                 self._segments.tombstones.add(selector, self._segments.next_serial())
                 hide()  # again: blocks may have been put and written since the first time
-        return failures
+        return hung
+
+    def _tell(self, keeper: Keeper, answers: dict[Volume, str | None], give_up: float) -> None:
+        """Answers with the volume's problem, or None once it has the tombstone."""
+        volume = keeper.volume
+        if not self._telling[volume].acquire(timeout=max(0.0, give_up - time.monotonic())):
+            return  # or each purge would leave another thread on a tier that hangs
+        try:
+            answers[volume] = self._save_on(keeper)
+        finally:
+            self._telling[volume].release()
 
     def _save_on(self, keeper: Keeper) -> str | None:
         volume = keeper.volume
+        for log in self._logs:
+            if log.volume is volume:
+                with log.lock, contextlib.suppress(OSError):  # the log has reported it
+                    log.rest()  # ends a segment from before the tombstone
         with volume.changed:
             volume.changed.notify_all()
         # A tier that the node has not read may be another's, or hold tombstones that we lack.
@@ -88,7 +109,10 @@ class Purger:
                 # An error that has not been looked into may have left a file that we do not know.
                 if volume.writable:
                     return None
-        return f"{volume.name}: {volume.problem}"
+        return volume.problem
+
+    def _unerased(self, segments: list[Segment]) -> list[Segment]:
+        return [s for s in segments if (s.doubted or s.stale) and self._segments.by_id(s.id)]
 
     def _forget_old_tombstones(self) -> None:
         erased = not any(segment.doubted or segment.stale for segment in self._segments.all())

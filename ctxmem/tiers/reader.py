@@ -55,8 +55,12 @@ class Reader:
             for (record, sealed), pieces in zip(stored, blocks, strict=True):
                 outcomes.append(self._decode(form, record, sealed, pieces))
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and not segment.sealed:
+                segment.stale = True  # its log must let go of it before it can be forgotten
             if not segment.removed:
                 segment.volume.report(error, writing=False)
+        if DAMAGED in outcomes:
+            segment.stale = True  # or a restart would bring the damaged records back
         return outcomes
 
     def _decode(self, form: Format, record: Record, sealed: Buffer, pieces: list[Buffer]) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +13,7 @@ from ctxmem.tiers.cipher import DamagedError
 from ctxmem.tiers.format import read_records, records_of
 from ctxmem.tiers.log import MAX_EXTENT_BLOCKS, Log
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import NoRoomError, Segment, Volume
+from ctxmem.tiers.volume import READ_ATTEMPTS, NoRoomError, Segment, Volume
 from ctxmem.tiers.worth import Worth, as_worth
 
 # The last tier evicts chains until a segment is this empty, or the volume is only this full.
@@ -21,7 +22,6 @@ NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
 KEPT_SHARE = 0.5
 UPLOAD_CHUNK = 8 << 20
 WAIT_FOR_ROOM_SECONDS = 10
-READ_ATTEMPTS = 3
 
 
 class Reclaimer:
@@ -36,7 +36,7 @@ class Reclaimer:
         )
         self._stored, self._packed = Scratch(), Scratch()
 
-    def make_room(self) -> bool:
+    def make_room(self, stopping: threading.Event) -> bool:
         """One step. False if there is nothing worth doing now."""
         sealed = self._segments.sealed_on(self._volume)
         if not sealed:
@@ -47,7 +47,9 @@ class Reclaimer:
         if live[emptiest] <= NEARLY_DEAD * weights[emptiest]:
             self.rewrite(sealed[emptiest])
         elif self._below is not None:
-            self._hand_down(min(sealed, key=lambda segment: segment.serial), self._below)
+            # A stale segment cannot go down whole, and so would make no room.
+            oldest = min(sealed, key=lambda segment: (segment.stale, segment.serial))
+            self._hand_down(oldest, self._below, stopping)
         elif live.sum() <= FULL_ENOUGH * weights.sum():
             self.rewrite(sealed[emptiest])
         elif all(volume.pressed or not volume.writable for volume in self._siblings):
@@ -57,13 +59,15 @@ class Reclaimer:
             return False
         return True
 
-    def rewrite(self, segment: Segment) -> None:
-        """Keeps all that is live, and deletes the file."""
+    def rewrite(self, segment: Segment, may_evict: bool = True) -> bool:
+        """Keeps what is live, and deletes the file. False if that would evict, and it may not."""
         manifest = self.manifest(segment)
-        self._keep(segment, self._segments.tombstones.surviving(segment.serial, manifest))
-        self._delete(segment, manifest)
+        kept = self._keep(segment, self._segments.tombstones.surviving(segment.serial, manifest))
+        if kept or may_evict:
+            self._delete(segment, manifest)
+        return kept or may_evict
 
-    def _hand_down(self, segment: Segment, below: Volume) -> None:
+    def _hand_down(self, segment: Segment, below: Volume, stopping: threading.Event) -> None:
         manifest = self.manifest(segment)
         surviving = self._segments.tombstones.surviving(segment.serial, manifest)
         whole = surviving is manifest and not segment.stale
@@ -75,20 +79,28 @@ class Reclaimer:
             self._keep(
                 segment, wanted.select(wanted.rows["length"].cumsum() <= KEPT_SHARE * segment.size)
             )
-        if not (whole and self._port.live_bytes([segment.id])[0] and self._upload(segment, below)):
-            self._delete(segment, manifest)
+        if whole and self._port.live_bytes([segment.id])[0]:
+            with below.changed:
+                below.changed.wait_for(
+                    lambda: below.has_room or not below.writable or stopping.is_set(),
+                    WAIT_FOR_ROOM_SECONDS,
+                )
+            if stopping.is_set() or (below.writable and self._upload(segment, below)):
+                return
+        self._delete(segment, manifest)
 
     def _upload(self, segment: Segment, below: Volume) -> bool:
-        with below.changed:
-            below.changed.wait_for(
-                lambda: below.has_room or not below.writable, WAIT_FOR_ROOM_SECONDS
-            )
-        if not below.writable:
-            return False
-        chunks = (
-            segment.read(self._stored, at, min(UPLOAD_CHUNK, segment.size - at)).tobytes()
-            for at in range(0, segment.size, UPLOAD_CHUNK)
-        )
+        unreadable: list[OSError] = []
+
+        def chunks() -> Iterator[bytes]:
+            try:
+                for at in range(0, segment.size, UPLOAD_CHUNK):
+                    length = min(UPLOAD_CHUNK, segment.size - at)
+                    yield segment.read(self._stored, at, length).tobytes()
+            except OSError as error:
+                unreadable.append(error)
+                raise
+
         try:
             below.claim(segment.size)
         except NoRoomError:
@@ -96,13 +108,15 @@ class Reclaimer:
         self._segments.in_transit.add(segment.serial)
         try:
             try:
-                below.tier.write(segment.name, chunks)
+                below.tier.write(segment.name, chunks())
             except OSError as error:
                 below.account(-segment.size)
                 self._segments.in_transit.discard(segment.serial)
-                below.report(
-                    error, writing=True
-                )  # its check finds the copy, should that have landed
+                if unreadable:  # no fault of the tier below
+                    with self._reading(segment):
+                        raise unreadable[0] from None
+                else:
+                    below.report(error, writing=True)  # its check finds a copy that has landed
                 return False
             below.count_written(segment.size)
             self._segments.move(segment, below)
@@ -133,12 +147,15 @@ class Reclaimer:
     def _survey(self, segment: Segment, manifest: Manifest) -> Buffer:
         return as_worth(self._port.survey(segment.id, manifest.origins, manifest.row_bytes))
 
-    def _keep(self, segment: Segment, manifest: Manifest) -> None:
-        """Copies the live records. They point to their copies only once those are durable."""
+    def _keep(self, segment: Segment, manifest: Manifest) -> bool:
+        """Copies the live records. False if the volume could not take them all.
+
+        They point to their copies only once those are durable.
+        """
         manifest = manifest.select(self._survey(segment, manifest) != Worth.DEAD)
         if not len(manifest) or not self._volume.writable:
-            return
-        copies = []
+            return not len(manifest)
+        copies, complete = [], False
         with contextlib.suppress(NoRoomError):
             for part in _split(manifest, self.log.extent_bytes):
                 with self.log.lock:  # what a purge hides from now on lands before its tombstone
@@ -146,6 +163,7 @@ class Reclaimer:
                     if len(old):
                         new = old.select(slice(None))
                         copies.append((old, self.log.append(new, iter(payloads)), new))
+            complete = True
         with self.log.lock:
             self.log.sync()
             for old, target, new in copies:
@@ -154,6 +172,7 @@ class Reclaimer:
                 offsets = np.ascontiguousarray(new.rows["offset"])
                 self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
                 self._segments.tally.add("rewritten_blocks", len(old))
+        return complete
 
     def _read(self, segment: Segment, part: Manifest) -> tuple[Manifest, list[tuple[int, Buffer]]]:
         """Those of the records that are live and intact, decrypted but still compressed."""

@@ -34,12 +34,14 @@ class Segments:
         self.tombstones = Tombstones()
         # Held from checking records against the tombstones until the store has them.
         self.adopting = threading.Lock()
+        # Held from finding a serial unknown until it is added: two tiers may have the same one.
+        self.loading = threading.Lock()
         self.in_transit: set[int] = set()  # serials that are being handed down
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._by_id: dict[int, Segment] = {}
         self._by_serial: dict[int, Segment] = {}
-        self._last_serial = 0
+        self._last_serial = max(index.serials(), default=0)  # the clock may have been set back
 
     def by_id(self, segment_id: int) -> Segment | None:
         return self._by_id.get(segment_id)

@@ -22,6 +22,7 @@ KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum
 READS_IN_FLIGHT = {"flash": 8, "object": 16}
 QUIET_SECONDS = 60
 SQUEEZED_SECONDS = 600
+READ_ATTEMPTS = 3  # before a part of a volume that otherwise answers is given up
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,7 @@ class Volume:
     def claim(self, size: int, for_reclaim: bool = False) -> None:
         """One segment's worth is held back, for reclaim to rewrite into."""
         with self.changed:
-            self._unit = max(self._unit, size)
+            self._widen_unit(size)
             if self._free() < size + (0 if for_reclaim else self._unit):
                 self.changed.notify_all()
                 raise NoRoomError
@@ -126,8 +127,12 @@ class Volume:
         """A negative size gives space back."""
         with self.changed:
             self._used += size
-            self._unit = max(self._unit, size)
+            self._widen_unit(size)
             self.changed.notify_all()
+
+    def _widen_unit(self, size: int) -> None:
+        """Capped, or a segment made for a larger volume would leave this one no room for good."""
+        self._unit = max(self._unit, min(size, self.capacity // 7))
 
     def read(self, name: str, scratch: Scratch, offset: int, length: int) -> Buffer:
         # A hung drive would otherwise take every reader with it.

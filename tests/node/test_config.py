@@ -43,7 +43,7 @@ def test_flags_override_the_file(file):
         ('DRAM = "8M"', "did you mean 'dram'?"),
         ("max-connections = 5", "did you mean 'max_connections'?"),
         ('listen = "0.0.0.0:1"\ninsecur = true', "did you mean 'insecure'?"),
-        ('[ctxmem]\ndram = "8M"', "the settings are control_port, dram"),
+        ('[ctxmem]\ndram = "8M"', "the settings are compression, control_port"),
         ("dram = 8M", "in 'dram = 8M'"),
         ('dram = "1,5G"', "dram: '1,5G' is ambiguous"),
         ("dram = 64", "dram: 64B is below the minimum"),
@@ -58,6 +58,22 @@ def test_flags_override_the_file(file):
         ('insecure = "false"', "insecure: should be a valid boolean"),
         ("rdma = []", 'rdma: [] is not "auto"'),
         ('rdma = ["mlx5_0:x"]', "rdma: 'mlx5_0:x' is not DEVICE"),
+        ('flash = "/a:1G"', "flash: '/a:1G' is not a list"),
+        ('flash = ["/a"]', "flash: '/a' is not DIR:SIZE"),
+        ('flash = ["/a:100"]', "flash: 100B is below the minimum of 16MiB"),
+        ('flash = ["/a:1G", "/b/../a/:2G"]', "named twice"),
+        ('flash = ["/a:1G,/b:1G"]', "names several drives"),
+        ('flash = ["/a:1.5 TB /b:1G"]', "names several drives"),
+        ('object = "/mnt/nfs"', "object: '/mnt/nfs' is not a URL"),
+        ('object = "file://mnt/nfs"', "is not a URL"),
+        ('object = "s3:///prefix"', "is not a URL"),
+        ('object = "s3://localhost:9000/kv"', "AWS_ENDPOINT_URL"),
+        ('object_size = "1M"', "object_size: 1MiB is below"),
+        ("dwpd = 0", "dwpd: should be greater than 0"),
+        ('compression = "gzip"', "compression: should be 'auto', 'none', 'lz4' or 'zstd'"),
+        ('encryption = "off"', "encryption: should be a valid boolean"),
+        ('key_file = ""', "key_file: '' is not a path"),
+        ("drain_timeout = -1", "drain_timeout: should be greater"),
     ],
 )
 def test_a_mistake_is_one_line_naming_the_file_and_the_setting(file, text, words):
@@ -67,6 +83,41 @@ def test_a_mistake_is_one_line_naming_the_file_and_the_setting(file, text, words
     (line,) = str(caught.value).splitlines()
     assert line.startswith(str(file))
     assert words in line
+
+
+def test_the_cold_tiers_settings(file, tmp_path):
+    file.write_text(
+        f'flash = ["{tmp_path}/a/:1.5 TB", " {tmp_path}/pci-0:1 : 16m "]\ndwpd = 3\n'
+        f'object = "file://{tmp_path}/my%20nfs/"\nkey_file = "~/kv.key"\n'
+    )
+    config = load_config(file)
+    assert config.flash == ((tmp_path / "a", 15 * 10**11), (tmp_path / "pci-0:1", 16 << 20))
+    assert (config.object_directory, config.object_size) == (tmp_path / "my nfs", 1 << 40)
+    assert (config.dwpd, config.key_path) == (3, Path.home() / "kv.key")
+    config = load_config(file, flash=(f"{tmp_path}/b:1G",), object="s3://bucket/kv/")
+    assert config.flash == ((tmp_path / "b", 1 << 30),)
+    assert (config.object, config.object_directory) == ("s3://bucket/kv", None)
+
+
+@pytest.mark.parametrize("url", ["s3://id:hun/ter2@bucket", "az://box/kv?sig=hunter2"])
+def test_credentials_in_a_url_are_refused_and_not_shown(url):
+    with pytest.raises(ConfigError, match="belong in the environment") as caught:
+        load_config(object=url)
+    assert "ter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"state": "/a"}, "directories of their own"),
+        ({"object": "file:///a/"}, "directories of their own"),
+        ({"state": "/a/state"}, "beside the data"),
+        ({"object": "file:///b", "key_file": "/b/key"}, "beside the data"),
+    ],
+)
+def test_tiers_share_no_directory_and_hold_no_key(settings, words):
+    with pytest.raises(ConfigError, match=words):
+        load_config(flash=["/a:1G"], **settings)
 
 
 def test_a_mistake_in_a_flag_names_the_flag(file):

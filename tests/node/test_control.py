@@ -9,7 +9,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 import ctxmem
 from ctxmem.cli.remote import call, node_status
 from ctxmem.client.identity import Identity
-from ctxmem.node.control import MAX_LISTED_NAMESPACES, MAX_LOOKUP_KEYS
+from ctxmem.node.control import MAX_LISTED, MAX_LOOKUP_KEYS
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import PATIENCE, contents, new_keys, wire
 
@@ -104,13 +104,13 @@ def test_a_garbled_request_is_an_invalid_argument(channel):
 
 def test_the_largest_namespaces_are_listed_with_their_sessions_summed(node):
     with ctxmem.connect(node.address) as client:
-        for shard in range(MAX_LISTED_NAMESPACES):
+        for shard in range(MAX_LISTED):
             put(client, 1, shard=str(shard))
         put(client, 2, session="a")
         put(client, 3, session="b")
     reply = namespaces(node)
     assert reply.namespaces[0] == pb.NamespaceUsage(identity=NAME, blocks=5, bytes=5 * 4096)
-    assert len(reply.namespaces) == MAX_LISTED_NAMESPACES == reply.total - 1
+    assert len(reply.namespaces) == MAX_LISTED == reply.total - 1
 
 
 def test_a_namespace_whose_name_is_not_utf8_is_still_listed(node):

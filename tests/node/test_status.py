@@ -1,11 +1,12 @@
 import json
+import re
 import socket
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
 import ctxmem
-from ctxmem.cli import remote
+from ctxmem.cli import COMMANDS, remote
 from ctxmem.node.metrics import MAX_SCRAPES
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import PATIENCE, contents, eventually, new_keys, run_cli
@@ -40,6 +41,15 @@ def test_status_and_metrics_count_what_was_put(node):
 
     table = run_cli("status", "--node", node.address).stdout
     assert "dram 3 12KiB 12KiB 64MiB 0%" in " ".join(table.split())
+
+
+def test_every_metric_call_and_command_is_documented(start_node, tmp_path, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/operations.md").read_text()
+    counters = start_node("--flash", f"{tmp_path}:16M").counters()
+    names = [re.sub("^(flash|object)_(?!dwpd)", "TIER_", name) for name in counters]
+    names += pb.DESCRIPTOR.services_by_name["Control"].methods_by_name
+    assert [name for name in names if f"`{name}`" not in manual] == []
+    assert {name for name in COMMANDS if f"ctxmem {name}" not in manual} <= {"bench"}
 
 
 def test_expired_blocks_go_without_being_asked_for(node):
