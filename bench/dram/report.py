@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from bench import markdown
 from bench.dram.cases import SPEED_CASES
 from bench.dram.targets import TARGETS
 from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Figures
@@ -27,7 +28,7 @@ def figures_table(results: dict[str, Figures]) -> str:
         for case in SPEED_CASES
         if case in results
     ]
-    return _markdown([" / ".join(SIZES), *COLUMNS], rows)
+    return markdown.table([" / ".join(SIZES), *COLUMNS], rows)
 
 
 def targets_table(results: dict[str, Figures]) -> str:
@@ -48,7 +49,7 @@ def targets_table(results: dict[str, Figures]) -> str:
                 "yes" if target.met_by(value) else "**no**",
             ]
         )
-    table = _markdown(["case", "figure", "against", "measured", "target", "met"], rows)
+    table = markdown.table(["case", "figure", "against", "measured", "target", "met"], rows)
     summary = f"Targets: {met} met, {len(rows) - met} missed, {len(TARGETS) - len(rows)} not run."
     return f"{table}\n\n{summary}" if rows else summary
 
@@ -57,8 +58,3 @@ def _cell(figures: Figures, names: Sequence[str], spec: str) -> str:
     if figures.keys().isdisjoint(names):
         return ""
     return " / ".join(format(figures[name], spec) if name in figures else "-" for name in names)
-
-
-def _markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,10 @@ def find_package() -> Path | None:
 class Mooncake(Store[list[str]]):
     """With `shm`, its "dummy client": the holder maps the ring and copies to and from it."""
 
-    def __init__(self, stack: contextlib.ExitStack, working_set: int, shm: bool) -> None:
+    def __init__(
+        self, stack: contextlib.ExitStack, working_set: int, shm: bool, flags: Sequence[str] = ()
+    ) -> None:
+        self._flags = flags  # for both servers
         for name, value in SETTINGS.items():
             os.environ.setdefault(name, value)
         # It reads the settings as it loads.
@@ -63,6 +67,7 @@ class Mooncake(Store[list[str]]):
             f"--metrics_host={HOST}",
             f"--metrics_port={system.free_port()}",
             f"--rpc_thread_num={len(os.sched_getaffinity(0))}",
+            *self._flags,
         ]
         servers = [stack.enter_context(system.server(argv, master))]
         holder = system.free_port()
@@ -75,6 +80,7 @@ class Mooncake(Store[list[str]]):
             "--protocol=tcp",
             f"--global_segment_size={capacity}",
             f"--threads={len(os.sched_getaffinity(0))}",
+            *self._flags,
         ]
         servers.append(stack.enter_context(system.server(argv, holder)))
         self.server_clocks = [system.cpu_clock(process) for process in servers]

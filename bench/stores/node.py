@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import http.client
 import json
 import subprocess
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -24,8 +28,28 @@ class Node:
     process: psutil.Process
 
     def tier(self, name: str) -> dict[str, int]:
+        return dict(self._status()["tiers"][name])
+
+    def counters(self) -> dict[str, float]:
+        url = urlsplit(self._metrics_url)
+        with contextlib.closing(http.client.HTTPConnection(url.netloc, timeout=30)) as connection:
+            connection.request("GET", url.path)
+            lines = connection.getresponse().read().decode().splitlines()
+        samples = (line.rsplit(" ", 1) for line in lines if line.startswith("ctxmem_"))
+        return {name.removeprefix("ctxmem_"): float(value) for name, value in samples}
+
+    def stop(self) -> None:
+        """A clean shutdown, which drains and seals."""
+        self.process.terminate()
+        self.process.wait()
+
+    @functools.cached_property
+    def _metrics_url(self) -> str:
+        return str(self._status()["metrics_url"])
+
+    def _status(self) -> Any:
         report = subprocess.check_output([CTXMEM, "status", "--node", self.address, "--json"])
-        return dict(json.loads(report)["nodes"][0]["tiers"][name])
+        return json.loads(report)["nodes"][0]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The flash tier beside fio, the CPU's ceilings and Mooncake's SSD offload."""

@@ -1,0 +1,66 @@
+"""Mooncake Store's SSD offload, over shared memory, with the same DRAM, blocks and calls."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from bench import kv
+from bench.flash.rig import CHAIN_BYTES, Rig, chain_keys, require, verify
+from bench.stores.mooncake import Mooncake
+from ctxmem.workload.speed import Bytes, Figures, Meter
+
+NO_SPACE = -200
+
+
+def measure(rig: Rig) -> Figures:
+    os.environ["MOONCAKE_OFFLOAD_FILE_STORAGE_PATH"] = str(rig.directory)
+    # It writes once a heartbeat, so the default of 10 s would measure only the wait.
+    os.environ["MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS"] = "1"
+    real = kv.real_kv()
+    with contextlib.ExitStack() as stack:
+        store = Mooncake(stack, rig.dram * 4 // 5, shm=True, flags=["--enable_offload=true"])
+        slot = store.ring[:CHAIN_BYTES].reshape(real.shape)
+        slot[:] = real
+        # It has no flush and holds a part-filled bucket back, so puts go on until enough is on
+        # disk. They also push the working set out of its DRAM.
+        chain = 0
+        with Meter(store.server_clocks) as meter:
+            while _on_disk(rig) < rig.working_set:
+                _put(store, slot, chain_keys(chain))
+                chain += 1
+            written = _on_disk(rig)
+            os.sync()
+        figures = meter.rates("put", written)
+        for filler in range(chain, chain + rig.dram // CHAIN_BYTES + 1):
+            _put(store, slot, chain_keys(filler))
+        time.sleep(2)  # its last writes
+        rig.drop_page_cache()
+        for name in ("get", "page_cache_get"):
+            meter = Meter(store.server_clocks)
+            for keys in map(chain_keys, range(rig.chains)):
+                names = store.encode(keys)
+                with meter:
+                    store.get(names, 0, kv.BLOCK_BYTES)
+                verify(slot, keys, real)
+                slot.fill(0)
+            figures |= meter.rates(name, rig.working_set)
+    return figures
+
+
+def _put(store: Mooncake, slot: Bytes, keys: Bytes) -> None:
+    """A full store refuses puts instead of making them wait."""
+    slot[:, :16] = keys
+    pending = dict(zip(store.encode(keys), (block.ctypes.data for block in slot), strict=True))
+    while pending:
+        sizes = [kv.BLOCK_BYTES] * len(pending)
+        codes = store.client.batch_put_from(list(pending), list(pending.values()), sizes)
+        require(set(codes) <= {0, NO_SPACE}, f"Mooncake's put returned {set(codes)}")
+        pending = dict(item for item, code in zip(pending.items(), codes, strict=True) if code)
+        if pending:
+            time.sleep(0.01)
+
+
+def _on_disk(rig: Rig) -> int:
+    return sum(path.stat().st_size for path in rig.directory.rglob("*.bucket"))

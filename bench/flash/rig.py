@@ -1,0 +1,118 @@
+"""What the cases share: a node on a drive, and chains of real KV to move."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import ctxmem
+from bench import kv
+from bench.stores.node import Node, start_node
+from ctxmem.workload.speed import Bytes, MeasurementError
+
+CHAIN_BLOCKS = kv.TOKENS // kv.BLOCK_TOKENS
+CHAIN_BYTES = CHAIN_BLOCKS * kv.BLOCK_BYTES
+OVERFILL = 5
+TIMEOUT = 60  # a slow call must show as slow, not as a miss
+
+
+@dataclass(frozen=True)
+class Rig:
+    directory: Path
+    dram: int
+    flash: str = "64GiB"
+
+    @property
+    def chains(self) -> int:
+        return -(-OVERFILL * self.dram // CHAIN_BYTES)
+
+    @property
+    def working_set(self) -> int:
+        return self.chains * CHAIN_BYTES
+
+    def start(self) -> contextlib.AbstractContextManager[Node]:
+        flash, state = f"{self.directory / 'flash'}:{self.flash}", str(self.directory / "state")
+        return start_node(self.dram, "--flash", flash, "--state", state)
+
+    def drop_page_cache(self) -> None:
+        for path in self.directory.rglob("*"):
+            if path.is_file():
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def connect(address: str) -> ctxmem.Client:
+    return ctxmem.connect(address, transport="shm", timeout=TIMEOUT)
+
+
+def namespace(client: ctxmem.Client, block_bytes: int = kv.BLOCK_BYTES) -> ctxmem.Namespace:
+    return client.namespace(
+        model=kv.MODEL, dtype="bfloat16", block_tokens=kv.BLOCK_TOKENS, block_bytes=block_bytes
+    )
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise MeasurementError(otherwise)
+
+
+def flush(client: ctxmem.Client) -> None:
+    require(client.flush(), "the flush was false")
+
+
+def chain_keys(chain: int, count: int = CHAIN_BLOCKS) -> Bytes:
+    return np.random.default_rng(chain).integers(0, 256, (count, 16), np.uint8)
+
+
+def verify(blocks: Bytes, keys: Bytes, real: Bytes) -> None:
+    """A block is real KV that starts with its key, so a block out of place shows."""
+    stamped = np.array_equal(blocks[:, :16], keys)
+    rest = np.array_equal(blocks[:, 16:].view(np.uint64), real[:, 16:].view(np.uint64))
+    require(stamped and rest, "a get returned bytes other than those put")
+
+
+class Chains:
+    """A buffer of `count` chains. It holds them all, so that no pause to fill or check it gives
+    the node's background work time that is not counted."""
+
+    def __init__(self, client: ctxmem.Client, count: int) -> None:
+        self.cache, self.real = namespace(client), kv.real_kv()
+        self.slots = client.alloc(count * CHAIN_BYTES).reshape(count, *self.real.shape)
+        # The node's first touch of each page is paid once, so not counted. It takes one block.
+        key = np.zeros((1, 16), np.uint8)
+        require(self.cache.put(key, self.slots[0, 0]).ok.all(), "a put was refused")
+        for slot in self.slots:
+            require(self.cache.get(key.repeat(CHAIN_BLOCKS, 0), slot).ok.all(), "a get missed")
+        flush(client)
+
+    def fill(self, chains: list[Bytes]) -> None:
+        for keys, slot in self._pairs(chains):
+            slot[:] = self.real
+            slot[:, :16] = keys
+
+    def put(self, chains: list[Bytes]) -> None:
+        for keys, slot in self._pairs(chains):
+            require(self.cache.put(keys, slot).ok.all(), "a put was refused")
+
+    def lookup(self, keys: Bytes) -> None:
+        require(self.cache.lookup(keys) == len(keys), "a lookup missed")
+
+    def get(self, chains: list[Bytes], lookup: bool = False) -> None:
+        for keys, slot in self._pairs(chains):
+            if lookup:
+                self.lookup(keys)
+            require(self.cache.get(keys, slot).ok.all(), "a get missed")
+
+    def verify_and_clear(self, chains: list[Bytes]) -> None:
+        for keys, slot in self._pairs(chains):
+            verify(slot, keys, self.real)
+            slot.fill(0)
+
+    def _pairs(self, chains: list[Bytes]) -> Iterator[tuple[Bytes, Bytes]]:
+        return zip(chains, self.slots, strict=True)
