@@ -12,6 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev ninja-build python3-dev python3-venv
 RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86
+ENGINE_TESTS := test-vllm test-sglang test-lmcache test-dynamo
 
 CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
 CORE_FILES := $(filter-out native/tests/%,$(CXX_FILES))
@@ -21,7 +22,8 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 # The steps share apt, the venv and the cores; the compilers run in parallel by themselves.
 .NOTPARALLEL:
 .PHONY: help demo test test-native test-python test-rdma rdma-guest test-install lint format \
-	proto bench build packages
+	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
+	bench-vllm build packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
@@ -39,6 +41,7 @@ test-native: packages ## Run the C++ tests under ASan and UBSan
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/asan/native_tests --gtest_brief=1
 
 test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
+	@scripts/conda-tool seaweedfs seaweedfs
 	$(BIN)/pytest $(ARGS)
 
 # The system's pyverbs loads only in the Python version that it was built for.
@@ -54,6 +57,15 @@ test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE
 rdma-guest: build
 	scripts/link-pyverbs $(VENV)
 	scripts/softroce-vm $(BIN)/pytest --transport rdma tests/client tests/rdma $(ARGS)
+
+test-engines: $(ENGINE_TESTS) ## Run the connectors in the real engines, or one: make test-vllm
+
+$(ENGINE_TESTS): test-%: build
+	$(BIN)/pytest tests/engines/$* $(ARGS)
+
+test-arm: ## Run the codec's tests on Arm, under QEMU
+	@scripts/apt-install g++-aarch64-linux-gnu googletest qemu-user
+	scripts/test-arm
 
 test-install: packages ## Check that a source, a wheel and a git install each work
 	@scripts/apt-install git
@@ -78,9 +90,21 @@ proto: ## Regenerate the gRPC messages
 	@scripts/apt-install protobuf-compiler
 	/usr/bin/protoc -Iproto --python_out=. --pyi_out=. proto/ctxmem/v1/control.proto
 
-bench: build $(VENV)/.bench ## Measure ctxmem beside Mooncake Store and Valkey; ARGS goes to it
+bench: bench-dram bench-codec bench-flash ## Run the benchmarks below
+
+bench-dram: build $(VENV)/.bench ## Measure DRAM beside Mooncake Store and Valkey
 	@scripts/conda-tool valkey valkey-server
 	PATH="$(CURDIR)/.tools/valkey/bin:$$PATH" $(BIN)/python -m bench.dram $(ARGS)
+
+bench-codec: build ## Measure compression on real KV
+	$(BIN)/python -m bench.codec $(ARGS)
+
+bench-flash: build $(VENV)/.bench ## Measure flash beside fio and Mooncake's SSD offload
+	@scripts/apt-install fio
+	$(BIN)/python -m bench.flash $(ARGS)
+
+bench-vllm: build ## Measure vLLM's time to first token beside its other connectors
+	$(BIN)/python -m bench.vllm $(ARGS)
 
 build: $(BUILD)/.installed ## Build the package into the venv, editable
 

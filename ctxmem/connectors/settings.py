@@ -1,0 +1,46 @@
+"""What every engine's connector is told about its node."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
+
+import ctxmem
+from ctxmem.addresses import DEFAULT_ADDRESS
+
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    """A connector with settings of its own subclasses this."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    address: str = DEFAULT_ADDRESS
+    transport: Literal["auto", "shm", "rdma", "tcp"] = "auto"
+    timeout: PositiveFloat = 2.0
+    rdma_devices: tuple[str, ...] = ()
+    ttl: PositiveFloat | None = None
+    # Stands for the weights, where they cannot be identified or hashing them takes too long.
+    weights_id: str | None = None
+
+    @classmethod
+    def read(cls: type[S], values: Mapping[str, Any]) -> S:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            known = ", ".join(cls.model_fields)
+            raise ctxmem.UsageError(
+                f"bad ctxmem setting ({'; '.join(problems)}); the settings are {known}"
+            ) from None
+
+    def connect(self) -> ctxmem.Client:
+        """An absent node must not stop an engine: calls miss until it appears."""
+        return ctxmem.connect(
+            self.address,
+            self.transport,
+            timeout=self.timeout,
+            required=False,
+            rdma_devices=self.rdma_devices,
+        )
