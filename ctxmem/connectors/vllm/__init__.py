@@ -1,0 +1,19 @@
+"""ctxmem in vLLM: a direct KV connector, and a tier below vLLM's own offloading."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ctxmem.connectors.vllm.connector import CtxmemConnector
+    from ctxmem.connectors.vllm.tier import CtxmemTier
+
+__all__ = ["CtxmemConnector", "CtxmemTier"]
+
+_MODULES = {"CtxmemConnector": "connector", "CtxmemTier": "tier"}
+
+
+def __getattr__(name: str) -> Any:
+    """Loads only the one in use, since each rests on its own parts of vLLM."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

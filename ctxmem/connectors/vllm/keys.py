@@ -1,0 +1,85 @@
+"""A request's block keys. They owe nothing to vLLM's block hashes, its hash function or seed."""
+
+import hashlib
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import ctxmem
+from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.connectors.weights import content_digest, model_id
+
+
+def adapter_id(lora_request: Any) -> str:
+    """Names a LoRA adapter by its files, whatever it is called and wherever it lies."""
+    path = Path(lora_request.lora_path).expanduser()
+    contents = content_digest(path) if path.exists() else model_id(lora_request.lora_path)
+    return f"{contents}/3d" if lora_request.is_3d_lora_weight else contents
+
+
+def media_is_hashed(config: Any) -> bool:
+    """With both of its caches off, vLLM numbers media, and every engine uses the same numbers."""
+    media = config.model_config.multimodal_config
+    return bool(
+        media is None or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+    )
+
+
+class Chain:
+    """The keys of one request at one block size. Each block is hashed once.
+
+    `variant` stands for whatever else shapes all of the request's KV, such as its adapter.
+    A draft model's KV also depends on the `lookahead` tokens that follow a block.
+    """
+
+    def __init__(
+        self, cache: ctxmem.Namespace, request: Any, variant: str = "", lookahead: int = 0
+    ) -> None:
+        self._cache, self._request = cache, request
+        self._variant, self._lookahead = variant, lookahead
+        self._keys: Keys = np.empty((0, KEY_BYTES), np.uint8)
+
+    def keys(self, blocks: int) -> Keys:
+        """Of the first `blocks` blocks, whose tokens and lookahead must be known."""
+        known, size = len(self._keys), self._cache.block_tokens
+        if blocks > known:
+            more = self._cache.keys(
+                self._request.all_token_ids[known * size : blocks * size],
+                salt=self._request.cache_salt or "",
+                parent=self._keys[-1] if known else None,
+                extra=self._extra(known, blocks),
+            )
+            self._keys = np.concatenate([self._keys, more])
+        return self._keys[:blocks]
+
+    def _extra(self, first: int, stop: int) -> dict[int, str]:
+        request, size, ahead = self._request, self._cache.block_tokens, self._lookahead
+        facts: dict[int, list[object]] = defaultdict(list)
+        if self._variant and first == 0:
+            facts[0].append(("variant", self._variant))
+        for item in request.mm_features:
+            # Later blocks inherit the item through the chain.
+            place = item.mm_position
+            if first <= (block := max(0, place.offset - ahead) // size) < stop:
+                facts[block].append(("media", item.identifier, place.offset, place.length))
+        if request.prompt_embeds is not None:
+            for block in range(first, min(stop, -(-len(request.prompt_embeds) // size))):
+                rows = slice(block * size, (block + 1) * size + ahead)
+                facts[block].append(("embeds", _embeds_digest(request, rows)))
+        if ahead:
+            for block in range(first, stop):
+                end = (block + 1) * size
+                facts[block].append(("next", request.all_token_ids[end : end + ahead]))
+        return {block - first: repr(fact) for block, fact in facts.items()}
+
+
+def _embeds_digest(request: Any, rows: slice) -> str:
+    embeds = request.prompt_embeds[rows].detach().cpu().contiguous()
+    digest = hashlib.sha256(f"{embeds.dtype}{tuple(embeds.shape)}".encode())
+    digest.update(embeds.view(torch.uint8).numpy().data)
+    if request.prompt_is_token_ids is not None:
+        digest.update(bytes(request.prompt_is_token_ids[rows]))
+    return digest.hexdigest()
