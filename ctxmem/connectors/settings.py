@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
@@ -22,7 +22,7 @@ class Settings(BaseModel):
     rdma_devices: tuple[str, ...] = ()
     ttl: PositiveFloat | None = None
     # Stands for the weights, where they cannot be identified or hashing them takes too long.
-    weights_id: str | None = None
+    weights_id: str | None = Field(default=None, min_length=1)
 
     @classmethod
     def read(cls: type[S], values: Mapping[str, Any]) -> S:

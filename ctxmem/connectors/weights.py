@@ -1,5 +1,6 @@
 """Names a model by its weights, as a namespace's `model`."""
 
+import contextlib
 import fcntl
 import hashlib
 import logging
@@ -49,8 +50,9 @@ def _model_files(folder: Path) -> list[Path]:
 
 def _hub_commit(model: str, revision: str | None, cache_dir: str | None) -> str:
     from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
 
-    if "://" not in model:
+    with contextlib.suppress(HFValidationError):  # a URL, or a path that this host lacks
         for folder in (cache_dir, None):
             for name in ("config.json", "params.json", "adapter_config.json"):
                 found = try_to_load_from_cache(model, name, cache_dir=folder, revision=revision)
