@@ -1,0 +1,133 @@
+"""`ctxmem connect`: what makes an engine use a node. Imports no engine and contacts no node."""
+
+import json
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+
+import click
+
+from ctxmem.addresses import format_address, parse_address
+from ctxmem.cli.options import json_option, node_option
+from ctxmem.sizes import parse_size
+
+_Command = Callable[..., None]
+
+
+@click.group()
+def connect() -> None:
+    """Print the flags that make an engine use a node, quoted for a shell."""
+
+
+def _engine(command: _Command) -> click.Command:
+    weights_option = click.option(
+        "--weights-id",
+        metavar="NAME",
+        help="Stands for the weights. Engines with the same name share blocks.",
+    )
+    return connect.command()(node_option(weights_option(json_option(command))))
+
+
+def _pool_size(text: str) -> int:
+    if not (size := parse_size(text)):
+        raise ValueError("it must be more than 0")
+    return size
+
+
+@_engine
+@click.option(
+    "--tier",
+    type=_pool_size,
+    metavar="SIZE",
+    help="Use ctxmem as a tier behind vLLM's own host pool of this size, such as 16GiB.",
+)
+def vllm(node: str, weights_id: str | None, as_json: bool, tier: int | None) -> None:
+    """Flags for `vllm serve`."""
+    settings = _settings(node, weights_id)
+    transfer = _vllm_direct(settings) if tier is None else _vllm_tier(settings, tier)
+    _show(as_json, args=["--kv-transfer-config", _compact(transfer)])
+
+
+@_engine
+def dynamo(node: str, weights_id: str | None, as_json: bool) -> None:
+    """Flags for a `python -m dynamo.vllm` worker."""
+    transfer = _vllm_direct(_settings(node, weights_id))
+    _show(as_json, args=["--kv-transfer-config", _compact(transfer)])
+
+
+@_engine
+def sglang(node: str, weights_id: str | None, as_json: bool) -> None:
+    """Flags for `sglang serve`."""
+    extra = {
+        "backend_name": "ctxmem",
+        "module_path": "ctxmem.connectors.sglang",
+        "class_name": "CtxmemStorage",
+        "interface_v1": 1,
+        "hicache_storage_pass_prefix_keys": True,
+        **_settings(node, weights_id),
+    }
+    backend = ["--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
+    _show(as_json, args=[*backend, "--hicache-storage-backend-extra-config", _compact(extra)])
+
+
+@_engine
+@click.option("--l2", is_flag=True, help="Print the flag for `lmcache server` instead.")
+def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
+    """Environment variables for an engine that runs LMCache."""
+    settings, module = _settings(node, weights_id), {"module_path": "ctxmem.connectors.lmcache"}
+    if l2:
+        adapter = {**module, "class_name": "CtxmemL2Adapter", "adapter_params": settings}
+        _show(as_json, args=["--l2-adapter", _compact({"type": "plugin", **adapter})])
+        return
+    plugin = {**module, "class_name": "CtxmemRemoteConnector", **settings}
+    extra = {f"remote_storage_plugin.ctxmem.{name}": value for name, value in plugin.items()}
+    env = {
+        "LMCACHE_REMOTE_STORAGE_PLUGINS": "ctxmem",
+        "LMCACHE_EXTRA_CONFIG": _compact(extra),
+        # By default LMCache's keys come from Python's hash(), with a root that differs by process.
+        "LMCACHE_PRE_CACHING_HASH_ALGORITHM": "sha256_cbor",
+        "PYTHONHASHSEED": "0",
+    }
+    _show(as_json, env=env)
+
+
+def _settings(node: str, weights_id: str | None) -> dict[str, str]:
+    settings = {"address": ",".join(format_address(*parse_address(one)) for one in node.split(","))}
+    if weights_id == "":
+        raise click.BadParameter("it must not be empty", param_hint="--weights-id")
+    return settings if weights_id is None else {**settings, "weights_id": weights_id}
+
+
+def _vllm_direct(settings: Mapping[str, str]) -> dict[str, object]:
+    return {
+        "kv_connector": "CtxmemConnector",
+        "kv_connector_module_path": "ctxmem.connectors.vllm",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": settings,
+    }
+
+
+def _vllm_tier(settings: Mapping[str, str], host_bytes: int) -> dict[str, object]:
+    tier = {"type": "CtxmemTier", "module_path": "ctxmem.connectors.vllm", **settings}
+    return {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {
+            "spec_name": "TieringOffloadingSpec",
+            "cpu_bytes_to_use": host_bytes,
+            "secondary_tiers": [tier],
+        },
+    }
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _show(as_json: bool, args: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
+    env = env or {}
+    if as_json:
+        click.echo(json.dumps({"args": args, "env": env}, indent=2))
+    else:
+        assignments = (f"{name}={shlex.quote(value)}" for name, value in env.items())
+        click.echo(" ".join([*assignments, *map(shlex.quote, args)]))
