@@ -1,0 +1,161 @@
+"""JSON files, read a record at a time, with errors that give the file, the line and the cause."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cramjam
+import pydantic
+
+from ctxmem.errors import UsageError
+
+Location = Sequence[str | int]  # keys and indices that lead to a value
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".bz2": bz2.open,
+    ".gz": gzip.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: io.BufferedReader(io.BytesIO(cramjam.zstd.decompress(path.read_bytes()))),
+}
+_UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error, cramjam.DecompressionError)
+_DECODER = json.JSONDecoder(strict=False)
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_PUNCTUATION = re.compile(r"\s*[\[{,:]?\s*")
+
+
+@dataclass(frozen=True)
+class Record:
+    """A value that starts at `text[start]`, where `text` starts on line `first_line`."""
+
+    value: Any
+    path: Path
+    text: str
+    start: int
+    first_line: int
+
+    def parse(self, model: type[Model], at: Location = ()) -> Model:
+        """The part of the value that `at` leads to, checked."""
+        value = self.value
+        for step in at:
+            value = value[step]
+        if not isinstance(value, dict):
+            raise self.error(f"expected a JSON object, not {value!r:.40}", at)
+        try:
+            return model.model_validate(value)
+        except pydantic.ValidationError as invalid:
+            first = invalid.errors()[0]
+            cause = f"{first['msg'][0].lower()}{first['msg'][1:]}, not {first['input']!r:.40}"
+            where = [*at, *first["loc"]]
+            raise self.error("missing" if first["type"] == "missing" else cause, where) from None
+
+    def error(self, cause: str, at: Location = ()) -> UsageError:
+        line = self.first_line + self.text.count("\n", 0, _find(self.text, self.start, at))
+        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at)
+        label = f"{field.removeprefix('.')}: " if field else ""
+        return UsageError(f"{self.path}, line {line}: {label}{cause}")
+
+
+def read_records(path: Path, rewrite: Callable[[str], str] = str) -> Iterator[Record]:
+    """The values of a JSON or JSON Lines file; an array gives its items.
+
+    `rewrite` sees the text before it is parsed, and must keep its length.
+    """
+    try:
+        with DECOMPRESSORS.get(path.suffix, _open_plain)(path) as stream:
+            encoding = json.detect_encoding(stream.peek(4))
+            with io.TextIOWrapper(stream, encoding, errors="replace") as lines:
+                for number, line in enumerate(lines, start=1):
+                    text = rewrite(line)
+                    try:
+                        records = list(_split(path, text, number))
+                    except json.JSONDecodeError as error:
+                        if error.pos < len(text.rstrip()):
+                            raise _syntax_error(path, error, number) from None
+                        # The value goes on, so this is no file of one value a line.
+                        yield from _split_rest(path, rewrite(line + lines.read()), number)
+                    else:
+                        yield from records
+    except _UNREADABLE as error:
+        raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    except RecursionError:
+        raise UsageError(f"{path}: its JSON is nested too deeply") from None
+    except ValueError as error:  # a number with thousands of digits
+        raise UsageError(f"{path}: {error}") from error
+
+
+def _open_plain(path: Path) -> io.BufferedReader:
+    return path.open("rb")
+
+
+def _split_rest(path: Path, text: str, first_line: int) -> Iterator[Record]:
+    try:
+        yield from _split(path, text, first_line)
+    except json.JSONDecodeError as error:
+        raise _syntax_error(path, error, first_line) from None
+
+
+def _split(path: Path, text: str, first_line: int) -> Iterator[Record]:
+    end = 0
+    while (start := _skip(_SPACE, text, end)) < len(text):
+        value, end = _DECODER.raw_decode(text, start)
+        if not isinstance(value, list):
+            yield Record(value, path, text, start, first_line)
+            continue
+        item_end = start
+        for _ in value:
+            item_start = _skip(_PUNCTUATION, text, item_end)
+            item, item_end = _DECODER.raw_decode(text, item_start)
+            yield Record(item, path, text, item_start, first_line)
+
+
+def _syntax_error(path: Path, error: json.JSONDecodeError, first_line: int) -> UsageError:
+    text = error.doc.rstrip()
+    line = first_line + text.count("\n", 0, error.pos)
+    if text.startswith("version https://git-lfs"):
+        cause = "this is a Git LFS pointer; `git lfs pull` fetches the file itself"
+    elif "\0" in text[:1000] or "\ufffd" in text[:16]:
+        cause = f"not text; a compressed file's name must end in {', '.join(DECOMPRESSORS)}"
+    elif error.pos >= len(text) or error.msg.startswith("Unterminated"):
+        cause = "the JSON is cut short"
+    else:
+        cause = f"invalid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
+    begins = f" (in the value that begins on line {first_line})" if line > first_line > 1 else ""
+    return UsageError(f"{path}, line {line}: {cause}{begins}")
+
+
+def _find(text: str, start: int, at: Location) -> int:
+    """Where the value at `at` begins, or else the deepest value on the way to it."""
+    for step in at:
+        members = _members(text, start)
+        if (found := next((where for name, where in members if name == step), None)) is None:
+            break
+        start = found
+    return start
+
+
+def _members(text: str, start: int) -> Iterator[tuple[str | int, int]]:
+    """The key or index, and the position, of each member of the valid JSON at `start`."""
+    if text[start] not in "[{":
+        return
+    end, index = start, 0
+    while text[position := _skip(_PUNCTUATION, text, end)] not in "]}":
+        name: str | int = index
+        if text[start] == "{":
+            name, end = _DECODER.raw_decode(text, position)
+            position = _skip(_PUNCTUATION, text, end)
+        yield name, position
+        end, index = _DECODER.raw_decode(text, position)[1], index + 1
+
+
+def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
+    match = pattern.match(text, position)
+    return match.end() if match else position

@@ -1,0 +1,1 @@
+"""Requests for prefixes, read from a file or generated."""

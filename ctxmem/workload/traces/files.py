@@ -1,0 +1,61 @@
+"""Reading a trace from files and folders."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+from ctxmem.errors import UsageError
+from ctxmem.workload.records import DECOMPRESSORS, Record, read_records
+from ctxmem.workload.traces.forest import quote_id_lists
+from ctxmem.workload.traces.formats import Reader, reader_for
+from ctxmem.workload.traces.trace import Recording
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+def trace_files(paths: Sequence[Path]) -> list[Path]:
+    """Each file, and the JSON files that are not hidden at any depth in each folder."""
+    files = []
+    for path in paths:
+        found = sorted(_files_in(path)) if path.is_dir() else [path]
+        if not found:
+            raise UsageError(f"{path} holds no file that ends in {', '.join(_SUFFIXES)}")
+        files += found
+    return files
+
+
+def read_trace(
+    files: Sequence[Path],
+    block_tokens: int | None = None,
+    advance: Callable[[int], None] = lambda files: None,
+) -> Recording:
+    """`block_tokens` overrides what the format or the files say."""
+    reader: Reader | None = None
+    for path in files:
+        records = read_records(path, quote_id_lists)
+        if first := next(records, None):
+            reader = reader or reader_for(first)(block_tokens)
+            reader.read_file(_plain_name(path), _of_format(reader, chain([first], records)))
+        advance(1)
+    if reader is None or not len((recording := reader.finish()).forest):
+        where = files[0] if len(files) == 1 else "the trace"
+        raise UsageError(f"{where} holds no request with a block")
+    return recording
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    for path in folder.rglob("*"):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if not hidden and _plain_name(path).lower().endswith(_SUFFIXES) and not path.is_dir():
+            yield path
+
+
+def _plain_name(path: Path) -> str:
+    return path.stem if path.suffix in DECOMPRESSORS else path.name
+
+
+def _of_format(reader: Reader, records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        if (other := reader_for(record).format) != reader.format:
+            raise record.error(f"a {other} record in a {reader.format} trace")
+        yield record

@@ -1,0 +1,111 @@
+"""What every format and the generator come to."""
+
+import enum
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem.workload.traces.forest import NO_BLOCK, Forest
+
+Counts = NDArray[np.int64]
+
+
+class Hint(enum.IntEnum):
+    """Why a turn ended, numbered as the simulator takes it."""
+
+    NONE = 0
+    TOOL_CALL = 1
+    PERSON = 2
+
+
+class Turn(NamedTuple):
+    """One request. Its prompt is the chain that ends with `leaf`."""
+
+    time_ms: int
+    leaf: int
+    input_tokens: int
+    output_tokens: int
+    hint: int = Hint.NONE
+    response_ms: int = 0
+    order: int = 0  # breaks ties in time, before the order of sessions does
+
+
+@dataclass
+class Session:
+    name: str
+    turns: list[Turn] = field(default_factory=list)
+
+
+@dataclass
+class Recording:
+    """Sessions as their source has them, before they are scheduled."""
+
+    format: str
+    block_tokens: int
+    forest: Forest
+    sessions: list[Session]
+    models: set[str] = field(default_factory=set)
+    shared_clock: bool = True  # if not, each session's time starts at its own zero
+    named_sessions: bool = True  # if not, they are inferred, and no node may be told of them
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Requests in time order, over a forest of blocks in which `parent[i] < i`."""
+
+    format: str
+    block_tokens: int
+    models: list[str]
+    session_names: list[str]
+    named_sessions: bool
+    lanes: int
+    parent: NDArray[np.int32]
+    depth: NDArray[np.int32]
+    # One entry for each request:
+    time_ms: Counts
+    leaf: Counts
+    input_tokens: Counts
+    output_tokens: Counts
+    hint: Counts
+    response_ms: Counts
+    session: Counts
+    lane: Counts
+    pause_ms: Counts  # since the session's previous request, or 0
+
+    def __len__(self) -> int:
+        return len(self.time_ms)
+
+    @property
+    def seconds(self) -> float:
+        return int(self.time_ms[-1]) / 1000
+
+    @cached_property
+    def blocks(self) -> Counts:
+        return np.where(self.leaf == NO_BLOCK, 0, self.depth[self.leaf]).astype(np.int64)
+
+    @cached_property
+    def _run_starts(self) -> NDArray[np.int32]:
+        numbers = np.arange(len(self.parent), dtype=np.int32)
+        return np.maximum.accumulate(np.where(self.parent == numbers - 1, 0, numbers))
+
+    def chain(self, leaf: int) -> Counts:
+        """The blocks from a root to `leaf`."""
+        blocks = np.empty(0 if leaf == NO_BLOCK else self.depth[leaf], np.int64)
+        end = len(blocks)
+        while end:
+            first = int(self._run_starts[leaf])
+            start = end - (leaf + 1 - first)
+            blocks[start:end] = np.arange(first, leaf + 1)
+            end, leaf = start, int(self.parent[first])
+        return blocks
+
+    def recomputed_tokens(self, hit_blocks: Counts) -> Counts:
+        return np.maximum(self.input_tokens - hit_blocks * self.block_tokens, 0)
+
+
+def to_ms(seconds: float) -> int:
+    return math.floor(1000 * seconds + 0.5)
