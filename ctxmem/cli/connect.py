@@ -110,7 +110,8 @@ def _vllm_direct(settings: Mapping[str, str]) -> dict[str, object]:
 def _vllm_tier(settings: Mapping[str, str], host_bytes: int) -> dict[str, object]:
     tier = {"type": "CtxmemTier", "module_path": "ctxmem.connectors.vllm", **settings}
     return {
-        "kv_connector": "OffloadingConnector",
+        "kv_connector": "CtxmemOffloadingConnector",
+        "kv_connector_module_path": "ctxmem.connectors.vllm",
         "kv_role": "kv_both",
         "kv_connector_extra_config": {
             "spec_name": "TieringOffloadingSpec",

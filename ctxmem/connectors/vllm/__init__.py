@@ -5,11 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ctxmem.connectors.vllm.connector import CtxmemConnector
+    from ctxmem.connectors.vllm.offloading import CtxmemOffloadingConnector
     from ctxmem.connectors.vllm.tier import CtxmemTier
 
-__all__ = ["CtxmemConnector", "CtxmemTier"]
+__all__ = ["CtxmemConnector", "CtxmemOffloadingConnector", "CtxmemTier"]
 
-_MODULES = {"CtxmemConnector": "connector", "CtxmemTier": "tier"}
+_MODULES = {
+    "CtxmemConnector": "connector",
+    "CtxmemOffloadingConnector": "offloading",
+    "CtxmemTier": "tier",
+}
 
 
 def __getattr__(name: str) -> Any:

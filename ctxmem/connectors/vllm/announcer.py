@@ -1,0 +1,62 @@
+"""Decides when a connector tells routers of a request's blocks."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm.config import VllmConfig
+
+from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.connectors.vllm.events import BlockEvents
+from ctxmem.connectors.vllm.groups import Group, Kind, leading
+from ctxmem.connectors.vllm.tracked import Tracked
+
+
+class Announcer:
+    """Silent unless vLLM publishes KV events. Routers follow the first full-attention group."""
+
+    def __init__(
+        self, config: VllmConfig, groups: Sequence[Group], hash_tokens: int, blocks_a_key: int = 1
+    ) -> None:
+        self._group = group = next((g for g in groups if g.kind is Kind.FULL), groups[0])
+        self._events = None
+        wanted = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
+        if wanted and group.kind is Kind.FULL:
+            block_tokens = group.block_tokens // blocks_a_key
+            self._events = BlockEvents(
+                self._exists, group.number, block_tokens, hash_tokens, blocks_a_key
+            )
+
+    def found(self, tracked: Tracked) -> None:
+        if self._events:
+            blocks = leading(tracked.stored[self._group.number])
+            self._events.held(tracked.request, tracked.keys(self._group, blocks))
+
+    def saved(self, tracked: Tracked) -> None:
+        """Once after the prompt and once at the end, since each walks the whole chain."""
+        if not self._events or tracked.saves_under_way or not tracked.all_saved:
+            return
+        request, blocks = tracked.request, tracked.next_to_save[self._group.number]
+        has_prompt = blocks >= request.num_prompt_tokens // self._group.block_tokens
+        if request.is_finished() or (has_prompt and not tracked.prompt_announced):
+            tracked.prompt_announced = True
+            self._events.held(request, tracked.keys(self._group, blocks))
+
+    def lost(self, keys: Collection[bytes] | None) -> None:
+        """None: all of them."""
+        if self._events and keys is None:
+            self._events.lost()
+        elif self._events and keys:
+            self._events.lost(np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES))
+
+    def take(self) -> list[Any]:
+        return self._events.take() if self._events else []
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+    def _exists(self, keys: Keys) -> NDArray[np.bool_]:
+        answers = [shard.exists(keys, peek=True) for shard in self._group.shards]
+        return np.asarray(np.logical_and.reduce(answers))

@@ -1,0 +1,92 @@
+"""The blocks that routers have been told of, and a watch for those that the node drops."""
+
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem.client.arguments import Keys
+from ctxmem.errors import Error
+
+log = logging.getLogger("ctxmem")
+
+Name = TypeVar("Name")
+Exists = Callable[[Keys], NDArray[np.bool_]]
+
+CAPACITY = 1 << 18
+SWEEP_BLOCKS = 4096
+SWEEP_PAUSE = 0.5
+
+
+class Holdings(Generic[Name]):
+    """Maps keys to the names that routers know them by. No method waits for the node.
+
+    `exists` runs on a thread of its own. It may block, and must not count as a use of the blocks.
+    """
+
+    def __init__(self, exists: Exists, capacity: int = CAPACITY) -> None:
+        self._exists, self._capacity = exists, capacity
+        self._lock = threading.Lock()
+        self._names: OrderedDict[bytes, Name] = OrderedDict()
+        self._lost: dict[bytes, Name] = {}
+        self._in_doubt: set[bytes] = set()  # being asked about, and not seen since
+        self._closed = threading.Event()
+        threading.Thread(target=self._sweep, name="ctxmem-sweep", daemon=True).start()
+
+    def add(self, keys: Keys, names: Sequence[Name]) -> list[int]:
+        """The node has this run of a chain. Returns the indices of the blocks that are news."""
+        news, flat = [], keys.tobytes()
+        with self._lock:
+            # Backwards, so that a chain is forgotten from its tail.
+            for index in reversed(range(len(keys))):
+                key = flat[16 * index : 16 * index + 16]
+                self._in_doubt.discard(key)
+                if key in self._names:
+                    self._names.move_to_end(key)
+                else:
+                    self._lost.pop(key, None)
+                    self._names[key] = names[index]
+                    news.append(index)
+            while len(self._names) > self._capacity:
+                self._drop([next(iter(self._names))])
+        return news[::-1]
+
+    def drop(self, keys: Keys | None = None) -> None:
+        """The node lacks these blocks, or with None, is of no more use for any."""
+        with self._lock:
+            self._drop(list(self._names) if keys is None else map(bytes, keys))
+
+    def take_lost(self) -> list[Name]:
+        with self._lock:
+            lost, self._lost = self._lost, {}
+        return list(lost.values())
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _drop(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if key in self._names:
+                self._lost[key] = self._names.pop(key)
+
+    def _sweep(self) -> None:
+        unasked: list[bytes] = []
+        while not self._closed.wait(SWEEP_PAUSE):
+            with self._lock:
+                unasked = unasked or list(self._names)
+                batch, unasked = unasked[:SWEEP_BLOCKS], unasked[SWEEP_BLOCKS:]
+                self._in_doubt = set(batch)
+            if not batch:
+                continue
+            keys = np.frombuffer(b"".join(batch), np.uint8).reshape(-1, 16)
+            try:
+                missing = keys[~self._exists(keys)]
+            except Error as error:  # the client was closed under it
+                log.debug("no longer watching for evictions: %s", error)
+                return
+            with self._lock:
+                self._drop(self._in_doubt.intersection(map(bytes, missing)))

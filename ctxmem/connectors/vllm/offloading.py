@@ -1,0 +1,142 @@
+"""vLLM's offloading connector, telling the ctxmem tier what vLLM tells no tier.
+
+A tier is given only the model's name and vLLM's block hashes. These say nothing of the weights'
+revision or an adapter's files, and they vary with the hash seed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+
+from ctxmem.connectors.vllm.identity import Engine
+from ctxmem.connectors.vllm.messages import Handshake
+from ctxmem.connectors.vllm.options import Options, check_engine
+from ctxmem.connectors.vllm.shard import group_tensors, identify
+from ctxmem.connectors.vllm.tier import BUILDING, CtxmemTier
+from ctxmem.connectors.vllm.updates import Updates
+from ctxmem.errors import UsageError
+
+Sighting = tuple[str, int, str | None]  # an adapter's name, number and contents
+
+
+@dataclass
+class _Report(OffloadingWorkerMetadata):
+    """A change reaches the scheduler no later than the first block that was computed after it."""
+
+    weights_changed: bool = False
+    adapters: list[Sighting] = field(default_factory=list)
+
+    def aggregate(self, other: "_Report") -> "_Report":
+        return _Report(
+            **vars(super().aggregate(other)),
+            weights_changed=self.weights_changed or other.weights_changed,
+            adapters=self.adapters + other.adapters,
+        )
+
+
+class _Watch(Updates):
+    """Leaves the judging to the scheduler."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sightings: list[Sighting] = []
+
+    def saw_adapter(self, name: str, number: int, contents: str | None) -> None:
+        self.sightings.append((name, number, contents))
+
+
+class CtxmemOffloadingConnector(OffloadingConnector):
+    """Takes the settings of `OffloadingConnector`. See docs/vllm-tier.md."""
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any):
+        settings = _tier_settings(vllm_config)
+        check_engine(vllm_config, kv_cache_config, Options())
+        parallel = vllm_config.parallel_config
+        if parallel.nnodes_within_dp > 1 or parallel.use_ray:
+            raise UsageError(
+                "CtxmemTier reads one host's pool, which lacks ranks on other hosts: "
+                "with several hosts or Ray, use CtxmemConnector"
+            )
+        building = BUILDING.set(True)
+        try:
+            super().__init__(vllm_config, role, kv_cache_config)
+        finally:
+            BUILDING.reset(building)
+        if role is KVConnectorRole.WORKER:
+            self._engine = Engine.of(vllm_config, settings.get("weights_id"))
+            self._watch = _Watch()
+        else:
+            tiers = self.connector_scheduler.manager.secondary_tiers
+            (self._tier,) = (tier for tier in tiers if isinstance(tier, CtxmemTier))
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Handshake]
+    ) -> None:
+        self._tier.start(
+            self._vllm_config, self._kv_cache_config, self._kv_cache_manager, [*metadata.values()]
+        )
+
+    def on_new_request(self, request: Any) -> None:
+        self._tier.track(request)
+        super().on_new_request(request)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if report := connector_output.kv_connector_worker_meta:
+            for sighting in report.adapters:
+                self._tier.updates.saw_adapter(*sighting)
+            if report.weights_changed:
+                self._tier.stop_sharing("the weights have changed")
+        super().update_connector_output(connector_output)
+
+    def take_events(self) -> Iterator[Any]:
+        yield from super().take_events()
+        yield from self._tier.announcer.take()
+
+    def reset_cache(self) -> bool:
+        super().reset_cache()
+        # A reset often comes with new weights, and nothing says which.
+        self._tier.stop_sharing("the connector was reset")
+        return True
+
+    # In each worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        super().register_kv_caches(kv_caches)
+        self._identities = {
+            number: identify(self._vllm_config, self._engine, group, tensors)
+            for number, group, tensors in group_tensors(self._kv_cache_config, kv_caches)
+        }
+
+    def get_handshake_metadata(self) -> Handshake:
+        return Handshake(self._identities)
+
+    def build_connector_worker_meta(self) -> _Report | None:
+        jobs, watch = super().build_connector_worker_meta(), self._watch
+        if jobs is None and not watch.weights_changed and not watch.sightings:
+            return None
+        report = _Report(
+            **vars(jobs or OffloadingWorkerMetadata()),
+            weights_changed=watch.weights_changed,
+            adapters=watch.sightings,
+        )
+        watch.weights_changed, watch.sightings = False, []
+        return report
+
+
+def _tier_settings(config: VllmConfig) -> dict[str, Any]:
+    extra = config.kv_transfer_config.kv_connector_extra_config
+    ours = [tier for tier in extra.get("secondary_tiers", ()) if tier.get("type") == "CtxmemTier"]
+    if len(ours) != 1 or "spec_name" not in extra:
+        raise UsageError(
+            "CtxmemOffloadingConnector needs a spec_name, and one CtxmemTier in secondary_tiers: "
+            "`ctxmem connect vllm --tier SIZE` prints the flag"
+        )
+    return dict(ours[0])

@@ -1,0 +1,46 @@
+"""vLLM's host pool as ctxmem's blocks: a row holds one chunk of one cache group, for all ranks."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import vllm
+
+import ctxmem
+from ctxmem.connectors.vllm.groups import Group, kind_of
+from ctxmem.connectors.vllm.identity import digest
+from ctxmem.connectors.vllm.messages import Handshake
+
+
+def pool_groups(
+    client: ctxmem.Client,
+    spec: Any,
+    kv_cache_config: Any,
+    manager: Any,
+    handshakes: Sequence[Handshake],
+) -> Iterator[Group]:
+    """A group's blocks are vLLM's chunks here. Its one shard covers every rank."""
+    offloading = spec.config
+    copies = 1 if spec.replicated_layout else offloading.parallel.world_size
+    # Groups overlay each other in a row, so each one's bytes depend on all of them.
+    layout = digest(
+        [
+            {digest(item) for each in handshakes for item in each.identities.items()},
+            [copies, spec.cpu_page_size_per_worker, spec.blocks_per_chunk],
+            [offloading.canonical_layout, offloading.kv_cache_layout, vllm.__version__],
+        ]
+    )
+    managers = manager.coordinator.single_type_managers
+    for number, (group, own) in enumerate(zip(offloading.groups, managers, strict=True)):
+        ranks = [each.identities[number] for each in handshakes if number in each.identities]
+        chunk_tokens = group.tokens_per_block * spec.blocks_per_chunk
+        identity = dataclasses.replace(
+            min(ranks, key=digest),
+            block_tokens=chunk_tokens,
+            block_bytes=spec.kv_bytes_per_chunk,
+            layout=f"pool/{layout}",
+            **dict.fromkeys(("tp", "pp", "dcp", "pcp"), "all"),
+        )
+        kind = kind_of(kv_cache_config.kv_cache_groups[number])
+        shards = [identity.namespace(client)]
+        yield Group(number, kind, chunk_tokens, shards, own.get_num_skipped_tokens)
