@@ -31,6 +31,8 @@ def engine_env(name):
 
 def environment(name, **more):
     """For a process of that engine. Start it outside the checkout, which would hide the wheel."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONHASHSEED", "PYTHONPATH")}
+    # The engine is installed without bytecode, and would be compiled again at every start.
+    unwanted = ("PYTHONHASHSEED", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    inherited = {k: v for k, v in os.environ.items() if k not in unwanted}
     path = f"{engine_env(name) / 'bin'}{os.pathsep}{os.environ['PATH']}"
     return {**inherited, **QUIET, "PATH": path, **more}
