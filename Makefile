@@ -23,10 +23,10 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .NOTPARALLEL:
 .PHONY: help demo test test-native test-python test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
-	bench-vllm build packages
+	bench-retention bench-vllm build packages
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Prefill a real model in one process and answer from the cache in another
 	$(BIN)/python examples/demo.py
@@ -102,6 +102,9 @@ bench-codec: build ## Measure compression on real KV
 bench-flash: build $(VENV)/.bench ## Measure flash beside fio and Mooncake's SSD offload
 	@scripts/apt-install fio
 	$(BIN)/python -m bench.flash $(ARGS)
+
+bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
+	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)
 
 bench-vllm: build ## Measure vLLM's time to first token beside its other connectors
 	$(BIN)/python -m bench.vllm $(ARGS)

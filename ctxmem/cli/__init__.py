@@ -8,7 +8,18 @@ import click
 import ctxmem
 
 # Each is a function of that name in the module of that name.
-COMMANDS = ("bench", "connect", "locate", "ls", "purge", "rotate-key", "serve", "status")
+COMMANDS = (
+    "bench",
+    "connect",
+    "locate",
+    "ls",
+    "plan",
+    "purge",
+    "replay",
+    "rotate-key",
+    "serve",
+    "status",
+)
 
 
 class _Commands(click.Group):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import cramjam
 import pydantic
+from pydantic_core import PydanticCustomError
 
 from ctxmem.errors import UsageError
 
@@ -32,6 +33,15 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-or
 _PUNCTUATION = re.compile(r"\s*[\[{,:]?\s*")
 
 
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise PydanticCustomError("number", "Input should be a number")
+    return value
+
+
+NUMBER = pydantic.BeforeValidator(_no_bool)  # pydantic would take true for 1
+
+
 @dataclass(frozen=True)
 class Record:
     """A value that starts at `text[start]`, where `text` starts on line `first_line`."""
@@ -42,12 +52,14 @@ class Record:
     start: int
     first_line: int
 
-    def parse(self, model: type[Model], at: Location = ()) -> Model:
-        """The part of the value that `at` leads to, checked."""
+    def part(self, at: Location) -> Any:
         value = self.value
         for step in at:
             value = value[step]
-        if not isinstance(value, dict):
+        return value
+
+    def parse(self, model: type[Model], at: Location = ()) -> Model:
+        if not isinstance(value := self.part(at), dict):
             raise self.error(f"expected a JSON object, not {value!r:.40}", at)
         try:
             return model.model_validate(value)
@@ -74,14 +86,15 @@ def read_records(path: Path, rewrite: Callable[[str], str] = str) -> Iterator[Re
             encoding = json.detect_encoding(stream.peek(4))
             with io.TextIOWrapper(stream, encoding, errors="replace") as lines:
                 for number, line in enumerate(lines, start=1):
-                    text = rewrite(line)
                     try:
-                        records = list(_split(path, text, number))
+                        records = list(_split(path, rewrite(line), number))
                     except json.JSONDecodeError as error:
-                        if error.pos < len(text.rstrip()):
+                        following = lines.readline()
+                        if not _is_cut_short(error) or _are_both_records(line, following):
                             raise _syntax_error(path, error, number) from None
                         # The value goes on, so this is no file of one value a line.
-                        yield from _split_rest(path, rewrite(line + lines.read()), number)
+                        rest = rewrite(line + following + lines.read())
+                        yield from _split_rest(path, rest, number)
                     else:
                         yield from records
     except _UNREADABLE as error:
@@ -124,12 +137,20 @@ def _syntax_error(path: Path, error: json.JSONDecodeError, first_line: int) -> U
         cause = "this is a Git LFS pointer; `git lfs pull` fetches the file itself"
     elif "\0" in text[:1000] or "\ufffd" in text[:16]:
         cause = f"not text; a compressed file's name must end in {', '.join(DECOMPRESSORS)}"
-    elif error.pos >= len(text) or error.msg.startswith("Unterminated"):
+    elif _is_cut_short(error):
         cause = "the JSON is cut short"
     else:
         cause = f"invalid JSON at column {error.colno}: {error.msg.removesuffix(' at')}"
-    begins = f" (in the value that begins on line {first_line})" if line > first_line > 1 else ""
-    return UsageError(f"{path}, line {line}: {cause}{begins}")
+    return UsageError(f"{path}, line {line}: {cause}")
+
+
+def _is_cut_short(error: json.JSONDecodeError) -> bool:
+    return error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated")
+
+
+def _are_both_records(line: str, following: str) -> bool:
+    """Whether an unfinished line is one of JSON Lines, rather than one before a list's items."""
+    return line.startswith("{") and following.startswith("{") and not line.rstrip().endswith("[")
 
 
 def _find(text: str, start: int, at: Location) -> int:

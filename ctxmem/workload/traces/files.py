@@ -34,7 +34,9 @@ def read_trace(
     for path in files:
         records = read_records(path, quote_id_lists)
         if first := next(records, None):
-            reader = reader or reader_for(first)(block_tokens)
+            if (kind := reader_for(first)) is None:
+                raise first.error("not a trace: there is neither `requests` nor `hash_ids`")
+            reader = reader or kind(block_tokens)
             reader.read_file(_plain_name(path), _of_format(reader, chain([first], records)))
         advance(1)
     if reader is None or not len((recording := reader.finish()).forest):
@@ -56,6 +58,6 @@ def _plain_name(path: Path) -> str:
 
 def _of_format(reader: Reader, records: Iterator[Record]) -> Iterator[Record]:
     for record in records:
-        if (other := reader_for(record).format) != reader.format:
-            raise record.error(f"a {other} record in a {reader.format} trace")
+        if (kind := reader_for(record)) and not isinstance(reader, kind):
+            raise record.error(f"a {kind.format} record in a {reader.format} trace")
         yield record

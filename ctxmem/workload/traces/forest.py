@@ -20,14 +20,12 @@ _IDS = re.compile(r"(?:-?[0-9]+,)*")
 
 def quote_id_lists(text: str) -> str:
     """Turns the brackets of each `hash_ids` list into quotes, so that JSON leaves it as text."""
-    pieces, done = [], 0
-    while match := _ID_LIST.search(text, done):
-        end = text.find("]", match.end())
+    pieces, done, end = [], 0, 0
+    while (match := _ID_LIST.search(text, end)) and (end := text.find("]", match.end())) >= 0:
         ids = text[match.end() : end]
-        if end < 0 or '"' in ids or "\\" in ids:
-            break  # no list of numbers, which the parser or the format's model reports
-        pieces += [text[done : match.end() - 1], ids]
-        done = end + 1
+        if '"' not in ids and "\\" not in ids:  # else the parser or the format's model objects
+            pieces += [text[done : match.end() - 1], ids]
+            done = end + 1
     return '"'.join([*pieces, text[done:]])
 
 
@@ -94,6 +92,12 @@ class Forest:
     def arrays(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Each block's parent and depth."""
         return np.array(self._parent, np.int32), np.array(self._depth, np.int32)
+
+
+def run_starts(parent: NDArray[np.int32]) -> NDArray[np.int32]:
+    """For each block, its furthest ancestor from which the chain's numbers are consecutive."""
+    numbers = np.arange(len(parent), dtype=np.int32)
+    return np.maximum.accumulate(np.where(parent == numbers - 1, 0, numbers))
 
 
 def _normalised(ids: str) -> str:

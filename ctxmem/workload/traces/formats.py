@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
-from ctxmem.workload.records import Location, Record
+from ctxmem.workload.records import NUMBER, Location, Record
 from ctxmem.workload.traces.forest import Forest
 from ctxmem.workload.traces.trace import Hint, Recording, Session, Turn, to_ms
 
@@ -23,8 +23,8 @@ def _quoted(value: object) -> object:
 
 
 Ids = Annotated[str, BeforeValidator(_quoted)]  # see quote_id_lists
-Time = Annotated[float, Field(ge=0, le=10**13)]  # NaN fails both
-Tokens = Annotated[int, Field(ge=0, le=2**32)]
+Time = Annotated[float, Field(ge=0, le=10**13), NUMBER]  # NaN fails both
+Tokens = Annotated[int, Field(ge=0, le=2**32), NUMBER]
 
 
 class _Fields(BaseModel):
@@ -33,7 +33,7 @@ class _Fields(BaseModel):
 
 class _WekaSession(_Fields):
     id: str | None = None
-    block_size: Annotated[int, Field(ge=1, le=2**20)] | None = None
+    block_size: Annotated[int, Field(ge=1, le=2**20), NUMBER] | None = None
     requests: list[Any]
 
 
@@ -106,7 +106,7 @@ class WekaReader(Reader):
         self._models: set[str] = set()
 
     def read_file(self, name: str, records: Iterator[Record]) -> None:
-        sessions = []
+        sessions: list[Session] = []
         for record in records:
             sessions.append(self._session(record, f"{name} #{len(sessions) + 1}"))
             self._sessions.append(sessions[-1])
@@ -213,7 +213,7 @@ class BailianReader(Reader):
             session.turns.append(turn._replace(order=number))
 
 
-def reader_for(record: Record) -> type[Reader]:
+def reader_for(record: Record) -> type[Reader] | None:
     if isinstance(record.value, dict):
         if "requests" in record.value:
             return WekaReader
@@ -221,6 +221,4 @@ def reader_for(record: Record) -> type[Reader]:
             return BailianReader
         if "hash_ids" in record.value:
             return MooncakeReader
-    raise record.error(
-        "not a trace: expected an object with `requests` (weka) or `hash_ids` (Mooncake, Bailian)"
-    )
+    return None

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem.errors import UsageError
-from ctxmem.workload.traces.forest import NO_BLOCK
+from ctxmem.workload.traces.forest import NO_BLOCK, run_starts
 from ctxmem.workload.traces.trace import Counts, Recording, Trace, Turn, to_ms
 
 LANES = 64
@@ -79,8 +79,7 @@ def _pruned(
     parent: NDArray[np.int32], depth: NDArray[np.int32], leaves: Counts
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
     """The forest without the blocks that lead to none of the leaves, and the leaves in it."""
-    numbers = np.arange(len(parent), dtype=np.int32)
-    run_start = np.maximum.accumulate(np.where(parent == numbers - 1, 0, numbers))
+    run_start = run_starts(parent)
     used = np.zeros(len(parent), np.bool_)
     for block in np.unique(leaves)[::-1].tolist():
         while block != NO_BLOCK and not used[block]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ctxmem.workload.traces.forest import NO_BLOCK, Forest
+from ctxmem.workload.traces.forest import NO_BLOCK, Forest, run_starts
 
 Counts = NDArray[np.int64]
 
@@ -89,8 +89,7 @@ class Trace:
 
     @cached_property
     def _run_starts(self) -> NDArray[np.int32]:
-        numbers = np.arange(len(self.parent), dtype=np.int32)
-        return np.maximum.accumulate(np.where(self.parent == numbers - 1, 0, numbers))
+        return run_starts(self.parent)
 
     def chain(self, leaf: int) -> Counts:
         """The blocks from a root to `leaf`."""
@@ -103,8 +102,17 @@ class Trace:
             end, leaf = start, int(self.parent[first])
         return blocks
 
+    def share(self, blocks: Counts) -> float:
+        """Of all the blocks that the requests ask for."""
+        return int(blocks.sum()) / int(self.blocks.sum())
+
+    @property
+    def ideal_hit_rate(self) -> float:
+        """With nothing ever evicted, each block misses once."""
+        return 1 - len(self.parent) / int(self.blocks.sum())
+
     def recomputed_tokens(self, hit_blocks: Counts) -> Counts:
-        return np.maximum(self.input_tokens - hit_blocks * self.block_tokens, 0)
+        return self.input_tokens - np.minimum(hit_blocks * self.block_tokens, self.input_tokens)
 
 
 def to_ms(seconds: float) -> int:

@@ -1,0 +1,52 @@
+"""Option types for sizes, rates, durations and other numbers."""
+
+import re
+from collections.abc import Callable
+
+import click
+
+from ctxmem.sizes import parse_size
+
+LARGEST = 1e15  # keeps every product of a few options finite
+
+_DURATION = re.compile(r"([0-9]{0,12}\.?[0-9]{1,9}) *([a-z]*)")
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+_BITS = re.compile(r"(b|bits?)(/s|ps)$")
+
+
+def size(text: str) -> int:
+    try:
+        count = parse_size(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
+    if not count:
+        raise click.BadParameter("it must be more than 0")
+    return count
+
+
+def rate(text: str) -> int:
+    if _BITS.search(text.strip()):
+        raise click.BadParameter(f"{text!r} may mean bits; give bytes a second, as in 25GB/s")
+    return size(text.strip().removesuffix("/s"))
+
+
+def duration(text: str) -> float:
+    match = _DURATION.fullmatch(text.strip().lower())
+    if match is None or match[2] not in _SECONDS or not float(match[1]):
+        raise click.BadParameter(f"{text!r} is not a time above 0, such as 90, 500ms, 15m or 1.5h")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def between(low: float, high: float = LARGEST) -> Callable[[str], float]:
+    """Click's own range lets NaN pass."""
+
+    def number(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a number, such as 4200 or 0.5") from None
+        if not low <= value <= high:
+            raise click.BadParameter(f"{text} is not between {low:g} and {high:g}")
+        return value
+
+    return number

@@ -1,0 +1,167 @@
+"""`ctxmem replay`: what a trace hits, in the simulator or on running nodes."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import ctxmem
+from ctxmem.addresses import DEFAULT_ADDRESS
+from ctxmem.cli import quantities, workload
+from ctxmem.cli.options import json_option
+from ctxmem.cli.remote import call, node_status
+from ctxmem.cli.workload import Options, progress, refuse
+from ctxmem.v1 import control_pb2 as pb
+from ctxmem.workload.replay import live, page, report, simulation
+from ctxmem.workload.replay.outcome import Outcome, Setup
+from ctxmem.workload.replay.summary import LiveFacts, Summary, summarise, timeline
+from ctxmem.workload.tables import duration
+from ctxmem.workload.traces.trace import Trace
+
+LIVE_BLOCK_BYTES = 4096
+SIMULATED_TOKEN_BYTES = 128 << 10  # an 8B model with GQA, in bfloat16
+
+_SIMULATED_ONLY = ("capacity_blocks", "flash_blocks", "policy", "link_bandwidth", "flash_bandwidth")
+_LIVE_ONLY = ("node", "transport", "time_scale")
+_GRANULE = 64  # a node rounds each block up to a multiple of this
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("paths", metavar="[PATH]...", nargs=-1, type=workload.TRACE_PATH)
+@click.option("--simulate", is_flag=True, help="Run a node's store here, on a virtual clock.")
+@click.option(
+    "--capacity-blocks",
+    type=click.IntRange(1, workload.MAX_BLOCKS),
+    help="A simulated node's DRAM.",
+)
+@click.option("--flash-blocks", type=workload.BLOCKS, default=0, help="A simulated node's flash.")
+@click.option(
+    "--node",
+    metavar="HOST:PORT",
+    default=DEFAULT_ADDRESS,
+    help="A live node, or several with commas between.",
+)
+@click.option(
+    "--transport",
+    type=click.Choice(["auto", "rdma", "shm", "tcp"]),
+    default="auto",
+    help="How a live replay's payload moves.",
+)
+@click.option(
+    "--time-scale",
+    type=quantities.between(0.001),
+    default=1.0,
+    help="Seconds of the trace that a live replay plays in each second.",
+)
+@click.option(
+    "--block-bytes",
+    type=quantities.size,
+    help="A block's size.  [default: 4KiB live, and 128KiB a token simulated]",
+)
+@workload.workload_options
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write a report with plots, which takes further simulations.",
+)
+@json_option
+def replay(paths: Sequence[Path], html: Path | None, as_json: bool, **options: Any) -> None:
+    """Play a weka (AgentX), Mooncake or Bailian trace, and report what hits.
+
+    Each PATH is a file or a folder, plain or compressed. Without --simulate, the trace is played
+    against running nodes, where it evicts cached blocks as real traffic would.
+    """
+    if html and not html.parent.is_dir():
+        raise click.UsageError(f"--html: there is no folder {html.parent}")
+    trace, setup, outcome, summary = (_simulated if options["simulate"] else _live)(paths, options)
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(summary), indent=2))
+    else:
+        workload.print_report(report.introduction(summary), report.tables(summary))
+    if html:
+        with progress("Simulating other capacities", simulation.CURVE_POINTS) as advance:
+            curve = simulation.capacity_curve(trace, setup, advance)
+        try:
+            html.write_text(
+                page.render(summary, timeline(trace, outcome), curve), "utf-8", "replace"
+            )
+        except OSError as error:
+            raise click.FileError(str(html), error.strerror) from error
+
+
+def _simulated(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:
+    refuse(_LIVE_ONLY, "is for a live replay, not for --simulate")
+    if options["capacity_blocks"] is None:
+        raise click.UsageError("--simulate needs --capacity-blocks")
+    setup = Setup(
+        options["capacity_blocks"],
+        options["flash_blocks"],
+        options["policy"],
+        options["hints"],
+        workload.engines_from(options),
+    )
+    trace, source = workload.load_trace(paths, options)
+    with progress("Simulating", len(trace)) as advance:
+        outcome = simulation.simulate(trace, setup, advance)
+    block_bytes = options["block_bytes"] or SIMULATED_TOKEN_BYTES * trace.block_tokens
+    bandwidths = workload.bandwidths_from(options)
+    seconds = bandwidths.load_seconds(outcome, block_bytes)
+    summary = summarise(trace, source, setup, outcome, seconds, block_bytes, bandwidths)
+    return trace, setup, outcome, summary
+
+
+def _live(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:
+    refuse(_SIMULATED_ONLY, "needs --simulate; a live node has its own")
+    block_bytes, scale = options["block_bytes"] or LIVE_BLOCK_BYTES, options["time_scale"]
+    addresses = [address.strip() for address in options["node"].split(",")]
+    setup = _setup_of_nodes(options, block_bytes)
+    trace, source = workload.load_trace(paths, options)
+    payload = live.Payload(block_bytes)
+    with contextlib.ExitStack() as stack:
+        clients = []
+        for address in addresses:
+            stack.callback(_purge, address, payload.model)
+            clients.append(stack.enter_context(ctxmem.connect(address, options["transport"])))
+        label = (
+            f"Replaying, for {duration(trace.seconds / scale)} or more at --time-scale {scale:g}"
+        )
+        with progress(label, len(trace)) as advance:
+            player = live.LiveReplay(trace, setup, clients, payload)
+            outcome = player.run(scale, lambda: _flash_totals(options["node"]), advance)
+        transport = str(clients[0].transport)
+    facts = LiveFacts(addresses, transport, scale, outcome.wall_seconds, outcome.failed_blocks)
+    summary = summarise(trace, source, setup, outcome, outcome.load_seconds, block_bytes, facts)
+    return trace, setup, outcome, summary
+
+
+def _setup_of_nodes(options: Options, block_bytes: int) -> Setup:
+    if block_bytes % _GRANULE:
+        raise click.UsageError(f"--block-bytes must be a multiple of {_GRANULE} in a live replay")
+    tiers = [node["tiers"] for node in node_status(options["node"])["nodes"]]
+    dram, flash = (
+        [one[tier]["capacity_bytes"] // block_bytes for one in tiers] for tier in ("dram", "flash")
+    )
+    if not all(dram):
+        raise click.UsageError("--block-bytes is more than a node's DRAM")
+    return Setup(sum(dram), sum(flash), None, options["hints"], workload.engines_from(options))
+
+
+def _flash_totals(addresses: str) -> live.FlashTotals:
+    counters = [node["counters"] for node in node_status(addresses)["nodes"]]
+    return live.FlashTotals(
+        sum(one.get("lookup_cold_blocks_total", 0) for one in counters),
+        sum(one.get("flash_written_bytes_total", 0) for one in counters),
+    )
+
+
+def _purge(address: str, model: str) -> None:
+    """The blocks are gone at once, and the node erases them in its own time."""
+    request = pb.PurgeRequest(selector=pb.Selector(model=model), wait_seconds=1)
+    try:
+        call(address, "Purge", request, pb.PurgeResponse)
+    except ctxmem.ConnectError as error:
+        click.echo(f"Warning: the blocks of {model} were not purged: {error}", err=True)

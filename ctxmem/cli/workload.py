@@ -1,0 +1,177 @@
+"""What `replay` and `plan` share: their options, reading a trace, progress and tables."""
+
+import contextlib
+import math
+import sys
+import textwrap
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+from rich.console import Console
+from rich.progress import Progress
+
+from ctxmem.cli import quantities
+from ctxmem.cli.output import print_table
+from ctxmem.workload.replay.outcome import Advance, Engines
+from ctxmem.workload.replay.simulation import POLICIES, Bandwidths
+from ctxmem.workload.tables import Table
+from ctxmem.workload.traces import files, generator, schedule
+from ctxmem.workload.traces.trace import Trace
+
+Options = Mapping[str, Any]
+
+MAX_BLOCKS = 2**30
+BLOCKS = click.IntRange(0, MAX_BLOCKS)
+TRACE_PATH = click.Path(exists=True, path_type=Path)
+TRACE_OPTIONS = (
+    *("sessions", "seed", "lanes", "max_gap", "block_tokens"),
+    *("policy", "hints", "engines", "hbm_blocks", "routing"),
+)
+
+_LOG_EVERY_SECONDS = 10
+_TEXT_WIDTH = 100
+
+_OPTIONS = [
+    click.option("--generate", is_flag=True, help="Make up a load of coding agents as the trace."),
+    click.option(
+        "--sessions",
+        type=click.IntRange(1, 10**6),
+        help=f"Play only this many.  [default: all, or {generator.SESSIONS} generated]",
+    ),
+    click.option("--seed", type=click.IntRange(0), default=0, help="Of --generate and --routing."),
+    click.option(
+        "--lanes",
+        type=click.IntRange(1, 4096),
+        default=schedule.LANES,
+        help="How many of a weka trace's sessions run at once, and how many live turns.",
+    ),
+    click.option(
+        "--max-gap",
+        type=quantities.between(0.001, math.inf),
+        default=schedule.MAX_GAP_SECONDS,
+        help="Seconds at which a weka session's pauses are capped; inf keeps them.",
+    ),
+    click.option(
+        "--block-tokens",
+        type=click.IntRange(1, 2**20),
+        help="The tokens that one of the trace's ids stands for.  [default: the format's]",
+    ),
+    click.option(
+        "--policy", type=click.Choice(POLICIES), default=POLICIES[0], help="Of a simulated node."
+    ),
+    click.option("--hints", is_flag=True, help="Tell the node why each turn ended."),
+    click.option(
+        "--engines", type=click.IntRange(1, 1024), default=1, help="Engines in front of the node."
+    ),
+    click.option("--hbm-blocks", type=BLOCKS, default=0, help="Each engine's own prefix cache."),
+    click.option(
+        "--routing",
+        type=click.Choice(["sticky", "random"]),
+        default="sticky",
+        help="Whether a session stays on one engine.",
+    ),
+    click.option(
+        "--link-bandwidth",
+        type=quantities.rate,
+        default="25GB/s",
+        help="From the node to an engine, for modelled loads.",
+    ),
+    click.option(
+        "--flash-bandwidth",
+        type=quantities.rate,
+        default="7GB/s",
+        help="Of all the node's drives, for modelled loads.",
+    ),
+]
+
+
+def workload_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def refuse(names: Sequence[str], reason: str) -> None:
+    """An option that would have no effect is a mistake."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name in names and source is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{parameter.opts[0]} {reason}")
+
+
+def engines_from(options: Options) -> Engines:
+    if not options["hbm_blocks"] and options["engines"] > 1:
+        refuse(["engines"], "changes nothing without --hbm-blocks")
+    return Engines(options["engines"], options["hbm_blocks"], options["routing"], options["seed"])
+
+
+def bandwidths_from(options: Options) -> Bandwidths:
+    return Bandwidths(options["link_bandwidth"], options["flash_bandwidth"])
+
+
+def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
+    """The trace, and what to call it."""
+    if bool(paths) == options["generate"]:
+        raise click.UsageError("give either a trace's path or --generate")
+    if paths:
+        source, found = ", ".join(map(click.format_filename, paths)), files.trace_files(paths)
+        with progress("Reading", len(found)) as advance:
+            recording = files.read_trace(found, options["block_tokens"], advance)
+    else:
+        source = f"Coding agents, seed {options['seed']}"
+        recording = generator.generate(
+            options["sessions"] or generator.SESSIONS,
+            options["seed"],
+            options["block_tokens"] or generator.BLOCK_TOKENS,
+        )
+    trace = schedule.schedule(recording, options["lanes"], options["max_gap"], options["sessions"])
+    if options["hints"] and not trace.hint.any():
+        click.echo("Warning: the trace does not say why its turns end, so no hints.", err=True)
+    tokens_per_id = trace.input_tokens.sum() / trace.blocks.sum()
+    if not 0.6 < tokens_per_id / trace.block_tokens < 1.5:
+        click.echo(
+            f"Warning: the trace has {tokens_per_id:.0f} input tokens for each id, but an id "
+            f"counts as {trace.block_tokens}. If that is wrong, give --block-tokens.",
+            err=True,
+        )
+    return trace, source
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int | None) -> Iterator[Advance]:
+    """On stderr: a bar on a terminal, and elsewhere a line now and then."""
+    if sys.stderr.isatty():
+        with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+            task = bar.add_task(label, total=total)
+            yield lambda steps: bar.advance(task, steps)
+        return
+    done, logged = 0, time.monotonic()
+
+    def advance(steps: int) -> None:
+        nonlocal done, logged
+        done += steps
+        if time.monotonic() - logged >= _LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            click.echo(f"{label}: {done:,}" + (f" of {total:,}" if total else ""), err=True)
+
+    click.echo(label, err=True)
+    yield advance
+
+
+def print_report(introduction: Sequence[str], tables: Sequence[Table]) -> None:
+    for paragraph in introduction:
+        _print_paragraph(paragraph)
+    for table in tables:
+        print_table(table.headings[:1], table.headings[1:], table.rows)
+        if table.note:
+            _print_paragraph(table.note, indent="  ")
+
+
+def _print_paragraph(text: str, indent: str = "") -> None:
+    text = text if text.isprintable() else repr(text)[1:-1]
+    click.echo(textwrap.fill(text, _TEXT_WIDTH, initial_indent=indent, subsequent_indent=indent))

@@ -1,0 +1,1 @@
+"""Sizing and pricing a deployment. All of it is modelled."""

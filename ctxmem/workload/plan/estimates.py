@@ -1,0 +1,139 @@
+"""Endurance, break-even and cost. `dataclasses.asdict` of a Plan is what `--json` prints."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from ctxmem.workload.plan.shape import Shape
+from ctxmem.workload.plan.traffic import TraceFindings, Traffic
+from ctxmem.workload.replay.simulation import Bandwidths
+
+FLASH_LIVE_SHARE = 0.8  # beyond which a node's last tier evicts
+MAX_PREFIX_TOKENS = 2**24
+
+_GB, _HOUR, _DAY = 1e9, 3600, 86_400
+_MONTH = 730 * _HOUR
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    checkpoint_tokens: int
+    prefill_tokens_per_s: float
+    latency_seconds: float
+    bandwidths: Bandwidths
+    write_bytes_per_s: float | None  # onto the drives, if it is known apart from the traffic
+    drives: int
+    drive_bytes: float | None
+    dram_price: float | None  # of a GB for a month
+    flash_price: float | None
+    engine_price: float | None  # of an hour of the engine that prefills at that rate
+
+
+@dataclass(frozen=True)
+class Endurance:
+    write_bytes_per_s: float
+    capacity_bytes: float
+    dwpd_striped: float
+    dwpd_mirrored: float
+
+
+@dataclass(frozen=True)
+class BreakEven:
+    """Where reloading beats recomputing. None is never, or for want of a price."""
+
+    bytes_per_s: float
+    dram_tokens: int | None
+    flash_tokens: int | None
+    dram_keep_seconds: float | None
+    flash_keep_seconds: float | None
+
+
+@dataclass(frozen=True)
+class MonthlyCost:
+    """None is for want of a price."""
+
+    dram: float | None
+    flash: float | None
+    prefill_saved: float | None
+    net_saving: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    modelled: bool
+    token_bytes: int
+    stored_token_bytes: float
+    shape: Shape
+    traffic: Traffic | None
+    flash_provisioned_bytes: float | None
+    endurance: Endurance | None
+    break_even: BreakEven
+    monthly_cost: MonthlyCost | None
+    trace: TraceFindings | None
+    assumptions: Assumptions
+
+
+def make_plan(
+    shape: Shape, given: Assumptions, traffic: Traffic | None, findings: TraceFindings | None
+) -> Plan:
+    provisioned = traffic.flash_bytes / FLASH_LIVE_SHARE if traffic else None
+    flash = given.drives * given.drive_bytes if given.drive_bytes else provisioned or 0
+    written = given.write_bytes_per_s or (traffic.write_bytes_per_s if traffic else 0)
+    endurance = None
+    if written and flash:
+        dwpd = written * _DAY / flash
+        endurance = Endurance(written, flash, dwpd, 2 * dwpd)
+    return Plan(
+        modelled=True,
+        token_bytes=shape.token_bytes,
+        stored_token_bytes=shape.stored_token_bytes(given.checkpoint_tokens),
+        shape=shape,
+        traffic=traffic,
+        flash_provisioned_bytes=provisioned,
+        endurance=endurance,
+        break_even=_break_even(shape, given),
+        monthly_cost=_monthly_cost(traffic, flash, given) if traffic else None,
+        trace=findings,
+        assumptions=given,
+    )
+
+
+def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
+    def shortest_prefix(bandwidth: float) -> int | None:
+        # A load's time is concave in its tokens, so once it wins it goes on winning.
+        def loading_wins(tokens: int) -> bool:
+            loading = given.latency_seconds + shape.load_bytes(tokens) / bandwidth
+            return loading < tokens / given.prefill_tokens_per_s
+
+        tokens = bisect_left(range(MAX_PREFIX_TOKENS), True, key=loading_wins)
+        return tokens if tokens < MAX_PREFIX_TOKENS else None
+
+    def keep_seconds(price: float | None, live_share: float) -> float | None:
+        if not price or given.engine_price is None:
+            return None
+        gigabytes = shape.stored_token_bytes(given.checkpoint_tokens) / _GB / live_share
+        return (
+            given.engine_price / _HOUR / given.prefill_tokens_per_s / (gigabytes * price / _MONTH)
+        )
+
+    return BreakEven(
+        bytes_per_s=shape.full_bytes * given.prefill_tokens_per_s,
+        dram_tokens=shortest_prefix(given.bandwidths.link),
+        flash_tokens=shortest_prefix(given.bandwidths.from_flash),
+        dram_keep_seconds=keep_seconds(given.dram_price, 1),
+        flash_keep_seconds=keep_seconds(given.flash_price, FLASH_LIVE_SHARE),
+    )
+
+
+def _monthly_cost(traffic: Traffic, flash_bytes: float, given: Assumptions) -> MonthlyCost | None:
+    if given.dram_price is given.flash_price is given.engine_price is None:
+        return None
+
+    def cost(amount: float, price: float | None) -> float | None:
+        return None if price is None and amount else amount * (price or 0)
+
+    engine_hours = traffic.hit_tokens_per_s / given.prefill_tokens_per_s * _MONTH / _HOUR
+    dram = cost(traffic.dram_bytes / _GB, given.dram_price)
+    flash = cost(flash_bytes / _GB, given.flash_price)
+    saved = cost(engine_hours, given.engine_price)
+    net = None if dram is None or flash is None or saved is None else saved - dram - flash
+    return MonthlyCost(dram, flash, saved, net)

@@ -1,0 +1,151 @@
+"""A plan as tables."""
+
+from itertools import pairwise
+
+from ctxmem.sizes import format_size
+from ctxmem.workload.plan.estimates import FLASH_LIVE_SHARE, Endurance, MonthlyCost, Plan
+from ctxmem.workload.plan.traffic import (
+    DRAM_GOAL,
+    FLASH_GOAL,
+    RATIO_EDGES,
+    Ratios,
+    TraceFindings,
+    Traffic,
+)
+from ctxmem.workload.replay.report import describe_engines, describe_trace
+from ctxmem.workload.tables import Table, decimal_size, duration, number, percent
+
+
+def introduction(plan: Plan) -> list[str]:
+    lines = ["Every figure here is modelled, not measured.", f"Model: {plan.shape.description}."]
+    if trace := plan.trace:
+        policy = f"Simulated with the {trace.setup.policy} policy."
+        lines += [describe_trace(trace.facts), f"{policy} {describe_engines(trace.setup.engines)}"]
+    return lines
+
+
+def tables(plan: Plan) -> list[Table]:
+    parts = [_cache(plan)]
+    if plan.trace:
+        parts += _hit_rates(plan.trace)
+    if plan.traffic:
+        parts += [_capacity(plan.traffic), _bandwidth(plan.traffic)]
+    if plan.endurance:
+        parts.append(_endurance(plan.endurance))
+    parts.append(_break_even(plan))
+    if plan.monthly_cost:
+        parts.append(_cost(plan.monthly_cost))
+    if plan.trace and plan.trace.ratio_before:
+        parts.append(_ratios(plan.trace))
+    return parts
+
+
+def _cache(plan: Plan) -> Table:
+    shape, rows = plan.shape, [["A token", format_size(plan.token_bytes)]]
+    if shape.window_bytes:
+        rows.append(["Of which full attention", format_size(shape.full_bytes)])
+        rows.append(["One whole window", format_size(shape.window_bytes * shape.window_tokens)])
+    if shape.state_bytes:
+        rows.append(["One recurrent state", format_size(shape.state_bytes)])
+        label = f"A token, with a state every {plan.assumptions.checkpoint_tokens:,}"
+        rows.append([label, format_size(round(plan.stored_token_bytes))])
+    return Table(["KV cache", "Size"], rows)
+
+
+def _hit_rates(trace: TraceFindings) -> list[Table]:
+    rates = {
+        "HBM alone": trace.hbm_alone_hit_rate,
+        "Gain from the node": trace.gain_over_hbm,
+        "Together": trace.hit_rate,
+        "If nothing were evicted": trace.ideal_hit_rate,
+    }
+    parts = [Table(["Blocks", "Hit rate"], [[name, percent(rate)] for name, rate in rates.items()])]
+    if trace.sizes_tried:
+        rows = [[decimal_size(t.capacity_bytes), percent(t.hit_rate)] for t in trace.sizes_tried]
+        note = (
+            f"DRAM is sized for {DRAM_GOAL:.0%} of the hits that a node could add, "
+            f"and flash, unless it is given, for {FLASH_GOAL:.0%}."
+        )
+        parts.append(Table(["Sizes tried", "Hit rate"], rows, note))
+    return parts
+
+
+def _capacity(traffic: Traffic) -> Table:
+    rows = [
+        ["DRAM", decimal_size(traffic.dram_bytes)],
+        ["Blocks on flash", decimal_size(traffic.flash_bytes)],
+        ["Flash to provision", decimal_size(traffic.flash_bytes / FLASH_LIVE_SHARE)],
+    ]
+    note = f"Before compression. A node fills flash to {FLASH_LIVE_SHARE:.0%} with live blocks."
+    return Table(["Capacity", "Size"], rows, note)
+
+
+def _bandwidth(traffic: Traffic) -> Table:
+    rates = {
+        "Written": traffic.write_bytes_per_s,
+        "Written, busiest minute": traffic.peak_write_bytes_per_s,
+        "Read": traffic.read_bytes_per_s,
+        "Read, busiest minute": traffic.peak_read_bytes_per_s,
+        "Read from flash": traffic.flash_read_bytes_per_s,
+    }
+    rows = [[name, f"{decimal_size(rate)}/s"] for name, rate in rates.items() if rate is not None]
+    note = f"The node serves {number(traffic.hit_tokens_per_s)} tokens/s."
+    return Table(["Bandwidth", "Rate"], rows, note)
+
+
+def _endurance(endurance: Endurance) -> Table:
+    rows = [
+        ["Striped", f"{endurance.dwpd_striped:,.2f}"],
+        ["Mirrored", f"{endurance.dwpd_mirrored:,.2f}"],
+    ]
+    note = (
+        f"{decimal_size(endurance.write_bytes_per_s)}/s onto "
+        f"{decimal_size(endurance.capacity_bytes)}, without write amplification."
+    )
+    return Table(["Drive writes per day", "DWPD"], rows, note)
+
+
+def _break_even(plan: Plan) -> Table:
+    even, given = plan.break_even, plan.assumptions
+    prefixes = (even.dram_tokens, even.flash_tokens)
+    rows = [["Faster, from this many tokens", *(f"{n:,}" if n else "never" for n in prefixes)]]
+    keeps = (even.dram_keep_seconds, even.flash_keep_seconds)
+    if keeps != (None, None):
+        cells = ("-" if seconds is None else duration(seconds) for seconds in keeps)
+        rows.append(["Cheaper, if reused within", *cells])
+    note = (
+        f"Prefill at {number(given.prefill_tokens_per_s)} tokens/s equals loading a long prefix "
+        f"at {decimal_size(even.bytes_per_s)}/s. A load waits {duration(given.latency_seconds)}, "
+        f"then moves {decimal_size(given.bandwidths.link)}/s from DRAM or "
+        f"{decimal_size(given.bandwidths.from_flash)}/s from flash."
+    )
+    return Table(["Reloading against recomputing", "DRAM", "Flash"], rows, note)
+
+
+def _cost(cost: MonthlyCost) -> Table:
+    amounts = {
+        "DRAM": cost.dram,
+        "Flash": cost.flash,
+        "Prefill saved": cost.prefill_saved,
+        "Net saving": cost.net_saving,
+    }
+    rows = [[name, "no price" if x is None else f"{x:,.2f}"] for name, x in amounts.items()]
+    return Table(["A month, at your prices", "Amount"], rows)
+
+
+def _ratios(trace: TraceFindings) -> Table:
+    columns = {"Before hits": trace.ratio_before}
+    if trace.setup.engines.hbm_blocks:
+        columns["After HBM's"] = trace.ratio_after_hbm
+    columns["After all hits"] = trace.ratio_after
+
+    def cells(ratios: Ratios) -> list[str]:
+        figures = (ratios.overall, ratios.p10, ratios.p50, ratios.p90, ratios.p99)
+        return [*map(number, figures), *map(percent, ratios.shares)]
+
+    labels = ["Overall", "p10", "p50", "p90", "p99", f"Requests under {RATIO_EDGES[0]}"]
+    labels += [f"from {low:,} to {high:,}" for low, high in pairwise(RATIO_EDGES)]
+    labels.append(f"from {RATIO_EDGES[-1]:,}")
+    rows = zip(labels, *(cells(ratios) for ratios in columns.values() if ratios), strict=True)
+    note = "Tokens to prefill for each token to decode. Requests without output are left out."
+    return Table(["Input-to-output ratio", *columns], [list(row) for row in rows], note)

@@ -1,0 +1,168 @@
+"""What a load asks of a node: from a steady token rate, or from simulating a trace."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ctxmem.errors import UsageError
+from ctxmem.workload.replay.outcome import Advance, Outcome, Setup
+from ctxmem.workload.replay.simulation import simulate
+from ctxmem.workload.replay.summary import TraceFacts, facts_of
+from ctxmem.workload.traces.trace import Counts, Trace
+
+# The part of what a node could add to HBM's hits that a suggested size must add.
+DRAM_GOAL, FLASH_GOAL = 0.8, 0.99
+RATIO_EDGES = (1, 10, 100, 1000)
+PEAK_SECONDS = 60
+
+_SIZES_PER_DOUBLING, _DOUBLINGS = 4, 12
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Sizes are bytes of blocks, and rates are for each second."""
+
+    dram_bytes: float
+    flash_bytes: float
+    hit_tokens_per_s: float  # those that the node serves
+    read_bytes_per_s: float
+    write_bytes_per_s: float
+    flash_read_bytes_per_s: float | None = None
+    peak_read_bytes_per_s: float | None = None
+    peak_write_bytes_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """Input tokens for each output token, over the requests that have output."""
+
+    overall: float
+    p10: float
+    p50: float
+    p90: float
+    p99: float
+    shares: list[float]  # of the requests, in the ranges that RATIO_EDGES part
+
+
+@dataclass(frozen=True)
+class SizeTried:
+    capacity_bytes: float
+    hit_rate: float
+
+
+@dataclass(frozen=True)
+class TraceFindings:
+    facts: TraceFacts
+    setup: Setup
+    hit_rate: float
+    hbm_alone_hit_rate: float
+    gain_over_hbm: float
+    ideal_hit_rate: float
+    sizes_tried: list[SizeTried]
+    ratio_before: Ratios | None
+    ratio_after_hbm: Ratios | None
+    ratio_after: Ratios | None
+
+
+def steady_traffic(
+    token_bytes: float, token_rate: float, ttl: float, dram_ttl: float, hit_rate: float
+) -> Traffic:
+    """`token_rate` counts new tokens. Every one goes to flash, which keeps it for `ttl`."""
+    written = token_bytes * token_rate
+    hits = token_rate * hit_rate / (1 - hit_rate)
+    return Traffic(written * min(dram_ttl, ttl), written * ttl, hits, hits * token_bytes, written)
+
+
+def trace_traffic(
+    trace: Trace, source: str, token_bytes: float, setup: Setup, advance: Advance
+) -> tuple[Traffic, TraceFindings]:
+    """A setup without DRAM has its sizes chosen."""
+    if not trace.seconds:
+        raise UsageError("the trace's requests all come at one time, so it has no rates")
+    block_bytes = token_bytes * trace.block_tokens
+    search = _SizeSearch(trace, setup, advance)
+    if not setup.dram_blocks:
+        dram = search.smallest(DRAM_GOAL)
+        flash = setup.flash_blocks or search.smallest(FLASH_GOAL)
+        flash = flash if flash > dram else setup.flash_blocks
+        setup = replace(setup, dram_blocks=dram, flash_blocks=flash)
+    outcome = simulate(trace, setup)
+    advance(1)
+
+    def mean_rate(blocks: Counts) -> float:
+        return int(blocks.sum()) * block_bytes / trace.seconds
+
+    def peak_rate(blocks: Counts) -> float:
+        minute = np.unique(trace.time_ms // (1000 * PEAK_SECONDS), return_inverse=True)[1]
+        busiest = float(np.bincount(minute, blocks).max())
+        return max(busiest * block_bytes / PEAK_SECONDS, mean_rate(blocks))
+
+    written = outcome.flash_writes if setup.flash_blocks else trace.blocks - outcome.hits
+    traffic = Traffic(
+        dram_bytes=setup.dram_blocks * block_bytes,
+        flash_bytes=setup.flash_blocks * block_bytes,
+        hit_tokens_per_s=mean_rate(outcome.node_hits) / token_bytes,
+        read_bytes_per_s=mean_rate(outcome.node_hits),
+        write_bytes_per_s=mean_rate(written),
+        flash_read_bytes_per_s=mean_rate(outcome.flash_hits),
+        peak_read_bytes_per_s=peak_rate(outcome.node_hits),
+        peak_write_bytes_per_s=peak_rate(written),
+    )
+    tried = [SizeTried(size * block_bytes, rate) for size, rate in sorted(search.hit_rates.items())]
+    return traffic, _findings(trace, source, setup, outcome, tried)
+
+
+class _SizeSearch:
+    def __init__(self, trace: Trace, setup: Setup, advance: Advance) -> None:
+        self._trace, self._setup, self._advance = trace, setup, advance
+        steps = range(_SIZES_PER_DOUBLING * _DOUBLINGS + 1)
+        unique = len(trace.parent)
+        self._sizes = sorted({math.ceil(unique / 2 ** (n / _SIZES_PER_DOUBLING)) for n in steps})
+        self._hbm_hit_rate = 0.0
+        self.hit_rates: dict[int, float] = {}
+
+    def smallest(self, goal: float) -> int:
+        """By bisection, which takes it that more room never hits less."""
+
+        def reaches(size: int) -> bool:
+            gain = self._hit_rate(size) - self._hbm_hit_rate
+            return gain >= goal * (self._trace.ideal_hit_rate - self._hbm_hit_rate)
+
+        return self._sizes[bisect_left(self._sizes[:-1], True, key=reaches)]
+
+    def _hit_rate(self, size: int) -> float:
+        if size not in self.hit_rates:
+            outcome = simulate(self._trace, replace(self._setup, dram_blocks=size, flash_blocks=0))
+            self.hit_rates[size] = self._trace.share(outcome.hits)
+            self._hbm_hit_rate = self._trace.share(outcome.hbm_hits)
+            self._advance(1)
+        return self.hit_rates[size]
+
+
+def _findings(
+    trace: Trace, source: str, setup: Setup, outcome: Outcome, tried: list[SizeTried]
+) -> TraceFindings:
+    return TraceFindings(
+        facts=facts_of(trace, source),
+        setup=setup,
+        hit_rate=trace.share(outcome.hits),
+        hbm_alone_hit_rate=trace.share(outcome.hbm_hits),
+        gain_over_hbm=trace.share(outcome.node_hits),
+        ideal_hit_rate=trace.ideal_hit_rate,
+        sizes_tried=tried,
+        ratio_before=_ratios(trace.input_tokens, trace.output_tokens),
+        ratio_after_hbm=_ratios(trace.recomputed_tokens(outcome.hbm_hits), trace.output_tokens),
+        ratio_after=_ratios(trace.recomputed_tokens(outcome.hits), trace.output_tokens),
+    )
+
+
+def _ratios(inputs: Counts, outputs: Counts) -> Ratios | None:
+    if not (answered := outputs > 0).any():
+        return None
+    ratios = inputs[answered] / outputs[answered]
+    p10, p50, p90, p99 = np.percentile(ratios, [10, 50, 90, 99]).tolist()
+    counts = np.bincount(np.digitize(ratios, RATIO_EDGES), minlength=len(RATIO_EDGES) + 1)
+    overall = int(inputs[answered].sum()) / int(outputs.sum())
+    return Ratios(overall, p10, p50, p90, p99, (counts / len(ratios)).tolist())

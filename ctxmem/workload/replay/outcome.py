@@ -1,0 +1,64 @@
+"""What a replay is run with, and what comes of it, whether simulated or live."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem.workload.traces.trace import Counts, Trace
+
+INTERVALS = 60  # of a timeline
+
+Advance = Callable[[int], None]  # told of each step of progress
+
+
+@dataclass(frozen=True)
+class Engines:
+    """The engines in front of the node, each with an LRU prefix cache in HBM."""
+
+    count: int = 1
+    hbm_blocks: int = 0
+    routing: str = "sticky"
+    seed: int = 0
+
+    def route(self, trace: Trace) -> Counts:
+        if self.routing == "sticky":
+            return trace.session % self.count
+        return np.random.default_rng(self.seed).integers(self.count, size=len(trace))
+
+
+@dataclass(frozen=True)
+class Setup:
+    dram_blocks: int  # 0 for no node
+    flash_blocks: int = 0
+    policy: str | None = "adaptive"  # None is that of a live node
+    hints: bool = False
+    engines: Engines = Engines()
+
+    @property
+    def capacity_blocks(self) -> int:
+        """Flash keeps a copy of what DRAM holds, so the two do not add up."""
+        return max(self.dram_blocks, self.flash_blocks)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Blocks, for each request.
+
+    A live node only has totals of the last two. Each reading goes to the request before it.
+    """
+
+    hbm_hits: Counts
+    node_hits: Counts
+    flash_hits: Counts  # those of `node_hits` that were not in DRAM
+    flash_writes: Counts
+
+    @property
+    def hits(self) -> Counts:
+        return self.hbm_hits + self.node_hits
+
+
+def intervals(trace: Trace) -> NDArray[np.int64]:
+    """Which of the timeline's equal intervals each request falls in."""
+    return trace.time_ms * INTERVALS // (int(trace.time_ms[-1]) + 1)

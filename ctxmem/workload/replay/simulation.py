@@ -1,0 +1,105 @@
+"""Driving the node's own store on a virtual clock."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem import _native
+from ctxmem.workload.replay.outcome import Advance, Outcome, Setup
+from ctxmem.workload.traces.trace import Trace
+
+POLICIES = ("adaptive", "lru")
+CURVE_POINTS = 7
+
+_SLICE_REQUESTS = 512  # between reports of progress, and chances to interrupt
+_MAX_THREADS = 4  # each holds a store
+
+
+@dataclass(frozen=True)
+class Bandwidths:
+    """Bytes a second, for modelling loads. Nothing queues."""
+
+    link: float
+    flash: float
+
+    @property
+    def from_flash(self) -> float:
+        return min(self.link, self.flash)
+
+    def load_seconds(self, outcome: Outcome, block_bytes: float) -> NDArray[np.float64]:
+        dram_hits = outcome.node_hits - outcome.flash_hits
+        return block_bytes * (dram_hits / self.link + outcome.flash_hits / self.from_flash)
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """Hit rates of a node with that many blocks of DRAM and no flash."""
+
+    capacity_blocks: int
+    adaptive: float
+    lru: float
+    optimum: float
+
+
+def simulate(trace: Trace, setup: Setup, advance: Advance = lambda requests: None) -> Outcome:
+    nothing = np.zeros(len(trace), np.int64)
+    columns = [
+        trace.time_ms,
+        trace.leaf,
+        trace.session if trace.named_sessions else nothing - 1,
+        setup.engines.route(trace),
+        trace.hint if setup.hints else nothing,
+        trace.time_ms + trace.response_ms,
+    ]
+    requests = np.stack(columns, axis=1)
+    simulator = _native.Simulator(
+        trace.parent,
+        setup.policy or POLICIES[0],
+        setup.dram_blocks,
+        setup.flash_blocks,
+        setup.engines.count,
+        setup.engines.hbm_blocks,
+    )
+    results = np.zeros((len(trace), 4), np.int64)
+    for start in range(0, len(trace), _SLICE_REQUESTS):
+        blocks = trace.blocks[start : start + _SLICE_REQUESTS]
+        asking = start + np.flatnonzero(blocks)  # a prompt may be shorter than a block
+        if len(asking):
+            results[asking] = np.frombuffer(simulator.run(requests[asking]), np.int64).reshape(
+                -1, 4
+            )
+        advance(len(blocks))
+    hbm, dram, flash, written = results.T
+    return Outcome(hbm, dram + flash, flash, written)
+
+
+def hit_rate(trace: Trace, setup: Setup) -> float:
+    return trace.share(simulate(trace, setup).hits)
+
+
+def optimal_hit_rate(trace: Trace, setup: Setup) -> float:
+    """Of one cache that knows the future, as large as the node and all HBM together."""
+    capacity = setup.capacity_blocks + setup.engines.count * setup.engines.hbm_blocks
+    leaves = trace.leaf[trace.blocks > 0].astype(np.int32)
+    return _native.optimum(trace.parent, leaves, capacity) / int(trace.blocks.sum())
+
+
+def capacity_curve(trace: Trace, setup: Setup, advance: Advance) -> list[CurvePoint]:
+    """At the setup's capacity and its doublings and halvings, up to one that holds everything."""
+    largest = setup.capacity_blocks << CURVE_POINTS // 2
+    while largest >= 2 * len(trace.parent) and largest > setup.capacity_blocks:
+        largest //= 2
+    capacities = sorted({max(largest >> step, 1) for step in range(CURVE_POINTS)})
+
+    def point(capacity: int) -> CurvePoint:
+        sized = replace(setup, dram_blocks=capacity, flash_blocks=0)
+        adaptive, lru = (hit_rate(trace, replace(sized, policy=policy)) for policy in POLICIES)
+        optimum = optimal_hit_rate(trace, sized)
+        advance(1)
+        return CurvePoint(capacity, adaptive, lru, optimum)
+
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
+        return list(pool.map(point, capacities))

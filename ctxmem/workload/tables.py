@@ -1,0 +1,40 @@
+"""Figures as people read them, for the terminal and for a web page alike."""
+
+from dataclasses import dataclass
+
+_DECIMAL_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
+_TIME_UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1), ("ms", 0.001))
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column is text and the others are figures. No cell is markup."""
+
+    headings: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def number(value: float | None) -> str:
+    """To three significant digits, or to the unit if it has more."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2f}%"
+
+
+def decimal_size(size: float) -> str:
+    """In the units that drives and links are sold in."""
+    for unit in _DECIMAL_UNITS:
+        if size < 999.5 or unit == _DECIMAL_UNITS[-1]:
+            break
+        size /= 1000
+    return f"{number(size)} {unit}"
+
+
+def duration(seconds: float) -> str:
+    unit, length = next((u for u in _TIME_UNITS if seconds >= u[1]), _TIME_UNITS[-1])
+    return f"{number(seconds / length)} {unit}"

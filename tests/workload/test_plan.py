@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from tests.workload.support import agent_sessions, figures, invoke, mooncake, refusal, write_lines
+
+PUBLISHED = ["--kv-dtype", "fp8", "--token-rate", 4200, "--ttl", "1h"]
+PUBLISHED += ["--write-rate", "1.9GB/s", "--drives", 8, "--drive-size", "12.8TB"]
+MB_TOKENS = ["plan", "--token-bytes", "1MB"]
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(
+        json.dumps({"num_hidden_layers": 62, "num_key_value_heads": 8, "head_dim": 128})
+    )
+    return path
+
+
+def test_the_published_case(config):
+    plan = figures("plan", config, *PUBLISHED)
+    assert plan["token_bytes"] == 124 * 1024
+    assert plan["traffic"]["flash_bytes"] == pytest.approx(1.92e12, rel=1e-3)
+    assert plan["endurance"]["dwpd_striped"] == pytest.approx(1.6, abs=0.01)
+    assert plan["endurance"]["dwpd_mirrored"] == pytest.approx(3.2, abs=0.01)
+    text = invoke("plan", config, *PUBLISHED).stdout
+    for figure in ("modelled, not measured", "124KiB", "1.92 TB", "1.60", "3.21"):
+        assert figure in text
+
+
+def test_a_steady_load_gives_sizes_rates_and_costs():
+    load = ["--token-rate", 1000, "--ttl", "1d", "--dram-ttl", 100, "--hit-rate", 0.8]
+    prices = ["--dram-price", 2, "--flash-price", 0.01, "--engine-price", 36]
+    plan = figures(*MB_TOKENS, *load, *prices, "--prefill-rate", 2000)
+    traffic = plan["traffic"]
+    assert (traffic["dram_bytes"], traffic["flash_bytes"]) == (100e9, 86.4e12)
+    assert (traffic["write_bytes_per_s"], traffic["read_bytes_per_s"]) == pytest.approx((1e9, 4e9))
+    assert plan["flash_provisioned_bytes"] == pytest.approx(108e12)
+    assert plan["endurance"]["dwpd_striped"] == pytest.approx(0.8)
+    saved = 2 * 730 * 36  # two engines' worth of prefill
+    costs = {"dram": 200, "flash": 1080, "prefill_saved": saved, "net_saving": saved - 1280}
+    assert plan["monthly_cost"] == pytest.approx(costs)
+    # A token costs 5e-6 to prefill, and 2e-3 a month in DRAM.
+    assert plan["break_even"]["dram_keep_seconds"] == pytest.approx(730 * 3600 / 400)
+    assert figures(*MB_TOKENS, *load, *prices[:2])["monthly_cost"]["net_saving"] is None
+
+
+def test_reloading_wins_from_some_length_on_or_never():
+    links = ["--link-bandwidth", "2GB/s", "--flash-bandwidth", "0.9GB/s", "--latency", "10.1ms"]
+    even = figures(*MB_TOKENS, *links, "--prefill-rate", 1000)["break_even"]
+    assert (even["bytes_per_s"], even["dram_tokens"], even["flash_tokens"]) == (1e9, 21, None)
+
+
+def test_a_trace_gives_the_token_ratio_before_and_after_hits(tmp_path):
+    requests = [mooncake(20_000 * n, range(n + 1), output=128) for n in range(4)]
+    path = write_lines(tmp_path / "t.jsonl", [*requests, mooncake(100_000, range(4), output=0)])
+    plan = figures(*MB_TOKENS, "--trace", path, "--dram", "10GB")
+    before, after = plan["trace"]["ratio_before"], plan["trace"]["ratio_after"]
+    assert (before["overall"], before["p50"], before["shares"]) == (10, 10, [0, 0.5, 0.5, 0, 0])
+    assert (after["overall"], after["p99"], after["shares"]) == (4, 4, [0, 1, 0, 0, 0])
+    block = 512e6
+    assert plan["traffic"]["write_bytes_per_s"] == pytest.approx(4 * block / 100)
+    assert plan["traffic"]["read_bytes_per_s"] == pytest.approx(10 * block / 100)
+    assert plan["traffic"]["peak_read_bytes_per_s"] == pytest.approx(7 * block / 60)
+
+
+def test_the_sizes_for_a_trace_reach_their_goals_behind_hbm(tmp_path):
+    path = write_lines(tmp_path / "t.jsonl", agent_sessions(24, 30))
+    engines = ["--engines", 4, "--hbm-blocks", 60, "--routing", "random", "--policy", "lru"]
+    found = figures(*MB_TOKENS, "--trace", path, *engines)["trace"]
+    alone, possible = found["hbm_alone_hit_rate"], found["ideal_hit_rate"]
+    assert 0 < alone < found["hit_rate"] <= possible
+
+    def part_gained(blocks):
+        replayed = figures("replay", path, "--simulate", "--capacity-blocks", blocks, *engines)
+        return replayed["gain_over_hbm"] / (possible - alone)
+
+    for tier, goal in (("dram_blocks", 0.8), ("flash_blocks", 0.99)):
+        blocks = found["setup"][tier]
+        assert part_gained(int(blocks / 1.2)) < goal <= part_gained(blocks)
+    assert "After HBM's" in invoke(*MB_TOKENS, "--trace", path, *engines).stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--token-rate", 10], "both --token-rate and --ttl"),
+        (["--token-rate", "nan", "--ttl", 1], "not between"),
+        (["--token-rate", "4,200", "--ttl", 1], "not a number"),
+        (["--token-rate", 10, "--ttl", "1 week"], "not a time"),
+        (["--link-bandwidth", "200Gb/s"], "may mean bits"),
+        (["--drives", 8], "needs --drive-size"),
+        (["--write-rate", "1GB/s"], "--drive-size"),
+        (["--hbm-blocks", 8], "needs --trace"),
+        (["--generate", "--ttl", 60], "not for a trace"),
+        (["--generate", "--sessions", 1, "--dram", "1KB"], "--dram must hold"),
+        (["--token-bytes", "1KB"], "either"),
+    ],
+    ids=str,
+)
+def test_an_option_that_is_wrong_or_would_do_nothing_is_refused(config, options, message):
+    assert message in refusal("plan", config, *options)
