@@ -106,7 +106,7 @@ bench-flash: build $(VENV)/.bench ## Measure flash beside fio and Mooncake's SSD
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)
 
-bench-vllm: build ## Measure vLLM's time to first token beside its other connectors
+bench-vllm: build $(VENV)/.bench ## Measure vLLM's time to first token beside its other connectors
 	$(BIN)/python -m bench.vllm $(ARGS)
 
 build: $(BUILD)/.installed ## Build the package into the venv, editable
