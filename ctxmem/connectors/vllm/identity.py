@@ -34,6 +34,7 @@ class Engine:
     kv_dtype: str
     draft: str
     media: str
+    adapters: str
     hardware: str
     release: str
 
@@ -56,6 +57,7 @@ class Engine:
             ),
             draft=digest(_draft(config, weights_id)),
             media=digest(_media(model.multimodal_config)),
+            adapters=digest(_adapters(config)),
             hardware=_hardware(),
             release=vllm.__version__,
         )
@@ -169,6 +171,21 @@ def _media(settings: Any) -> object:
         settings.video_pruning_method,
         settings.mm_encoder_attn_dtype,
     ]
+
+
+def _adapters(config: VllmConfig) -> dict[str, object]:
+    """How an adapter is applied. Defaults are left out, so that enabling LoRA changes nothing."""
+    lora = config.lora_config
+    if lora is None:
+        return {}
+    settings = {
+        "dtype": lora.lora_dtype != config.model_config.dtype and lora.lora_dtype,
+        "modules": lora.target_modules,
+        "towers": lora.enable_tower_connector_lora,
+        "mixed_experts": lora.enable_mixed_moe_lora_format,
+        "shared_experts": lora.enable_moe_shared_loras,
+    }
+    return {name: value for name, value in settings.items() if value}
 
 
 def _hardware() -> str:

@@ -1,9 +1,12 @@
 import contextlib
+import itertools
 from pathlib import Path
 
 import pytest
 
-from tests.engines.vllm.harness import Launcher
+from tests.engines.vllm.harness import Launcher, random_prompt
+
+pytest.register_assert_rewrite("tests.engines.vllm.direct")
 
 
 def pytest_collection_modifyitems(items):
@@ -31,3 +34,10 @@ def uncached(launcher):
     """The tiny Llama with no cache of any kind. Its tokens are the right ones."""
     with launcher.start(enable_prefix_caching=False) as engine:
         yield engine
+
+
+@pytest.fixture
+def new_prompt(request):
+    """`new_prompt(length)` gives tokens that no other test has, and the same in every run."""
+    numbers = itertools.count()
+    return lambda length: random_prompt(length, f"{request.node.name}/{next(numbers)}")

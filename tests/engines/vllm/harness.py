@@ -21,6 +21,7 @@ PATIENCE = 600.0
 ON_CPU = {
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    "TORCHDYNAMO_DISABLE": "1",  # or vLLM compiles a few functions even in eager mode
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_TARGET_DEVICE": "cpu",
 }
@@ -105,7 +106,7 @@ class Engine:
         self.close()
 
     def generate(self, prompts, settle=True, **options):
-        """Runs the prompts together. Each is a list of tokens, or a dict of `tokens` and options."""
+        """Runs the prompts together. Each is a list of tokens, or a dict with `tokens` in it."""
         prompts = [p if isinstance(p, dict) else {"tokens": p} for p in prompts]
         requests = [{"name": next(self._names), **options, **prompt} for prompt in prompts]
         replies = self._ask("generate", requests=requests)
@@ -204,11 +205,16 @@ class Launcher:
         self._process.kill()
         self._process.wait()
 
-    def start(self, model=None, env=None, **arguments):
-        """`arguments` are those of vLLM's EngineArgs. The model defaults to the tiny Llama."""
+    def start(self, model=None, env=None, prepare=(), **arguments):
+        """`arguments` are those of vLLM's EngineArgs. The model defaults to the tiny Llama.
+
+        `prepare` names functions to `call` before the engine is built.
+        """
         arguments = {**ARGUMENTS, "model": model or self.model(), **arguments}
         with contextlib.ExitStack() as on_failure:
             engine = on_failure.enter_context(self.fork(env))
+            for function in prepare:
+                engine.call(function)
             engine._ask("start", arguments=arguments)
             on_failure.pop_all()
         return engine

@@ -1,0 +1,146 @@
+"""The direct connector: vLLM's hooks, each handed to the scheduler's half or the worker's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+
+from ctxmem.connectors.vllm.messages import Handshake, Report, Step
+from ctxmem.connectors.vllm.options import Options, check_engine
+from ctxmem.connectors.vllm.scheduler import Scheduler
+from ctxmem.connectors.vllm.stats import Stats
+from ctxmem.connectors.vllm.worker import Worker
+from ctxmem.errors import UsageError
+
+
+class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
+    """Moves blocks straight between vLLM's KV pages and a node. See docs/vllm.md."""
+
+    _scheduler: Scheduler
+    _worker: Worker
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any):
+        super().__init__(vllm_config, role, kv_cache_config)
+        transfer = vllm_config.kv_transfer_config
+        self._options = Options.read(transfer.kv_connector_extra_config)
+        check_engine(vllm_config, kv_cache_config, self._options)
+        # The default answers an evicted block with HTTP 500. The scheduler reads this next.
+        transfer.kv_load_failure_policy = "recompute"
+        if role is KVConnectorRole.WORKER:
+            self._worker = Worker(vllm_config, kv_cache_config, self._options)
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        return Options.read(extra_config).layerwise
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(data or {})
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self.role is KVConnectorRole.WORKER or not self._scheduler.counts:
+            return None
+        stats = Stats(dict(self._scheduler.counts))
+        self._scheduler.counts.clear()
+        return stats
+
+    def shutdown(self) -> None:
+        if half := getattr(self, "_worker", None) or getattr(self, "_scheduler", None):
+            half.close()
+
+    # In the scheduler
+
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Handshake]
+    ) -> None:
+        if not all(isinstance(each, Handshake) for each in metadata.values()):
+            raise UsageError("ctxmem cannot share a MultiConnector with one that has a handshake")
+        if not hasattr(self, "_scheduler"):  # vLLM repeats it on waking up
+            self._scheduler = Scheduler(
+                self._vllm_config,
+                self._kv_cache_config,
+                self._options,
+                self._kv_cache_manager,
+                metadata.values(),
+            )
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.on_new_request(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens) and not self._options.layerwise
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.on_alloc(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        return self._scheduler.build_step(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.on_output(connector_output)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        # Saves hold just their own pages, so vLLM need not keep the request's.
+        return False, self._scheduler.on_finish(request)
+
+    request_finished_all_groups = request_finished
+
+    def has_pending_block_frees(self) -> bool:
+        return self._scheduler.saves.hold_free_pages()
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler.saves)
+
+    def take_events(self) -> Iterable[Any]:
+        return self._scheduler.announcer.take()
+
+    def reset_cache(self) -> bool:
+        self._scheduler.reset()
+        return True
+
+    # In each worker
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self._worker.register(kv_caches)
+
+    def get_handshake_metadata(self) -> Handshake:
+        return self._worker.handshake()
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        self._worker.start_loads(self._get_connector_metadata().loads)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        self._worker.wait_for_layer(layer_name)
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """A block goes as a whole, after the last layer."""
+
+    def wait_for_save(self) -> None:
+        self._worker.start_saves()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.finished_loads(finished_req_ids)
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        return self._worker.take_invalid_pages()
+
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()

@@ -1,0 +1,75 @@
+"""What the scheduler and the workers tell each other, through vLLM."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
+
+from ctxmem.client.arguments import Keys
+from ctxmem.connectors.vllm.identity import Identity
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    """Only a worker knows its layers, backends and layout."""
+
+    identities: dict[int, Identity]  # by cache group
+
+
+class Adapter(NamedTuple):
+    name: str
+    number: int
+    contents: str
+
+
+class Blocks(NamedTuple):
+    group: int
+    keys: Keys
+    pages: list[int]
+
+
+class Load(NamedTuple):
+    request_id: str
+    adapter: Adapter | None
+    blocks: list[Blocks]
+
+
+class Save(NamedTuple):
+    number: int
+    adapter: Adapter | None
+    blocks: Blocks
+    parent: Keys | None
+    salt: str | None
+    session: str | None
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    number: int
+    epoch: str
+    loads: list[Load]
+    saves: list[Save]
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):
+    ended_saves: Counter[int] = field(default_factory=Counter)  # the ranks that are done, by save
+    failed_saves: set[int] = field(default_factory=set)
+    failed_loads: dict[str, set[bytes]] = field(default_factory=dict)  # keys, by request
+    outdated_epochs: set[str] = field(default_factory=set)  # the weights have changed in these
+
+    def aggregate(self, other: "Report") -> "Report":
+        self.ended_saves += other.ended_saves
+        self.failed_saves |= other.failed_saves
+        for request_id, keys in other.failed_loads.items():
+            self.failed_loads.setdefault(request_id, set()).update(keys)
+        self.outdated_epochs |= other.outdated_epochs
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self.ended_saves or self.failed_loads or self.outdated_epochs)

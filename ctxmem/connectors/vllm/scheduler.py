@@ -1,0 +1,239 @@
+"""The scheduler's half of the direct connector: it decides what to load and what to save."""
+
+import dataclasses
+import itertools
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.v1.request import RequestStatus
+
+import ctxmem
+from ctxmem.connectors.vllm.admissions import Admissions
+from ctxmem.connectors.vllm.announcer import Announcer
+from ctxmem.connectors.vllm.groups import Group, Kind, kind_of, known_prefix, longest_hit
+from ctxmem.connectors.vllm.keys import adapter_id, media_is_hashed
+from ctxmem.connectors.vllm.lookups import Lookups
+from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step
+from ctxmem.connectors.vllm.options import Options
+from ctxmem.connectors.vllm.saves import Saves
+from ctxmem.connectors.vllm.tracked import Tracked
+
+log = logging.getLogger("ctxmem")
+
+# A second try finds the shorter hit; a block that is listed but unreadable must not cause a loop.
+_MAX_LOADS = 2
+_PROMISE = "ctxmem_tokens"
+
+
+class Scheduler:
+    def __init__(
+        self,
+        config: VllmConfig,
+        kv_cache_config: Any,
+        options: Options,
+        manager: Any,
+        handshakes: Iterable[Handshake],
+    ) -> None:
+        self._config, self._options, self._manager = config, options, manager
+        self._client = options.connect()
+        self._groups = _groups(self._client, config, kv_cache_config, manager, list(handshakes))
+        self.counts: Counter[str] = Counter()
+        self.saves = Saves(config, manager, self._groups, self.counts)
+        self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
+        self._lookups = Lookups(self._groups)
+        self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
+        self._requests: dict[str, Tracked | None] = {}  # None: it goes without the cache
+        self._loads: list[Load] = []
+        self._admissions = Admissions(manager, self._groups[0].block_tokens)
+        self._steps = itertools.count()
+        self._in_doubt = False
+        self._epoch, self._outdated = "", False
+
+    def on_new_request(self, request: Any) -> None:
+        tracked = self._track(request)
+        if tracked and tracked.adapter_contents is None and self._ready(tracked):
+            self._lookups.start(tracked)
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """How many more tokens can be loaded. None: ask again."""
+        tracked = self._track(request)
+        if tracked and tracked.adapter_contents and not tracked.adapter_contents.done():
+            return None
+        if not tracked or not self._ready(tracked) or tracked.fruitless_loads >= _MAX_LOADS:
+            return 0
+        if not self._lookups.answered(tracked):
+            return None
+        if not self._config.kv_transfer_config.is_kv_consumer:
+            return 0
+        tracked.local_tokens = local_tokens
+        # The last token is always computed, for its logits.
+        end = longest_hit(self._groups, tracked.stored, local_tokens, request.num_tokens - 1)
+        if self._awaits_prefill(tracked, end):
+            self._lookups.forget(request.request_id)
+            return None
+        self._mark_fork(tracked, end)
+        return end - local_tokens
+
+    def on_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        self._lookups.forget(request.request_id)
+        if self._options.layerwise:
+            self._admissions.add(request, blocks)
+        if not (tracked := self._requests.get(request.request_id)):
+            return
+        tracked.admitted_tokens, tracked.scheduled_tokens = request.num_tokens, 0
+        self.announcer.found(tracked)
+        if not external_tokens:
+            return
+        tracked.fruitless_loads += 1
+        load = Load(request.request_id, tracked.adapter, [])
+        for group, table in zip(self._groups, blocks.blocks, strict=True):
+            span = group.needed(tracked.local_tokens, tracked.local_tokens + external_tokens)
+            pages = [block.block_id for block in table[span.start : span.stop]]
+            keys = tracked.keys(group, span.stop)[span.start :]
+            load.blocks.append(Blocks(group.number, keys, pages))
+            self.counts["requested_blocks"] += len(pages)
+        self._loads.append(load)
+
+    def build_step(self, output: Any) -> Step:
+        loads, self._loads = self._loads, []
+        # If a layerwise load fails, all that is computed on top of it is wrong.
+        self._in_doubt = self._options.layerwise and bool(loads)
+        saving = self._config.kv_transfer_config.is_kv_producer and not self._in_doubt
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            if tracked := self._requests.get(request_id):
+                tracked.scheduled_tokens = tracked.request.num_computed_tokens + tokens
+                tracked.fruitless_loads = 0
+                if saving:
+                    self.saves.advance(tracked)
+        for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+            if saving and (tracked := self._requests.get(request_id)):
+                self.saves.take_states(tracked, offers)
+        self._lookups.new_step()
+        return Step(next(self._steps), self._epoch, loads, self.saves.take_unsent())
+
+    def on_output(self, output: Any) -> None:
+        self._admissions.settle(output.invalid_block_ids)
+        self._in_doubt = False
+        if not (report := output.kv_connector_worker_meta):
+            return
+        for tracked in self.saves.settle(report):
+            self.announcer.saved(tracked)
+        for request_id, keys in report.failed_loads.items():
+            self.counts["failed_blocks"] += len(keys)
+            self.announcer.lost(keys)
+            if tracked := self._requests.get(request_id):
+                tracked.doubt_the_node()
+        if self._epoch in report.outdated_epochs and not self._outdated:
+            log.warning("the weights have changed: ctxmem is off until the connector is reset")
+            self._forget_everything()
+            self._outdated = True
+
+    def on_finish(self, request: Any) -> dict[str, Any] | None:
+        """Returns what a decode engine needs to know, if one is to follow."""
+        self._lookups.forget(request.request_id)
+        tracked = self._requests.pop(request.request_id, None)
+        if not tracked or not self._config.kv_transfer_config.is_kv_producer:
+            return None
+        # A request that stops by itself has got through its step; one that is aborted may not.
+        if self._in_doubt and request.status is RequestStatus.FINISHED_ABORTED:
+            return None
+        tracked.scheduled_tokens = min(tracked.scheduled_tokens, request.num_computed_tokens)
+        self.saves.advance(tracked)
+        self.announcer.saved(tracked)
+        if not tracked.params.get("do_remote_decode"):
+            return None
+        storing = tracked.all_saved and not self.saves.last_one_failed
+        tokens = min(tracked.scheduled_tokens, request.num_prompt_tokens) if storing else 0
+        return {_PROMISE: tokens, "ctxmem_session": tracked.session}
+
+    def reset(self) -> None:
+        """A reset often comes with new weights, and nothing says which: so share no more."""
+        log.warning("the connector was reset: from now on this engine's blocks are its own")
+        self._forget_everything()
+        self._epoch, self._outdated = secrets.token_hex(16), False
+
+    def close(self) -> None:
+        self.announcer.close()
+        self._adapter_hasher.shutdown(wait=False, cancel_futures=True)
+        self._client.close()
+
+    def _track(self, request: Any) -> Tracked | None:
+        if request.request_id not in self._requests:
+            tracked = None
+            if not self._outdated and (not request.mm_features or media_is_hashed(self._config)):
+                lora, lookahead = request.lora_request, self._config.num_prefill_lookahead_tokens
+                contents = self._adapter_hasher.submit(adapter_id, lora) if lora else None
+                tracked = Tracked(request, self._groups, self._epoch, lookahead, contents)
+            self._requests[request.request_id] = tracked
+        return self._requests[request.request_id]
+
+    def _ready(self, tracked: Tracked) -> bool:
+        """Derives the keys. A request for which that fails goes without the cache."""
+        try:
+            for group in self._groups:
+                tracked.keys(group, tracked.nameable_tokens // group.block_tokens)
+        except (ctxmem.Error, OSError) as error:
+            log.warning("request %s is not cached: %s", tracked.request.request_id, error)
+            self.counts["uncached_requests"] += 1
+            self._requests[tracked.request.request_id] = None
+            return False
+        return True
+
+    def _awaits_prefill(self, tracked: Tracked, hit: int) -> bool:
+        """A prefill engine answers while its last blocks are still on their way to the node."""
+        promised, request = tracked.params.get(_PROMISE), tracked.request
+        if not isinstance(promised, int) or request.num_preemptions or tracked.fruitless_loads:
+            return False
+        step = self._manager.coordinator.scheduler_block_size
+        expected = (min(promised, request.num_tokens) - 1) // step * step
+        if self._config.num_prefill_lookahead_tokens:
+            expected -= step  # with a draft model, the last block may have no key or no state
+        return hit < expected and time.monotonic() - tracked.arrival < self._options.timeout
+
+    def _mark_fork(self, tracked: Tracked, hit: int) -> None:
+        """Has vLLM keep the recurrent state where this prompt leaves a stored one.
+
+        That is how a shared system prompt comes to hit. vLLM does so for its own cache only.
+        """
+        if {Kind.FULL, Kind.STATE} <= {group.kind for group in self._groups}:
+            request, step = tracked.request, self._manager.coordinator.scheduler_block_size
+            fork = known_prefix(self._groups, tracked.stored, hit, request.num_tokens - 1)
+            fork -= fork % step
+            if fork > max(hit, request.shared_prefix_boundary):
+                request.shared_prefix_boundary = fork
+
+    def _forget_everything(self) -> None:
+        for request_id in self._requests:
+            self._lookups.forget(request_id)
+        self._requests.clear()
+        self.saves.withdraw_unsent()
+        self.announcer.lost(None)
+
+
+def _groups(
+    client: ctxmem.Client,
+    config: VllmConfig,
+    kv_cache_config: Any,
+    manager: Any,
+    handshakes: list[Handshake],
+) -> list[Group]:
+    parallel, groups = config.parallel_config, []
+    for number, own in enumerate(manager.coordinator.single_type_managers):
+        identities = {each.identities[number] for each in handshakes if number in each.identities}
+        size = parallel.prefill_context_parallel_size
+        if size > 1 and parallel.decode_context_parallel_size == 1:
+            # vLLM passes on the handshake of only one of these ranks.
+            places = [f"{rank}/{size}" for rank in range(size)]
+            identities = {dataclasses.replace(i, pcp=place) for i in identities for place in places}
+        if {identity.block_tokens for identity in identities} != {own.block_size}:
+            raise ctxmem.UsageError(f"the workers and the scheduler disagree on group {number}")
+        kind = kind_of(kv_cache_config.kv_cache_groups[number])
+        shards = [identity.namespace(client) for identity in identities]
+        groups.append(Group(number, kind, own.block_size, shards, own.get_num_skipped_tokens))
+    return groups

@@ -1,0 +1,54 @@
+"""A worker's gets and puts. Whatever goes wrong in one becomes blocks that are not ok."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+import ctxmem
+from ctxmem.connectors.vllm.messages import Blocks
+
+log = logging.getLogger("ctxmem")
+
+Submit = Callable[[], ctxmem.Pending[ctxmem.Result]]
+
+
+class Transfer:
+    """Without `submit`, it has failed from the start."""
+
+    def __init__(self, blocks: Blocks, submit: Submit | None) -> None:
+        self.blocks = blocks
+        self._pending = None
+        try:
+            self._pending = submit() if submit else None
+        except ctxmem.Error as error:
+            _complain(error)
+
+    def done(self) -> bool:
+        return self._pending is None or self._pending.done()
+
+    def cancel(self) -> None:
+        if self._pending is not None:
+            self._pending.cancel()
+
+    def failures(self) -> NDArray[np.intp]:
+        """Waits, and returns the indices of the blocks that did not move."""
+        try:
+            if self._pending is not None:
+                return np.flatnonzero(self._pending.result().status)
+        except ctxmem.Error as error:
+            self._pending = None
+            _complain(error)
+        return np.arange(len(self.blocks.pages))
+
+
+_last_complaint = ""
+
+
+def _complain(error: Exception) -> None:
+    """A mistake such as too small a node comes back with every block."""
+    global _last_complaint
+    if str(error) != _last_complaint:
+        _last_complaint = str(error)
+        log.error("cannot move KV blocks: %s", error)

@@ -1,0 +1,166 @@
+"""The worker's half of the direct connector: it moves blocks between vLLM's pages and the node."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+
+from ctxmem.connectors.vllm.groups import Kind
+from ctxmem.connectors.vllm.identity import Engine
+from ctxmem.connectors.vllm.messages import Handshake, Load, Report, Save, Step
+from ctxmem.connectors.vllm.options import Options
+from ctxmem.connectors.vllm.shard import Shard, group_tensors
+from ctxmem.connectors.vllm.steps import Steps
+from ctxmem.connectors.vllm.transfers import Transfer
+from ctxmem.connectors.vllm.updates import Updates
+
+
+class Worker:
+    def __init__(self, config: VllmConfig, kv_cache_config: Any, options: Options) -> None:
+        self._config, self._kv_cache_config, self._options = config, kv_cache_config, options
+        self._engine = Engine.of(config, options.weights_id)
+        self._client = options.connect()
+        self._updates, self._epoch = Updates(), ""
+        self._steps = Steps()
+        self._shards: dict[int, Shard] = {}
+        self._due_saves: list[Save] = []
+        self._saves: dict[int, Transfer] = {}
+        self._loads: dict[str, list[Transfer]] = {}
+        self._layer_loads: dict[str, list[tuple[str, Transfer]]] = {}
+        self._hooked_layers: set[str] = set()
+        self._invalid_pages: set[int] = set()
+        self._report = Report()
+
+    def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        owners: list[str] = []
+        for number, group, tensors in group_tensors(self._kv_cache_config, kv_caches):
+            self._shards[number] = Shard(self._client, self._config, self._engine, group, tensors)
+            owners += tensors
+        # Sleep swaps the pages under these addresses, and a NIC would keep to the old ones.
+        if not self._config.model_config.enable_sleep_mode:
+            for tensor in (kv_caches[name] for name in owners):
+                whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+                self._client.register(whole.set_(tensor.untyped_storage()))
+
+    def handshake(self) -> Handshake:
+        return Handshake({number: shard.identity for number, shard in self._shards.items()})
+
+    def begin(self, step: Step) -> None:
+        self._steps.begin(step.number)
+        self.start_saves()  # vLLM skips that call on early pipeline stages when it speculates
+        self._due_saves = step.saves
+        if step.epoch != self._epoch:
+            self._epoch, self._updates.weights_changed = step.epoch, False
+        if self._updates.weights_changed:
+            self._report.outdated_epochs.add(self._epoch)
+
+    def start_loads(self, loads: list[Load]) -> None:
+        if self._options.layerwise:
+            self._start_layer_loads(loads)
+            return
+        for load in loads:
+            allowed = self._updates.may_load(load.adapter)
+            transfers = self._loads[load.request_id] = []
+            for blocks in load.blocks:
+                if shard := self._shards.get(blocks.group):
+                    pages = shard.pages.select(blocks.pages)
+                    get = partial(shard.cache.submit_get, blocks.keys, pages)
+                    transfers.append(Transfer(blocks, get if allowed else None))
+
+    def wait_for_layer(self, name: str) -> None:
+        self._hooked_layers.add(name)
+        self._finish_layer(name)
+
+    def start_saves(self) -> None:
+        """After the forward pass is queued: the client orders a put behind the caller's stream."""
+        saves, self._due_saves = self._due_saves, []
+        for save in saves:
+            shard = self._shards.get(save.blocks.group)
+            if shard is None or not shard.writes(save.number):
+                self._report.ended_saves[save.number] += 1
+                continue
+            put = partial(
+                shard.cache.submit_put,
+                save.blocks.keys,
+                shard.pages.select(save.blocks.pages),
+                parent=save.parent,
+                chain=shard.kind is Kind.FULL,  # the others are of use without their ancestors
+                salt=save.salt,
+                session=save.session,
+                ttl=self._options.ttl,
+            )
+            allowed = self._steps.intact() and self._updates.may_save(save.adapter)
+            self._saves[save.number] = Transfer(save.blocks, put if allowed else None)
+
+    def finished_loads(self, finished_requests: set[str]) -> KVConnectorTransferResults:
+        self._steps.end()
+        for name in list(self._layer_loads):
+            self._finish_layer(name)
+        results = KVConnectorTransferResults()
+        for request_id, transfers in list(self._loads.items()):
+            if request_id in finished_requests:
+                for transfer in transfers:
+                    transfer.cancel()
+            if all(transfer.done() for transfer in transfers):
+                del self._loads[request_id]
+                results.finished_recving.add(request_id)
+                failed = [self._note_failures(request_id, transfer) for transfer in transfers]
+                if any(failed) and not self._resumes_at_a_failure():
+                    results.failed_recving.add(request_id)
+        return results
+
+    def take_invalid_pages(self) -> set[int]:
+        pages, self._invalid_pages = self._invalid_pages, set()
+        return pages if pages and self._resumes_at_a_failure() else set()
+
+    def take_report(self) -> Report | None:
+        for number in [number for number, transfer in self._saves.items() if transfer.done()]:
+            self._report.ended_saves[number] += 1
+            if len(self._saves.pop(number).failures()):
+                self._report.failed_saves.add(number)
+        if not self._report:
+            return None
+        report, self._report = self._report, Report()
+        return report
+
+    def close(self) -> None:
+        for transfer in self._saves.values():
+            transfer.failures()
+        self._client.close()
+
+    def _resumes_at_a_failure(self) -> bool:
+        """Any other model lacks the window or the state that it would need there."""
+        groups = self._kv_cache_config.kv_cache_groups
+        return len(groups) == 1 and self._shards[0].kind is Kind.FULL
+
+    def _start_layer_loads(self, loads: list[Load]) -> None:
+        if not loads:
+            return
+        shard = self._shards[0]
+        # Some layers, such as a sparse indexer, read their pages without calling the connector.
+        unhooked = [name for name in shard.layers if name not in self._hooked_layers]
+        for name in sorted(shard.layers, key=self._hooked_layers.__contains__):
+            layer = shard.layers[name]
+            transfers = self._layer_loads[name] = []
+            for request_id, adapter, (blocks,) in loads:
+                pages = layer.pages.select(blocks.pages)
+                get = partial(shard.cache.submit_get, blocks.keys, pages, span=layer.span)
+                allowed = self._updates.may_load(adapter)
+                transfers.append((request_id, Transfer(blocks, get if allowed else None)))
+        for name in unhooked:
+            self._finish_layer(name)
+
+    def _finish_layer(self, name: str) -> None:
+        for request_id, transfer in self._layer_loads.pop(name, ()):
+            self._note_failures(request_id, transfer)
+
+    def _note_failures(self, request_id: str, transfer: Transfer) -> bool:
+        failed, blocks = transfer.failures(), transfer.blocks
+        if len(failed):
+            self._invalid_pages.update(blocks.pages[index] for index in failed)
+            keys = self._report.failed_loads.setdefault(request_id, set())
+            keys.update(map(bytes, blocks.keys[failed]))
+        return bool(len(failed))

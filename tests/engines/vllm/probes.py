@@ -1,0 +1,198 @@
+"""What the direct connector's tests do inside an engine, through `Engine.call`."""
+
+import dataclasses
+import multiprocessing
+
+import torch
+
+
+def spoil_pages(driver):
+    driver.llm.collective_rpc(_spoil)
+
+
+def _spoil(worker):
+    for layer in worker.vllm_config.compilation_config.static_forward_context.values():
+        cache = getattr(layer, "kv_cache", ())
+        for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
+            tensor.untyped_storage().fill_(0x41)  # about 12, as float32 or bfloat16
+
+
+def used_pages(driver):
+    """Not counting vLLM's null page."""
+    pool = driver.scheduler.kv_cache_manager.block_pool
+    return pool.num_gpu_blocks - pool.get_num_free_blocks() - 1
+
+
+def stop_before_a_load(driver):
+    """Runs until a step with a load has been scheduled, and leaves that step to be run next."""
+    scheduler = driver.scheduler
+    while scheduler.has_requests():
+        step = scheduler.schedule()
+
+        def once(*_, step=step):
+            del scheduler.schedule
+            return step
+
+        scheduler.schedule = once
+        if step.kv_connector_metadata.loads:
+            return
+        driver.step()
+    raise AssertionError("nothing was loaded")
+
+
+def break_the_next_forward(driver):
+    """As running out of memory would, after the first layer has written its pages."""
+    driver.llm.collective_rpc(_break)
+
+
+def _break(worker):
+    def fail(*_):
+        hook.remove()
+        raise MemoryError("the forward pass broke")
+
+    hook = worker.get_model().model.layers[1].register_forward_pre_hook(fail)
+
+
+def reload_weights(driver, folder):
+    driver.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+
+def remove_adapter(driver, number):
+    assert driver.llm.remove_lora(number)
+
+
+def identity(driver):
+    """The fields of the first cache group's identity."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    fields = dataclasses.asdict(get_kv_transfer_group().get_handshake_metadata().identities[0])
+    return fields.pop("engine") | fields
+
+
+def hits_with_each_field_changed(driver, address, prompt):
+    """The node's answer for the engine's own identity (under ""), and with one field changed."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    import ctxmem
+
+    def changes(record):
+        for name, value in vars(record).items():
+            if not dataclasses.is_dataclass(value):
+                yield name, dataclasses.replace(record, **{name: value + type(value)(1)})
+
+    own = get_kv_transfer_group().get_handshake_metadata().identities[0]
+    cases = {"": own, **dict(changes(own))}
+    cases |= {name: dataclasses.replace(own, engine=other) for name, other in changes(own.engine)}
+    with ctxmem.connect(address) as client:
+        keys = own.namespace(client).keys(prompt)
+        return {name: case.namespace(client).lookup(keys) for name, case in cases.items()}
+
+
+def answer_from_embeddings(driver, seed, length):
+    embeddings = torch.randn(length, 128, generator=torch.Generator().manual_seed(seed))
+    driver.submit("embedded", None, prompt={"prompt_embeds": embeddings})
+    (reply,) = driver.finish(["embedded"])
+    driver.settle()
+    return reply
+
+
+def keys_with_media(_, address, prompt, block_tokens, items):
+    """The keys of a request whose media `items` are each an identifier, an offset and a length."""
+    from vllm import SamplingParams
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+    from vllm.v1.request import Request
+
+    import ctxmem
+    from ctxmem.connectors.vllm.keys import Chain
+
+    media = [
+        MultiModalFeatureSpec(None, "image", identifier, PlaceholderRange(offset, length))
+        for identifier, offset, length in items
+    ]
+    request = Request("media", prompt, SamplingParams(), None, mm_features=media)
+    with ctxmem.connect(address) as client:
+        chain = Chain(client.namespace("any", "any", block_tokens, 1), request)
+        chain.keys(1)  # as in chunked prefill, the rest come later
+        return [key.tobytes().hex() for key in chain.keys(len(prompt) // block_tokens)]
+
+
+def watch_layers(driver):
+    """From now on, notes which layers' loads are still awaited as each layer begins."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    worker, driver.awaited = get_kv_transfer_group()._worker, []
+    wait = worker.wait_for_layer
+
+    def noting(name):
+        wait(name)
+        driver.awaited.append(list(worker._layer_loads))
+
+    worker.wait_for_layer = noting
+
+
+def awaited_layers(driver):
+    return driver.awaited
+
+
+# These run before the engine is built.
+
+
+def fork_workers(_):
+    """Saves each worker the import of vLLM."""
+    from vllm.v1.executor import multiproc_executor
+
+    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+
+
+def schedule_ahead(_):
+    """Async scheduling is the default on a GPU, and vLLM turns it off on a CPU."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def keeping_it_on(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = keeping_it_on
+
+
+def split_mamba_prefills(_):
+    """vLLM's CPU kernel for Mamba-2 cannot export a state from the middle of a prefill."""
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    del MambaMixer2.get_kv_cache_spec
+
+
+def invent_a_cache_type(_):
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+    class NovelSpec(FullAttentionSpec):
+        pass
+
+    known = Attention.get_kv_cache_spec
+    Attention.get_kv_cache_spec = lambda *arguments: NovelSpec(**vars(known(*arguments)))
+
+
+def pose_as_another_release(_):
+    import vllm
+
+    vllm.__version__ = "0.99.0"
+
+
+def pose_as_another_cpu(_):
+    torch.backends.cpu.get_cpu_capability = lambda: "another"
+
+
+def scale_the_keys(_):
+    """As a checkpoint with a quantized cache does."""
+    from vllm.model_executor.layers.attention import Attention
+
+    finish = Attention.process_weights_after_loading
+
+    def scaling(layer, *arguments):
+        finish(layer, *arguments)
+        layer._k_scale.fill_(2.0)
+
+    Attention.process_weights_after_loading = scaling
