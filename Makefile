@@ -9,6 +9,8 @@ JOBS := $(shell nproc)
 
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start hundreds of processes, which should not each compile the package.
+unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev ninja-build python3-dev python3-venv
 RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86

@@ -6,6 +6,7 @@ from ctxmem.client.client import Client, connect
 from ctxmem.client.memory import Pages
 from ctxmem.client.namespace import Namespace
 from ctxmem.client.results import Pending, Result, Status
+from ctxmem.client.session import Session
 from ctxmem.errors import ConnectError, Error, UsageError
 
 __version__ = version("ctxmem")
@@ -17,6 +18,7 @@ __all__ = [
     "Pages",
     "Pending",
     "Result",
+    "Session",
     "Status",
     "UsageError",
     "connect",

@@ -18,6 +18,7 @@ COMMANDS = (
     "replay",
     "rotate-key",
     "serve",
+    "session",
     "status",
 )
 

@@ -5,12 +5,11 @@ from collections.abc import Callable
 
 import click
 
+from ctxmem.durations import parse_duration
 from ctxmem.sizes import parse_size
 
 LARGEST = 1e15  # keeps every product of a few options finite
 
-_DURATION = re.compile(r"([0-9]{0,12}\.?[0-9]{1,9}) *([a-z]*)")
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _BITS = re.compile(r"(b|bits?)(/s|ps)$")
 
 
@@ -31,10 +30,10 @@ def rate(text: str) -> int:
 
 
 def duration(text: str) -> float:
-    match = _DURATION.fullmatch(text.strip().lower())
-    if match is None or match[2] not in _SECONDS or not float(match[1]):
-        raise click.BadParameter(f"{text!r} is not a time above 0, such as 90, 500ms, 15m or 1.5h")
-    return float(match[1]) * _SECONDS[match[2]]
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from error
 
 
 def between(low: float, high: float = LARGEST) -> Callable[[str], float]:

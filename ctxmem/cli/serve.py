@@ -33,6 +33,10 @@ log = logging.getLogger(__name__)
 @click.option("--object", metavar="URL", help="An object tier: s3://, gs://, az:// or file://.")
 @click.option("--state", metavar="DIR", help="Where cold tiers keep their index and master key.")
 @click.option(
+    "--policy", metavar="NAME", help="What to evict: adaptive or lru.  [default: adaptive]"
+)
+@click.option("--ttl", metavar="TIME", help="How long an unused block is kept, such as 1h.")
+@click.option(
     "--insecure",
     is_flag=True,
     help="Allow listening beyond loopback, although the node has no authentication.",

@@ -15,6 +15,7 @@ from ctxmem.client.connection import Connection, log
 from ctxmem.client.identity import Identity
 from ctxmem.client.memory import Allocation, Registration, as_contiguous
 from ctxmem.client.namespace import Namespace
+from ctxmem.client.session import Session
 from ctxmem.errors import ConnectError, Error, UsageError
 
 Buffer = TypeVar("Buffer")
@@ -94,6 +95,9 @@ class Client:
         """Clients share blocks only if they agree on every argument."""
         identity = Identity(model, dtype, block_tokens, block_bytes, layout, shard, group)
         return Namespace(self._connection, identity)
+
+    def session(self, name: str) -> Session:
+        return Session(self._connection, name)
 
     def alloc(self, size: int) -> NDArray[np.uint8]:
         """Zeroed memory that the node reaches without a copy."""

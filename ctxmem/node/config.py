@@ -22,6 +22,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device
+from ctxmem.durations import parse_duration
 from ctxmem.errors import Error, UsageError
 from ctxmem.node import machine
 from ctxmem.sizes import format_size, parse_size
@@ -54,6 +55,14 @@ class Drive(NamedTuple):
 
 def _size(value: object) -> int:
     return parse_size(str(value))
+
+
+def _size_or_none(value: object) -> int | None:
+    return None if value is None else _size(value)
+
+
+def _duration(value: object) -> float | None:
+    return None if value is None else parse_duration(str(value))
 
 
 def _address(value: object) -> Address:
@@ -158,7 +167,7 @@ class Config(BaseModel):
     metrics_port: Port | None = None
     rdma: Annotated[Rdma, PlainValidator(_rdma)] = "auto"
     max_connections: int = Field(default=4096, ge=1, le=2**20)
-    max_blocks: int = Field(default=50_000_000, ge=1, le=2**30)
+    max_blocks: int = Field(default=50_000_000, ge=1, le=500_000_000)
     stall_timeout: float = Field(default=10, ge=0.01, le=86400, allow_inf_nan=False)
     flash: Annotated[tuple[Drive, ...], PlainValidator(_drives)] = ()
     object: Annotated[str | None, PlainValidator(_object_url)] = None
@@ -169,6 +178,13 @@ class Config(BaseModel):
     key_file: Annotated[Path, PlainValidator(_path)] | None = None
     prefetch: bool = True
     drain_timeout: float = Field(default=20, ge=0, le=86400, allow_inf_nan=False)
+    policy: Literal["adaptive", "lru"] = "adaptive"
+    ttl: Annotated[float | None, PlainValidator(_duration)] = None
+    pin_quota: Annotated[int | None, PlainValidator(_size_or_none)] = None
+
+    @property
+    def pin_quota_bytes(self) -> int:
+        return self.dram // 4 if self.pin_quota is None else self.pin_quota
 
     @property
     def key_path(self) -> Path:
@@ -201,6 +217,13 @@ class Config(BaseModel):
                 "that this machine or cgroup has"
             )
         return dram
+
+    @field_validator("pin_quota")
+    @classmethod
+    def _leaves_room_to_work(cls, quota: int | None, info: ValidationInfo) -> int | None:
+        if quota and quota > (most := info.data.get("dram", 2 * quota) // 2):
+            raise ValueError(f"{format_size(quota)} is above half of dram, {format_size(most)}")
+        return quota
 
 
 def load_config(file: Path | None = None, **flags: object) -> Config:

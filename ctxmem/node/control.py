@@ -10,6 +10,7 @@ from ctxmem import _native
 from ctxmem.client.arguments import KEY_BYTES, Keys
 from ctxmem.client.identity import Identity
 from ctxmem.client.keys import salt_digest
+from ctxmem.client.session import Action, as_pin_seconds, as_session
 from ctxmem.errors import UsageError
 from ctxmem.index.manifest import TENANT
 from ctxmem.index.selectors import FIELDS, Selector, identity_of
@@ -21,6 +22,8 @@ MAX_LOOKUP_KEYS = 131_072
 MAX_LOCATE_KEYS = 1024
 MAX_LISTED = 500
 PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
+
+_REASONS = {pb.HintRequest.TOOL_CALL: Action.TOOL_CALL, pb.HintRequest.PERSON: Action.PERSON}
 
 
 class Control:
@@ -64,11 +67,29 @@ class Control:
         if bool(request.session) == by_keys or (request.keys and not by_keys):
             raise UsageError("give either a session, or an identity with keys")
         if request.session:
-            blocks = self._inventory.prefetch(Selector("session", request.session.encode()))
+            blocks = self._steer(request.session, Action.PREFETCH)
         else:
             keys = _keys(request.keys, MAX_LOOKUP_KEYS)
             blocks = self._store.prefetch(_space(request.identity), keys)
         return pb.PrefetchResponse(blocks=blocks)
+
+    def Pin(self, request: pb.PinRequest) -> pb.PinResponse:
+        as_session(request.session)
+        seconds = as_pin_seconds(request.seconds)
+        pinned, blocks = self._store.steer(request.session, Action.PIN, seconds)
+        return pb.PinResponse(pinned=pinned, blocks=blocks)
+
+    def Demote(self, request: pb.DemoteRequest) -> pb.DemoteResponse:
+        return pb.DemoteResponse(blocks=self._steer(request.session, Action.DEMOTE))
+
+    def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
+        return pb.ReleaseResponse(blocks=self._steer(request.session, Action.RELEASE))
+
+    def Hint(self, request: pb.HintRequest) -> pb.HintResponse:
+        if request.reason not in _REASONS:
+            raise UsageError("reason must be TOOL_CALL or PERSON")
+        self._steer(request.session, _REASONS[request.reason])
+        return pb.HintResponse()
 
     def ListBlocks(self, request: pb.ListBlocksRequest) -> pb.ListBlocksResponse:
         holdings = self._inventory.holdings([_selector(one) for one in request.selectors])
@@ -121,6 +142,10 @@ class Control:
         return pb.NodeStatus(
             info=self._info, tiers=tiers, counters=counters, flash_dwpd=self._dwpd()
         )
+
+    def _steer(self, session: str, action: Action) -> int:
+        as_session(session)
+        return self._store.steer(session, action, 0)[1]
 
 
 def _space(identity: pb.Identity) -> bytes:

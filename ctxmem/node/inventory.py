@@ -1,4 +1,4 @@
-"""What the node holds, across its tiers: listing, locating, prefetching and purging."""
+"""What the node holds, across its tiers: listing, locating and purging."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ctxmem import _native
-from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.client.arguments import Keys
 from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import Selector, selectors_of
 from ctxmem.tiers.cold import ColdTiers
@@ -69,17 +69,6 @@ class Inventory:
         for segment, live in self._live_records(selector):
             places[Place(segment.volume.kind, segment.volume.tier.name)] += len(live)
         return +places
-
-    def prefetch(self, selector: Selector) -> int:
-        """Returns how many blocks will be loaded."""
-        keys: defaultdict[bytes, bytearray] = defaultdict(bytearray)
-        for _, live in self._live_records(selector):
-            for number, origin in enumerate(live.origins):
-                keys[origin.space] += live.rows["key"][live.rows["origin"] == number].tobytes()
-        return sum(
-            self._store.prefetch(space, np.frombuffer(some, np.uint8).reshape(-1, KEY_BYTES))
-            for space, some in keys.items()
-        )
 
     def purge(self, selector: Selector, wait: float) -> tuple[int, list[str]]:
         """Returns how many blocks it hid, and the tiers that have not erased theirs."""

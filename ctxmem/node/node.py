@@ -106,9 +106,17 @@ class Node:
             )
 
     def _open_store(self) -> _native.Store:
-        size = format_size(self._config.dram)
+        config = self._config
+        size = format_size(config.dram)
         try:
-            return _native.Store(self._config.dram, self._config.max_blocks, self._config.prefetch)
+            return _native.Store(
+                config.dram,
+                config.max_blocks,
+                config.prefetch,
+                config.policy,
+                config.ttl or 0,
+                config.pin_quota_bytes,
+            )
         except (_native.Failure, MemoryError) as error:
             raise ConfigError(f"dram: cannot allocate {size}: {error}") from error
 

@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63txmem/v1/control.proto\x12\tctxmem.v1\"\x14\n\x12GetNodeInfoRequest\"\xa3\x01\n\x08NodeInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x14\n\x0c\x63ontrol_port\x18\x04 \x01(\r\x12\x14\n\x0cmetrics_port\x18\x05 \x01(\r\x12\x17\n\x0foldest_protocol\x18\x06 \x01(\r\x12\x17\n\x0fnewest_protocol\x18\x07 \x01(\r\x12\x0c\n\x04rdma\x18\x08 \x01(\t\"\x81\x01\n\x08Identity\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x03 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\r\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12\r\n\x05shard\x18\x06 \x01(\t\x12\r\n\x05group\x18\x07 \x01(\t\"\x17\n\x15ListNamespacesRequest\"V\n\x0eNamespaceUsage\x12%\n\x08identity\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x04\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\"V\n\x16ListNamespacesResponse\x12-\n\nnamespaces\x18\x01 \x03(\x0b\x32\x19.ctxmem.v1.NamespaceUsage\x12\r\n\x05total\x18\x02 \x01(\x04\"D\n\rLookupRequest\x12%\n\x08identity\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\" \n\x0eLookupResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"\x12\n\x10GetStatusRequest\"X\n\tTierUsage\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x03 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\"\xa0\x02\n\nNodeStatus\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.NodeInfo\x12/\n\x05tiers\x18\x02 \x03(\x0b\x32 .ctxmem.v1.NodeStatus.TiersEntry\x12\x35\n\x08\x63ounters\x18\x03 \x03(\x0b\x32#.ctxmem.v1.NodeStatus.CountersEntry\x12\x12\n\nflash_dwpd\x18\x04 \x01(\x01\x1a\x42\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ctxmem.v1.TierUsage:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"W\n\x0fPrefetchRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12%\n\x08identity\x18\x02 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0c\n\x04keys\x18\x03 \x01(\x0c\"\"\n\x10PrefetchResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"V\n\x08Selector\x12\x11\n\x07session\x18\x01 \x01(\tH\x00\x12\x0e\n\x04salt\x18\x02 \x01(\tH\x00\x12\x0f\n\x05model\x18\x03 \x01(\tH\x00\x12\x10\n\x06tenant\x18\x04 \x01(\tH\x00\x42\x04\n\x02\x62y\";\n\x11ListBlocksRequest\x12&\n\tselectors\x18\x01 \x03(\x0b\x32\x13.ctxmem.v1.Selector\"\xa5\x01\n\nBlockGroup\x12%\n\x08identity\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x64ram_blocks\x18\x05 \x01(\x04\x12\x14\n\x0c\x66lash_blocks\x18\x06 \x01(\x04\x12\x15\n\robject_blocks\x18\x07 \x01(\x04\"J\n\x12ListBlocksResponse\x12%\n\x06groups\x18\x01 \x03(\x0b\x32\x15.ctxmem.v1.BlockGroup\x12\r\n\x05total\x18\x02 \x01(\x04\"D\n\rLocateRequest\x12%\n\x08selector\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Selector\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"\x8b\x01\n\x05Place\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x0e\n\x06volume\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\x0b\n\x03key\x18\x04 \x01(\x0c\x12%\n\x08identity\x18\x05 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x0f\n\x07segment\x18\x07 \x01(\t\"2\n\x0eLocateResponse\x12 \n\x06places\x18\x01 \x03(\x0b\x32\x10.ctxmem.v1.Place\"K\n\x0cPurgeRequest\x12%\n\x08selector\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Selector\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\r\"1\n\rPurgeResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x10\n\x08\x66\x61ilures\x18\x02 \x03(\t2\xae\x04\n\x07\x43ontrol\x12\x41\n\x0bGetNodeInfo\x12\x1d.ctxmem.v1.GetNodeInfoRequest\x1a\x13.ctxmem.v1.NodeInfo\x12U\n\x0eListNamespaces\x12 .ctxmem.v1.ListNamespacesRequest\x1a!.ctxmem.v1.ListNamespacesResponse\x12=\n\x06Lookup\x12\x18.ctxmem.v1.LookupRequest\x1a\x19.ctxmem.v1.LookupResponse\x12?\n\tGetStatus\x12\x1b.ctxmem.v1.GetStatusRequest\x1a\x15.ctxmem.v1.NodeStatus\x12\x43\n\x08Prefetch\x12\x1a.ctxmem.v1.PrefetchRequest\x1a\x1b.ctxmem.v1.PrefetchResponse\x12I\n\nListBlocks\x12\x1c.ctxmem.v1.ListBlocksRequest\x1a\x1d.ctxmem.v1.ListBlocksResponse\x12=\n\x06Locate\x12\x18.ctxmem.v1.LocateRequest\x1a\x19.ctxmem.v1.LocateResponse\x12:\n\x05Purge\x12\x17.ctxmem.v1.PurgeRequest\x1a\x18.ctxmem.v1.PurgeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63txmem/v1/control.proto\x12\tctxmem.v1\"\x14\n\x12GetNodeInfoRequest\"\xa3\x01\n\x08NodeInfo\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\r\x12\x14\n\x0c\x63ontrol_port\x18\x04 \x01(\r\x12\x14\n\x0cmetrics_port\x18\x05 \x01(\r\x12\x17\n\x0foldest_protocol\x18\x06 \x01(\r\x12\x17\n\x0fnewest_protocol\x18\x07 \x01(\r\x12\x0c\n\x04rdma\x18\x08 \x01(\t\"\x81\x01\n\x08Identity\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x03 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\r\x12\x0e\n\x06layout\x18\x05 \x01(\t\x12\r\n\x05shard\x18\x06 \x01(\t\x12\r\n\x05group\x18\x07 \x01(\t\"\x17\n\x15ListNamespacesRequest\"V\n\x0eNamespaceUsage\x12%\n\x08identity\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x04\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\"V\n\x16ListNamespacesResponse\x12-\n\nnamespaces\x18\x01 \x03(\x0b\x32\x19.ctxmem.v1.NamespaceUsage\x12\r\n\x05total\x18\x02 \x01(\x04\"D\n\rLookupRequest\x12%\n\x08identity\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\" \n\x0eLookupResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"\x12\n\x10GetStatusRequest\"X\n\tTierUsage\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x03 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\"\xa0\x02\n\nNodeStatus\x12!\n\x04info\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.NodeInfo\x12/\n\x05tiers\x18\x02 \x03(\x0b\x32 .ctxmem.v1.NodeStatus.TiersEntry\x12\x35\n\x08\x63ounters\x18\x03 \x03(\x0b\x32#.ctxmem.v1.NodeStatus.CountersEntry\x12\x12\n\nflash_dwpd\x18\x04 \x01(\x01\x1a\x42\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.ctxmem.v1.TierUsage:\x02\x38\x01\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"W\n\x0fPrefetchRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12%\n\x08identity\x18\x02 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0c\n\x04keys\x18\x03 \x01(\x0c\"\"\n\x10PrefetchResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\".\n\nPinRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"-\n\x0bPinResponse\x12\x0e\n\x06pinned\x18\x01 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x02 \x01(\r\" \n\rDemoteRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\" \n\x0e\x44\x65moteResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"!\n\x0eReleaseRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\"!\n\x0fReleaseResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"\x8a\x01\n\x0bHintRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12-\n\x06reason\x18\x02 \x01(\x0e\x32\x1d.ctxmem.v1.HintRequest.Reason\";\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\r\n\tTOOL_CALL\x10\x01\x12\n\n\x06PERSON\x10\x02\"\x0e\n\x0cHintResponse\"V\n\x08Selector\x12\x11\n\x07session\x18\x01 \x01(\tH\x00\x12\x0e\n\x04salt\x18\x02 \x01(\tH\x00\x12\x0f\n\x05model\x18\x03 \x01(\tH\x00\x12\x10\n\x06tenant\x18\x04 \x01(\tH\x00\x42\x04\n\x02\x62y\";\n\x11ListBlocksRequest\x12&\n\tselectors\x18\x01 \x03(\x0b\x32\x13.ctxmem.v1.Selector\"\xa5\x01\n\nBlockGroup\x12%\n\x08identity\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0f\n\x07session\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x13\n\x0b\x64ram_blocks\x18\x05 \x01(\x04\x12\x14\n\x0c\x66lash_blocks\x18\x06 \x01(\x04\x12\x15\n\robject_blocks\x18\x07 \x01(\x04\"J\n\x12ListBlocksResponse\x12%\n\x06groups\x18\x01 \x03(\x0b\x32\x15.ctxmem.v1.BlockGroup\x12\r\n\x05total\x18\x02 \x01(\x04\"D\n\rLocateRequest\x12%\n\x08selector\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Selector\x12\x0c\n\x04keys\x18\x02 \x01(\x0c\"\x8b\x01\n\x05Place\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x0e\n\x06volume\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\x0b\n\x03key\x18\x04 \x01(\x0c\x12%\n\x08identity\x18\x05 \x01(\x0b\x32\x13.ctxmem.v1.Identity\x12\x0f\n\x07session\x18\x06 \x01(\t\x12\x0f\n\x07segment\x18\x07 \x01(\t\"2\n\x0eLocateResponse\x12 \n\x06places\x18\x01 \x03(\x0b\x32\x10.ctxmem.v1.Place\"K\n\x0cPurgeRequest\x12%\n\x08selector\x18\x01 \x01(\x0b\x32\x13.ctxmem.v1.Selector\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\r\"1\n\rPurgeResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x04\x12\x10\n\x08\x66\x61ilures\x18\x02 \x03(\t2\x9e\x06\n\x07\x43ontrol\x12\x41\n\x0bGetNodeInfo\x12\x1d.ctxmem.v1.GetNodeInfoRequest\x1a\x13.ctxmem.v1.NodeInfo\x12U\n\x0eListNamespaces\x12 .ctxmem.v1.ListNamespacesRequest\x1a!.ctxmem.v1.ListNamespacesResponse\x12=\n\x06Lookup\x12\x18.ctxmem.v1.LookupRequest\x1a\x19.ctxmem.v1.LookupResponse\x12?\n\tGetStatus\x12\x1b.ctxmem.v1.GetStatusRequest\x1a\x15.ctxmem.v1.NodeStatus\x12\x43\n\x08Prefetch\x12\x1a.ctxmem.v1.PrefetchRequest\x1a\x1b.ctxmem.v1.PrefetchResponse\x12\x34\n\x03Pin\x12\x15.ctxmem.v1.PinRequest\x1a\x16.ctxmem.v1.PinResponse\x12=\n\x06\x44\x65mote\x12\x18.ctxmem.v1.DemoteRequest\x1a\x19.ctxmem.v1.DemoteResponse\x12@\n\x07Release\x12\x19.ctxmem.v1.ReleaseRequest\x1a\x1a.ctxmem.v1.ReleaseResponse\x12\x37\n\x04Hint\x12\x16.ctxmem.v1.HintRequest\x1a\x17.ctxmem.v1.HintResponse\x12I\n\nListBlocks\x12\x1c.ctxmem.v1.ListBlocksRequest\x1a\x1d.ctxmem.v1.ListBlocksResponse\x12=\n\x06Locate\x12\x18.ctxmem.v1.LocateRequest\x1a\x19.ctxmem.v1.LocateResponse\x12:\n\x05Purge\x12\x17.ctxmem.v1.PurgeRequest\x1a\x18.ctxmem.v1.PurgeResponseb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ctxmem.v1.control_pb2', globals())
@@ -54,24 +54,42 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _PREFETCHREQUEST._serialized_end=1151
   _PREFETCHRESPONSE._serialized_start=1153
   _PREFETCHRESPONSE._serialized_end=1187
-  _SELECTOR._serialized_start=1189
-  _SELECTOR._serialized_end=1275
-  _LISTBLOCKSREQUEST._serialized_start=1277
-  _LISTBLOCKSREQUEST._serialized_end=1336
-  _BLOCKGROUP._serialized_start=1339
-  _BLOCKGROUP._serialized_end=1504
-  _LISTBLOCKSRESPONSE._serialized_start=1506
-  _LISTBLOCKSRESPONSE._serialized_end=1580
-  _LOCATEREQUEST._serialized_start=1582
-  _LOCATEREQUEST._serialized_end=1650
-  _PLACE._serialized_start=1653
-  _PLACE._serialized_end=1792
-  _LOCATERESPONSE._serialized_start=1794
-  _LOCATERESPONSE._serialized_end=1844
-  _PURGEREQUEST._serialized_start=1846
-  _PURGEREQUEST._serialized_end=1921
-  _PURGERESPONSE._serialized_start=1923
-  _PURGERESPONSE._serialized_end=1972
-  _CONTROL._serialized_start=1975
-  _CONTROL._serialized_end=2533
+  _PINREQUEST._serialized_start=1189
+  _PINREQUEST._serialized_end=1235
+  _PINRESPONSE._serialized_start=1237
+  _PINRESPONSE._serialized_end=1282
+  _DEMOTEREQUEST._serialized_start=1284
+  _DEMOTEREQUEST._serialized_end=1316
+  _DEMOTERESPONSE._serialized_start=1318
+  _DEMOTERESPONSE._serialized_end=1350
+  _RELEASEREQUEST._serialized_start=1352
+  _RELEASEREQUEST._serialized_end=1385
+  _RELEASERESPONSE._serialized_start=1387
+  _RELEASERESPONSE._serialized_end=1420
+  _HINTREQUEST._serialized_start=1423
+  _HINTREQUEST._serialized_end=1561
+  _HINTREQUEST_REASON._serialized_start=1502
+  _HINTREQUEST_REASON._serialized_end=1561
+  _HINTRESPONSE._serialized_start=1563
+  _HINTRESPONSE._serialized_end=1577
+  _SELECTOR._serialized_start=1579
+  _SELECTOR._serialized_end=1665
+  _LISTBLOCKSREQUEST._serialized_start=1667
+  _LISTBLOCKSREQUEST._serialized_end=1726
+  _BLOCKGROUP._serialized_start=1729
+  _BLOCKGROUP._serialized_end=1894
+  _LISTBLOCKSRESPONSE._serialized_start=1896
+  _LISTBLOCKSRESPONSE._serialized_end=1970
+  _LOCATEREQUEST._serialized_start=1972
+  _LOCATEREQUEST._serialized_end=2040
+  _PLACE._serialized_start=2043
+  _PLACE._serialized_end=2182
+  _LOCATERESPONSE._serialized_start=2184
+  _LOCATERESPONSE._serialized_end=2234
+  _PURGEREQUEST._serialized_start=2236
+  _PURGEREQUEST._serialized_end=2311
+  _PURGERESPONSE._serialized_start=2313
+  _PURGERESPONSE._serialized_end=2362
+  _CONTROL._serialized_start=2365
+  _CONTROL._serialized_end=3163
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -23,11 +24,40 @@ class BlockGroup(_message.Message):
     session: str
     def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., dram_blocks: _Optional[int] = ..., flash_blocks: _Optional[int] = ..., object_blocks: _Optional[int] = ...) -> None: ...
 
+class DemoteRequest(_message.Message):
+    __slots__ = ["session"]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
+
+class DemoteResponse(_message.Message):
+    __slots__ = ["blocks"]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
 class GetNodeInfoRequest(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
 class GetStatusRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class HintRequest(_message.Message):
+    __slots__ = ["reason", "session"]
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    PERSON: HintRequest.Reason
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    REASON_UNSPECIFIED: HintRequest.Reason
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TOOL_CALL: HintRequest.Reason
+    reason: HintRequest.Reason
+    session: str
+    def __init__(self, session: _Optional[str] = ..., reason: _Optional[_Union[HintRequest.Reason, str]] = ...) -> None: ...
+
+class HintResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
@@ -159,6 +189,22 @@ class NodeStatus(_message.Message):
     tiers: _containers.MessageMap[str, TierUsage]
     def __init__(self, info: _Optional[_Union[NodeInfo, _Mapping]] = ..., tiers: _Optional[_Mapping[str, TierUsage]] = ..., counters: _Optional[_Mapping[str, int]] = ..., flash_dwpd: _Optional[float] = ...) -> None: ...
 
+class PinRequest(_message.Message):
+    __slots__ = ["seconds", "session"]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    session: str
+    def __init__(self, session: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class PinResponse(_message.Message):
+    __slots__ = ["blocks", "pinned"]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    pinned: bool
+    def __init__(self, pinned: bool = ..., blocks: _Optional[int] = ...) -> None: ...
+
 class Place(_message.Message):
     __slots__ = ["blocks", "identity", "key", "segment", "session", "tier", "volume"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -208,6 +254,18 @@ class PurgeResponse(_message.Message):
     blocks: int
     failures: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, blocks: _Optional[int] = ..., failures: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ReleaseRequest(_message.Message):
+    __slots__ = ["session"]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
+
+class ReleaseResponse(_message.Message):
+    __slots__ = ["blocks"]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
 
 class Selector(_message.Message):
     __slots__ = ["model", "salt", "session", "tenant"]

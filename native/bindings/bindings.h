@@ -45,6 +45,11 @@ inline Millis millis_of(double seconds) {
   return std::chrono::ceil<Millis>(std::chrono::duration<double>(std::min(seconds, kDecade)));
 }
 
+inline Policy policy_of(const std::string& name) {
+  if (name != "adaptive" && name != "lru") throw std::invalid_argument("no such policy");
+  return name == "lru" ? Policy::kLru : Policy::kAdaptive;
+}
+
 inline std::vector<rdma::Wish> wishes_of(const Wishes& tuples) {
   std::vector<rdma::Wish> wishes;
   for (const auto& [device, port, gid_index] : tuples) wishes.push_back({device, port, gid_index});
@@ -62,6 +67,7 @@ inline nb::list take_log(Journal& journal) {
 void bind_client(nb::module_& module);
 void bind_codec(nb::module_& module);
 void bind_node(nb::module_& module);
+void bind_simulator(nb::module_& module);
 void bind_tiers(nb::module_& module);
 
 }  // namespace ctxmem::python

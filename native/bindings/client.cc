@@ -143,6 +143,14 @@ void bind_calls(nb::class_<ClientHandle>& client) {
                                            self.get()->durability),
                  std::move(buffer), wait);
            })
+      .def("steer",
+           [](ClientHandle& self, const nb::bytes& session, uint8_t action, double seconds,
+              Deadline deadline) {
+             wire::Steer request{string_of(session), static_cast<SessionAction>(action),
+                                 static_cast<uint64_t>(millis_of(seconds).count())};
+             return self.start(std::make_shared<SteerCall>(std::move(request), after(deadline)),
+                               nb::none(), true);
+           })
       .def("flush", [](ClientHandle& self, Deadline deadline) {
         return self.without_gil(
             [&](Client& c) { return c.durability.flush(c.link, after(deadline)); });

@@ -10,5 +10,6 @@ NB_MODULE(_native, module) {
   python::bind_client(module);
   python::bind_codec(module);
   python::bind_node(module);
+  python::bind_simulator(module);
   python::bind_tiers(module);
 }

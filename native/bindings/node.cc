@@ -13,6 +13,10 @@ Store::Clock steady_unix_clock() {
   };
 }
 
+bool is_recurrent(std::string_view space) {
+  return wire::Namespace::decode(space).group.starts_with("recurrent");
+}
+
 template <auto kMethod>
 size_t call_with_keys(Store& store, const nb::bytes& space, const KeyArray& keys) {
   const std::string name = string_of(space);
@@ -37,10 +41,27 @@ void bind_node(nb::module_& module) {
   nb::class_<Store>(module, "Store")
       .def(
           "__init__",
-          [](Store* self, size_t capacity, size_t max_blocks, bool prefetch) {
-            new (self) Store({capacity, max_blocks, prefetch}, steady_unix_clock());
+          [](Store* self, size_t capacity, size_t max_blocks, bool prefetch,
+             const std::string& policy, double ttl, uint64_t pin_quota) {
+            new (self) Store({capacity,
+                              max_blocks,
+                              prefetch,
+                              {policy_of(policy), is_recurrent},
+                              static_cast<uint64_t>(millis_of(ttl).count()),
+                              pin_quota},
+                             steady_unix_clock());
           },
-          nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"), WithoutGil())
+          nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
+          nb::arg("policy") = "adaptive", nb::arg("ttl") = 0, nb::arg("pin_quota") = 0,
+          WithoutGil())
+      .def(
+          "steer",
+          [](Store& store, const std::string& session, uint8_t action, double seconds) {
+            const SessionReply reply = store.steer(session, static_cast<SessionAction>(action),
+                                                   millis_of(seconds).count());
+            return std::pair(reply.status == Status::kOk, reply.blocks);
+          },
+          WithoutGil())
       .def("lookup", call_with_keys<&Store::lookup>)
       .def("prefetch", call_with_keys<&Store::prefetch>)
       .def(

@@ -92,6 +92,12 @@ void LookupCall::drain(Lane& lane) {
   }
 }
 
+void SteerCall::drain(Lane& lane) {
+  const auto reply = lane.ask<wire::Steered>(request_);
+  statuses_[0] = reply.status;
+  sizes_[0] = reply.blocks;
+}
+
 size_t Transfer::width() const {
   const size_t blocks = target_.keys.size();
   return std::max<size_t>(1, std::min(blocks, blocks * target_.block_bytes / kLeastWindowBytes));

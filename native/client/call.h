@@ -73,6 +73,18 @@ class LookupCall final : public Call {
   Kind kind_;
 };
 
+// Acts on a session. It has one status, whose size is the number of blocks that it acted on.
+class SteerCall final : public Call {
+ public:
+  SteerCall(wire::Steer request, Steady::time_point deadline)
+      : Call({{}, 0, {Key{}}, deadline}), request_(std::move(request)) {}
+
+ private:
+  void drain(Lane& lane) override;
+
+  wire::Steer request_;
+};
+
 class Transfer : public Call {
  public:
   size_t width() const override;

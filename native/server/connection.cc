@@ -119,6 +119,8 @@ void Connection::dispatch(const wire::Frame& frame) {
       const auto [state, losses] = store.flush(request.ticket, patience_of(request));
       return wire::send(socket_, wire::Flushed{state, losses});
     }
+    case Type::kSteer:
+      return steer(frame.as<wire::Steer>());
     case Type::kShare:
       shm().share(frame.as<wire::Share>(), socket_.take_descriptor());
       return wire::send(socket_, wire::Done{});
@@ -237,6 +239,14 @@ void Connection::fill(RangeCursor payload) {
     wire::send(socket_, wire::Done{});
     wire::receive<wire::Commit>(socket_);
   }
+}
+
+void Connection::steer(const wire::Steer& request) {
+  require(request.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
+  require(!request.session.empty() && request.action <= SessionAction::kPerson, Refusal::kMalformed,
+          "a session is empty, or the action is unknown");
+  const auto reply = services_.store.steer(request.session, request.action, request.duration_ms);
+  wire::send(socket_, wire::Steered{reply.status, static_cast<uint32_t>(reply.blocks)});
 }
 
 void Connection::connect_rdma(const wire::RdmaConnect& theirs) {

@@ -41,6 +41,7 @@ class Connection {
   void get(const wire::Get& request);
   void put(const wire::Put& request);
   void fill(RangeCursor payload);
+  void steer(const wire::Steer& request);
   void connect_rdma(const wire::RdmaConnect& theirs);
   Mover& mover();
   ShmMover& shm();

@@ -12,13 +12,16 @@ Arena::Arena(size_t capacity)
 }
 
 std::optional<Arena::Run> Arena::allocate_whole(size_t size) {
+  if (spare_ && spare_->size == footprint(size)) return Run{std::exchange(spare_, {})->offset};
+  list_spare();
   const auto best_fit = by_size_.lower_bound({footprint(size), 0});
   if (best_fit == by_size_.end()) return std::nullopt;
   return Run{take(*best_fit, footprint(size)).offset};
 }
 
 Arena::Run Arena::allocate_pieces(size_t size) {
-  check(footprint(size) <= free_bytes_);
+  list_spare();
+  check(footprint(size) <= listed_bytes_);
   std::vector<Range> pieces;
   for (size_t left = footprint(size); left > 0; left -= pieces.back().size) {
     const auto best_fit = by_size_.lower_bound({left, 0});
@@ -37,7 +40,11 @@ Arena::Run Arena::allocate_pieces(size_t size) {
 
 void Arena::free(Run run, size_t size) {
   const auto value = static_cast<uint64_t>(run);
-  if ((value & kInPieces) == 0) return give_back({footprint(size), value});
+  if ((value & kInPieces) == 0) {
+    list_spare();
+    spare_ = {footprint(size), value};
+    return;
+  }
   for (const Range piece : std::exchange(piece_lists_[value & ~kInPieces], {})) give_back(piece);
   unused_piece_lists_.push_back(value & ~kInPieces);
 }
@@ -75,16 +82,20 @@ void Arena::give_back(Range range) {
   list(range);
 }
 
+void Arena::list_spare() {
+  if (spare_) give_back(*std::exchange(spare_, {}));
+}
+
 void Arena::list(Range range) {
   by_size_.insert(range);
   size_at_offset_.emplace(range.offset, range.size);
-  free_bytes_ += range.size;
+  listed_bytes_ += range.size;
 }
 
 void Arena::unlist(Range range) {
   by_size_.erase(range);
   size_at_offset_.erase(range.offset);
-  free_bytes_ -= range.size;
+  listed_bytes_ -= range.size;
 }
 
 }  // namespace ctxmem

@@ -31,7 +31,7 @@ class Arena {
 
   Bytes memory() const { return {mapping_.data(), capacity_}; }
   size_t capacity() const { return capacity_; }
-  size_t free_bytes() const { return free_bytes_; }
+  size_t free_bytes() const { return listed_bytes_ + (spare_ ? spare_->size : 0); }
 
  private:
   struct Range {
@@ -43,13 +43,16 @@ class Arena {
 
   Range take(Range free_range, size_t size);
   void give_back(Range range);
+  void list_spare();
   void list(Range range);
   void unlist(Range range);
 
   size_t capacity_;
   Mapping mapping_;
-  size_t free_bytes_ = 0;
-  // The same free ranges twice. No two of them touch.
+  size_t listed_bytes_ = 0;
+  // The range freed last is not listed yet: under eviction, the next block mostly just fits it.
+  std::optional<Range> spare_;
+  // The other free ranges, twice. No two of them touch.
   std::set<Range> by_size_;
   std::map<uint64_t, uint64_t> size_at_offset_;
   std::vector<std::vector<Range>> piece_lists_;

@@ -21,7 +21,7 @@ constexpr size_t kMaxBlockBytes = kGiB;
 enum class Status : uint8_t {
   kOk = 0,
   kMissing = 1,
-  kFull = 2,         // storing it would evict its own prefix
+  kFull = 2,         // storing it would evict its own prefix, or blocks that are worth more
   kTooLarge = 3,     // larger than the arena
   kBusy = 4,         // the node could not get to it in time
   kUnreadable = 5,   // a cold tier failed, or its copy was damaged
@@ -34,11 +34,31 @@ enum class Status : uint8_t {
 enum class Tier : uint8_t { kFlash = 0, kObject = 1 };
 constexpr size_t kTiers = 2;
 
+enum class Policy : uint8_t { kAdaptive, kLru };
+
+// Why a turn has ended.
+enum class Hint : uint8_t { kToolCall, kPerson };
+
+// The values travel on the wire.
+enum class SessionAction : uint8_t {
+  kPin = 0,
+  kPrefetch = 1,
+  kDemote = 2,
+  kRelease = 3,
+  kToolCall = 4,
+  kPerson = 5,
+};
+
+struct SessionReply {
+  Status status = Status::kOk;  // kFull: past the quota for pins
+  uint64_t blocks = 0;
+};
+
 // What a put says of its blocks. The first put's label stays.
 struct Label {
   std::string session;
   std::string salt;     // a digest, or empty
-  uint64_t ttl_ms = 0;  // 0: for ever
+  uint64_t ttl_ms = 0;  // 0: for ever, or in a put the node's default
 
   auto operator<=>(const Label&) const = default;
 };

@@ -5,10 +5,18 @@
 namespace ctxmem {
 namespace {
 
+using Verdict = LeafLru::Verdict;
+
 // Up to this share of the arena is left free so that blocks can stay in one piece.
 constexpr size_t kSlackDivisor = 64;
 
 }  // namespace
+
+Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention)
+    : arena(capacity), index(max_entries), chains(std::move(retention), [this](const Rank& rank) {
+        dram_.set_rank(rank);
+        cold_.set_rank(rank);
+      }) {}
 
 EntryId Catalog::pin_or_create(SpaceId space, const Key& key, LabelId label) {
   EntryId id = index.find(space, key);
@@ -38,8 +46,24 @@ void Catalog::unpin(EntryId id) {
   --totals_.pins;
   if (--entry.pins > 0) return;
   cold_.reconsider(id);
-  if (entry.named && (entry.resident || entry.stand_in)) return dram_.reconsider(id);
-  leave_dram(id);
+  if (!entry.named || !(entry.resident || entry.stand_in)) return leave_dram(id);
+  dram_.reconsider(id);
+  if (entry.dram.spurned) shed(id);
+}
+
+void Catalog::demote(EntryId id, bool everywhere) {
+  index[id].wished = false;
+  if (everywhere) cold_.spurn(id);
+  dram_.spurn(id);
+  shed(id);
+}
+
+void Catalog::shed(EntryId id) {
+  for (Entry* entry = &index[id];
+       entry->dram.spurned && entry->dram.children == 0 && entry->pins == 0 && has_cold_copy(id);
+       entry = &index[id]) {
+    leave_dram(std::exchange(id, entry->parent));
+  }
 }
 
 void Catalog::attach(EntryId id, EntryId parent) {
@@ -85,6 +109,7 @@ void Catalog::fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uin
 }
 
 void Catalog::drop(EntryId id) {
+  totals_.held_drops += index[id].held ? 1 : 0;
   pin(id);
   index.unname(id);
   clear_location(id);
@@ -145,13 +170,19 @@ void Catalog::clear_location(EntryId id) {
   entry.location = {};
   // Otherwise a put could find it absent while a tier is still filling it.
   if (entry.loading) index.unname(id);
+  if (entry.held && !entry.resident) {
+    index.unname(id);  // a hold is charged by size, which a new put could change
+    ++totals_.held_drops;
+  }
   cold_.erase(id);
   detach_if_unordered(id);
 }
 
 EntryId Catalog::cold_victim() {
-  return cold_.victim(
-      [](const Entry& entry) { return entry.pins == 0 && entry.cold.children == 0; });
+  const auto judge = [](const Entry& entry) {
+    return entry.pins == 0 && entry.cold.children == 0 ? Verdict::kGoes : Verdict::kStays;
+  };
+  return cold_.victim(judge, [this](const auto& ranking) { return chains.least(ranking); });
 }
 
 uint64_t Catalog::trim(uint64_t stored_bytes) {
@@ -165,10 +196,14 @@ uint64_t Catalog::trim(uint64_t stored_bytes) {
 }
 
 bool Catalog::evict_one() {
-  // A block with a cold copy breaks no prefix when it goes.
-  const EntryId id = dram_.victim([](const Entry& entry) {
-    return entry.pins == 0 && (entry.dram.children == 0 || entry.cold.member);
-  });
+  // A block with a cold copy breaks no prefix, so one larger than DRAM can stream through.
+  const auto judge = [](const Entry& entry) {
+    if (entry.pins > 0) return Verdict::kStays;
+    if (entry.dram.children == 0) return Verdict::kGoes;
+    return entry.cold.member ? Verdict::kLastResort : Verdict::kStays;
+  };
+  const EntryId id =
+      dram_.victim(judge, [this](const auto& ranking) { return chains.least(ranking); });
   if (id == kNoEntry) return false;
   totals_.evicted += index[id].resident ? 1 : 0;
   leave_dram(id);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "store/chains.h"
 #include "store/leaf_lru.h"
 
 namespace ctxmem {
@@ -22,6 +23,7 @@ class Catalog {
     uint64_t evicted = 0;
     uint64_t expired = 0;
     uint64_t trimmed = 0;
+    uint64_t held_drops = 0;
   };
 
   // A file of a cold tier, and the blocks whose cold copy is in it.
@@ -34,7 +36,7 @@ class Catalog {
     uint64_t stored_bytes = 0;
   };
 
-  Catalog(size_t capacity, size_t max_entries) : arena(capacity), index(max_entries) {}
+  Catalog(size_t capacity, size_t max_entries, Chains::Settings retention);
 
   // Whether the block can be had. If it has expired it is dropped.
   bool available(EntryId id, uint64_t now_ms) {
@@ -42,11 +44,12 @@ class Catalog {
     return index[id].resident || has_cold_copy(id);
   }
 
-  // The same, and if so it counts as a use.
-  bool use(EntryId id, uint64_t now_ms) {
+  // The same, and if so it counts as a use by that chain.
+  bool use(EntryId id, ChainId chain, uint64_t now_ms) {
     if (!available(id, now_ms)) return false;
     Entry& entry = index[id];
     entry.used_ms = now_ms;
+    entry.chain = chain;
     entry.reused = entry.promising = true;
     if (entry.resident) dram_.touch(id);
     if (entry.cold.member) cold_.touch(id);
@@ -60,7 +63,7 @@ class Catalog {
 
   bool expire_if_due(EntryId id, uint64_t now_ms) {
     const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
-    if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms) return false;
+    if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms || index[id].held) return false;
     ++totals_.expired;
     drop(id);
     return true;
@@ -82,13 +85,17 @@ class Catalog {
   // Hides the block at once. Transfers that have pinned it finish first.
   void drop(EntryId id);
 
+  // Puts the block first in line in DRAM, and with `everywhere` on the cold tiers too. It leaves
+  // DRAM as soon as it has a cold copy and no children there.
+  void demote(EntryId id, bool everywhere);
+
   // Takes space for a cold block, and pins it until end_load. False if there is none.
   bool begin_load(EntryId id);
   void end_load(EntryId id, bool filled);
 
   void set_location(EntryId id, const Location& location, uint8_t codec);
   void clear_location(EntryId id);
-  // The cold leaf that has gone unused for longest, or kNoEntry.
+  // The cold leaf that is least worth keeping, or kNoEntry.
   EntryId cold_victim();
   // Gives up the cold copies of such leaves. Returns the stored bytes that this freed.
   uint64_t trim(uint64_t stored_bytes);
@@ -97,11 +104,13 @@ class Catalog {
 
   Arena arena;
   Index index;
+  Chains chains;
   std::unordered_map<SegmentId, Segment> segments;
 
  private:
   EntryId root_of(EntryId id) const;
   bool evict_one();
+  void shed(EntryId id);
   void leave_dram(EntryId id);
   void count_location(const Entry& entry, int sign);
   void detach_if_unordered(EntryId id);

@@ -3,15 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/hash.h"
+
 namespace ctxmem {
-namespace {
-
-uint64_t fold_multiply(uint64_t a, uint64_t b) {
-  const auto product = static_cast<__uint128_t>(a) * b;
-  return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-}
-
-}  // namespace
 
 Index::Index(size_t max_entries)
     : max_entries_(max_entries), seeds_{random_u64(), random_u64(), random_u64()}, slots_(1024) {
@@ -21,7 +15,7 @@ Index::Index(size_t max_entries)
 uint32_t Index::hash(SpaceId space, const Key& key) const {
   const auto halves = std::bit_cast<std::array<uint64_t, 2>>(key);
   const uint64_t mixed = fold_multiply(halves[0] ^ seeds_[0], halves[1] ^ seeds_[1]);
-  return static_cast<uint32_t>(fold_multiply(mixed ^ seeds_[2] ^ space, 0x9e3779b97f4a7c15));
+  return static_cast<uint32_t>(fold_multiply(mixed ^ seeds_[2] ^ space, kGoldenRatio));
 }
 
 EntryId Index::probe(uint32_t hash, SpaceId space, const Key& key) const {
@@ -76,15 +70,50 @@ EntryId Index::create(SpaceId space, const Key& key, LabelId label) {
   Entry& entry = (*this)[id] = Entry{};
   entry.key = key;
   entry.space = spaces.share(space);
-  entry.label = labels.share(label);
+  join_label(id, label);
   entry.named = true;
   place({hash(space, key), id});
   ++size_;
   return id;
 }
 
+void Index::join_label(EntryId id, LabelId label) {
+  Entry& entry = (*this)[id];
+  entry.label = labels.share(label);
+  if (labels[label].session.empty()) return;
+  if (label >= latest_by_label_.size()) latest_by_label_.resize(label + 1);
+  entry.earlier = std::exchange(latest_by_label_[label], id);
+  entry.later = kNoEntry;
+  if (entry.earlier != kNoEntry) (*this)[entry.earlier].later = id;
+}
+
+void Index::leave_label(EntryId id) {
+  const Entry& entry = (*this)[id];
+  if (!labels[entry.label].session.empty()) {
+    (entry.later != kNoEntry ? (*this)[entry.later].earlier : latest_by_label_[entry.label]) =
+        entry.earlier;
+    if (entry.earlier != kNoEntry) (*this)[entry.earlier].later = entry.later;
+  }
+  labels.release(entry.label);
+}
+
 void Index::relabel(EntryId id, LabelId label) {
-  labels.release(std::exchange((*this)[id].label, labels.share(label)));
+  if ((*this)[id].label == label) return;
+  leave_label(id);
+  join_label(id, label);
+}
+
+std::vector<EntryId> Index::of_session(const std::string& session) const {
+  std::vector<EntryId> ids;
+  for (auto at = labels.all().lower_bound(Label{session, "", 0});
+       at != labels.all().end() && at->first.session == session; ++at) {
+    if (at->second >= latest_by_label_.size()) continue;
+    for (EntryId id = latest_by_label_[at->second]; id != kNoEntry; id = (*this)[id].earlier) {
+      ids.push_back(id);
+    }
+  }
+  std::ranges::reverse(ids);
+  return ids;
 }
 
 void Index::unname(EntryId id) {
@@ -108,7 +137,7 @@ void Index::destroy(EntryId id) {
   unname(id);
   Entry& entry = (*this)[id];
   spaces.release(entry.space);
-  labels.release(entry.label);
+  leave_label(id);
   entry.parent = std::exchange(first_unused_, id);
   --size_;
 }

@@ -6,6 +6,7 @@
 #include "store/arena.h"
 #include "store/block.h"
 #include "store/interner.h"
+#include "store/rank.h"
 
 namespace ctxmem {
 
@@ -18,9 +19,10 @@ constexpr EntryId kNoEntry = 0;
 struct LruNode {
   EntryId older = kNoEntry;
   EntryId newer = kNoEntry;
-  uint32_t children : 30 = 0;  // members of this order that name the entry as their parent
+  uint32_t children : 29 = 0;  // members of this order that name the entry as their parent
   uint32_t member : 1 = 0;
   uint32_t parked : 1 = 0;
+  uint32_t spurned : 1 = 0;
 };
 
 using SegmentId = uint32_t;
@@ -56,14 +58,19 @@ struct Entry {
   bool reused : 1 = false;     // since the cold copy was written
   bool promising : 1 = false;  // it or its chain has been asked for again
   bool purged : 1 = false;     // its memory is zeroed when it goes
+  bool held : 1 = false;       // pinned for a session, so it does not expire
   LruNode cold;                // a member exactly while `location` is valid
   Location location;
+  ChainId chain = kNoChain;  // that used it last
+  // Among the entries of its label, if that names a session.
+  EntryId earlier = kNoEntry;
+  EntryId later = kNoEntry;
 
   bool stored() const { return named && (resident || cold.member); }
   bool ordered() const { return dram.member || cold.member; }
   bool has_children() const { return dram.children > 0 || cold.children > 0; }
 };
-static_assert(sizeof(Entry) == 96, "with its hash slot, a block must cost under 128 bytes");
+static_assert(sizeof(Entry) == 104, "with its hash slot, a block must cost under 128 bytes");
 
 // Entries, and a hash table from (namespace, key) to them. Not thread-safe.
 class Index {
@@ -77,6 +84,9 @@ class Index {
   EntryId find(SpaceId space, const Key& key) const;
   // As find(), with the cache misses of the batch overlapped.
   void find_all(SpaceId space, Keys keys, EntryId* out) const;
+
+  // The entries that were first put with this session, oldest first within each label.
+  std::vector<EntryId> of_session(const std::string& session) const;
 
   // Requires room() > 0, and that the key is absent.
   EntryId create(SpaceId space, const Key& key, LabelId label);
@@ -102,6 +112,8 @@ class Index {
   uint32_t hash(SpaceId space, const Key& key) const;
   EntryId probe(uint32_t hash, SpaceId space, const Key& key) const;
   void place(Slot slot);
+  void join_label(EntryId id, LabelId label);
+  void leave_label(EntryId id);
   size_t home(uint32_t hash) const { return hash & (slots_.size() - 1); }
   size_t after(size_t at) const { return (at + 1) & (slots_.size() - 1); }
 
@@ -109,6 +121,7 @@ class Index {
   std::array<uint64_t, 3> seeds_;  // keys come from clients, and need not look random
   std::vector<Slot> slots_;        // linear probing, at most three quarters full
   std::vector<std::unique_ptr<Entry[]>> chunks_;
+  std::vector<EntryId> latest_by_label_;
   EntryId end_ = 1;
   EntryId first_unused_ = kNoEntry;  // chained through Entry::parent
   size_t size_ = 0;

@@ -1,7 +1,6 @@
 #include "store/store.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "base/ranges.h"
 
@@ -28,8 +27,10 @@ void Lease::narrow(uint32_t offset, uint32_t length) {
 
 Store::Store(const Settings& settings, Clock clock)
     : clock_(std::move(clock)),
-      catalog_(settings.capacity, settings.max_blocks),
-      prefetch_on_lookup_(settings.prefetch_on_lookup) {}
+      catalog_(settings.capacity, settings.max_blocks, settings.retention),
+      holds_(catalog_, settings.pin_quota),
+      prefetch_on_lookup_(settings.prefetch_on_lookup),
+      ttl_ms_(settings.ttl_ms) {}
 
 std::vector<EntryId> Store::find_all(std::string_view space, Keys keys) const {
   std::vector<EntryId> ids(keys.size(), kNoEntry);
@@ -45,15 +46,20 @@ size_t Store::lookup(std::string_view space, Keys keys) {
   const Lock lock(mutex_);
   const uint64_t now = clock_();
   size_t found = 0;
+  ChainId chain = kNoChain;
   size_t budget = prefetch_on_lookup_ ? faults_.prefetch_budget() : 0;
   for (size_t first = 0; found == first && first < keys.size(); first += kStride) {
     const Keys stride = keys.subspan(first, std::min(kStride, keys.size() - first));
-    for (const EntryId id : find_all(space, stride)) {
-      if (!catalog_.use(id, now)) break;
+    const std::vector<EntryId> ids = find_all(space, stride);
+    if (first == 0) chain = catalog_.chains.ask(space, keys, catalog_.index[ids[0]].stored(), now);
+    for (const EntryId id : ids) {
+      if (!catalog_.use(id, chain, now)) break;
+      traffic_.lookup_cold += catalog_.index[id].resident ? 0 : 1;
       faults_.wish(id, budget);
       ++found;
     }
   }
+  catalog_.chains.answered(chain, found, keys.subspan(found));
   traffic_.looked_up += keys.size();
   traffic_.lookup_hits += found;
   wake_readers();
@@ -65,11 +71,16 @@ std::vector<Status> Store::exists(std::string_view space, Keys keys) {
   statuses.reserve(keys.size());
   const Lock lock(mutex_);
   const uint64_t now = clock_();
-  for (const EntryId id : find_all(space, keys)) {
-    const bool found = catalog_.use(id, now);
-    statuses.push_back(found ? Status::kOk : Status::kMissing);
-    traffic_.lookup_hits += found ? 1 : 0;
+  const std::vector<EntryId> ids = find_all(space, keys);
+  const auto stored = [&](EntryId id) { return catalog_.index[id].stored(); };
+  const ChainId chain = catalog_.chains.ask(space, keys, std::ranges::any_of(ids, stored), now);
+  for (const EntryId id : ids) {
+    statuses.push_back(catalog_.use(id, chain, now) ? Status::kOk : Status::kMissing);
   }
+  const size_t found = std::ranges::count(statuses, Status::kOk);
+  const size_t first_miss = std::ranges::find(statuses, Status::kMissing) - statuses.begin();
+  catalog_.chains.answered(chain, found, keys.subspan(first_miss));
+  traffic_.lookup_hits += found;
   traffic_.looked_up += keys.size();
   return statuses;
 }
@@ -85,29 +96,23 @@ std::vector<Status> Store::peek(std::string_view space, Keys keys) {
   return statuses;
 }
 
-size_t Store::prefetch(std::string_view space, Keys keys) {
-  const Lock lock(mutex_);
-  const uint64_t now = clock_();
-  std::unordered_set<EntryId> seen{kNoEntry};
-  std::vector<EntryId> heads_first;
-  for (EntryId id : find_all(space, keys)) {
-    const auto chain = static_cast<ptrdiff_t>(heads_first.size());
-    for (; seen.insert(id).second; id = catalog_.index[id].parent) heads_first.push_back(id);
-    std::reverse(heads_first.begin() + chain, heads_first.end());
-  }
-  size_t budget = faults_.prefetch_budget();
-  size_t cold = 0;
-  for (const EntryId id : heads_first) {
-    if (catalog_.use(id, now) && faults_.wish(id, budget)) ++cold;
-  }
-  wake_readers();
-  return cold;
-}
-
 void Store::wake_readers() {
   for (const Tier tier : {Tier::kFlash, Tier::kObject}) {
     if (faults_.waiting(tier)) to_read_[static_cast<size_t>(tier)].notify_one();
   }
+}
+
+// kNoChain if a lookup has gone before, so that the blocks stay with the chains that have them.
+ChainId Store::chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
+                             uint64_t now_ms) {
+  const auto stored = [&](EntryId id) { return catalog_.index[id].stored(); };
+  const auto first = std::ranges::find_if(ids, stored);
+  if (first == ids.end() || catalog_.chains.is_being_served(catalog_.index[*first].chain, now_ms)) {
+    return kNoChain;
+  }
+  const ChainId chain = catalog_.chains.ask(space, keys, true, now_ms);
+  catalog_.chains.answered(chain, std::ranges::count_if(ids, stored), {});
+  return chain;
 }
 
 // Pins blocks from the front, and asks for the cold ones, until one finds no room. Returns their
@@ -116,8 +121,9 @@ std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool
                                          Lease& lease) {
   const uint64_t now = clock_();
   std::vector<EntryId> ids = find_all(space, keys);
+  const ChainId chain = chain_of_read(space, keys, ids, now);
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (!catalog_.use(ids[i], now)) {
+    if (!catalog_.use(ids[i], chain != kNoChain ? chain : catalog_.index[ids[i]].chain, now)) {
       ids[i] = kNoEntry;
       continue;
     }
@@ -128,6 +134,7 @@ std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool
     }
     traffic_.cold_hits += cold ? 1 : 0;
     claim(lease, ids[i], 0, std::nullopt);
+    catalog_.chains.fetched(catalog_.index[ids[i]].chain);
   }
   wake_readers();
   return ids;
@@ -198,6 +205,11 @@ void Store::release(const Lease::Claims& claims) {
 }
 
 void Store::sweep() {
+  {
+    const Lock lock(mutex_);
+    holds_.end_expired(clock_());
+    holds_.remove_dropped();
+  }
   for (int stride = 0; stride < 16; ++stride) {
     const Lock lock(mutex_);
     const uint64_t now = clock_();
@@ -243,12 +255,16 @@ Store::Counters Store::counters() {
       {"dram_capacity_bytes", catalog_.arena.capacity()},
       {"dram_free_bytes", catalog_.arena.free_bytes()},
       {"dram_reserved_bytes", reserved_bytes_},
-      {"pins", totals.pins},
+      {"pins", totals.pins - holds_.pins()},
+      {"pinned_sessions", holds_.sessions()},
+      {"pinned_bytes", holds_.bytes()},
+      {"chains", catalog_.chains.size()},
       {"index_entries", catalog_.index.size()},
       {"evicted_blocks_total", totals.evicted},
       {"expired_blocks_total", totals.expired},
       {"lookup_blocks_total", traffic_.looked_up},
       {"lookup_hit_blocks_total", traffic_.lookup_hits},
+      {"lookup_cold_blocks_total", traffic_.lookup_cold},
       {"get_hit_blocks_total", traffic_.hits},
       {"get_missed_blocks_total", traffic_.misses},
       {"get_cold_blocks_total", traffic_.cold_hits},
@@ -256,6 +272,7 @@ Store::Counters Store::counters() {
       {"get_late_blocks_total", traffic_.late},
       {"put_stored_blocks_total", traffic_.stored},
       {"put_duplicate_blocks_total", traffic_.duplicates},
+      {"put_declined_blocks_total", traffic_.declined},
       {"put_refused_blocks_total", traffic_.refused},
   };
 }

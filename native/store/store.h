@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "store/faults.h"
+#include "store/holds.h"
 #include "store/lease.h"
 #include "store/write_behind.h"
 
@@ -20,6 +21,9 @@ class Store {
     size_t capacity = 0;
     size_t max_blocks = 50'000'000;
     bool prefetch_on_lookup = true;
+    Chains::Settings retention = {};
+    uint64_t ttl_ms = 0;  // for puts that give none; 0: for ever
+    uint64_t pin_quota = 0;
   };
   using Clock = std::function<uint64_t()>;  // milliseconds, never going back
   using Counters = std::map<std::string, uint64_t>;
@@ -51,6 +55,10 @@ class Store {
   // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
   size_t prefetch(std::string_view space, Keys keys);
 
+  // Acts on the blocks that were first put with the session. Pin and prefetch take in their
+  // ancestors. Only a pin has a duration, and one of 0 ends it.
+  SessionReply steer(const std::string& session, SessionAction action, uint64_t duration_ms = 0);
+
   // Waits up to `patience` for transfers and write-behind to give back space.
   Reservation reserve(const Put& put, Millis patience);
   void commit(Reservation& reservation);
@@ -71,6 +79,7 @@ class Store {
   struct Traffic {
     uint64_t looked_up = 0;
     uint64_t lookup_hits = 0;
+    uint64_t lookup_cold = 0;
     uint64_t hits = 0;
     uint64_t misses = 0;
     uint64_t cold_hits = 0;
@@ -79,12 +88,18 @@ class Store {
     uint64_t stored = 0;
     uint64_t duplicates = 0;
     uint64_t refused = 0;
+    uint64_t declined = 0;
   };
 
   std::vector<EntryId> find_all(std::string_view space, Keys keys) const;
   std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
+  ChainId chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
+                        uint64_t now_ms);
+  std::vector<EntryId> with_ancestors(std::span<const EntryId> ids, uint64_t now_ms);
+  size_t promote(std::span<const EntryId> heads_first, uint64_t now_ms);
   void wake_readers();
-  void reserve_some(const Put& put, bool last_try, Reservation& out);
+  ChainId chain_of_put(const Put& put);
+  void reserve_some(const Put& put, ChainId chain, bool last_try, Reservation& out);
   bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
   void persist(EntryId id);
   void claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved);
@@ -107,6 +122,7 @@ class Store {
   }
 
   static constexpr EntryId kScanStride = 16384;
+  static constexpr uint64_t kMaxPinMs = uint64_t{24} * 3600 * 1000;
 
   Clock clock_;
   std::mutex mutex_;
@@ -117,7 +133,9 @@ class Store {
   Catalog catalog_;
   WriteBehind dirty_{catalog_};
   Faults faults_{catalog_};
+  Holds holds_;
   bool prefetch_on_lookup_;
+  uint64_t ttl_ms_;
   Traffic traffic_;
   size_t leases_ = 0;  // that hold a claim
   uint64_t reserved_bytes_ = 0;

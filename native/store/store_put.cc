@@ -7,7 +7,7 @@ namespace {
 
 // A refused chain's next put names the last refused key as its parent. Were that key unknown, the
 // rest would look like a new chain, and evict the head to store a tail that no lookup can reach.
-void leave_stand_in(Catalog& catalog, ScopedPin& parent, const auto& pin_last_key) {
+void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const auto& pin_last_key) {
   ScopedPin end(catalog, pin_last_key());
   const EntryId above = catalog.index[parent.id()].parent;
   if (end.id() == kNoEntry && above != kNoEntry) {
@@ -17,6 +17,7 @@ void leave_stand_in(Catalog& catalog, ScopedPin& parent, const auto& pin_last_ke
     end.reset(pin_last_key());
   }
   if (end.id() != kNoEntry && !catalog.index[end.id()].ordered()) {
+    catalog.index[end.id()].chain = chain;
     catalog.attach(end.id(), parent.id());
     catalog.keep_as_stand_in(end.id());
   }
@@ -28,13 +29,16 @@ Reservation Store::reserve(const Put& put, Millis patience) {
   const auto give_up = Steady::now() + patience;
   Reservation reservation;
   reservation.label_ = put.label;
+  if (put.label.ttl_ms == 0) reservation.label_.ttl_ms = ttl_ms_;
   Lock lock(mutex_);
   reservation.receipt_.losses = dirty_.losses();
   // A waiter holds nothing, so waiters cannot block each other.
   for (;;) {
     const bool last_try = Steady::now() >= give_up;
     // While write-behind moves, running out of patience only means "ask again".
-    reserve_some(put, last_try && !dirty_.moving(), reservation);
+    const ChainId chain = chain_of_put(put);
+    reserve_some(put, chain, last_try && !dirty_.moving(), reservation);
+    catalog_.chains.end_put(chain, put.keys.first(reservation.count()));
     if (reservation.count() > 0 || put.keys.empty() || last_try) break;
     to_write_.notify_all();
     changed_.wait_until(lock, std::min(give_up, dirty_.stalls_at()));
@@ -43,11 +47,22 @@ Reservation Store::reserve(const Put& put, Millis patience) {
   return reservation;
 }
 
+ChainId Store::chain_of_put(const Put& put) {
+  if (put.keys.empty()) return kNoChain;
+  const std::array ends{put.parent.value_or(put.keys.back()), put.keys.back()};
+  const std::vector<EntryId> ids = find_all(put.space, ends);
+  const Entry& last = catalog_.index[ids[1]];
+  const bool rooted = !put.parent || catalog_.index[ids[0]].stored();
+  // With a cold tier, DRAM is also the way there.
+  return catalog_.chains.begin_put(put, last.stored() ? last.chain : kNoChain, rooted,
+                                   !dirty_.enabled(), clock_());
+}
+
 // Takes blocks from the front of the put until one finds no room.
-void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
+void Store::reserve_some(const Put& put, ChainId chain, bool last_try, Reservation& out) {
   Index& index = catalog_.index;
   const Interner<std::string>::Hold space(index.spaces, std::string(put.space));
-  std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, put.label);
+  std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, out.label_);
   const auto pin = [&](const Key& key) {
     return catalog_.pin_or_create(space.id(), key, label->id());
   };
@@ -59,6 +74,7 @@ void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
   }
 
   for (size_t i = 0; i < put.keys.size(); ++i) {
+    if (catalog_.chains.declined()) break;
     const uint32_t size = put.sizes[i];
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
       ++traffic_.refused;
@@ -66,11 +82,12 @@ void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
       continue;
     }
     const EntryId known = index.find(space.id(), put.keys[i]);
-    const bool duplicate = catalog_.use(known, now) && !index[known].suspect;
+    const bool duplicate = catalog_.use(known, chain, now) && !index[known].suspect;
     if (!duplicate && index[known].stored()) catalog_.drop(known);  // its cold copy is out of reach
     const ScopedPin block(catalog_, pin(put.keys[i]));
     std::optional<Arena::Run> run;
     if (block.id() != kNoEntry) {
+      index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
       if (!duplicate && dirty_.admits(reserved_bytes_ + size)) run = catalog_.allocate(size);
     }
@@ -82,18 +99,23 @@ void Store::reserve_some(const Put& put, bool last_try, Reservation& out) {
       claim(out, block.id(), size, run);
       catalog_.arena.locate(*run, size, out.pieces_);
       out.add(Status::kWanted, size);
-    } else if (i > 0 || (space_may_come() && !last_try)) {
+    } else if (!catalog_.chains.declined() && (i > 0 || (space_may_come() && !last_try))) {
       return;
     } else {
       break;
     }
     if (put.chain) parent.follow(block);
   }
+  if (catalog_.chains.declined()) {
+    traffic_.declined += put.keys.size() - out.count();
+    while (out.count() < put.keys.size()) out.add(Status::kFull);
+  }
   if (out.count() > 0 || put.keys.empty()) return;
   traffic_.refused += put.keys.size();
   while (out.count() < put.keys.size()) out.add(space_may_come() ? Status::kBusy : Status::kFull);
-  if (parent.id() != kNoEntry)
-    leave_stand_in(catalog_, parent, [&] { return pin(put.keys.back()); });
+  if (parent.id() != kNoEntry) {
+    leave_stand_in(catalog_, parent, chain, [&] { return pin(put.keys.back()); });
+  }
 }
 
 void Store::commit(Reservation& reservation) {
@@ -117,6 +139,7 @@ void Store::commit(Reservation& reservation) {
         ++traffic_.stored;
       }
       persist(claim.id);
+      holds_.extend(reservation.label_.session, claim.id);
     }
     reservation.receipt_.ticket = dirty_.last_ticket();
   }

@@ -166,6 +166,7 @@ uint64_t TierPort::purge(const Selector& selector) {
   });
   const Lock lock(store_.mutex_);
   store_.dirty_.remove_dropped();
+  store_.holds_.remove_dropped();
   store_.changed_.notify_all();
   return blocks;
 }

@@ -63,7 +63,7 @@ std::unique_ptr<Batch> TierPort::take_dirty(size_t max_bytes, size_t max_blocks,
   WriteBehind& dirty = store_.dirty_;
   Lock lock(store_.mutex_);
   if (!store_.to_write_.wait_for(lock, wait, [&] { return closed_ || !dirty.empty(); })) return {};
-  store_.to_write_.wait_for(lock, kGather, [&] {
+  store_.to_write_.wait_for(lock, std::min(kGather, wait), [&] {
     return closed_ || dirty.awaited() || (dirty.worthwhile() && demanded_batches_ == 0);
   });
   if (closed_ || dirty.empty()) return nullptr;

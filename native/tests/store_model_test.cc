@@ -7,12 +7,14 @@ namespace ctxmem {
 namespace {
 
 constexpr uint64_t kKeys = 48;
+constexpr uint64_t kLongestPinMs = 100;
 
 // Overlapping transfers on a tiny store, with every writer's bytes different. Parents are
 // arbitrary, so there are forks, gaps and cycles.
 class Simulation {
  public:
-  explicit Simulation(uint64_t seed) : random_(seed), store_(16, seed % 2 == 0 ? 14 : 1000) {}
+  explicit Simulation(uint64_t seed)
+      : random_(seed), store_(16, seed % 2 == 0 ? 14 : 1000), with_sessions_(seed % 3 == 0) {}
 
   void step() {
     const uint64_t choice = random_.below(10);
@@ -20,6 +22,7 @@ class Simulation {
     if (choice < 5) return writers_.empty() ? begin_put() : end_put();
     if (choice < 8) return readers_.size() < 2 ? begin_get() : end_get();
     if (choice == 8 && !readers_.empty()) return end_get();
+    if (random_.one_in(2)) steer();
     store_.now_ms += random_.below(30);
     if (random_.one_in(4)) store_.sweep();
   }
@@ -27,16 +30,17 @@ class Simulation {
   void finish() {
     while (!writers_.empty()) end_put();
     while (!readers_.empty()) end_get();
+    store_.now_ms += kLongestPinMs;
     store_.sweep();
     uint64_t used = 0;
     for (uint64_t number = 0; number < kKeys; ++number) {
       if (stored(key_of(number))) used += Arena::footprint(model_[key_of(number)].size);
     }
     EXPECT_EQ(used + store_.counter("dram_free_bytes"), store_.memory().size());
-    for (const char* name :
-         {"get_hit_blocks_total", "evicted_blocks_total", "expired_blocks_total"}) {
-      EXPECT_GT(store_.counter(name), 20U) << name;
-    }
+    EXPECT_GT(store_.counter("get_hit_blocks_total"), 20U);
+    EXPECT_GT(store_.counter("evicted_blocks_total"), 20U);
+    EXPECT_TRUE(with_sessions_ || store_.counter("expired_blocks_total") > 20);
+    EXPECT_EQ(store_.counter("pinned_bytes"), 0U);
     store_.expect_no_leak();
   }
 
@@ -76,11 +80,19 @@ class Simulation {
     return present;
   }
 
+  std::string some_session() { return std::to_string(random_.below(3)); }
+
+  void steer() {
+    store_.steer(some_session(), static_cast<SessionAction>(random_.below(6)),
+                 random_.below(kLongestPinMs));
+  }
+
   void begin_put() {
     const auto keys = some_keys();
     PutOptions options{.chain = !random_.one_in(4)};
     options.size = static_cast<uint32_t>(random_.between(1, 3 * kBlock));
     options.label.ttl_ms = random_.one_in(3) ? 40 : 0;
+    if (with_sessions_) options.label = {some_session(), "", 0};
     if (!random_.one_in(3)) options.parent = key_of(random_.below(kKeys));
     auto& [_, reservation, blocks] =
         *writers_.emplace_back(new Transfer<Reservation>{keys, store_.begin(keys, options), {}});
@@ -129,6 +141,7 @@ class Simulation {
 
   Random random_;
   TestStore store_;
+  bool with_sessions_;  // or with expiry: a pin or prefetch would outdate the model
   std::map<Key, Block> model_;
   std::vector<std::unique_ptr<Transfer<Reservation>>> writers_;
   std::vector<std::unique_ptr<Transfer<Lease>>> readers_;

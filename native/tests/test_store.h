@@ -44,17 +44,22 @@ struct PutOptions {
   uint32_t size = kBlock;
   Label label{};
   Millis patience{0};
+  std::string_view space = kSpace;
 };
 
 // A store with a clock to turn by hand, used the way a connection uses it.
 class TestStore : public Store {
  public:
   explicit TestStore(size_t blocks, size_t max_blocks = 1'000'000)
-      : Store({blocks * kBlock, max_blocks}, [this] { return now_ms.load(); }) {}
+      : TestStore(Settings{.capacity = blocks * kBlock,
+                           .max_blocks = max_blocks,
+                           .pin_quota = blocks * kBlock / 2}) {}
+  explicit TestStore(const Settings& settings)
+      : Store(settings, [this] { return now_ms.load(); }) {}
 
   Reservation begin(Keys keys, const PutOptions& options = {}) {
     const std::vector<uint32_t> sizes(keys.size(), options.size);
-    return reserve({kSpace, options.label, options.chain, options.parent, keys, sizes},
+    return reserve({options.space, options.label, options.chain, options.parent, keys, sizes},
                    options.patience);
   }
 

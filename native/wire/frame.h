@@ -39,6 +39,8 @@ enum class Type : uint16_t {
   kOpen = 20,
   kPart = 21,
   kPeek = 22,
+  kSteer = 23,
+  kSteered = 24,
 };
 
 struct Header {

@@ -182,6 +182,21 @@ struct Flushed {
   static void fields(auto& m, auto& io) { io(m.state, m.losses); }
 };
 
+struct Steer {
+  static constexpr Type kType = Type::kSteer;
+  std::string session;
+  SessionAction action{};
+  uint64_t duration_ms = 0;
+  static void fields(auto& m, auto& io) { io(m.session, m.action, m.duration_ms); }
+};
+
+struct Steered {
+  static constexpr Type kType = Type::kSteered;
+  Status status = Status::kOk;
+  uint32_t blocks = 0;
+  static void fields(auto& m, auto& io) { io(m.status, m.blocks); }
+};
+
 struct Share {
   static constexpr Type kType = Type::kShare;
   uint32_t handle = 0;

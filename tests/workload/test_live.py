@@ -16,19 +16,20 @@ def path(tmp_path_factory):
     return write_lines(tmp_path_factory.mktemp("trace") / "t.jsonl", agent_sessions(24, 30))
 
 
-def replayed(path, node, *options):
-    return figures("replay", path, "--node", node.address, "--time-scale", 1000, *options)
+def replayed(path, node, *options, scale=1_000_000):
+    return figures("replay", path, "--node", node.address, "--time-scale", scale, *options)
 
 
 def simulated(path, *options):
     return figures("replay", path, "--simulate", "--capacity-blocks", CAPACITY, *options)
 
 
-@pytest.mark.parametrize("policy", ["lru", "adaptive"])
-def test_live_and_simulated_hit_rates_agree(path, start_node, policy):
+# The adaptive policy reads the clock, so its pauses have to be long enough to tell apart.
+@pytest.mark.parametrize(("policy", "scale"), [("lru", 1_000_000), ("adaptive", 1000)])
+def test_live_and_simulated_hit_rates_agree(path, start_node, policy, scale):
     node = start_node(*DRAM, "--policy", policy)
     report, expected = (
-        replayed(path, node, "--hints"),
+        replayed(path, node, "--hints", scale=scale),
         simulated(path, "--hints", "--policy", policy),
     )
     assert report["setup"]["dram_blocks"] == CAPACITY

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -123,6 +123,29 @@ class _Node:
         return int(ok.argmin())
 
 
+@dataclass(frozen=True)
+class _Turn:
+    future: Future[None]
+    trace_seconds: float
+    started: float
+
+
+def _catch_up(running: dict[int, _Turn], lane: int, trace_seconds: float) -> bool:
+    """Waits for the lane's turn, and gives the others as much real time as the trace gave them.
+
+    So the time scale shortens only the pauses. Returns whether that took a wait.
+    """
+    behind = False
+    for other, turn in list(running.items()):
+        if not turn.future.done():
+            left = turn.started + trace_seconds - turn.trace_seconds - time.monotonic()
+            behind |= other == lane or left > 0
+            wait([turn.future], None if other == lane else max(left, 0))
+        if turn.future.done():
+            running.pop(other).future.result()
+    return behind
+
+
 class LiveReplay:
     """Turns start in the trace's order. One whose lane is still busy holds up the trace's clock.
 
@@ -147,25 +170,22 @@ class LiveReplay:
         interval = intervals(trace)
         ends_interval = np.diff(interval, append=interval[-1]) > 0
         readings = {-1: flash_totals()}
-        running: dict[int, Future[None]] = {}
+        running: dict[int, _Turn] = {}
         origin = began = time.monotonic()
         with ThreadPoolExecutor(trace.lanes) as pool:
             for time_ms, is_hint, request in self._events():
-                due = time_ms / 1000 / time_scale
-                time.sleep(max(origin + due - time.monotonic(), 0))
-                lane = int(trace.lane[request])
-                if previous := running.get(lane):
-                    if not previous.done():
-                        previous.exception()
-                        origin = max(origin, time.monotonic() - due)
-                    previous.result()
-                running[lane] = pool.submit(self._hint if is_hint else self._turn, request)
+                now, lane = time_ms / 1000, int(trace.lane[request])
+                time.sleep(max(origin + now / time_scale - time.monotonic(), 0))
+                if _catch_up(running, lane, now):
+                    origin = max(origin, time.monotonic() - now / time_scale)
+                future = pool.submit(self._hint if is_hint else self._turn, request)
+                running[lane] = _Turn(future, now, time.monotonic())
                 if not is_hint:
                     advance(1)
                     if ends_interval[request]:
                         readings[request] = flash_totals()
             for last in running.values():
-                last.result()
+                last.future.result()
         wall_seconds = time.monotonic() - began
         if self._setup.flash_blocks:
             for node in self._nodes:

@@ -1,0 +1,71 @@
+"""`ctxmem session`: tell the node what a conversation will do next."""
+
+import click
+
+from ctxmem.cli.options import node_option
+from ctxmem.cli.quantities import duration
+from ctxmem.cli.remote import call
+from ctxmem.client.session import HINTS
+from ctxmem.v1 import control_pb2 as pb
+
+
+def _name(text: str) -> str:
+    if text.encode(errors="ignore").decode() != text:
+        raise click.BadParameter("it must be UTF-8 text")
+    return text
+
+
+_name_argument = click.argument("name", type=_name)
+
+
+@click.group()
+def session() -> None:
+    """Act on the blocks that were first put with a session."""
+
+
+@session.command()
+@node_option
+@_name_argument
+@click.option("--for", "seconds", metavar="TIME", type=duration, required=True, help="Up to 24h.")
+def pin(node: str, name: str, seconds: float) -> None:
+    """Keep them, their ancestors and the session's later blocks."""
+    reply = call(node, "Pin", pb.PinRequest(session=name, seconds=seconds), pb.PinResponse)
+    if not reply.pinned:
+        raise click.ClickException("not pinned: that would exceed the node's pin_quota")
+    click.echo(f"Pinned {reply.blocks:,} blocks.")
+
+
+@session.command()
+@node_option
+@_name_argument
+def prefetch(node: str, name: str) -> None:
+    """Start loading them and their ancestors into DRAM."""
+    reply = call(node, "Prefetch", pb.PrefetchRequest(session=name), pb.PrefetchResponse)
+    click.echo(f"Loading {reply.blocks:,} blocks.")
+
+
+@session.command()
+@node_option
+@_name_argument
+def demote(node: str, name: str) -> None:
+    """End the pin, and make them the first to leave DRAM."""
+    reply = call(node, "Demote", pb.DemoteRequest(session=name), pb.DemoteResponse)
+    click.echo(f"Demoted {reply.blocks:,} blocks.")
+
+
+@session.command()
+@node_option
+@_name_argument
+def release(node: str, name: str) -> None:
+    """End the pin, and make them the first to leave every tier."""
+    reply = call(node, "Release", pb.ReleaseRequest(session=name), pb.ReleaseResponse)
+    click.echo(f"Released {reply.blocks:,} blocks.")
+
+
+@session.command()
+@node_option
+@_name_argument
+@click.argument("why", type=click.Choice(list(HINTS)))
+def hint(node: str, name: str, why: str) -> None:
+    """Say why the turn has ended: for a tool call, or to wait for a person."""
+    call(node, "Hint", pb.HintRequest(session=name, reason=why.upper()), pb.HintResponse)

@@ -1,0 +1,76 @@
+"""Telling the node what a conversation will do next."""
+
+import enum
+
+from ctxmem.client.arguments import as_deadline, as_seconds, as_text
+from ctxmem.client.connection import Connection
+from ctxmem.client.results import Result, result_of
+from ctxmem.errors import UsageError
+
+MAX_PIN_SECONDS = 86_400
+
+
+class Action(enum.IntEnum):
+    """As on the wire."""
+
+    PIN = 0
+    PREFETCH = 1
+    DEMOTE = 2
+    RELEASE = 3
+    TOOL_CALL = 4
+    PERSON = 5
+
+
+HINTS = {"tool_call": Action.TOOL_CALL, "person": Action.PERSON}
+
+
+def as_session(name: object) -> bytes:
+    if not (encoded := as_text(name, "session")):
+        raise UsageError("a session needs a name")
+    return encoded
+
+
+def as_pin_seconds(seconds: object) -> float:
+    if (checked := as_seconds(seconds, "a pin")) > MAX_PIN_SECONDS:
+        raise UsageError(f"a pin lasts at most {MAX_PIN_SECONDS:,} seconds; renew it for longer")
+    return checked
+
+
+class Session:
+    """The blocks that were first put with one `session`, in every namespace.
+
+    Made by `Client.session`. During an outage its calls return False or 0.
+    """
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection, self._name = connection, as_session(name)
+
+    def pin(self, seconds: float, *, deadline: float | None = None) -> bool:
+        """Keeps them, their ancestors and the session's later blocks for that long.
+
+        Replaces an earlier pin. False, with nothing changed, if the node's quota does not allow it.
+        """
+        return bool(self._steer(Action.PIN, deadline, as_pin_seconds(seconds)).ok[0])
+
+    def prefetch(self, *, deadline: float | None = None) -> int:
+        """Starts loading them and their ancestors into DRAM. Returns how many were cold."""
+        return int(self._steer(Action.PREFETCH, deadline).sizes[0])
+
+    def demote(self, *, deadline: float | None = None) -> int:
+        """Ends the pin, and makes them the first to leave DRAM. Returns how many there are."""
+        return int(self._steer(Action.DEMOTE, deadline).sizes[0])
+
+    def release(self, *, deadline: float | None = None) -> int:
+        """Ends the pin, and makes them the first to leave each tier. Returns how many there are."""
+        return int(self._steer(Action.RELEASE, deadline).sizes[0])
+
+    def hint(self, why: str, *, deadline: float | None = None) -> bool:
+        """Says why the turn just put has ended: for a `tool_call`, or to wait for a `person`."""
+        if not isinstance(why, str) or why not in HINTS:
+            raise UsageError(f"a hint is {' or '.join(HINTS)}, not {why!r}")
+        return bool(self._steer(HINTS[why], deadline).ok[0])
+
+    def _steer(self, action: Action, deadline: float | None, seconds: float = 0.0) -> Result:
+        call = self._connection.native.steer(self._name, action, seconds, as_deadline(deadline))
+        self._connection.relay_log()
+        return result_of(call)

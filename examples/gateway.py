@@ -1,0 +1,98 @@
+"""A proxy for an OpenAI-compatible engine that tells ctxmem about sessions.
+
+A request with an X-Session-Id header starts a prefetch as it arrives, and ends with a hint. This
+shows the calls; it has no authentication, and listens on loopback alone.
+"""
+
+import contextlib
+import http.client
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import click
+import grpc
+from google.protobuf.message import Message
+
+from ctxmem.v1 import control_pb2 as pb
+
+MAX_BODY_BYTES = 64 << 20
+TOOL_CALL = re.compile(rb'"finish_reason": ?"tool_calls"')
+
+
+class Gateway(ThreadingHTTPServer):
+    def __init__(self, port: int, engine: str, control: grpc.Channel) -> None:
+        super().__init__(("127.0.0.1", port), Handler)
+        self.engine, self._control = engine, control
+
+    def tell(self, method: str, request: Message) -> None:
+        """Does not wait, so a node that is down delays no request."""
+        stub = self._control.unary_unary(
+            f"/ctxmem.v1.Control/{method}", type(request).SerializeToString, bytes
+        )
+        call = stub.future(request, timeout=1)
+        call.add_done_callback(lambda _: call)  # gRPC cancels a call that nothing refers to
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Gateway
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal() or int(length) > MAX_BODY_BYTES:
+            return self.send_error(413, "a body needs a Content-Length of at most 64 MiB")
+        body = self.rfile.read(int(length))
+        if session := self.headers.get("X-Session-Id"):
+            self.server.tell("Prefetch", pb.PrefetchRequest(session=session))
+            try:
+                body = with_session(body, session)
+            except (ValueError, TypeError, AttributeError):
+                return self.send_error(400, "the body is not a JSON object")
+        headers = {
+            n: self.headers[n] for n in ("Authorization", "Content-Type") if n in self.headers
+        }
+        with contextlib.closing(http.client.HTTPConnection(self.server.engine)) as engine:
+            try:
+                engine.request("POST", self.path, body, headers)
+                answer = engine.getresponse()
+            except OSError:
+                return self.send_error(502, "the engine does not answer")
+            called_a_tool = self.relay(answer)
+        if session and answer.status == 200:
+            reason = pb.HintRequest.TOOL_CALL if called_a_tool else pb.HintRequest.PERSON
+            self.server.tell("Hint", pb.HintRequest(session=session, reason=reason))
+
+    def relay(self, answer: http.client.HTTPResponse) -> bool:
+        """Line by line, so that a stream stays one. Returns whether it ended in a tool call."""
+        self.send_response(answer.status)
+        self.send_header("Content-Type", answer.getheader("Content-Type", "text/plain"))
+        self.end_headers()
+        called_a_tool = False
+        for line in answer:
+            self.wfile.write(line)
+            called_a_tool |= bool(TOOL_CALL.search(line))
+        return called_a_tool
+
+
+def with_session(body: bytes, session: str) -> bytes:
+    request = json.loads(body)
+    params = request.get("kv_transfer_params") or {}
+    request["kv_transfer_params"] = params | {"ctxmem_session": session}
+    return json.dumps(request).encode()
+
+
+@click.command(help=__doc__)
+@click.option("--engine", metavar="HOST:PORT", default="127.0.0.1:8000", show_default=True)
+@click.option("--control", metavar="HOST:PORT", default="127.0.0.1:7421", show_default=True)
+@click.option("--port", default=8080, show_default=True)
+def main(engine: str, control: str, port: int) -> None:
+    with (
+        grpc.insecure_channel(control, [("grpc.enable_http_proxy", 0)]) as channel,
+        Gateway(port, engine, channel) as gateway,
+    ):
+        click.echo(f"gateway on 127.0.0.1:{gateway.server_port}")
+        gateway.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

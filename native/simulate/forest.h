@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+namespace ctxmem {
+
+// A trace's blocks. Each names its parent, which has a lower number, or -1.
+class Forest {
+ public:
+  explicit Forest(std::span<const int32_t> parents) : parents_(parents.begin(), parents.end()) {
+    for (int64_t block = 0; block < std::ssize(parents_); ++block) {
+      if (parents_[block] < -1 || parents_[block] >= block) {
+        throw std::invalid_argument("a block's parent must come before it");
+      }
+    }
+  }
+
+  size_t size() const { return parents_.size(); }
+
+  // From the leaf up to its root. A leaf of -1 is a request without blocks.
+  template <typename Visit>
+  void climb(int64_t leaf, Visit visit) const {
+    if (leaf < -1 || leaf >= std::ssize(parents_)) throw std::invalid_argument("no such block");
+    for (; leaf >= 0; leaf = parents_[leaf]) visit(leaf);
+  }
+
+ private:
+  std::vector<int32_t> parents_;
+};
+
+}  // namespace ctxmem

@@ -1,0 +1,86 @@
+#include "store/holds.h"
+
+namespace ctxmem {
+
+void Holds::add(Hold& hold, EntryId id) {
+  Entry& entry = catalog_.index[id];
+  if (!hold.blocks.insert(id).second) return;
+  hold.bytes += Arena::footprint(entry.size);
+  bytes_ += Arena::footprint(entry.size);
+  if (++holders_[id] > 1) return;
+  entry.held = true;
+  catalog_.pin(id);
+  ++pins_;
+}
+
+void Holds::remove(Hold& hold, EntryId id) {
+  Entry& entry = catalog_.index[id];
+  hold.bytes -= Arena::footprint(entry.size);
+  bytes_ -= Arena::footprint(entry.size);
+  if (--holders_[id] > 0) return;
+  holders_.erase(id);
+  entry.held = false;
+  catalog_.unpin(id);
+  --pins_;
+}
+
+bool Holds::set(const std::string& session, std::span<const EntryId> blocks, uint64_t until_ms) {
+  const auto old = holds_.find(session);
+  uint64_t wanted = bytes_ - (old != holds_.end() ? old->second.bytes : 0);
+  for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index[id].size);
+  if (wanted > quota_ || (old == holds_.end() && holds_.size() == kMaxSessions)) return false;
+  Hold hold;
+  hold.until_ms = until_ms;
+  for (const EntryId id : blocks) add(hold, id);
+  end(session);
+  holds_.emplace(session, std::move(hold));
+  by_expiry_.emplace(until_ms, session);
+  return true;
+}
+
+void Holds::extend(const std::string& session, EntryId id) {
+  const auto found = holds_.find(session);
+  if (found == holds_.end()) return;
+  Hold& hold = found->second;
+  const Index& index = catalog_.index;
+  // Were the quota checked last, each block past it would walk the whole unheld tail again.
+  uint64_t wanted = bytes_;
+  std::vector<EntryId> unheld;
+  for (; index[id].stored() && !hold.blocks.contains(id); id = index[id].parent) {
+    wanted += Arena::footprint(index[id].size);
+    if (wanted > quota_) return;
+    unheld.push_back(id);
+  }
+  for (const EntryId one : unheld) add(hold, one);
+}
+
+void Holds::end(std::map<std::string, Hold>::iterator hold) {
+  for (const EntryId id : hold->second.blocks) remove(hold->second, id);
+  by_expiry_.erase({hold->second.until_ms, hold->first});
+  holds_.erase(hold);
+}
+
+void Holds::end(const std::string& session) {
+  if (const auto found = holds_.find(session); found != holds_.end()) end(found);
+}
+
+void Holds::end_expired(uint64_t now_ms) {
+  while (!by_expiry_.empty() && by_expiry_.begin()->first <= now_ms) {
+    end(holds_.find(by_expiry_.begin()->second));
+  }
+}
+
+void Holds::remove_dropped() {
+  const uint64_t drops = catalog_.totals().held_drops;
+  if (std::exchange(drops_seen_, drops) == drops) return;
+  for (auto& named : holds_) {
+    Hold& hold = named.second;
+    std::erase_if(hold.blocks, [&](EntryId id) {
+      if (catalog_.index[id].named) return false;
+      remove(hold, id);
+      return true;
+    });
+  }
+}
+
+}  // namespace ctxmem
