@@ -62,8 +62,13 @@ rdma-guest: build
 
 test-engines: $(ENGINE_TESTS) ## Run the connectors in the real engines, or one: make test-vllm
 
-$(ENGINE_TESTS): test-%: build
+test-vllm test-dynamo: test-%: build
 	$(BIN)/pytest tests/engines/$* $(ARGS)
+
+# These import the engine, so they run in its environment, where the checkout must not hide the wheel.
+test-sglang test-lmcache: test-%: $(VENV)/.requirements | packages
+	env=$$(scripts/engine-env $*) && PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= \
+		$$env/bin/pytest --import-mode=append tests/engines/$* $(ARGS)
 
 test-arm: ## Run the codec's tests on Arm, under QEMU
 	@scripts/apt-install g++-aarch64-linux-gnu googletest qemu-user

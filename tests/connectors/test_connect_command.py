@@ -78,6 +78,11 @@ def test_vllm_recomputes_after_a_failed_load(engine):
     assert transfer["kv_load_failure_policy"] == "recompute"
 
 
+def test_lmcache_users_are_told_to_name_their_weights():
+    assert "--weights-id" in connect("lmcache").stderr
+    assert connect("lmcache", "--weights-id", "step-7").stderr == ""
+
+
 def test_the_tier_gets_its_host_pool_in_bytes():
     assert vllm_extra(printed_by("vllm", "--tier", "1.5GiB"))["cpu_bytes_to_use"] == 3 << 29
 
