@@ -105,7 +105,11 @@ class TestStore : public Store {
   void expect_no_leak() {
     EXPECT_EQ(counter("pins"), 0U);
     EXPECT_EQ(counter("dram_reserved_bytes"), 0U);
-    EXPECT_EQ(put_others(1, static_cast<uint32_t>(memory().size())), 1U);
+    // Twice, since a stand-in takes no space and so goes only before a newer block.
+    for (int round = 0; round < 2; ++round) {
+      now_ms += 60'000;
+      EXPECT_EQ(put_others(1, static_cast<uint32_t>(memory().size())), 1U);
+    }
     EXPECT_EQ(counter("index_entries"), 1U);
     EXPECT_EQ(counter("dram_blocks"), 1U);
     EXPECT_EQ(counter("dram_bytes"), memory().size());
