@@ -42,7 +42,8 @@ class CtxmemRemoteConnector(RemoteConnector):
         pool = getattr(local_cpu_backend.get_memory_allocator(), "buffer", None)
         if pool is not None and pool.numel():
             self._client.register(pool)
-        # Apart, so that neither a lookup nor a load waits behind stores.
+        self._storing: dict[asyncio.Future[Any], set[Name]] = {}  # used on the event loop only
+        # Apart, so that neither a lookup nor a load waits behind other chunks' stores.
         self._lookups, self._loads, self._stores = (
             ThreadPoolExecutor(_THREADS, f"ctxmem-{job}") for job in ("lookup", "load", "store")
         )
@@ -61,6 +62,10 @@ class CtxmemRemoteConnector(RemoteConnector):
     async def batched_async_contains(
         self, lookup_id: str, keys: Sequence[CacheEngineKey], pin: bool = False
     ) -> int:
+        # LMCache cannot tell when a batch has been stored, and expects to find it at once.
+        names = set(_names(keys))
+        if stores := [store for store, batch in self._storing.items() if batch & names]:
+            await asyncio.wait(stores)
         return await asyncio.wrap_future(self._lookups.submit(self.batched_contains, keys))
 
     async def exists(self, key: CacheEngineKey) -> bool:
@@ -89,10 +94,14 @@ class CtxmemRemoteConnector(RemoteConnector):
         self, keys: Sequence[CacheEngineKey], memory_objs: Sequence[MemoryObj]
     ) -> None:
         # A batch is consecutive chunks of one prompt.
-        store = self._stores.submit(self._chunks.put, _names(keys), memory_objs, chain=True)
+        names = _names(keys)
+        store = self._stores.submit(self._chunks.put, names, memory_objs, chain=True)
         # The caller lets go of them even if it is cancelled while the thread still reads.
         store.add_done_callback(_hold(memory_objs))
-        await asyncio.wrap_future(store)
+        stored = asyncio.wrap_future(store)
+        self._storing[stored] = set(names)
+        stored.add_done_callback(self._storing.pop)
+        await stored
 
     async def put(self, key: CacheEngineKey, memory_obj: MemoryObj) -> None:
         await self.batched_put([key], [memory_obj])
