@@ -17,6 +17,7 @@ import ctxmem
 from ctxmem.connectors.vllm.admissions import Admissions
 from ctxmem.connectors.vllm.announcer import Announcer
 from ctxmem.connectors.vllm.groups import Group, Kind, kind_of, known_prefix, longest_hit
+from ctxmem.connectors.vllm.hints import Hints
 from ctxmem.connectors.vllm.keys import adapter_id, media_is_hashed
 from ctxmem.connectors.vllm.lookups import Lookups
 from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step
@@ -47,6 +48,7 @@ class Scheduler:
         self.saves = Saves(config, manager, self._groups, self.counts)
         self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
         self._lookups = Lookups(self._groups)
+        self._hints = Hints(self._client)
         self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
         self._requests: dict[str, Tracked | None] = {}  # None: it goes without the cache
         self._loads: list[Load] = []
@@ -124,6 +126,7 @@ class Scheduler:
             return
         for tracked in self.saves.settle(report):
             self.announcer.saved(tracked)
+            self._hints.send_if_due(tracked)
         for request_id, keys in report.failed_loads.items():
             self.counts["failed_blocks"] += len(keys)
             self.announcer.lost(keys)
@@ -138,19 +141,20 @@ class Scheduler:
         """Returns what a decode engine needs to know, if one is to follow."""
         self._lookups.forget(request.request_id)
         tracked = self._requests.pop(request.request_id, None)
-        if not tracked or not self._config.kv_transfer_config.is_kv_producer:
-            return None
         # A request that stops by itself has got through its step; one that is aborted may not.
-        if self._in_doubt and request.status is RequestStatus.FINISHED_ABORTED:
+        if not tracked or (self._in_doubt and request.status is RequestStatus.FINISHED_ABORTED):
             return None
-        tracked.scheduled_tokens = min(tracked.scheduled_tokens, request.num_computed_tokens)
-        self.saves.advance(tracked)
-        self.announcer.saved(tracked)
-        if not tracked.params.get("do_remote_decode"):
+        producing = self._config.kv_transfer_config.is_kv_producer
+        if producing:
+            tracked.scheduled_tokens = min(tracked.scheduled_tokens, request.num_computed_tokens)
+            self.saves.advance(tracked)
+            self.announcer.saved(tracked)
+        self._hints.send_if_due(tracked)
+        if not producing or not tracked.params.get("do_remote_decode"):
             return None
         storing = tracked.all_saved and not self.saves.last_one_failed
         tokens = min(tracked.scheduled_tokens, request.num_prompt_tokens) if storing else 0
-        return {_PROMISE: tokens, "ctxmem_session": tracked.session}
+        return {_PROMISE: tokens, "ctxmem_session": tracked.session, "ctxmem_hint": tracked.hint}
 
     def reset(self) -> None:
         """A reset often comes with new weights, and nothing says which: so share no more."""
@@ -160,6 +164,7 @@ class Scheduler:
 
     def close(self) -> None:
         self.announcer.close()
+        self._hints.close()
         self._adapter_hasher.shutdown(wait=False, cancel_futures=True)
         self._client.close()
 

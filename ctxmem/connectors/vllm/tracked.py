@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem.client.arguments import MAX_TEXT_BYTES, Keys
+from ctxmem.client.session import HINTS
 from ctxmem.connectors.vllm.groups import Group
 from ctxmem.connectors.vllm.keys import Chain
 from ctxmem.connectors.vllm.messages import Adapter
@@ -27,6 +28,7 @@ class Tracked:
         params = request.kv_transfer_params
         self.params: dict[str, Any] = params if isinstance(params, dict) else {}
         self.session = _session(self.params.get("ctxmem_session"))
+        self.hint = next((hint for hint in HINTS if hint == self.params.get("ctxmem_hint")), None)
         self.adapter_contents = adapter_contents
         self._epoch, self._lookahead = epoch, lookahead
         self._chains: dict[int, Chain] = {}

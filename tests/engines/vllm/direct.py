@@ -11,6 +11,7 @@ from ctxmem.v1 import control_pb2 as pb
 
 DOOMED = "doomed"
 ROUNDING = 2e-3
+ROOMY = ("--dram", "512MiB")  # a full node may decline a put
 
 
 def connector(node, role="kv_both", **settings):

@@ -157,6 +157,7 @@ def main():
     # vLLM would import itself once more, in a new process, for each architecture that it meets.
     sys.modules["vllm.model_executor.models.registry"]._run_in_subprocess = lambda work: work()
     gc.freeze()
+    gc.unfreeze = lambda: None  # or each engine's shutdown walks all that is preloaded
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while files := socket.recv_fds(control, 1, 1)[1]:

@@ -134,6 +134,22 @@ def awaited_layers(driver):
     return driver.awaited
 
 
+def watch_hints(driver):
+    """From now on, notes each hint, the node's answer, and how many blocks the session has."""
+    from ctxmem.client.session import Session
+
+    hint, driver.hints = Session.hint, []
+
+    def noting(session, why):
+        driver.hints.append([why, hint(session, why), session.demote()])
+
+    Session.hint = noting
+
+
+def hints(driver):
+    return driver.hints
+
+
 # These run before the engine is built.
 
 
@@ -154,7 +170,7 @@ def schedule_ahead(_):
         update(config)
         config.scheduler_config.async_scheduling = True
 
-    CpuPlatform.check_and_update_config = keeping_it_on
+    CpuPlatform.check_and_update_config = staticmethod(keeping_it_on)
 
 
 def split_mamba_prefills(_):

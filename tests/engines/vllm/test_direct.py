@@ -18,7 +18,7 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def node(start_lasting_node):
-    return start_lasting_node()
+    return start_lasting_node(*direct.ROOMY)
 
 
 @pytest.fixture(scope="module", params=MODES)
@@ -159,6 +159,20 @@ def test_a_decode_computes_what_a_prefill_never_delivers(launcher, node, uncache
 def test_blocks_carry_their_session(plain, node, new_prompt):
     plain.answer(new_prompt(3 * BLOCK), params={"ctxmem_session": "chat-17"})
     assert [each.blocks for each in holdings(node, session="chat-17")] == [3]
+
+
+def test_a_hint_follows_the_last_block_of_its_turn(start_engine, node, new_prompt):
+    engine = start_engine(kv_transfer_config=connector(node))
+    engine.call("probes.watch_hints")
+    turns = [
+        {"ctxmem_hint": "person"},
+        {"ctxmem_session": "no hint"},
+        {"ctxmem_session": "handed on", "ctxmem_hint": "person", "do_remote_decode": True},
+        {"ctxmem_session": "agent", "ctxmem_hint": "tool_call"},
+    ]
+    replies = [engine.answer(new_prompt(3 * BLOCK - 7), params=params) for params in turns]
+    assert replies[2].params["ctxmem_hint"] == "person"
+    assert eventually(lambda: engine.call("probes.hints")) == [["tool_call", True, 3]]
 
 
 @pytest.mark.parametrize("value", [17, "", "x" * 2000, ["a"], "\ud800"], ids=range(5))

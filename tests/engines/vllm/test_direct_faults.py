@@ -21,7 +21,7 @@ MODES = {
 
 @pytest.fixture(scope="module")
 def node(start_lasting_node):
-    return start_lasting_node()
+    return start_lasting_node(*direct.ROOMY)
 
 
 @pytest.fixture(scope="module", params=MODES)

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.engines.vllm import direct
 from tests.engines.vllm.direct import checked, connector, forget, moved, purge
 from tests.engines.vllm.harness import BLOCK, random_prompt
 
@@ -28,7 +29,7 @@ NOT_ON_A_CPU = {"quantization", "media", "backend", "dcp", "pcp"}
 
 @pytest.fixture(scope="module")
 def node(start_lasting_node):
-    return start_lasting_node()
+    return start_lasting_node(*direct.ROOMY)
 
 
 @pytest.fixture(scope="module")

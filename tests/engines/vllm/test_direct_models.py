@@ -15,7 +15,7 @@ HYBRIDS = {
 
 @pytest.fixture(scope="module")
 def node(start_lasting_node):
-    return start_lasting_node()
+    return start_lasting_node(*direct.ROOMY)
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ WORKERS = {"distributed_executor_backend": "mp", "prepare": ["probes.fork_worker
 
 @pytest.fixture(scope="module")
 def node(start_lasting_node):
-    return start_lasting_node()
+    return start_lasting_node(*direct.ROOMY)
 
 
 @pytest.fixture(scope="module", params=["tensor_parallel_size", "pipeline_parallel_size"])
