@@ -18,7 +18,7 @@ LMCACHE = ["-m", "lmcache.cli.main"]
 LOAD = """
     --mode cpu --end 1 --interval 0 --num-tokens 1024 --num-blocks 128
     --kvcache-shape-spec (2,128,16,2,32):float16:3
-""".split()
+"""
 
 
 def healthy(port):
@@ -45,7 +45,7 @@ def server(node):
         try:
             eventually(lambda: process.poll() is not None or healthy(web))
             assert process.poll() is None
-            done = run_python(*LMCACHE, "bench", "server", *urls, *LOAD)
+            done = run_python(*LMCACHE, "bench", "server", *urls, *LOAD.split())
             assert done.returncode == 0, done.stdout + done.stderr
             print(done.stdout)
             yield done.stdout
