@@ -1,0 +1,179 @@
+"""What shapes a page's bytes, apart from what SGLang's page hash covers.
+
+The hash covers the tokens, media (as placeholder tokens), the salt, the extra key and a LoRA's id.
+"""
+
+import hashlib
+import json
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import sglang
+import torch
+from sglang.kernels.ops.quantization.fp8_kernel import fp8_dtype
+from sglang.srt.arg_groups.arg_utils import namespace_of
+from sglang.srt.runtime_context import get_context
+
+import ctxmem
+from ctxmem.connectors.sglang.pools import HostPool
+from ctxmem.connectors.weights import content_digest, model_id
+
+# Server arguments that count, as patterns of GROUP.NAME. Whole groups, so that a new argument
+# costs a miss rather than a wrong hit.
+_COUNTED = (
+    "model.*",
+    "exec.kernel.*",
+    "exec.mamba.*",
+    "exec.dllm.*",
+    "exec.deterministic.*",
+    "exec.features.enable_tf32_matmul",
+    "exec.features.*_swa_bounded_replay",
+    "exec.features.enable_mis",
+    "exec.comm.enable_quant_communications",
+    "exec.moe.*mxfp4*",
+    "exec.moe.*_dtype",
+    "exec.moe.kt_method",
+    "exec.moe.kt_max_deferred_experts_per_token",
+    "device.device",
+    "memory.enable_page_major_kv_layout",
+    "memory.enable_unified_memory",
+    "mm.mm_process_config",
+    "mm.mm_attention_backend",
+    "mm.*image_processor*",
+    "observability.forward_hooks",
+    "lora.lora_target_modules",
+    "lora.experts_shared_outer_loras",
+    "parallel.*cp_strategy",
+    "parallel.enable_*cp*",
+    "parallel.enable_dsa_cache_layer_split",
+    "spec.speculative_algorithm",
+    "spec.speculative_draft_*",
+    "spec.enable_multi_layer_eagle",
+)
+# Of those, the ones that say only where things are or how they are fetched.
+_IGNORED = (
+    "*_path",
+    "*_file",
+    "*revision",
+    "*load_format",
+    "model.download_dir",
+    "model.*weight_load*",
+    "model.weight_cache_*",
+    "model.engine_info_bootstrap_port",
+    "model.modelexpress_config",
+    "model.model_checksum",
+    "model.delete_ckpt_after_loading",
+    "exec.kernel.sampling_backend",
+    "exec.kernel.grammar_backend",
+)
+# Variables that change which layers a rank has, or the order of the bytes in a page.
+_VARIABLES = ("SGLANG_PP_LAYER_PARTITION", "SGLANG_USE_HND_KVCACHE", "SGLANG_AITER_KV_CACHE_LAYOUT")
+# Arguments that name a file or folder, which counts by its contents.
+_FILES = ("quantization_param_path", "decrypted_config_file", "decrypted_draft_config_file")
+_MORE_WEIGHTS = (
+    "speculative_draft_model_path",
+    "modelopt_checkpoint_restore_path",
+    "kt_weight_path",
+    "uno_lora_path",
+)
+# With these formats, the weights in memory are the ones at the model's path.
+_FROM_FILES = {
+    *("auto", "pt", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("npcache", "sharded_state", "gguf", "bitsandbytes", "mistral", "layered"),
+}
+
+
+class Identity:
+    """Read from the server arguments that SGLang has published in this process."""
+
+    def __init__(self, ranks: Any, weights_id: str | None) -> None:
+        """`ranks` is the `HiCacheStorageConfig`."""
+        context = get_context()
+        groups = namespace_of(type(context.server_args))
+        arguments = {name: context.config_leaf(name) for name in groups}
+        _check_ranks(ranks, arguments)
+        self._ranks = ranks
+        self.model = weights_id or _weights(arguments)
+        self._engine = {
+            "sglang": sglang.__version__,
+            "arguments": {
+                name: value for name, value in arguments.items() if _counts(groups[name], name)
+            },
+            "files": {
+                name: content_digest(Path(arguments[name])) for name in _FILES if arguments[name]
+            },
+            "more_weights": {} if weights_id else _more_weights(arguments),
+            # The page hash knows these by name and path, which outlive their contents. An adapter
+            # that is loaded later gets a random id instead.
+            "adapters": sorted(
+                (adapter.lora_id, model_id(adapter.lora_path))
+                for adapter in arguments["lora_paths"] or ()
+            ),
+            "variables": [os.environ.get(name) for name in _VARIABLES],
+            # The pools hold fp8 as bytes, and one --kv-cache-dtype names other formats on AMD.
+            "fp8": [fp8_dtype, torch.version.hip is not None],
+        }
+
+    def namespace(self, client: ctxmem.Client, name: str, pool: HostPool) -> ctxmem.Namespace:
+        ranks = self._ranks
+        if ranks.is_mla_model and ranks.tp_size > 1 and not (pool.replicated or pool.recurrent):
+            raise ctxmem.UsageError(
+                f"each rank has its own part of the pool {name!r}, but beside MLA"
+                " SGLang stores only the first rank's"
+            )
+        tp = "*" if pool.replicated else f"{ranks.tp_rank}/{ranks.tp_size}"
+        record = json.dumps([self._engine, pool.geometry], sort_keys=True, default=_plain)
+        return client.namespace(
+            model=self.model,
+            dtype=pool.dtype,
+            block_tokens=pool.page_size,
+            block_bytes=pool.page_bytes,
+            layout=f"sglang/{pool.layout}/{hashlib.sha256(record.encode()).hexdigest()[:32]}",
+            shard=f"tp={tp},pp={ranks.pp_rank}/{ranks.pp_size}"
+            f",cp={ranks.attn_cp_rank}/{ranks.attn_cp_size}",
+            # The node's eviction favours groups of this name.
+            group=f"recurrent/{name}" if pool.recurrent else name,
+        )
+
+
+def _counts(group: str, name: str) -> bool:
+    def among(patterns: tuple[str, ...]) -> bool:
+        return any(fnmatchcase(f"{group}.{name}", pattern) for pattern in patterns)
+
+    return among(_COUNTED) and not among(_IGNORED)
+
+
+def _plain(value: object) -> object:
+    """A set's order differs from process to process."""
+    return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
+
+
+def _check_ranks(ranks: Any, arguments: dict[str, Any]) -> None:
+    if ranks.dcp_size > 1:
+        raise ctxmem.UsageError("ctxmem does not support decode context parallelism (--dcp-size)")
+    if ranks.is_mla_model and ranks.attn_cp_size > 1 and arguments["attn_dp_size"] == 1:
+        raise ctxmem.UsageError(
+            "ctxmem needs the pages of every context-parallel rank, but for MLA without"
+            " --attn-dp-size SGLang stores only the first rank's"
+        )
+
+
+def _weights(arguments: dict[str, Any]) -> str:
+    formats = {arguments["load_format"], arguments["speculative_draft_load_format"] or "auto"}
+    if not formats <= _FROM_FILES or arguments["weight_cache_mode"] != "off":
+        raise ctxmem.UsageError(
+            "these weights are not read from the model's files: name them with the setting"
+            " weights_id"
+        )
+    return model_id(arguments["model_path"], arguments["revision"], arguments["download_dir"])
+
+
+def _more_weights(arguments: dict[str, Any]) -> dict[str, str]:
+    revisions = {"speculative_draft_model_path": arguments["speculative_draft_model_revision"]}
+    return {
+        name: model_id(arguments[name], revisions.get(name), arguments["download_dir"])
+        for name in _MORE_WEIGHTS
+        if arguments[name]
+    }

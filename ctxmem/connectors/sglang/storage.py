@@ -1,0 +1,177 @@
+"""The backend. An outage is a miss in the client; SGLang logs any exception and counts a miss."""
+
+import logging
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sglang.srt.mem_cache.hicache_storage import (
+    HiCacheStorage,
+    HiCacheStorageConfig,
+    HiCacheStorageExtraInfo,
+    PoolHitPolicy,
+    PoolName,
+    PoolTransfer,
+    PoolTransferResult,
+)
+
+import ctxmem
+from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.connectors.settings import Settings
+from ctxmem.connectors.sglang.hits import longest, restorable_ends
+from ctxmem.connectors.sglang.identity import Identity
+from ctxmem.connectors.sglang.pools import HostPool
+from ctxmem.connectors.sglang.updates import weight_watch
+
+log = logging.getLogger("ctxmem")
+
+# SGLang's own keys, which share the extra config with ours.
+_ENGINE_KEYS = (
+    *("backend_name", "module_path", "class_name", "interface_v1", "allocator"),
+    *("prefetch_", "hicache_"),
+)
+
+
+class _Stored(NamedTuple):
+    pool: HostPool
+    blocks: ctxmem.Namespace
+
+
+class CtxmemStorage(HiCacheStorage):
+    """Keeps each page of each host pool as one block."""
+
+    def __init__(self, config: HiCacheStorageConfig, _: object = None) -> None:
+        extra = config.extra_config
+        if not extra.get("interface_v1"):
+            raise ctxmem.UsageError('ctxmem needs "interface_v1": 1 in the extra config')
+        settings = Settings.read({k: v for k, v in extra.items() if not k.startswith(_ENGINE_KEYS)})
+        self._ttl = settings.ttl
+        self._identity = Identity(config, settings.weights_id)
+        weight_watch().admit(self._identity.model, named=settings.weights_id is not None)
+        self._pools: dict[str, _Stored] = {}
+        self._client = settings.connect()
+
+    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+        super().register_mem_pool_host(mem_pool_host)
+        self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
+
+    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: PoolName) -> None:
+        super().register_mem_host_pool_v2(host_pool, host_pool_name)
+        pool = HostPool(host_pool)
+        blocks = self._identity.namespace(self._client, str(host_pool_name), pool)
+        for buffer in pool.buffers:
+            self._client.register(buffer)
+        self._pools[host_pool_name] = _Stored(pool, blocks)
+
+    def exists(self, key: str) -> bool:
+        return self.batch_exists([key]) == 1
+
+    def batch_exists(
+        self, keys: list[str], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> int:
+        return self._pools[PoolName.KV].blocks.lookup(_keys(keys)) if self._on else 0
+
+    def batch_exists_v2(
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> PoolTransferResult:
+        found = self.batch_exists(keys)
+        prefix = _keys(keys[:found])
+        hits = {PoolName.KV: found}
+        ends = np.ones(found, np.bool_)
+        for transfer in pool_transfers or ():
+            pool_ends = self._ends(transfer, prefix)
+            hits[transfer.name] = longest(pool_ends)
+            ends &= pool_ends
+        # All of the ends, for SGLang to pick the last one that every rank has.
+        return PoolTransferResult(longest(ends), hits, (np.flatnonzero(ends) + 1).tolist())
+
+    def batch_get_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._get(PoolTransfer(PoolName.KV, host_indices, keys=keys))
+
+    def batch_set_v1(
+        self,
+        keys: list[str],
+        host_indices: torch.Tensor,
+        extra_info: HiCacheStorageExtraInfo | None = None,
+    ) -> list[bool]:
+        return self._put(PoolTransfer(PoolName.KV, host_indices, keys=keys), extra_info)
+
+    def batch_get_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        return {transfer.name: self._get(transfer) for transfer in transfers}
+
+    def batch_set_v2(
+        self, transfers: list[PoolTransfer], extra_info: HiCacheStorageExtraInfo | None = None
+    ) -> dict[str, list[bool]]:
+        return {transfer.name: self._put(transfer, extra_info) for transfer in transfers}
+
+    def clear(self) -> None:
+        log.warning(
+            "other engines share the node, so nothing was cleared: use `ctxmem purge --model %s`",
+            self._identity.model,
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _copying_call(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError("ctxmem serves only the zero-copy calls")
+
+    get = set = batch_get = batch_set = _copying_call
+
+    @property
+    def _on(self) -> bool:
+        return weight_watch().holds(self._identity.model)
+
+    def _ends(self, transfer: PoolTransfer, prefix: Keys) -> NDArray[np.bool_]:
+        blocks = self._pools[transfer.name].blocks
+        if not len(prefix):
+            return np.zeros(0, np.bool_)
+        if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
+            return np.arange(len(prefix)) < blocks.lookup(prefix)
+        if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+            # Peeking lets the states and windows that a conversation has passed grow old.
+            stored = blocks.exists(prefix, peek=True)
+            return restorable_ends(stored, window=len(transfer.keys or ()) or 1)
+        raise ctxmem.UsageError(f"ctxmem does not know the hit policy {transfer.hit_policy}")
+
+    def _get(self, transfer: PoolTransfer) -> list[bool]:
+        pool, blocks = self._pools[transfer.name]
+        keys = _keys(transfer.keys)
+        if not self._on or not len(keys):
+            return [False] * len(keys)
+        result = blocks.get(keys, pool.select(transfer.host_indices, len(keys)))
+        return [bool(ok) for ok in result.sizes == pool.page_bytes]
+
+    def _put(self, transfer: PoolTransfer, info: HiCacheStorageExtraInfo | None) -> list[bool]:
+        pool, blocks = self._pools[transfer.name]
+        keys = _keys(transfer.keys)
+        if not self._on or not len(keys):
+            return [False] * len(keys)
+        # A state or a window is of use without those before it, so it must not keep them stored.
+        chain = transfer.hit_policy == PoolHitPolicy.ALL_PAGES
+        before = info.prefix_keys if chain and info else None
+        result = blocks.put(
+            keys,
+            pool.select(transfer.host_indices, len(keys)),
+            chain=chain,
+            parent=_keys(before[-1:])[0] if before else None,
+            ttl=self._ttl,
+        )
+        return [bool(ok) for ok in result.ok]
+
+
+def _keys(page_hashes: list[str]) -> Keys:
+    """The hashes are chained SHA-256 in hex."""
+    raw = bytes.fromhex("".join(page[: 2 * KEY_BYTES] for page in page_hashes))
+    return np.frombuffer(raw, np.uint8).reshape(len(page_hashes), KEY_BYTES)
