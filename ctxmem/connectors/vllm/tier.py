@@ -27,6 +27,7 @@ import ctxmem
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.vllm.announcer import Announcer
 from ctxmem.connectors.vllm.groups import Group, Kind
+from ctxmem.connectors.vllm.hints import Hints
 from ctxmem.connectors.vllm.keys import adapter_id, media_is_hashed
 from ctxmem.connectors.vllm.lookups import Lookups
 from ctxmem.connectors.vllm.messages import Blocks, Handshake
@@ -90,6 +91,7 @@ class CtxmemTier(SecondaryTierManager):
         self._client = self._settings.connect()
         self._pool = ctxmem.Pages([self._client.register(np.asarray(primary_kv_view))])
         self.updates = Updates()
+        self._hints = Hints(self._client)
         self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
         self._groups: list[Group] = []
         self._requests: dict[str, _Request] = {}  # the others go without the node
@@ -167,9 +169,12 @@ class CtxmemTier(SecondaryTierManager):
 
     def submit_store(self, job_metadata: TransferJob) -> None:
         job = self._open(job_metadata)
-        if not job.request or not self.updates.may_save(job.request.tracked.adapter):
+        if not job.request:
             return
         tracked = job.request.tracked
+        tracked.saves_under_way += 1
+        if not self.updates.may_save(tracked.adapter):
+            return
         wanted = [c for c in self._chunks(job_metadata, tracked) if not _held(tracked, c)]
         for run in self._runs(wanted):
             group, first = self._groups[run[0].group], run[0].position
@@ -206,6 +211,8 @@ class CtxmemTier(SecondaryTierManager):
         self._lookups.new_step()
 
     def on_request_finished(self, req_context: ReqContext) -> None:
+        if request := self._requests.get(req_context.req_id):
+            self._hints.send_if_due(request.tracked)
         self._forget(req_context.req_id)
 
     def drain_jobs(self) -> None:
@@ -217,6 +224,7 @@ class CtxmemTier(SecondaryTierManager):
         self.drain_jobs()
         if self._groups:
             self.announcer.close()
+        self._hints.close()
         self._adapter_hasher.shutdown(wait=False, cancel_futures=True)
         self._client.close()
         # vLLM cannot unmap the pool while anything views it.
@@ -292,7 +300,7 @@ class CtxmemTier(SecondaryTierManager):
         self._transfers -= len(job.transfers)
         number, size = job.job.job_id, len(moved) * self.block_size_bytes
         if not job.job.is_promotion:
-            if job.request and moved:
+            if job.request:
                 self._note_stored(job.request.tracked, moved)
             return JobResult(number, not failed, transfer_bytes=size)
         if job.request and failed:
@@ -306,7 +314,11 @@ class CtxmemTier(SecondaryTierManager):
             flags = np.pad(flags, (0, max(0, positions[-1] + 1 - len(flags))))
             flags[positions] = True
             tracked.stored[number] = flags
-        self.announcer.found(tracked)
+        if chunks:
+            self.announcer.found(tracked)
+        tracked.saves_under_way -= 1
+        if tracked.request.request_id not in self._requests:  # so no more stores will follow
+            self._hints.send_if_due(tracked)
 
     def _note_lost(self, request: _Request, chunks: dict[bytes, _Chunk]) -> None:
         """The node may go on listing a block that it cannot read, so none is tried again."""

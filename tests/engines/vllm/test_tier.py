@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
+from tests.engines.vllm.direct import ROOMY, falsify, holdings, purge
 from tests.engines.vllm.harness import BLOCK, EngineError, random_prompt
-from tests.engines.vllm.tiering import ctxmem_tier, forget
-from tests.support import eventually, run_cli
+from tests.engines.vllm.tiering import WORKERS, ctxmem_tier, forget, from_the_node
+from tests.support import eventually
 
 EVENTS = {"enable_kv_cache_events": True, "publisher": "null"}
 LORA = {"enable_lora": True, "max_lora_rank": 8}
@@ -14,7 +15,7 @@ LORA = {"enable_lora": True, "max_lora_rank": 8}
 
 @pytest.fixture(scope="module")
 def tier_node(start_lasting_node):
-    return start_lasting_node()
+    return start_lasting_node(*ROOMY)
 
 
 @pytest.fixture(scope="module")
@@ -49,27 +50,18 @@ def start_tiered(start_engine, engine, tier_node):
     return start
 
 
-def blocks(count):
-    """A new prompt of that many full blocks, and a little more."""
-    return random_prompt(count * BLOCK + 5)
-
-
-def from_the_node(engine, prompt, **options):
-    forget(engine)
-    return engine.answer(prompt, **options)
+@pytest.fixture
+def blocks(new_prompt):
+    """`blocks(count)` is a new prompt of that many full blocks, and a little more."""
+    return lambda count: new_prompt(count * BLOCK + 5)
 
 
 def await_hits(engine):
-    prompt = blocks(1)
+    prompt = random_prompt(BLOCK + 1)
     eventually(lambda: from_the_node(engine, prompt).cached)
 
 
-def purge(node, *selection):
-    done = run_cli("purge", "--node", node.address, *selection)
-    assert done.returncode == 0, done.stderr
-
-
-def test_a_fresh_engine_reuses_every_full_block(start_tiered, uncached):
+def test_a_fresh_engine_reuses_every_full_block(start_tiered, uncached, blocks):
     prompt = blocks(9)
     right = uncached.answer(prompt).tokens
     first = start_tiered()
@@ -82,9 +74,20 @@ def test_a_fresh_engine_reuses_every_full_block(start_tiered, uncached):
     assert (warm.cached, warm.tokens) == (9 * BLOCK, right)
 
 
+def test_the_nodes_bytes_decide_the_answer(engine, tier_node, blocks):
+    prompt = blocks(3)
+    purge(tier_node, tenant="default")
+    right = engine.answer(prompt).tokens
+    (held,) = holdings(tier_node)
+    falsify(tier_node, prompt, held.identity, 2)
+    reply = from_the_node(engine, prompt)
+    assert reply.cached == 3 * BLOCK
+    assert reply.tokens != right
+
+
 @pytest.mark.parametrize("length", [1, BLOCK - 1, BLOCK, BLOCK + 1, 3 * BLOCK])
-def test_prompts_that_end_near_a_block_boundary(engine, uncached, length):
-    prompt = random_prompt(length)
+def test_prompts_that_end_near_a_block_boundary(engine, uncached, length, new_prompt):
+    prompt = new_prompt(length)
     engine.answer(prompt)
     reply = from_the_node(engine, prompt)
     assert reply.tokens == uncached.answer(prompt).tokens
@@ -92,10 +95,10 @@ def test_prompts_that_end_near_a_block_boundary(engine, uncached, length):
 
 
 def test_conversations_that_alternate_between_a_cramped_engine_and_another(
-    engine, start_tiered, uncached
+    engine, start_tiered, uncached, new_prompt
 ):
     cramped = start_tiered(num_gpu_blocks_override=20, max_model_len=512, max_num_batched_tokens=80)
-    talks, preemptions = [random_prompt(50 + 7 * number) for number in range(8)], 0
+    talks, preemptions = [new_prompt(50 + 7 * number) for number in range(8)], 0
     stored = [0] * len(talks)
     for replica in (cramped, engine, cramped, engine):
         forget(replica)
@@ -106,36 +109,52 @@ def test_conversations_that_alternate_between_a_cramped_engine_and_another(
         assert not replica.call("tier_on_cpu.leftovers")
         preemptions += sum(reply.preemptions for reply in replies)
         stored = [len(talk) // BLOCK * BLOCK for talk in talks]
-        talks = [t + r.tokens + random_prompt(9) for t, r in zip(talks, replies, strict=True)]
+        talks = [t + r.tokens + new_prompt(9) for t, r in zip(talks, replies, strict=True)]
     assert preemptions
 
 
-def test_answers_are_stored_too_if_vllm_offers_them(start_tiered, uncached):
+def test_tcp_shares_with_shared_memory(engine, start_tiered, uncached, blocks):
+    remote, prompts = start_tiered(tier={"settings": {"transport": "tcp"}}), [blocks(3), blocks(3)]
+    for writer, reader, prompt in zip((engine, remote), (remote, engine), prompts, strict=True):
+        writer.answer(prompt)
+        reply = from_the_node(reader, prompt)
+        assert (reply.cached, reply.tokens) == (3 * BLOCK, uncached.answer(prompt).tokens)
+
+
+def test_answers_are_stored_too_if_vllm_offers_them(start_tiered, uncached, blocks):
     engine, prompt = start_tiered(tier={"offload_prompt_only": False}), blocks(1)
     talk = prompt + engine.answer(prompt, max_tokens=2 * BLOCK).tokens
     reply = from_the_node(engine, talk)
     assert (reply.cached, reply.tokens) == (3 * BLOCK, uncached.answer(talk).tokens)
 
 
-def test_two_ranks_share_with_their_like_only(engine, start_tiered, uncached):
-    pair, prompt = start_tiered(tensor_parallel_size=2), blocks(4)
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks_share_with_their_like_only(engine, start_tiered, uncached, split, blocks):
+    pair, prompt = start_tiered(**{split: 2}, **WORKERS), blocks(4)
     engine.answer(prompt)
     replies = [from_the_node(pair, prompt) for _ in range(2)]
     assert [reply.cached for reply in replies] == [0, 4 * BLOCK]
     assert [reply.tokens for reply in replies] == [uncached.answer(prompt).tokens] * 2
 
 
-def test_a_pool_shorter_than_the_prompt_takes_its_head(engine, start_tiered, uncached):
+def test_a_pool_shorter_than_the_prompt_takes_its_head(engine, start_tiered, uncached, blocks):
     small, prompt = start_tiered(tier={"pool": "256KiB"}), blocks(10)  # four blocks
     engine.answer(prompt)
     reply = small.answer(prompt)
     assert (reply.cached, reply.tokens) == (4 * BLOCK, uncached.answer(prompt).tokens)
 
 
+def test_a_hint_follows_the_turns_last_store(engine, blocks):
+    engine.call("tier_on_cpu.watch_hints")
+    turn = {"ctxmem_session": "hinted", "ctxmem_hint": "tool_call"}
+    engine.answer(blocks(5), max_tokens=1, params=turn)
+    assert eventually(lambda: engine.call("tier_on_cpu.hints")) == [["tool_call", 5, True]]
+
+
 # Faults
 
 
-def test_a_node_that_is_absent_at_the_start(engine, tier_node, start_tiered, uncached):
+def test_a_node_that_is_absent_at_the_start(engine, tier_node, start_tiered, uncached, blocks):
     tier_node.kill()
     early, prompt = start_tiered(), blocks(3)
     assert early.answer(prompt).tokens == uncached.answer(prompt).tokens
@@ -145,7 +164,7 @@ def test_a_node_that_is_absent_at_the_start(engine, tier_node, start_tiered, unc
 
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 @pytest.mark.parametrize("moment", ["lookup", "load", "store"])
-def test_an_outage_costs_only_a_recompute(engine, tier_node, uncached, fault, moment):
+def test_an_outage_costs_only_a_recompute(engine, tier_node, uncached, fault, moment, blocks):
     prompts = [blocks(3), blocks(4)]
     right = [reply.tokens for reply in uncached.generate(prompts)]
     if moment != "store":
@@ -173,7 +192,7 @@ def test_an_outage_costs_only_a_recompute(engine, tier_node, uncached, fault, mo
 
 
 @pytest.mark.parametrize("lost", range(3))
-def test_a_block_that_goes_between_lookup_and_load(engine, tier_node, uncached, lost):
+def test_a_block_that_goes_between_lookup_and_load(engine, tier_node, uncached, lost, blocks):
     prompt = blocks(3)
     sessions = [f"{prompt[:4]}{block}" for block in range(3)]
     for block, session in enumerate(sessions):
@@ -181,22 +200,22 @@ def test_a_block_that_goes_between_lookup_and_load(engine, tier_node, uncached, 
     forget(engine)
     name = engine.submit(prompt)
     engine.call("tier_on_cpu.step_until_a_load")
-    purge(tier_node, "--session", sessions[lost])
+    purge(tier_node, session=sessions[lost])
     engine.call("tier_on_cpu.release_loads")
     (reply,) = engine.finish(name)
     assert (reply.cached, reply.tokens) == (lost * BLOCK, uncached.answer(prompt).tokens)
     assert from_the_node(engine, prompt).cached == 3 * BLOCK
 
 
-def test_the_node_regains_a_prefix_that_the_engine_still_holds(engine, tier_node):
+def test_the_node_regains_a_prefix_that_the_engine_still_holds(engine, tier_node, blocks):
     prompt, salt = blocks(3), "regained"
     engine.answer(prompt, salt=salt)
-    purge(tier_node, "--salt", salt)
+    purge(tier_node, salt=salt)
     assert engine.answer(prompt, salt=salt).cached == 3 * BLOCK
     assert from_the_node(engine, prompt, salt=salt).cached == 3 * BLOCK
 
 
-def test_an_abort_during_a_load(engine, uncached):
+def test_an_abort_during_a_load(engine, uncached, blocks):
     prompt = blocks(3)
     engine.answer(prompt)
     forget(engine)
@@ -211,17 +230,17 @@ def test_an_abort_during_a_load(engine, uncached):
 # Identity
 
 
-def test_a_salt_has_its_own_blocks_and_a_purge_finds_them(engine, tier_node):
+def test_a_salt_has_its_own_blocks_and_a_purge_finds_them(engine, tier_node, blocks):
     prompt = blocks(2)
     engine.answer(prompt, salt="one")
     hits = [from_the_node(engine, prompt, salt=salt).cached for salt in (None, "two", "one")]
     assert hits == [0, 0, 2 * BLOCK]
-    purge(tier_node, "--salt", "one")
+    purge(tier_node, salt="one")
     assert from_the_node(engine, prompt, salt="one").cached == 0
 
 
 @pytest.mark.parametrize("change", ["weights", "settings"])
-def test_an_engine_of_the_same_shape_misses(engine, start_tiered, launcher, change):
+def test_an_engine_of_the_same_shape_misses(engine, start_tiered, launcher, change, blocks):
     if change == "weights":
         other = start_tiered(launcher.model(seed=1))
     else:
@@ -231,7 +250,7 @@ def test_an_engine_of_the_same_shape_misses(engine, start_tiered, launcher, chan
     assert [from_the_node(other, prompt).cached for _ in range(2)] == [0, 2 * BLOCK]
 
 
-def test_an_adapter_is_known_by_its_files(start_tiered, launcher, tmp_path):
+def test_an_adapter_is_known_by_its_files(start_tiered, launcher, tmp_path, blocks):
     engine, prompt = start_tiered(**LORA), blocks(2)
     one, two = (launcher.lora(launcher.model(), seed) for seed in (0, 1))
 
@@ -255,10 +274,10 @@ def test_an_adapter_is_known_by_its_files(start_tiered, launcher, tmp_path):
 
 
 @pytest.mark.parametrize("reset", [True, False])
-def test_new_weights_end_the_sharing(engine, start_tiered, launcher, uncached, reset):
+def test_new_weights_end_the_sharing(engine, start_tiered, launcher, uncached, reset, blocks):
     updated, old, new = start_tiered(), blocks(2), blocks(2)
     engine.answer(old)
-    updated.call("tier_on_cpu.reload_weights", launcher.model(seed=1))
+    updated.call("probes.reload_weights", launcher.model(seed=1))
     if reset:
         updated.reset(connector=True)
     assert updated.answer(new).tokens != uncached.answer(new).tokens
@@ -293,7 +312,7 @@ def listed(events, kind, medium, field="block_hashes"):
 
 @pytest.mark.parametrize("blocks_per_chunk", [1, 2])
 def test_routers_hear_what_the_node_gains_and_loses(
-    engine, start_tiered, tier_node, blocks_per_chunk
+    engine, start_tiered, tier_node, blocks_per_chunk, blocks
 ):
     if blocks_per_chunk > 1:
         engine = start_tiered(tier={"blocks_per_chunk": 2}, kv_events_config=EVENTS)
@@ -306,7 +325,7 @@ def test_routers_hear_what_the_node_gains_and_loses(
     reply = from_the_node(engine, prompt, salt=salt)
     assert (reply.cached, reply.tokens) == (4 * BLOCK, right)
 
-    purge(tier_node, "--salt", salt)
+    purge(tier_node, salt=salt)
     removed = set()
 
     def all_removed():

@@ -11,6 +11,8 @@ from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
+import ctxmem
+
 POISON = 0x41  # a large but finite number in each float type
 
 
@@ -117,8 +119,18 @@ def leftovers(driver):
     return [*manager._jobs, *tier._jobs, *tier._requests, *tier._lookups._lookups]
 
 
-def reload_weights(driver, folder):
-    driver.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+def watch_hints(driver):
+    """From now on, notes each hint, the session's blocks at that time, and the node's answer."""
+    send, driver.hints = ctxmem.Session.hint, []
+
+    def noting(session, why):
+        driver.hints.append((why, session.demote(), send(session, why)))
+
+    ctxmem.Session.hint = noting
+
+
+def hints(driver):
+    return driver.hints
 
 
 def _manager(driver):

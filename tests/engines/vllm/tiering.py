@@ -8,6 +8,10 @@ from tests.support import run_cli
 
 # vLLM's own copies between the KV cache and the host pool need CUDA.
 ON_CPU = {"spec_name": "Spec", "spec_module_path": "tier_on_cpu"}
+WORKERS = {
+    "distributed_executor_backend": "mp",
+    "prepare": ["probes.fork_workers", "probes.allocate_stage_inputs"],
+}
 
 
 def ctxmem_tier(address, pool="8MiB", settings=None, **offloading):
@@ -22,6 +26,11 @@ def ctxmem_tier(address, pool="8MiB", settings=None, **offloading):
 def forget(engine, poison=True):
     """Empties the engine's own caches. With `poison`, only a load can bring the right bytes."""
     engine.call("tier_on_cpu.empty_caches", poison)
+
+
+def from_the_node(engine, prompt, **options):
+    forget(engine)
+    return engine.answer(prompt, **options)
 
 
 @functools.cache
