@@ -39,7 +39,10 @@ def pool_groups(
             block_tokens=chunk_tokens,
             block_bytes=spec.kv_bytes_per_chunk,
             layout=f"pool/{layout}",
-            **dict.fromkeys(("tp", "pp", "dcp", "pcp"), "all"),
+            tp="all",
+            pp="all",
+            dcp="all",
+            pcp="all",
         )
         kind = kind_of(kv_cache_config.kv_cache_groups[number])
         shards = [identity.namespace(client)]
