@@ -47,6 +47,16 @@ def _read_windows_from_their_pool(attend):
     return attend_in_window
 
 
+def _ignore_pinning():
+    """SGLang's LoRA code pins its small tensors, which takes a GPU's driver."""
+
+    def unpinned(make):
+        return lambda *args, pin_memory=False, **options: make(*args, **options)
+
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
 def _import_server():
     os.environ.update(TRITON_INTERPRET="1", TORCHDYNAMO_DISABLE="1")
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
@@ -69,6 +79,7 @@ def _import_server():
         setattr(Backend, name, _read_windows_from_their_pool(getattr(Backend, name)))
     # Torch attention reads every key from the cache, so a prefill must use the latent form too.
     mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
+    _ignore_pinning()
     get_hash_str([0])  # compiles the hash here, rather than during a request
 
     # Forked, the ranks keep these stand-ins and need not import SGLang again.
