@@ -20,8 +20,8 @@ def check_engine(config: VllmConfig, kv_cache_config: Any, options: Options) -> 
         raise UsageError("ctxmem needs an autoregressive model with a KV cache")
     if model.pooler_config and not model.is_prefix_caching_supported:
         raise UsageError("ctxmem cannot skip a prefix: this model pools over all of its tokens")
-    # It takes a page's reference count for the number of requests that share it.
-    if model.disable_cascade_attn is False:
+    # It takes a page's reference count for the number of requests that share it. Gone in 0.33.
+    if not getattr(model, "disable_cascade_attn", True):
         raise UsageError("ctxmem cannot serve cascade attention: leave it disabled")
     if parallel.enable_fault_tolerance:
         raise UsageError("ctxmem cannot serve --enable-fault-tolerance: a lost step would leak")

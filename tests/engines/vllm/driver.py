@@ -4,6 +4,7 @@ Importing vLLM takes longer than starting a tiny model, so this imports it once 
 socket that it is handed. The child answers JSON lines with the methods of `Driver`.
 """
 
+import ctypes
 import gc
 import importlib
 import json
@@ -14,6 +15,7 @@ import sys
 import time
 import traceback
 
+PR_SET_PDEATHSIG = 1
 PRELOADED = (
     "vllm.v1.engine.llm_engine",
     "vllm.v1.engine.core",
@@ -53,7 +55,7 @@ class Driver:
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
-        prompt = {"prompt_token_ids": tokens, **(prompt or {})}
+        prompt = ({"prompt_token_ids": tokens} if tokens else {}) | (prompt or {})
         if salt:
             prompt["cache_salt"] = salt
         sampling = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, **sampling}
@@ -137,6 +139,7 @@ class Driver:
 
 def serve(connection):
     os.setsid()  # so that the harness can end its workers with it
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung engine reads no goodbye
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     driver = Driver()
     with connection.makefile("r") as lines:

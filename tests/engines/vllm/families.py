@@ -10,7 +10,9 @@ LLAMA_4 = {
     "interleave_moe_layer_step": 4,
     "intermediate_size_mlp": 256,
 }
+QWEN_2 = {"model_type": "qwen2", "head_dim": None}
 QWEN_3 = {"model_type": "qwen3"}
+QWEN_3_MOE = {"model_type": "qwen3_moe", "num_experts": 4, **_EXPERTS}
 QWEN_3_NEXT = {
     "model_type": "qwen3_next",
     "layer_types": ["linear_attention", "full_attention"],
@@ -39,6 +41,14 @@ DEEPSEEK_V3 = {
         "factor": 4.0,
         "original_max_position_embeddings": 1024,
     },
+}
+GLM_4_MOE_LITE = {
+    **DEEPSEEK_V3,
+    "model_type": "glm4_moe_lite",
+    "first_k_dense_replace": 1,
+    "mlp_layer_types": ["dense", "sparse"],
+    "n_routed_experts": 4,
+    **_EXPERTS,
 }
 GLM_4_MOE = {
     "model_type": "glm4_moe",

@@ -160,6 +160,21 @@ def fork_workers(_):
     multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
 
 
+def allocate_stage_inputs(_):
+    """A pipeline stage gets its input buffer in a warm-up, which eager mode skips on a CPU."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    load = CPUModelRunner.load_model
+
+    def allocating(runner, *arguments, **options):
+        load(runner, *arguments, **options)
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, runner.dtype, runner.device
+        )
+
+    CPUModelRunner.load_model = allocating
+
+
 def schedule_ahead(_):
     """Async scheduling is the default on a GPU, and vLLM turns it off on a CPU."""
     from vllm.platforms.cpu import CpuPlatform

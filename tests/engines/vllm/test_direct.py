@@ -205,6 +205,7 @@ def test_a_forward_pass_that_raises_stores_nothing(start_engine, node, new_promp
     assert not holdings(node, session="broken")
 
 
+@pytest.mark.slow
 def test_rejected_guesses_are_not_stored(launcher, node, uncached, new_prompt):
     guessing = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 1}
     with checked(launcher, node, uncached=uncached, speculative_config=guessing) as cached:

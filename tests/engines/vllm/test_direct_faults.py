@@ -111,6 +111,21 @@ def test_a_frozen_node_stalls_no_running_request(launcher, start_node, uncached,
         cached.finish(waiting, second)
 
 
+def test_stuck_saves_hold_only_half_of_the_pages(launcher, start_node, uncached, new_prompt):
+    node, pages = start_node(), 24
+    small = {"num_gpu_blocks_override": pages, "max_model_len": 512}
+    with checked(launcher, node, None, {"timeout": 60}, uncached, **small) as cached:
+        prompts = [new_prompt(BLOCK - 9) for _ in range(4)]
+        names = [cached.submit(prompt, max_tokens=4 * BLOCK - 20) for prompt in prompts]
+        eventually(lambda: set(cached.engine.step().values()) == {"RUNNING"})
+        node.freeze()
+        cached.check(prompts, cached.engine.finish(*names), max_tokens=4 * BLOCK - 20)
+        assert cached.engine.call("probes.used_pages") == pages // 2 + 1
+        node.thaw()
+        cached.engine.settle()
+        assert cached.engine.call("probes.used_pages") == 0
+
+
 @pytest.mark.parametrize("block", range(BLOCKS))
 def test_a_block_goes_between_lookup_and_load(cached, node, prompt, block):
     (namespace,) = cached.store(prompt)

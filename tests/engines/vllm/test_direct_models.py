@@ -6,6 +6,17 @@ from tests.engines.vllm import direct, families
 from tests.engines.vllm.direct import DOOMED, checked, connector, holdings, moved, purge
 from tests.engines.vllm.harness import BLOCK, EngineError
 
+FAMILIES = [
+    "DEEPSEEK_V3",
+    "GLM_4_MOE",
+    "GLM_4_MOE_LITE",
+    "LLAMA_4",
+    "MINIMAX_M2",
+    "MISTRAL",
+    "QWEN_2",
+    "QWEN_3",
+    "QWEN_3_MOE",
+]
 MAMBA = ["probes.split_mamba_prefills"]
 HYBRIDS = {
     "window": (families.GEMMA_3, []),
@@ -35,16 +46,16 @@ def hybrid(request):
     return request.getfixturevalue(request.param)
 
 
-@pytest.mark.parametrize(
-    "family", ["LLAMA_4", "QWEN_3", "DEEPSEEK_V3", "GLM_4_MOE", "MINIMAX_M2", "MISTRAL"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_reuses_its_conversations(launcher, node, new_prompt, family):
     with checked(launcher, node, launcher.model(**getattr(families, family))) as cached:
         block_tokens = cached.engine.call("probes.identity")["block_tokens"]
         cached.converse([new_prompt(100), new_prompt(150)], new_prompt, block_tokens)
 
 
-def test_gated_delta_net_states_are_reused(launcher, start_engine, node, new_prompt):
+@pytest.mark.slow
+def test_gated_delta_net_states_are_reused(launcher, node, new_prompt):
     """Its CPU kernel needs bfloat16, whose rounding follows the batch: so one request a time."""
     model = launcher.model(**families.QWEN_3_NEXT)
     with checked(launcher, node, model, dtype="bfloat16") as cached:
@@ -61,6 +72,7 @@ def test_eight_conversations_at_once(hybrid, new_prompt):
     hybrid.converse([system + new_prompt(5 + 13 * i) for i in range(8)], new_prompt, BLOCK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ahead", [[], ["probes.schedule_ahead"]], ids=["in-step", "async"])
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_chunked_prefill_and_preemption(request, launcher, node, new_prompt, kind, ahead):
@@ -133,6 +145,7 @@ def test_a_shared_system_prompt_gains_a_state(recurrent, new_prompt):
     assert hits == [0, 0, 4 * BLOCK]
 
 
+@pytest.mark.slow
 def test_a_draft_models_blocks_follow_the_next_token(launcher, node, uncached, new_prompt):
     eagle = {
         "method": "eagle",
@@ -150,6 +163,22 @@ def test_a_draft_models_blocks_follow_the_next_token(launcher, node, uncached, n
         assert cached.hit(prompt) == 7 * BLOCK
 
 
+@pytest.mark.slow
+def test_an_mtp_layer_is_stored_with_its_model(launcher, start_engine, node, new_prompt):
+    model = launcher.model(**families.GLM_4_MOE, num_nextn_predict_layers=1)
+    uncached = start_engine(model, enable_prefix_caching=False)
+    mtp = {
+        "method": "mtp",
+        "num_speculative_tokens": 1,
+        "draft_load_config": {"load_format": "dummy"},
+    }
+    with checked(launcher, node, model, uncached=uncached, speculative_config=mtp) as cached:
+        prompt = new_prompt(4 * BLOCK + 5)
+        (namespace,) = cached.store(prompt)
+        assert namespace.block_bytes == 3 * (2 * 2 * BLOCK * 64 * 4)
+        assert cached.hit(prompt) == 4 * BLOCK
+
+
 REFUSALS = {
     "cache of type NovelSpec": ({}, {"prepare": ["probes.invent_a_cache_type"]}, {}),
     "needs --enable-prefix-caching": (families.GRANITE_4, {"enable_prefix_caching": False}, {}),
@@ -164,7 +193,6 @@ REFUSALS = {
         {"runner": "pooling", "pooler_config": {"seq_pooling_type": "MEAN"}},
         {},
     ),
-    "cascade attention": ({}, {"disable_cascade_attn": False}, {}),
     "bad ctxmem setting .adress": ({}, {}, {"adress": "127.0.0.1:7420"}),
 }
 

@@ -6,7 +6,11 @@ from tests.engines.vllm import direct, families
 from tests.engines.vllm.direct import DOOMED, checked, holdings, moved, purge
 from tests.engines.vllm.harness import BLOCK
 
-WORKERS = {"distributed_executor_backend": "mp", "prepare": ["probes.fork_workers"]}
+WORKERS = {
+    "distributed_executor_backend": "mp",
+    "prepare": ["probes.fork_workers", "probes.allocate_stage_inputs"],
+}
+SPLITS = ["tensor_parallel_size", pytest.param("pipeline_parallel_size", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +18,7 @@ def node(start_lasting_node):
     return start_lasting_node(*direct.ROOMY)
 
 
-@pytest.fixture(scope="module", params=["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.fixture(scope="module", params=SPLITS)
 def cached(request, launcher, node, uncached):
     with checked(launcher, node, uncached=uncached, **WORKERS, **{request.param: 2}) as cached:
         yield cached
@@ -51,6 +55,7 @@ def test_one_ranks_block_goes_between_lookup_and_load(cached, node, new_prompt, 
     assert cached.hit(prompt) == 5 * BLOCK
 
 
+@pytest.mark.slow
 def test_mla_is_stored_once_and_shared_across_sizes(launcher, node, new_prompt):
     model, prompt = launcher.model(**families.DEEPSEEK_V3), new_prompt(129)
     with (
