@@ -1,0 +1,1 @@
+"""Time to first token in a real vLLM, beside its other connectors."""

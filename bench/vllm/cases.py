@@ -1,0 +1,115 @@
+"""Each case is an engine and the store behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bench.vllm import mooncake
+from tests.engines.vllm import direct
+from tests.engines.vllm.tiering import ON_CPU, ctxmem_tier, forget
+from tests.support import NodeProcess, eventually
+
+STORE_BYTES = 1 << 30
+POOL_BYTES = 128 << 20
+
+
+@dataclass
+class Case:
+    connector: dict[str, Any] | None = None
+    # Where hits can come from, in the order of measuring, and what puts the blocks there.
+    sources: dict[str, Callable[[], object]] = field(default_factory=dict)
+    # Empties the engine's own caches.
+    forget: Callable[[Any], object] = lambda engine: engine.reset()
+    # Runs once in the new engine.
+    prepare: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    # Runs after each request.
+    rest: Callable[[], object] = lambda: None
+
+
+def _as_stored() -> None:
+    """The blocks are already where the source's name says."""
+
+
+def _forget_the_pool_too(engine: Any) -> None:
+    forget(engine, poison=False)
+
+
+def _node(stack: contextlib.ExitStack, folder: Path) -> Any:
+    node = NodeProcess(folder, ["--dram", f"{STORE_BYTES}", "--flash", f"{folder / 'flash'}:16GiB"])
+    stack.callback(node.kill)
+    return node.start()
+
+
+def _ctxmem(node: Any, connector: dict[str, Any]) -> Case:
+    def restart() -> None:
+        """A clean stop drains to flash, and a start leaves DRAM empty."""
+        node.terminate()
+        node.start()
+
+    def rest() -> None:
+        """Its writes to flash would slow the next engine."""
+        eventually(lambda: not node.counters()["dirty_bytes"])
+
+    return Case(connector, {"dram": _as_stored, "flash": restart}, rest=rest)
+
+
+def _direct(stack: contextlib.ExitStack, folder: Path) -> Case:
+    node = _node(stack, folder)
+    return _ctxmem(node, direct.connector(node))
+
+
+def _tier(stack: contextlib.ExitStack, folder: Path) -> Case:
+    node = _node(stack, folder)
+    case = _ctxmem(node, ctxmem_tier(node.address, str(POOL_BYTES)))
+    case.forget = _forget_the_pool_too
+    return case
+
+
+def _files(stack: contextlib.ExitStack, folder: Path, source: str) -> Case:
+    """On a disk, vLLM reads with O_DIRECT, so the page cache does not help it."""
+    if source == "dram":
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+    tiers = [{"type": "fs", "root_dir": str(folder)}]
+    extra = {**ON_CPU, "cpu_bytes_to_use": POOL_BYTES, "secondary_tiers": tiers}
+    connector = {
+        "kv_connector": "OffloadingConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": extra,
+    }
+    return Case(connector, {source: _as_stored}, _forget_the_pool_too)
+
+
+def _mooncake(stack: contextlib.ExitStack, folder: Path, mode: mooncake.Mode) -> Case:
+    servers = mooncake.Servers(stack, folder, mode, STORE_BYTES)
+    connector = {
+        "kv_connector": "MooncakeStoreConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"lookup_rpc_port": servers.port},
+    }
+    case = Case(connector, {"dram": _as_stored}, prepare="mooncake_on_cpu.skip_events")
+    case.env = {"MOONCAKE_CONFIG_PATH": str(servers.settings)}
+    if mode == "offload":
+        case.sources, case.rest = {"flash": servers.push_to_disk}, servers.drop_page_cache
+    return case
+
+
+BASELINE = "none"
+OWN_CACHE = "own"  # the source of a hit in the baseline: nothing is loaded
+OURS = ("ctxmem-direct", "ctxmem-tier")
+CASES: dict[str, Callable[[contextlib.ExitStack, Path], Case]] = {
+    BASELINE: lambda stack, folder: Case(),
+    "ctxmem-direct": _direct,
+    "ctxmem-tier": _tier,
+    "files-tmpfs": functools.partial(_files, source="dram"),
+    "files-disk": functools.partial(_files, source="flash"),
+    "mooncake": functools.partial(_mooncake, mode="standalone"),
+    "mooncake-embedded": functools.partial(_mooncake, mode="embedded"),
+    "mooncake-disk": functools.partial(_mooncake, mode="offload"),
+}

@@ -1,0 +1,96 @@
+"""The servers behind vLLM's MooncakeStoreConnector."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+from bench import system
+from bench.stores.mooncake import find_package
+from bench.system import HOST
+from ctxmem.workload.speed import MIB, MeasurementError
+from tests.support import eventually
+
+# Embedded, the store's memory is in the engine's own process and ends with it.
+Mode = Literal["standalone", "embedded", "offload"]
+
+FILLER_BYTES = 4 * MIB
+HEARTBEAT_SECONDS = 1  # it writes once a heartbeat, by default every 10 s
+
+
+class Servers:
+    def __init__(self, stack: contextlib.ExitStack, folder: Path, mode: Mode, capacity: int):
+        self.port, self.settings = system.free_port(), folder / "mooncake.json"
+        self._disk, self._capacity, self._pushed = folder / "disk", capacity, False
+        self._master = f"{HOST}:{self.port}"
+        offload = ["--enable_offload=true"] if mode == "offload" else []
+        argv = [
+            f"{find_package()}/mooncake_master",
+            f"--rpc_address={HOST}",
+            f"--rpc_port={self.port}",
+            f"--metrics_host={HOST}",
+            f"--metrics_port={system.free_port()}",
+        ]
+        stack.enter_context(system.server([*argv, *offload], self.port))
+        if mode != "embedded":
+            self._start_holder(stack, offload)
+        settings = {
+            "mode": "embedded" if mode == "embedded" else "standalone-store",
+            "metadata_server": "P2PHANDSHAKE",
+            "master_server_address": self._master,
+            "protocol": "tcp",
+            "global_segment_size": capacity if mode == "embedded" else 0,
+            "local_buffer_size": 64 * MIB,
+            "enable_offload": bool(offload),
+        }
+        self.settings.write_text(json.dumps(settings))
+
+    def push_to_disk(self) -> None:
+        """It has no call for that, so other values crowd the blocks out of DRAM for good."""
+        if self._pushed:
+            return
+        client = importlib.import_module("mooncake.store").MooncakeDistributedStore()
+        if client.setup(HOST, "P2PHANDSHAKE", 0, 64 * MIB, "tcp", "", self._master):
+            raise MeasurementError("Mooncake's client did not start")
+        with contextlib.closing(client):
+            filler = bytes(FILLER_BYTES)
+            for number in range(3 * self._capacity // 2 // FILLER_BYTES):
+                # A full store refuses a put until it has written enough.
+                eventually(lambda key=f"filler {number}": client.put(key, filler) == 0)
+        written = None
+        while written != (written := self._written()):  # its writes would slow the measurement
+            time.sleep(3 * HEARTBEAT_SECONDS)
+        os.sync()
+        self._pushed = True
+
+    def drop_page_cache(self) -> None:
+        for path in self._disk.rglob("*.bucket"):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _written(self) -> int:
+        return sum(path.stat().st_size for path in self._disk.rglob("*.bucket"))
+
+    def _start_holder(self, stack: contextlib.ExitStack, flags: list[str]) -> None:
+        self._disk.mkdir()
+        port = system.free_port()
+        argv = [
+            "env",
+            f"MOONCAKE_OFFLOAD_FILE_STORAGE_PATH={self._disk}",
+            f"MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS={HEARTBEAT_SECONDS}",
+            # With larger buckets, blocks that are put slowly never reach the disk.
+            "MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT=1",
+            f"{find_package()}/mooncake_client",
+            f"--host={HOST}",
+            f"--port={port}",
+            f"--master_server_address={self._master}",
+            "--metadata_server=P2PHANDSHAKE",
+            "--protocol=tcp",
+            f"--global_segment_size={self._capacity}",
+        ]
+        stack.enter_context(system.server([*argv, *flags], port))
