@@ -66,9 +66,10 @@ class Deployment(contextlib.ExitStack):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._run("router", Path(__file__).with_name("router.py"), BLOCK, **pipes)
 
-    def answer(self, prompt):
+    def answer(self, prompt, **fields):
         body = {"model": NAME, "prompt": prompt, "temperature": 0, "max_tokens": ANSWER_TOKENS}
-        reply = self._call("/v1/completions", json.dumps(body | {"ignore_eos": True}).encode())
+        body |= {"ignore_eos": True, **fields}
+        reply = self._call("/v1/completions", json.dumps(body).encode())
         cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return Answer(reply["choices"][0]["text"], cached)
 
@@ -78,7 +79,6 @@ class Deployment(contextlib.ExitStack):
         print(json.dumps(prompt), file=router.stdin, flush=True)
         line = router.stdout.readline()
         assert line, self.log("router")
-        print(line)
         workers = json.loads(line)
         return tuple(sum(w[tier] for w in workers) for tier in ("device_blocks", "disk_blocks"))
 

@@ -84,6 +84,13 @@ def test_plain_vllm_reuses_what_a_worker_stored(dynamo, plain, new_prompt, token
     assert tokenizer.decode(warm.tokens) == cold.text
 
 
+def test_a_salt_has_its_own_blocks_under_dynamos_prefix(dynamo, plain, new_prompt):
+    prompt = new_prompt()
+    plain.answer(prompt, salt="dynamo-cache-salt:one")
+    hits = [dynamo.answer(prompt, nvext={"cache_salt": salt}).cached for salt in ("two", "one")]
+    assert hits == [0, BLOCKS * BLOCK]
+
+
 def test_the_router_knows_what_only_the_node_holds(dynamo, node, new_prompt):
     prompt = new_prompt()
     cold = dynamo.answer(prompt)
