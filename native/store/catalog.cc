@@ -13,7 +13,9 @@ constexpr size_t kSlackDivisor = 64;
 }  // namespace
 
 Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention)
-    : arena(capacity), index(max_entries), chains(std::move(retention), [this](const Rank& rank) {
+    : arena(capacity),
+      index(max_entries),
+      chains(std::move(retention), capacity, [this](const Rank& rank) {
         dram_.set_rank(rank);
         cold_.set_rank(rank);
       }) {}

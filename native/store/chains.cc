@@ -37,8 +37,11 @@ uint32_t first_turn_kind(size_t new_blocks) {
 
 }  // namespace
 
-Chains::Chains(Settings settings, Publish publish)
-    : settings_(std::move(settings)), publish_(std::move(publish)), seed_(random_u64()) {
+Chains::Chains(Settings settings, uint64_t dram_bytes, Publish publish)
+    : settings_(std::move(settings)),
+      dram_bytes_(dram_bytes),
+      publish_(std::move(publish)),
+      seed_(random_u64()) {
   chains_.reserve(kChainSlots);
   chains_.resize(kFirstChainSlot);
 }
@@ -121,6 +124,7 @@ void Chains::end_spells(Chain& chain, double yield) {
 
 void Chains::begin_spell(Chain& chain, uint32_t kind) {
   chain.spell = model_.begin(kind, now_ms_);
+  chain.serial = ++serial_;
   by_recency_.splice(by_recency_.end(), by_recency_, chain.place);
   if (chain.history.session != 0) unhinted_.emplace(chain.history.session, slot_of(chain.id));
 }
@@ -141,7 +145,9 @@ Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Key
   const size_t depth = std::max<size_t>(shared, match.at + 1);
   const auto log_gap = std::log2(static_cast<float>(now_ms_ - old.spell.since_ms + 1));
   end_spells(old, static_cast<double>(match.at + 1) / static_cast<double>(depth));
-  ++returns_;
+  if (++returns_ == kLeastReturns) {
+    for (const uint32_t slot : by_recency_) publish(chains_[slot]);
+  }
   usual_log_gap_ +=
       (log_gap - usual_log_gap_) / static_cast<double>(std::min(returns_, kUsualGapReturns));
   History history = old.history;
@@ -217,7 +223,13 @@ bool Chains::is_being_served(ChainId id, uint64_t now_ms) const {
 
 void Chains::fetched(ChainId id) {
   Chain* chain = find(id);
-  if (chain == nullptr || chain->to_fetch == 0) return;
+  if (chain == nullptr) return;
+  if (!learnt() && chain->used != serial_) {
+    chain->used = ++serial_;
+    chain->busy_ms = now_ms_;
+    publish(*chain);
+  }
+  if (chain->to_fetch == 0) return;
   if (--chain->to_fetch == 0 && chain->to_store == 0) set_busy(*chain, false);
 }
 
@@ -266,10 +278,13 @@ bool Chains::declined() const {
   return declinable_ != kNoChain && chains_[slot_of(declinable_)].declined;
 }
 
-void Chains::end_put(ChainId id, Keys taken) {
+void Chains::end_put(ChainId id, const Put& put, size_t count) {
+  const Keys taken = put.keys.first(count);
+  for (const uint32_t size : put.sizes.first(count)) put_bytes_ += size;
   declinable_ = kNoChain;
   Chain* chain = find(id);
   if (chain == nullptr) return;
+  chain->busy_bytes = put_bytes_;
   if (std::exchange(chain->grows, false) && !taken.empty()) {
     set_tip(*chain, taken, static_cast<uint32_t>(chain->length + taken.size()));
   }
@@ -290,23 +305,33 @@ void Chains::hint(std::string_view session, Hint hint, uint64_t now_ms) {
     const Family family = hint == Hint::kToolCall ? kAfterTool : kAfterPerson;
     const uint32_t member = chain.history.turns > 1 ? pace_of(chain.history) : kPaces;
     chain.hinted = model_.begin(kind_of(family, member), now_ms);
+    chain.serial = ++serial_;
     publish(chain);
   }
 }
 
 void Chains::set_busy(Chain& chain, bool busy) {
   chain.busy = busy;
-  chain.busy_ms = now_ms_;
+  if (busy) {
+    chain.used = ++serial_;
+    chain.busy_ms = now_ms_;
+    chain.busy_bytes = put_bytes_;
+  }
   publish(chain);
 }
 
 Rank Chains::idle_rank(const Chain& chain) {
   const Spell spell = chain.hinted.value_or(chain.spell);
-  return {2 * spell.kind + (chain.recurrent ? 1 : 0), spell.since_ms, spell.serial, chain.id};
+  return {2 * spell.kind + (chain.recurrent ? 1 : 0), spell.since_ms, chain.serial, chain.id};
 }
 
+bool Chains::learnt() const { return returns_ >= kLeastReturns; }
+
 void Chains::publish(const Chain& chain) {
-  publish_(chain.busy ? Rank{kBusyGrade, chain.busy_ms, ++serial_, chain.id} : idle_rank(chain));
+  if (learnt() && !chain.busy) return publish_(idle_rank(chain));
+  // Until the model has learnt, all chains are of one kind, and go in the order of their last use.
+  const uint32_t grade = learnt() ? kBusyGrade : static_cast<uint32_t>(chain.recurrent);
+  publish_({grade, chain.busy_ms, chain.used, chain.id});
 }
 
 double Chains::worth(const Rank& rank) const {
@@ -323,13 +348,22 @@ void Chains::learn() {
   model_.learn(open, now_ms_);
 }
 
-ChainId Chains::least(const std::set<Rank>& ranking) {
-  for (auto busy = ranking.lower_bound({kBusyGrade});
-       busy != ranking.end() && now_ms_ - busy->since_ms >= kServingMs;
+// A lookup need not be followed by anything, so it must not hold the cache for long, by the clock
+// or by the traffic.
+void Chains::end_overdue_requests(const std::set<Rank>& ranking) {
+  for (auto busy = ranking.lower_bound({kBusyGrade}); busy != ranking.end();
        busy = ranking.lower_bound({kBusyGrade})) {
-    set_busy(*find(busy->chain), false);
+    Chain& chain = *find(busy->chain);
+    if (now_ms_ - chain.busy_ms < kServingMs && put_bytes_ - chain.busy_bytes < dram_bytes_ / 2) {
+      return;
+    }
+    set_busy(chain, false);
   }
-  if (returns_ >= kLeastReturns && model_.stale(size())) learn();
+}
+
+ChainId Chains::least(const std::set<Rank>& ranking) {
+  end_overdue_requests(ranking);
+  if (learnt() && model_.stale(size())) learn();
 
   std::tuple least{std::numeric_limits<double>::infinity(), uint64_t{0}, ranking.begin()->chain};
   // The oldest of each grade and age bin speaks for the others.
@@ -341,7 +375,7 @@ ChainId Chains::least(const std::set<Rank>& ranking) {
   const auto [least_worth, serial, chain] = least;
 
   Chain* incoming = find(declinable_);
-  if (incoming == nullptr || returns_ < kLeastReturns || std::isinf(least_worth) ||
+  if (incoming == nullptr || !learnt() || std::isinf(least_worth) ||
       usual_log_gap_ < std::log2(kLeastGapToDeclineMs)) {
     return chain;
   }

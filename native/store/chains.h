@@ -26,7 +26,7 @@ class Chains {
   };
   using Publish = std::function<void(const Rank&)>;
 
-  Chains(Settings settings, Publish publish);
+  Chains(Settings settings, uint64_t dram_bytes, Publish publish);
 
   // A request for these keys has arrived. No chain is made for one that finds nothing at all.
   ChainId ask(std::string_view space, Keys keys, bool any_stored, uint64_t now_ms);
@@ -43,7 +43,7 @@ class Chains {
   ChainId begin_put(const Put& put, ChainId owner, bool rooted, bool may_decline, uint64_t now_ms);
   // Whether the rest of the put under way is turned away. Only one that follows a lookup can be.
   bool declined() const;
-  void end_put(ChainId id, Keys taken);
+  void end_put(ChainId id, const Put& put, size_t count);
 
   void hint(std::string_view session, Hint hint, uint64_t now_ms);
 
@@ -78,6 +78,9 @@ class Chains {
     bool grows = false;     // the put under way adds keys that no lookup has named
     uint64_t asked_ms = 0;
     uint64_t busy_ms = 0;
+    uint64_t busy_bytes = 0;  // put_bytes_ at that time
+    uint64_t serial = 0;      // of the latest spell
+    uint64_t used = 0;        // the serial of the latest use
     size_t to_fetch = 0;
     size_t to_store = 0;
     std::list<uint32_t>::iterator place;
@@ -105,9 +108,12 @@ class Chains {
   static Rank idle_rank(const Chain& chain);
   void publish(const Chain& chain);
   double worth(const Rank& rank) const;
+  bool learnt() const;
   void learn();
+  void end_overdue_requests(const std::set<Rank>& ranking);
 
   Settings settings_;
+  uint64_t dram_bytes_;
   Publish publish_;
   ReturnModel model_;
   uint64_t seed_;
@@ -115,6 +121,7 @@ class Chains {
   uint64_t now_ms_ = 0;
   uint64_t serial_ = 0;
   uint64_t returns_ = 0;
+  uint64_t put_bytes_ = 0;
   double usual_log_gap_ = 0;
   std::vector<Chain> chains_;       // by slot; never reallocated
   std::list<uint32_t> by_recency_;  // slots, oldest first

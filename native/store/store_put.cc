@@ -38,7 +38,7 @@ Reservation Store::reserve(const Put& put, Millis patience) {
     // While write-behind moves, running out of patience only means "ask again".
     const ChainId chain = chain_of_put(put);
     reserve_some(put, chain, last_try && !dirty_.moving(), reservation);
-    catalog_.chains.end_put(chain, put.keys.first(reservation.count()));
+    catalog_.chains.end_put(chain, put, reservation.count());
     if (reservation.count() > 0 || put.keys.empty() || last_try) break;
     to_write_.notify_all();
     changed_.wait_until(lock, std::min(give_up, dirty_.stalls_at()));

@@ -61,6 +61,26 @@ TEST(Retention, DeclinesNoPutThatComesWithoutALookup) {
   }
 }
 
+TEST(Retention, IsLruUntilItHasLearnt) {
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    TestStore lru(settings_of(35, Policy::kLru));
+    TestStore adaptive(settings_of(35));
+    Random random(seed);
+    for (int step = 0; step < 60; ++step) {
+      const uint64_t pause = random.one_in(2) ? 0 : random.below(5000);
+      const auto keys = conversation(random.below(8));
+      const bool only_asks = random.one_in(2);
+      for (TestStore* store : {&lru, &adaptive}) {
+        store->now_ms += pause + 1;
+        only_asks ? store->lookup(kSpace, keys) : serve(*store, keys);
+      }
+      for (uint64_t number = 0; number < 8; ++number) {
+        ASSERT_EQ(stored(adaptive, conversation(number)), stored(lru, conversation(number)));
+      }
+    }
+  }
+}
+
 TEST(Retention, AFloodOfOneOffPromptsSparesTheConversationsThatReturn) {
   TestStore store(settings_of(10 * kLength));
   size_t hits = 0;

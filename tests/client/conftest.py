@@ -43,7 +43,8 @@ def relay(connect, shared_node):
 
 @pytest.fixture(scope="session")
 def tiny_node(start_lasting_node):
-    return start_lasting_node("--dram", f"{TINY_BYTES >> 20}MiB")
+    """Under LRU, so that what it evicts does not depend on the tests before."""
+    return start_lasting_node("--dram", f"{TINY_BYTES >> 20}MiB", "--policy", "lru")
 
 
 @pytest.fixture(scope="session")
