@@ -24,6 +24,7 @@ class Gateway(ThreadingHTTPServer):
     def __init__(self, port: int, engine: str, control: grpc.Channel) -> None:
         super().__init__(("127.0.0.1", port), Handler)
         self.engine, self._control = engine, control
+        self._calls: set[object] = set()  # gRPC cancels a call that nothing refers to
 
     def tell(self, method: str, request: Message) -> None:
         """Does not wait, so a node that is down delays no request."""
@@ -31,7 +32,8 @@ class Gateway(ThreadingHTTPServer):
             f"/ctxmem.v1.Control/{method}", type(request).SerializeToString, bytes
         )
         call = stub.future(request, timeout=1)
-        call.add_done_callback(lambda _: call)  # gRPC cancels a call that nothing refers to
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -39,8 +39,8 @@ class CallHandle {
   CallHandle& operator=(const CallHandle&) = delete;
   ~CallHandle() {
     if (call_.inherited()) return;
-    cancel();
-    wait(std::nullopt);
+    call_.get()->cancel();
+    wait_for(*call_.get(), std::nullopt);
   }
 
   std::shared_ptr<Call> call() const {
@@ -48,12 +48,12 @@ class CallHandle {
     return call_.get();
   }
   void cancel() const { call()->cancel(); }
-  bool wait(Deadline timeout) const {
-    const auto running = call();
-    if (running->wait_until({})) return true;
+  bool wait(Deadline timeout) const { return wait_for(*call(), timeout); }
+  static bool wait_for(Call& running, Deadline timeout) {
+    if (running.wait_until({})) return true;
     if (timeout == 0) return false;
     const nb::gil_scoped_release released;
-    return running->wait_until(after(timeout));
+    return running.wait_until(after(timeout));
   }
 
  private:

@@ -40,6 +40,7 @@ void bind_batch(nb::module_& module) {
       .def("origins",
            [](const Batch& batch) {
              std::vector<OriginTuple> tuples;
+             tuples.reserve(batch.origins.size());
              for (const Origin& origin : batch.origins) tuples.push_back(tuple_of(origin));
              return tuples;
            })
@@ -49,6 +50,7 @@ void bind_batch(nb::module_& module) {
       .def("pieces",
            [](const Batch& batch) {
              std::vector<std::pair<uintptr_t, size_t>> pieces;
+             pieces.reserve(batch.pieces.size());
              for (const Bytes piece : batch.pieces)
                pieces.emplace_back(address_of(piece.data()), piece.size());
              return pieces;

@@ -154,7 +154,7 @@ void AddressMap::revoke(std::span<const Bytes> ranges) {
   }
 }
 
-void AddressMap::replace(uintptr_t begin, uintptr_t end, std::shared_ptr<Region> region,
+void AddressMap::replace(uintptr_t begin, uintptr_t end, const std::shared_ptr<Region>& region,
                          uint64_t offset) {
   for (uintptr_t at = begin; at < end;) {
     const Backing old = find_locked(at);

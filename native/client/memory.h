@@ -83,7 +83,8 @@ class AddressMap {
   friend class Memory;
   AddressMap();
   Backing find_locked(uintptr_t address) const;
-  void replace(uintptr_t begin, uintptr_t end, std::shared_ptr<Region> region, uint64_t offset);
+  void replace(uintptr_t begin, uintptr_t end, const std::shared_ptr<Region>& region,
+               uint64_t offset);
 
   std::mutex mutex_;
   std::map<uintptr_t, Backing> by_end_;

@@ -44,7 +44,8 @@ uint64_t optimum(const Forest& forest, std::span<const int32_t> leaves, uint64_t
       const auto farthest = std::prev(kept_for.end());
       const uint64_t going = std::min(farthest->second, kept - capacity);
       kept -= going;
-      if ((farthest->second -= going) == 0) kept_for.erase(farthest);
+      farthest->second -= going;
+      if (farthest->second == 0) kept_for.erase(farthest);
     }
   }
   return hits;

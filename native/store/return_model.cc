@@ -16,7 +16,7 @@ constexpr double kPriorChance = 1.0 / 64;
 constexpr uint64_t kLeastNews = 64;
 constexpr uint64_t kOpenSpellsPerNews = 32;
 
-const auto kEdges = [] {
+const auto kEdges = []() noexcept {
   std::array<uint64_t, ReturnModel::kBins + 1> edges{};
   for (uint32_t bin = 1; bin < edges.size(); ++bin) {
     const auto edge = static_cast<uint64_t>(std::exp2(bin / kBinsPerOctave));

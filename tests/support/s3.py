@@ -82,7 +82,9 @@ class S3Server:
             stack.callback(self.__exit__)
             eventually(lambda: self._ask("filer.port", "POST", f"/buckets/{BUCKET}/") == 201)
             eventually(lambda: self._ask("s3.port", "GET", "/status") == 200)
-            obstore.put(self._store, "first", bytes(1 << 16))  # makes it allocate its volumes
+            # It allocates volumes on demand, and until 15 s after its election that holds up puts.
+            for name in ("first", "second"):
+                obstore.put(self._store, name, bytes(1 << 16))
             stack.pop_all()
         return self
 

@@ -92,7 +92,7 @@ def test_a_lane_waits_for_its_turn_and_the_clock_is_scaled(tmp_path, shared_node
             one_at_a_time.release()
 
     monkeypatch.setattr(live._Node, "load", exclusive_load)
-    report = replayed(path, shared_node)
+    report = replayed(path, shared_node, scale=1000)
     assert report["hit_blocks"] == report["blocks"] - 199
     assert report["live"]["wall_seconds"] >= 0.2
 

@@ -130,8 +130,8 @@ class Scheduler:
         for request_id, keys in report.failed_loads.items():
             self.counts["failed_blocks"] += len(keys)
             self.announcer.lost(keys)
-            if tracked := self._requests.get(request_id):
-                tracked.doubt_the_node()
+            if loading := self._requests.get(request_id):
+                loading.doubt_the_node()
         if self._epoch in report.outdated_epochs and not self._outdated:
             log.warning("the weights have changed: ctxmem is off until the connector is reset")
             self._forget_everything()

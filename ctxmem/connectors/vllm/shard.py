@@ -72,7 +72,7 @@ def contiguous_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _memory_order(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(1, tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(1, tensor.ndim), key=lambda axis: -tensor.stride()[axis])
 
 
 def _replica(config: VllmConfig, group: Any) -> tuple[int, int]:
