@@ -20,7 +20,7 @@ const auto kEdges = []() noexcept {
   std::array<uint64_t, ReturnModel::kBins + 1> edges{};
   for (uint32_t bin = 1; bin < edges.size(); ++bin) {
     const auto edge = static_cast<uint64_t>(std::exp2(bin / kBinsPerOctave));
-    edges[bin] = std::max(edges[bin - 1] + 1, edge);
+    edges[bin] = edge > edges[bin - 1] ? edge : edges[bin - 1] + 1;
   }
   return edges;
 }();
