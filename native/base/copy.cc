@@ -12,6 +12,7 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kLine = 64;
+constexpr size_t kGroup = 4 * kLine;
 
 // The hardware's prefetcher starts afresh at each page and each piece.
 constexpr size_t kPrefetchAhead = 2 * kKiB;
@@ -30,13 +31,19 @@ __attribute__((target("avx512f"))) void stream_avx512(std::byte* to, const std::
   }
 }
 
+// A load stalls behind a store to the same offset in another page, which is where a target just
+// ahead of its source puts it. Loading a whole group first is seven times faster then, on Zen 2.
 void stream_sse2(std::byte* to, const std::byte* from, size_t size, const std::byte* next) {
-  for (size_t line = 0; line < size; line += kLine) {
-    prefetch(from, line, size, next);
-    for (size_t at = line; at < line + kLine; at += sizeof(__m128i)) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
-                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
-    }
+  constexpr size_t kVectors = kGroup / sizeof(__m128i);
+  for (size_t at = 0; at < size; at += kGroup) {
+    for (size_t line = 0; line < kGroup; line += kLine) prefetch(from, at + line, size, next);
+    __m128i group[kVectors];  // NOLINT(modernize-avoid-c-arrays): std::array drops its alignment
+    const auto* source = reinterpret_cast<const __m128i*>(from + at);
+    auto* target = reinterpret_cast<__m128i*>(to + at);
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kVectors; ++i) group[i] = _mm_loadu_si128(source + i);
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kVectors; ++i) _mm_stream_si128(target + i, group[i]);
   }
 }
 
@@ -49,12 +56,12 @@ Copier::~Copier() {
 void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming,
                   const std::byte* next) {
   static const auto kStream = __builtin_cpu_supports("avx512f") ? stream_avx512 : stream_sse2;
-  if (!streaming || size < 4 * kLine) {
+  if (!streaming || size < kGroup) {
     std::memcpy(to, from, size);
     return;
   }
   const size_t head = round_up(address_of(to), kLine) - address_of(to);
-  const size_t body = round_down(size - head, kLine);
+  const size_t body = round_down(size - head, kGroup);
   std::memcpy(to, from, head);
   kStream(to + head, from + head, body, next != nullptr ? next : from + size);
   std::memcpy(to + head + body, from + head + body, size - head - body);
