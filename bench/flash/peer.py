@@ -6,12 +6,14 @@ import contextlib
 import os
 import time
 
+import numpy as np
+
 from bench import kv
 from bench.flash.rig import CHAIN_BYTES, Rig, chain_keys, require, verify
 from bench.stores.mooncake import Mooncake
 from ctxmem.workload.speed import Bytes, Figures, Meter
 
-NO_SPACE = -200
+NO_SPACE, NOT_FOUND = -200, -704
 
 
 def measure(rig: Rig) -> Figures:
@@ -38,14 +40,22 @@ def measure(rig: Rig) -> Figures:
         time.sleep(2)  # its last writes
         rig.drop_page_cache()
         for name in ("get", "page_cache_get"):
-            meter = Meter(store.server_clocks)
+            meter, found = Meter(store.server_clocks), 0
             for keys in map(chain_keys, range(rig.chains)):
-                names = store.encode(keys)
+                names, pointers = store.encode(keys), [block.ctypes.data for block in slot]
                 with meter:
-                    store.get(names, 0, kv.BLOCK_BYTES)
-                verify(slot, keys, real)
+                    codes = store.client.batch_get_into(
+                        names, pointers, [kv.BLOCK_BYTES] * len(keys)
+                    )
+                require(
+                    set(codes) <= {kv.BLOCK_BYTES, NOT_FOUND}, f"Mooncake's get returned {codes}"
+                )
+                hits = np.equal(codes, kv.BLOCK_BYTES)
+                verify(slot[hits], keys[hits], real[hits])
+                found += int(hits.sum())
                 slot.fill(0)
-            figures |= meter.rates(name, rig.working_set)
+            figures |= meter.rates(name, found * kv.BLOCK_BYTES)
+        figures["lost_blocks"] = rig.chains * len(slot) - found
     return figures
 
 

@@ -37,7 +37,8 @@ NOTES = {
     "mooncake": "its bucket backend, with a 1 s heartbeat instead of 10 s. It neither compresses "
     "nor encrypts, and goes through the page cache. It writes once a heartbeat, so a small DRAM "
     "caps its puts; refused ones are retried, and the time ends with a sync. It is not restarted: "
-    "later puts empty its DRAM. `get` starts with the page cache dropped, `page cache get` warm.",
+    "later puts empty its DRAM. `get` starts with the page cache dropped, `page cache get` warm. "
+    "It may evict a block before writing it; the rates count the blocks that it returns.",
 }
 
 
