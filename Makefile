@@ -97,7 +97,7 @@ proto: ## Regenerate the gRPC messages
 	@scripts/apt-install protobuf-compiler
 	/usr/bin/protoc -Iproto --python_out=. --pyi_out=. proto/ctxmem/v1/control.proto
 
-bench: bench-dram bench-codec bench-flash ## Run the benchmarks below
+bench: bench-dram bench-codec bench-flash ## Run the next three benchmarks
 
 bench-dram: build $(VENV)/.bench ## Measure DRAM beside Mooncake Store and Valkey
 	@scripts/conda-tool valkey valkey-server
