@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
-import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from bench import isolation
-from bench.stores import mooncake
+from bench import command, isolation
 from bench.vllm import report
 from bench.vllm.cases import BASELINE, CASES
 from bench.vllm.measure import BLOCK_TOKENS, HIT_ROUNDS
@@ -35,20 +32,8 @@ SECONDS_PER_CASE = 900  # only ends a run that hangs
     show_default=True,
     help=f"A prompt's length, in blocks of {BLOCK_TOKENS} tokens.",
 )
-@click.option(
-    "--dir",
-    "parent",
-    type=click.Path(exists=True, file_okay=False, writable=True, resolve_path=True),
-    default="/var/tmp",
-    show_default=True,
-    help="A directory on the disk to measure.",
-)
-@click.option(
-    "--json",
-    "json_path",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also write the medians to this file.",
-)
+@command.dir_option("A directory on the disk to measure.")
+@command.json_option("Also write the medians to this file.")
 def main(
     cases: Sequence[str], prompts: int, blocks: int, parent: str, json_path: Path | None
 ) -> None:
@@ -58,14 +43,7 @@ def main(
     if a target is merely missed.
     """
     cases = list(dict.fromkeys([BASELINE, *(cases or CASES)]))
-    if any(case.startswith("mooncake") for case in cases) and not mooncake.find_package():
-        raise click.ClickException("Mooncake is missing: pip install -r bench/requirements.txt")
-    if json_path and not json_path.parent.is_dir():
-        raise click.BadParameter(f"there is no directory {json_path.parent}", param_hint="--json")
-    isolation.require_namespaces()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers end too
-
-    cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
+    cores, load = command.prepare(cases, json_path)
     engine_env("vllm")  # the measurement has no network
     model = download(MODEL)
     click.echo(f"Measuring {', '.join(cases)}; all of them take minutes.", err=True)
