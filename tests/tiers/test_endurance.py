@@ -71,8 +71,10 @@ def test_the_metrics_count_what_reached_the_drive(rig):
 def test_a_spent_budget_turns_blocks_away_also_after_a_restart(rig):
     rig.start(dwpd=0.125)
     while rig["flash_written_bytes_total"] < 2.01 * MIB:
-        put(rig.cache, 1)
-        rig.client.flush()
+        key = put(rig.cache, 1)
+        if not rig.client.flush():  # the budget ends at 2 MiB, and then only a wanted block goes
+            assert rig.get(key).all()
+            rig.at_rest()
     before = rig.start()["flash_blocks"]
     keys = put(rig.cache, 40)
     assert not rig.client.flush()
