@@ -73,11 +73,16 @@ else()
   list(REMOVE_ITEM core_sources native/movers/verbs_device.cc native/movers/verbs_queue_pair.cc)
 endif()
 
+find_package(OpenSSL 3.0 QUIET)
+if(NOT OPENSSL_FOUND)
+  report_missing(FATAL_ERROR "ctxmem needs OpenSSL 3, with its headers." libssl-dev)
+endif()
+
 find_package(Threads REQUIRED)
 add_library(ctxmem_core STATIC ${core_sources})
 target_include_directories(ctxmem_core PUBLIC native)
 target_compile_options(ctxmem_core PUBLIC -Wall -Wextra $<$<BOOL:${CTXMEM_STRICT}>:-Werror>)
-target_link_libraries(ctxmem_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(ctxmem_core PUBLIC Threads::Threads OpenSSL::SSL ${CMAKE_DL_LIBS})
 
 if(CTXMEM_TESTS)
   find_package(GTest QUIET)

@@ -12,7 +12,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev ninja-build python3-dev python3-venv
+BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev libssl-dev ninja-build python3-dev \
+	python3-venv
 RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86
 ENGINE_TESTS := test-vllm test-sglang test-lmcache test-dynamo
 
@@ -23,7 +24,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 
 # The steps share apt, the venv and the cores; the compilers run in parallel by themselves.
 .NOTPARALLEL:
-.PHONY: help demo test test-native test-python test-rdma rdma-guest test-install lint format \
+.PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-retention bench-vllm build packages
 
@@ -46,6 +47,12 @@ test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
 	@scripts/conda-tool seaweedfs seaweedfs
 	$(BIN)/pytest $(ARGS)
 
+test-hosts: build ## Run clusters with etcd across network namespaces, and partition them
+	@scripts/apt-install iproute2 nftables
+	@scripts/conda-tool etcd etcd
+	@scripts/conda-tool seaweedfs seaweedfs
+	unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) $(BIN)/pytest tests/hosts $(ARGS)
+
 # The system's pyverbs loads only in the Python version that it was built for.
 test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE guest (Debian amd64)
 	@scripts/apt-install $(RDMA_PACKAGES)
@@ -58,7 +65,8 @@ test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE
 
 rdma-guest: build
 	scripts/link-pyverbs $(VENV)
-	scripts/softroce-vm $(BIN)/pytest --transport rdma tests/client tests/rdma $(ARGS)
+	scripts/softroce-vm $(BIN)/pytest --transport rdma tests/client tests/rdma \
+		tests/cluster/test_movers.py tests/security/test_isolation.py $(ARGS)
 
 test-engines: $(ENGINE_TESTS) ## Run the connectors in the real engines, or one: make test-vllm
 

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from ctxmem.client.client import Client, connect
+from ctxmem.client.credentials import Tls
 from ctxmem.client.memory import Pages
 from ctxmem.client.namespace import Namespace
 from ctxmem.client.results import Pending, Result, Status
@@ -20,6 +21,7 @@ __all__ = [
     "Result",
     "Session",
     "Status",
+    "Tls",
     "UsageError",
     "connect",
 ]

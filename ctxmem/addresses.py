@@ -5,6 +5,7 @@ import re
 from ctxmem.errors import UsageError
 
 DEFAULT_ADDRESS = "127.0.0.1:7420"
+MAX_ADDRESSES = 256
 
 _ADDRESS = re.compile(r"(?:\[([\w:.%-]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 _RDMA_DEVICE = re.compile(r"([\w.-]+)(?::(\d{1,3})(?::(\d{1,3}))?)?", re.ASCII)
@@ -15,6 +16,14 @@ def parse_address(text: str) -> tuple[str, int]:
     if match is None or int(match[3]) > 65535:
         raise UsageError(f"{text!r} is not HOST:PORT, such as {DEFAULT_ADDRESS} or [::1]:7420")
     return match[1] or match[2], int(match[3])
+
+
+def split_addresses(text: str) -> list[str]:
+    """The distinct addresses in a comma-separated list."""
+    addresses = dict.fromkeys(format_address(*parse_address(one)) for one in text.split(","))
+    if len(addresses) > MAX_ADDRESSES:
+        raise UsageError(f"a list has at most {MAX_ADDRESSES} addresses, not {len(addresses)}")
+    return list(addresses)
 
 
 def format_address(host: str, port: int) -> str:

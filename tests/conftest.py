@@ -7,6 +7,10 @@ from tests.support import NodeProcess
 for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
     os.environ[name] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in [
+    name for name in os.environ if name.startswith(("CTXMEM_TOKEN", "CTXMEM_TLS", "CTXMEM_NODE"))
+]:
+    del os.environ[name]
 
 
 def pytest_addoption(parser):
@@ -37,8 +41,8 @@ def node_starter(tmp_path_factory):
     """The body of a fixture of any scope that starts nodes, and ends them afterwards."""
     nodes = []
 
-    def start(*flags, config=None):
-        nodes.append(NodeProcess(tmp_path_factory.mktemp("node"), flags, config))
+    def start(*flags, config=None, **options):
+        nodes.append(NodeProcess(tmp_path_factory.mktemp("node"), flags, config, **options))
         return nodes[-1].start()
 
     yield start

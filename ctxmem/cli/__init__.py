@@ -11,6 +11,9 @@ import ctxmem
 COMMANDS = (
     "bench",
     "connect",
+    "drain",
+    "forget",
+    "init",
     "locate",
     "ls",
     "plan",

@@ -1,13 +1,15 @@
 """`ctxmem connect`: what makes an engine use a node. Imports no engine and contacts no node."""
 
 import json
+import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import click
 
-from ctxmem.addresses import format_address, parse_address
-from ctxmem.cli.options import json_option, node_option
+from ctxmem.addresses import split_addresses
+from ctxmem.cli.options import CREDENTIALS, json_option, node_option, variable_of
 from ctxmem.sizes import parse_size
 
 _Command = Callable[..., None]
@@ -93,7 +95,9 @@ def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
 
 
 def _settings(node: str, weights_id: str | None) -> dict[str, str]:
-    settings = {"address": ",".join(format_address(*parse_address(one)) for one in node.split(","))}
+    settings = {"address": ",".join(split_addresses(node))}
+    files = {name: os.environ.get(variable_of(name)) for name in CREDENTIALS}
+    settings |= {name: str(Path(file).absolute()) for name, file in files.items() if file}
     if weights_id == "":
         raise click.BadParameter("it must not be empty", param_hint="--weights-id")
     return settings if weights_id is None else {**settings, "weights_id": weights_id}

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from collections.abc import Callable, Mapping
 
 import click
@@ -11,7 +12,7 @@ _SELECTORS = {
     "session": "The blocks that were first put with this session.",
     "salt": "The blocks whose keys were made with this salt.",
     "model": "The blocks of this model, named whole, as in org/name@revision.",
-    "tenant": "All of a tenant's blocks; there is one, named default.",
+    "tenant": "This tenant's blocks: all of them, or those of one other option.",
 }
 
 
@@ -22,15 +23,49 @@ def _at_most_once(_: click.Context, __: click.Parameter, values: tuple[str, ...]
     return values[0] if values else None
 
 
-node_option = click.option(
-    "--node",
-    metavar="HOST:PORT",
-    default=[DEFAULT_ADDRESS],
-    show_default=True,
-    multiple=True,
-    callback=_at_most_once,
-    help="The node's address; `status` takes several, with commas between.",
-)
+# A client reads each of these from the environment, so a flag just sets its variable.
+CREDENTIALS = {
+    "token_file": "A file with the token, for a node that has tenants.",
+    "tls_ca": "The authority of the node's certificate; it switches TLS on.",
+    "tls_cert": "A certificate to show to a node with mutual TLS.",
+    "tls_key": "That certificate's key.",
+}
+
+
+def variable_of(setting: str) -> str:
+    return f"CTXMEM_{setting.upper()}"
+
+
+def _export(_: click.Context, option: click.Parameter, file: str | None) -> None:
+    if file is not None:
+        os.environ[variable_of(str(option.name))] = file
+
+
+def credential_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, help_text in reversed(CREDENTIALS.items()):
+        command = click.option(
+            f"--{name.replace('_', '-')}",
+            metavar="FILE",
+            expose_value=False,
+            callback=_export,
+            help=f"{help_text}  [env: {variable_of(name)}]",
+        )(command)
+    return command
+
+
+def node_option(command: Callable[..., None]) -> Callable[..., None]:
+    return click.option(
+        "--node",
+        metavar="HOST:PORT",
+        default=[DEFAULT_ADDRESS],
+        show_default=True,
+        multiple=True,
+        envvar="CTXMEM_NODE",
+        callback=_at_most_once,
+        help="Any node of a cluster, or several with commas between.  [env: CTXMEM_NODE]",
+    )(credential_options(command))
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -50,7 +85,19 @@ def selectors_from(chosen: Mapping[str, str | None]) -> list[pb.Selector]:
         raise click.UsageError("names must be UTF-8 text") from error
 
 
-def one_selector(chosen: Mapping[str, str | None]) -> pb.Selector:
-    if len(selectors := selectors_from(chosen)) != 1:
-        raise click.UsageError("give exactly one of --session, --salt, --model and --tenant")
-    return selectors[0]
+def narrowed(chosen: Mapping[str, str | None]) -> tuple[list[pb.Selector], str]:
+    """The selectors other than --tenant, and that tenant's name or an empty one."""
+    selectors = selectors_from(chosen)
+    tenant = next((one.tenant for one in selectors if one.HasField("tenant")), None)
+    if tenant == "":
+        raise click.UsageError("--tenant must not be empty")
+    return [one for one in selectors if not one.HasField("tenant")], tenant or ""
+
+
+def one_selector(chosen: Mapping[str, str | None]) -> tuple[pb.Selector, str]:
+    selectors, tenant = narrowed(chosen)
+    if len(selectors) > 1 or not (selectors or tenant):
+        raise click.UsageError(
+            "give exactly one of --session, --salt, --model and --tenant, or --tenant and another"
+        )
+    return (selectors[0], tenant) if selectors else (pb.Selector(tenant=tenant), "")

@@ -30,15 +30,21 @@ def print_table(texts: list[str], figures: list[str], rows: Sequence[Sequence[st
     for heading in figures:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # one line a row, for grep
     console.print(table)
 
 
-def _printable(cell: str | int) -> str:
+def printable(cell: str | int) -> str:
     """Clients choose names, so they may hold markup or terminal escapes."""
     if isinstance(cell, int):
         return f"{cell:,}"
     return cell if cell.isprintable() else repr(cell)[1:-1]
+
+
+def where_columns(listed: Sequence[Any]) -> list[str]:
+    """The fields, of `node` and `tenant`, that tell these rows apart."""
+    usual = {"node": {row.node for row in listed[:1]}, "tenant": {"", "default"}}
+    return [name for name in usual if {getattr(row, name) for row in listed} - usual[name]]

@@ -9,6 +9,7 @@ import click
 
 from ctxmem.cli import quantities, workload
 from ctxmem.cli.options import json_option
+from ctxmem.cli.progress import progress
 from ctxmem.cli.workload import Options, refuse
 from ctxmem.workload.plan import report
 from ctxmem.workload.plan.config import ConfigFile
@@ -131,5 +132,5 @@ def _from_trace(token_bytes: float, options: Options) -> tuple[Traffic, TraceFin
 
     dram, flash = blocks("dram", 1), blocks("flash", FLASH_LIVE_SHARE)
     setup = Setup(dram, flash, options["policy"], options["hints"], engines)
-    with workload.progress("Simulating sizes", None) as advance:
+    with progress("Simulating sizes", None) as advance:
         return trace_traffic(trace, source, token_bytes, setup, advance)

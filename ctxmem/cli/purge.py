@@ -5,12 +5,13 @@ import json
 import click
 
 from ctxmem.cli.options import json_option, node_option, one_selector, selector_options
-from ctxmem.cli.output import as_plain
+from ctxmem.cli.output import as_plain, printable
 from ctxmem.cli.remote import call
 from ctxmem.v1 import control_pb2 as pb
 
 # The node may first wait for other purges, and for drives that hang.
 SLACK_SECONDS = 120
+ROUNDS = 4  # the node and then the others, twice if blocks are on the move
 
 
 @click.command()
@@ -26,14 +27,19 @@ SLACK_SECONDS = 120
 )
 @json_option
 def purge(node: str, wait: int, as_json: bool, **chosen: str | None) -> None:
-    """Hide blocks at once, and erase them from every tier.
+    """Hide blocks at once, and erase them from every tier of every node.
 
-    Exits with status 1, and names the tier, if one has not erased them; the node keeps trying.
+    Exits with status 1, and names the node or the tier, if one has not erased them.
     """
-    request = pb.PurgeRequest(selector=one_selector(chosen), wait_seconds=wait)
-    reply = call(node, "Purge", request, pb.PurgeResponse, timeout=wait + SLACK_SECONDS)
-    click.echo(
-        json.dumps(as_plain(reply), indent=2) if as_json else f"Purged {reply.blocks:,} blocks."
-    )
-    if reply.failures:
-        raise click.ClickException(f"not erased yet on {'; '.join(reply.failures)}")
+    selector, tenant = one_selector(chosen)
+    request = pb.PurgeRequest(selector=selector, tenant=tenant, wait_seconds=wait)
+    reply = call(node, "Purge", request, pb.PurgeResponse, ROUNDS * (wait + SLACK_SECONDS))
+    report = {name: as_plain(getattr(reply, name)) for name in ("blocks", "failures", "missed")}
+    click.echo(json.dumps(report, indent=2) if as_json else f"Purged {reply.blocks:,} blocks.")
+    problems = [f"not erased yet on {'; '.join(reply.failures)}"] if reply.failures else []
+    if reply.missed:
+        nodes = ", ".join(f"{one.node} ({one.cause})" for one in reply.missed)
+        outlook = "each purges as it returns" if reply.recorded else "purge again when it is back"
+        problems.append(f"missed {nodes}; {outlook}")
+    if problems:
+        raise click.ClickException(printable("; ".join(problems)))

@@ -1,71 +1,98 @@
-"""Asking a running node, given only the address that its clients use."""
+"""Asking the nodes that a command was given, and through them their cluster."""
 
-from typing import Any, TypeVar
-from urllib.parse import quote
+from typing import Any
 
-import grpc
+import click
 from google.protobuf.message import Message
 
-from ctxmem import _native
-from ctxmem.addresses import format_address, parse_address
-from ctxmem.cli.output import as_plain
+from ctxmem.addresses import format_address, split_addresses
+from ctxmem.cli.output import as_plain, printable
+from ctxmem.client.credentials import Credentials
+from ctxmem.cluster import gather
+from ctxmem.cluster.remote import Remote, Reply
 from ctxmem.errors import ConnectError, UsageError
 from ctxmem.v1 import control_pb2 as pb
 
-TIMEOUT_SECONDS = 5.0
-
-_SERVICE = pb.DESCRIPTOR.services_by_name["Control"].full_name
-_CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),  # the data path takes no proxy either
-    ("grpc.max_receive_message_length", 64 << 20),
-]
-
-Reply = TypeVar("Reply", bound=Message)
+GREETING_SECONDS = 5.0
+TIMEOUT_SECONDS = 10.0
+WALK_SECONDS = 120.0
 
 
 def call(
-    address: str,
+    addresses: str,
     method: str,
     request: Message,
     reply: type[Reply],
     timeout: float = TIMEOUT_SECONDS,
 ) -> Reply:
-    """Call a method of ctxmem.v1.Control. Raises ConnectError or UsageError."""
-    host, port = parse_address(address)
-    try:
-        control = format_address(host, _native.greet(host, port, TIMEOUT_SECONDS).control_port)
-    except _native.Failure as error:
-        raise ConnectError(f"no ctxmem node answers at {address}: {error}") from error
-    with grpc.insecure_channel(f"dns:///{quote(control, safe='[]:')}", _CHANNEL_OPTIONS) as channel:
-        stub = channel.unary_unary(
-            f"/{_SERVICE}/{method}", type(request).SerializeToString, reply.FromString
-        )
-        try:
-            answer: Reply = stub(request, timeout=timeout)
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise UsageError(error.details()) from error
-            raise ConnectError(
-                f"{method} failed on the node's gRPC port, {control}: {error.details()}"
-            ) from error
-    return answer
+    """Calls a method of ctxmem.v1.Control. Raises ConnectError or UsageError.
+
+    If the reply has the field `missed`, it covers every node, and one that answers is enough.
+    """
+    if "missed" not in reply.DESCRIPTOR.fields_by_name:
+        if len(split_addresses(addresses)) > 1:
+            raise UsageError("--node must name one node here")
+        return _greet(addresses)[0][0].call(method, request, reply, timeout)
+    answers, missed = _ask_all(addresses, method, request, reply, timeout)
+    merged: Reply = gather.merge([answer for _, answer in answers], missed)
+    return merged
 
 
-def node_status(address: str) -> dict[str, Any]:
-    """What `ctxmem status --json` prints, for one address or a comma-separated list."""
-    return {"nodes": [_status_of(one.strip()) for one in address.split(",")]}
+def warn_of(missed: Any) -> None:
+    for one in missed:
+        click.echo(printable(f"Warning: {one.node} has not answered: {one.cause}"), err=True)
 
 
-def _status_of(address: str) -> dict[str, Any]:
-    status = call(address, "GetStatus", pb.GetStatusRequest(), pb.NodeStatus)
-    info = status.info
-    host = parse_address(address)[0] if info.host in ("0.0.0.0", "::") else info.host
+def node_status(addresses: str) -> dict[str, Any]:
+    """What `ctxmem status --json` prints."""
+    answers, missed = _ask_all(
+        addresses, "GetClusterStatus", pb.GetStatusRequest(), pb.ClusterStatus, WALK_SECONDS
+    )
     return {
-        "address": format_address(host, info.port),
+        "nodes": [describe(one, remote.host) for remote, all in answers for one in all.nodes],
+        "missed": as_plain(gather.merge([answer for _, answer in answers], missed).missed),
+    }
+
+
+def describe(status: pb.NodeStatus, reached_by: str) -> dict[str, Any]:
+    info = status.info
+    host = reached_by if info.host in ("0.0.0.0", "::") else info.host
+    host = info.name.rpartition(":")[0].strip("[]") or host
+    scheme = "https" if info.tls else "http"
+    return {
+        "address": info.name or format_address(host, info.port),
         "control_address": format_address(host, info.control_port),
-        "metrics_url": f"http://{format_address(host, info.metrics_port)}/metrics",
+        "metrics_url": f"{scheme}://{format_address(host, info.metrics_port)}/metrics",
         "version": info.version,
+        "state": pb.DrainResponse.State.Name(status.state).lower(),
+        "demote_to": status.demote_to or None,
         "tiers": {name: as_plain(tier) for name, tier in sorted(status.tiers.items())},
         "flash_dwpd": status.flash_dwpd,
         "counters": dict(sorted(status.counters.items())),
+        "tenants": {n: dict(sorted(c.values.items())) for n, c in sorted(status.tenants.items())},
     }
+
+
+def _greet(addresses: str) -> tuple[list[Remote], list[pb.Missed]]:
+    credentials = Credentials.of()
+    credentials.native_tls()  # a bad file is no node's fault
+    remotes, missed = gather.ask_each(
+        split_addresses(addresses), lambda one: Remote(one, credentials, GREETING_SECONDS)
+    )
+    if not remotes:
+        causes = "; ".join(f"{one.node}: {one.cause}" for one in missed)
+        raise ConnectError(f"cannot connect to {causes}")
+    return remotes, missed
+
+
+def _ask_all(
+    addresses: str, method: str, request: Message, reply: type[Reply], timeout: float
+) -> tuple[list[tuple[Remote, Reply]], list[pb.Missed]]:
+    """Each node answers for those that it knows, and that no earlier one has answered for."""
+    remotes, missed = _greet(addresses)
+    answers, covered = [], set[str]()
+    for remote in sorted(remotes, key=lambda remote: -len(remote.members)):
+        if remote.name not in covered:
+            answers.append((remote, remote.call(method, request, reply, timeout, covered)))
+            covered |= {remote.name, *remote.members}
+    return answers, missed

@@ -12,9 +12,10 @@ import click
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
 from ctxmem.cli import quantities, workload
-from ctxmem.cli.options import json_option
-from ctxmem.cli.remote import call, node_status
-from ctxmem.cli.workload import Options, progress, refuse
+from ctxmem.cli.options import credential_options, json_option
+from ctxmem.cli.progress import progress
+from ctxmem.cli.remote import call, node_status, warn_of
+from ctxmem.cli.workload import Options, refuse
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.workload.replay import live, page, report, simulation
 from ctxmem.workload.replay.outcome import Outcome, Setup
@@ -43,8 +44,10 @@ _GRANULE = 64  # a node rounds each block up to a multiple of this
     "--node",
     metavar="HOST:PORT",
     default=DEFAULT_ADDRESS,
+    envvar="CTXMEM_NODE",
     help="A live node, or several with commas between.",
 )
+@credential_options
 @click.option(
     "--transport",
     type=click.Choice(["auto", "rdma", "shm", "tcp"]),
@@ -117,22 +120,19 @@ def _simulated(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, O
 def _live(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:
     refuse(_SIMULATED_ONLY, "needs --simulate; a live node has its own")
     block_bytes, scale = options["block_bytes"] or LIVE_BLOCK_BYTES, options["time_scale"]
-    addresses = [address.strip() for address in options["node"].split(",")]
     setup = _setup_of_nodes(options, block_bytes)
     trace, source = workload.load_trace(paths, options)
     payload = live.Payload(block_bytes)
     with contextlib.ExitStack() as stack:
-        clients = []
-        for address in addresses:
-            stack.callback(_purge, address, payload.model)
-            clients.append(stack.enter_context(ctxmem.connect(address, options["transport"])))
+        stack.callback(_purge, options["node"], payload.model)
+        client = stack.enter_context(ctxmem.connect(options["node"], options["transport"]))
         label = (
             f"Replaying, for {duration(trace.seconds / scale)} or more at --time-scale {scale:g}"
         )
         with progress(label, len(trace)) as advance:
-            player = live.LiveReplay(trace, setup, clients, payload)
+            player = live.LiveReplay(trace, setup, client, payload)
             outcome = player.run(scale, lambda: _flash_totals(options["node"]), advance)
-        transport = str(clients[0].transport)
+        addresses, transport = client.nodes, str(client.transport)
     facts = LiveFacts(addresses, transport, scale, outcome.wall_seconds, outcome.failed_blocks)
     summary = summarise(trace, source, setup, outcome, outcome.load_seconds, block_bytes, facts)
     return trace, setup, outcome, summary
@@ -162,6 +162,6 @@ def _purge(address: str, model: str) -> None:
     """The blocks are gone at once, and the node erases them in its own time."""
     request = pb.PurgeRequest(selector=pb.Selector(model=model), wait_seconds=1)
     try:
-        call(address, "Purge", request, pb.PurgeResponse)
-    except ctxmem.ConnectError as error:
+        warn_of(call(address, "Purge", request, pb.PurgeResponse).missed)
+    except ctxmem.Error as error:
         click.echo(f"Warning: the blocks of {model} were not purged: {error}", err=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from ctxmem.addresses import DEFAULT_ADDRESS
+from ctxmem.errors import Error
 
 log = logging.getLogger(__name__)
 
@@ -36,22 +37,34 @@ log = logging.getLogger(__name__)
     "--policy", metavar="NAME", help="What to evict: adaptive or lru.  [default: adaptive]"
 )
 @click.option("--ttl", metavar="TIME", help="How long an unused block is kept, such as 1h.")
+@click.option("--etcd", metavar="URL", multiple=True, help="Join the cluster that this etcd keeps.")
+@click.option(
+    "--advertise", metavar="HOST[:PORT]", help="How others reach this node.  [default: --listen]"
+)
+@click.option("--demote-to", metavar="HOST:PORT", help="Be a DRAM pool in front of that node.")
 @click.option(
     "--insecure",
     is_flag=True,
     help="Allow listening beyond loopback, although the node has no authentication.",
 )
-def serve(file: Path | None, insecure: bool, flash: tuple[str, ...], **flags: str | None) -> None:
-    """Run a node until SIGTERM or SIGINT."""
-    wait_for_signal = _catch(signal.SIGTERM, signal.SIGINT)
+def serve(file: Path | None, **flags: object) -> None:
+    """Run a node until SIGTERM or SIGINT. SIGHUP reloads tenants, tokens and certificates."""
+    wait_for_signal = _catch(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
 
     from ctxmem.node.config import load_config
     from ctxmem.node.node import Node
 
-    with Node(load_config(file, insecure=insecure or None, flash=flash or None, **flags)) as node:
+    given = {name: value for name, value in flags.items() if value not in (False, ())}
+    with Node(load_config(file, **given)) as node:
         click.echo(f"ctxmem ready on {node.address}")
-        log.info("stopping on %s", wait_for_signal().name)
+        while (received := wait_for_signal()) == signal.SIGHUP:
+            try:
+                node.reload(load_config(file, **given))
+                log.info("reloaded")
+            except Error as error:
+                log.error("not reloaded: %s", error)
+        log.info("stopping on %s", received.name)
     log.info("stopped")
 
 

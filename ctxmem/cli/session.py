@@ -1,10 +1,13 @@
 """`ctxmem session`: tell the node what a conversation will do next."""
 
+from typing import Any
+
 import click
+from google.protobuf.message import Message
 
 from ctxmem.cli.options import node_option
 from ctxmem.cli.quantities import duration
-from ctxmem.cli.remote import call
+from ctxmem.cli.remote import call, warn_of
 from ctxmem.client.session import HINTS
 from ctxmem.v1 import control_pb2 as pb
 
@@ -13,6 +16,12 @@ def _name(text: str) -> str:
     if text.encode(errors="ignore").decode() != text:
         raise click.BadParameter("it must be UTF-8 text")
     return text
+
+
+def _ask(node: str, method: str, request: Message, reply: type[Message]) -> Any:
+    answer: Any = call(node, method, request, reply)
+    warn_of(answer.missed)
+    return answer
 
 
 _name_argument = click.argument("name", type=_name)
@@ -29,7 +38,7 @@ def session() -> None:
 @click.option("--for", "seconds", metavar="TIME", type=duration, required=True, help="Up to 24h.")
 def pin(node: str, name: str, seconds: float) -> None:
     """Keep them, their ancestors and the session's later blocks."""
-    reply = call(node, "Pin", pb.PinRequest(session=name, seconds=seconds), pb.PinResponse)
+    reply = _ask(node, "Pin", pb.PinRequest(session=name, seconds=seconds), pb.PinResponse)
     if not reply.pinned:
         raise click.ClickException("not pinned: that would exceed the node's pin_quota")
     click.echo(f"Pinned {reply.blocks:,} blocks.")
@@ -40,7 +49,7 @@ def pin(node: str, name: str, seconds: float) -> None:
 @_name_argument
 def prefetch(node: str, name: str) -> None:
     """Start loading them and their ancestors into DRAM."""
-    reply = call(node, "Prefetch", pb.PrefetchRequest(session=name), pb.PrefetchResponse)
+    reply = _ask(node, "Prefetch", pb.PrefetchRequest(session=name), pb.PrefetchResponse)
     click.echo(f"Loading {reply.blocks:,} blocks.")
 
 
@@ -49,7 +58,7 @@ def prefetch(node: str, name: str) -> None:
 @_name_argument
 def demote(node: str, name: str) -> None:
     """End the pin, and make them the first to leave DRAM."""
-    reply = call(node, "Demote", pb.DemoteRequest(session=name), pb.DemoteResponse)
+    reply = _ask(node, "Demote", pb.DemoteRequest(session=name), pb.DemoteResponse)
     click.echo(f"Demoted {reply.blocks:,} blocks.")
 
 
@@ -58,7 +67,7 @@ def demote(node: str, name: str) -> None:
 @_name_argument
 def release(node: str, name: str) -> None:
     """End the pin, and make them the first to leave every tier."""
-    reply = call(node, "Release", pb.ReleaseRequest(session=name), pb.ReleaseResponse)
+    reply = _ask(node, "Release", pb.ReleaseRequest(session=name), pb.ReleaseResponse)
     click.echo(f"Released {reply.blocks:,} blocks.")
 
 
@@ -68,4 +77,4 @@ def release(node: str, name: str) -> None:
 @click.argument("why", type=click.Choice(list(HINTS)))
 def hint(node: str, name: str, why: str) -> None:
     """Say why the turn has ended: for a tool call, or to wait for a person."""
-    call(node, "Hint", pb.HintRequest(session=name, reason=why.upper()), pb.HintResponse)
+    _ask(node, "Hint", pb.HintRequest(session=name, reason=why.upper()), pb.HintResponse)

@@ -1,22 +1,18 @@
 """What `replay` and `plan` share: their options, reading a trace, progress and tables."""
 
-import contextlib
 import math
-import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
-from rich.console import Console
-from rich.progress import Progress
 
 from ctxmem.cli import quantities
 from ctxmem.cli.output import print_table
-from ctxmem.workload.replay.outcome import Advance, Engines
+from ctxmem.cli.progress import progress
+from ctxmem.workload.replay.outcome import Engines
 from ctxmem.workload.replay.simulation import POLICIES, Bandwidths
 from ctxmem.workload.tables import Table
 from ctxmem.workload.traces import files, generator, schedule
@@ -32,7 +28,6 @@ TRACE_OPTIONS = (
     *("policy", "hints", "engines", "hbm_blocks", "routing"),
 )
 
-_LOG_EVERY_SECONDS = 10
 _TEXT_WIDTH = 100
 
 _OPTIONS = [
@@ -140,27 +135,6 @@ def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
             err=True,
         )
     return trace, source
-
-
-@contextlib.contextmanager
-def progress(label: str, total: int | None) -> Iterator[Advance]:
-    """On stderr: a bar on a terminal, and elsewhere a line now and then."""
-    if sys.stderr.isatty():
-        with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda steps: bar.advance(task, steps)
-        return
-    done, logged = 0, time.monotonic()
-
-    def advance(steps: int) -> None:
-        nonlocal done, logged
-        done += steps
-        if time.monotonic() - logged >= _LOG_EVERY_SECONDS:
-            logged = time.monotonic()
-            click.echo(f"{label}: {done:,}" + (f" of {total:,}" if total else ""), err=True)
-
-    click.echo(label, err=True)
-    yield advance
 
 
 def print_report(introduction: Sequence[str], tables: Sequence[Table]) -> None:

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
-from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device
+from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device, split_addresses
 from ctxmem.client import cuda
 from ctxmem.client.arguments import as_count, as_deadline, as_seconds, as_text
 from ctxmem.client.connection import Connection, log
+from ctxmem.client.credentials import Credentials, PathLike, Tls
 from ctxmem.client.identity import Identity
 from ctxmem.client.memory import Allocation, Registration, as_contiguous
 from ctxmem.client.namespace import Namespace
@@ -20,54 +21,60 @@ from ctxmem.errors import ConnectError, Error, UsageError
 
 Buffer = TypeVar("Buffer")
 
-_TRANSPORTS = ("auto", "shm", "rdma", "tcp")  # in the order of the native enum
+MAX_REPLICAS = 2
+
+TRANSPORTS = ("auto", "shm", "rdma", "tcp")  # in the order of the native enum
 
 
 def connect(
     address: str = DEFAULT_ADDRESS,
     transport: str = "auto",
     token: str | None = None,
-    tls: None = None,
+    tls: Tls | PathLike | bool | None = None,
     timeout: float = 2.0,
     required: bool = True,
     *,
     rdma_devices: Sequence[str] = (),
+    replicas: int = 1,
 ) -> "Client":
-    """Connects to a node, or to the first that answers in a comma-separated list.
+    """Connects to the nodes of a comma-separated list, and to the others in their cluster.
 
-    `timeout` bounds the time without progress. Unless `required`, an absent node is no error:
-    calls miss until it appears.
+    `timeout` bounds the time without progress. Unless `required`, it is no error that no node
+    answers: calls miss until one does. `token` and `tls` default to the CTXMEM_TOKEN* and
+    CTXMEM_TLS_* variables. `replicas` is the default of the client's namespaces.
     """
-    if transport not in _TRANSPORTS:
-        raise UsageError(f"transport must be one of {', '.join(_TRANSPORTS)}, not {transport!r}")
-    if tls:
-        raise UsageError("this release has no TLS")
+    if transport not in TRANSPORTS:
+        raise UsageError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
     as_text(address, "address", 65536)
-    as_text(token or "", "token")
+    as_count(replicas, "replicas", 1, MAX_REPLICAS)
+    credentials = Credentials.of(token, tls)
     if isinstance(rdma_devices, str):
         rdma_devices = rdma_devices.split(",")
     native = _native.Client(
-        [parse_address(one) for one in address.split(",")],
-        _TRANSPORTS.index(transport),
-        token or "",
+        [parse_address(one) for one in split_addresses(address)],
+        TRANSPORTS.index(transport),
+        credentials.token,
+        credentials.native_tls(),
         as_seconds(timeout, "timeout"),
         [parse_rdma_device(device) for device in rdma_devices],
+        True,
     )
     connection = Connection(native)
-    if failure := native.first_outcome().decode(errors="replace"):
-        if required:
+    if failure := native.first_failure():
+        reason, denied = failure[0].decode(errors="replace"), failure[1]
+        if required or denied:
             connection.close()
-            raise ConnectError(f"cannot connect to {failure}")
-        log.warning("cannot connect to %s; calls miss until a node answers", failure)
+            raise ConnectError(f"cannot connect to {reason}")
+        log.warning("cannot connect to %s; calls miss until a node answers", reason)
     connection.relay_log()
-    return Client(connection)
+    return Client(connection, replicas)
 
 
 class Client:
     """Made by `connect`. Thread-safe, and usable in a forked child."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, replicas: int) -> None:
+        self._connection, self._replicas = connection, replicas
         self._registered: dict[tuple[int, int], Registration] = {}
 
     def __enter__(self) -> "Client":
@@ -78,9 +85,17 @@ class Client:
 
     @property
     def transport(self) -> str | None:
-        """`shm`, `rdma` or `tcp`; None until a node has answered."""
+        """`shm`, `rdma` or `tcp`; None until a node has answered.
+
+        Where nodes differ, it is `tcp` if any is reached so, and else `shm`.
+        """
         number = self._connection.native.transport()
-        return _TRANSPORTS[number] if number else None
+        return TRANSPORTS[number] if number else None
+
+    @property
+    def nodes(self) -> list[str]:
+        """The addresses of the nodes that it is connected to now."""
+        return sorted(name.decode(errors="replace") for name in self._connection.native.nodes())
 
     def namespace(
         self,
@@ -91,10 +106,16 @@ class Client:
         layout: str = "",
         shard: str = "",
         group: str = "",
+        *,
+        replicas: int | None = None,
     ) -> Namespace:
-        """Clients share blocks only if they agree on every argument."""
+        """Clients share blocks only if they agree on every argument but `replicas`.
+
+        That is how many nodes keep what this one puts: 1 or 2.
+        """
         identity = Identity(model, dtype, block_tokens, block_bytes, layout, shard, group)
-        return Namespace(self._connection, identity)
+        wanted = self._replicas if replicas is None else replicas
+        return Namespace(self._connection, identity, as_count(wanted, "replicas", 1, MAX_REPLICAS))
 
     def session(self, name: str) -> Session:
         return Session(self._connection, name)

@@ -1,11 +1,13 @@
 """What names a namespace, and its encoding on the wire and on disk."""
 
+import functools
 import struct
 from dataclasses import dataclass
 
 from ctxmem.client.arguments import as_count, as_text
 
 MAX_BLOCK_BYTES = 1 << 30
+DEFAULT_TENANT = "default"
 
 _NUMBERS = struct.Struct("<II")
 _LENGTH = struct.Struct("<H")
@@ -47,3 +49,16 @@ class Identity:
             at += _LENGTH.size + length
             fields[name] = space[at - length : at].decode(errors="replace")
         return identity
+
+
+def tenant_suffix(tenant: str) -> str:
+    """What follows the encoding inside a node, where it keeps the tenants' blocks apart."""
+    return "" if tenant == DEFAULT_TENANT else tenant
+
+
+@functools.lru_cache(1024)
+def tenant_of(space: bytes) -> str:
+    at = _NUMBERS.size
+    for _ in _TEXTS:
+        at += _LENGTH.size + _LENGTH.unpack_from(space, at)[0]
+    return space[at:].decode(errors="replace") or DEFAULT_TENANT

@@ -40,8 +40,8 @@ class Namespace:
     lies at `i * block_bytes`, or a `Pages`.
     """
 
-    def __init__(self, connection: Connection, identity: Identity) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, identity: Identity, replicas: int) -> None:
+        self._connection, self._replicas = connection, replicas
         self._space = identity.encode()
         self.block_bytes = int(identity.block_bytes)
         self.block_tokens = int(identity.block_tokens)
@@ -191,6 +191,7 @@ class Namespace:
                 bool(chain),
                 checked[first - 1 : first] if first else first_parent,
                 *label,
+                self._replicas,
                 deadline,
                 wait,
             )

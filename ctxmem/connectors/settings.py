@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
+from ctxmem.client.credentials import read_tokens
 
 S = TypeVar("S", bound="Settings")
 
@@ -21,6 +22,12 @@ class Settings(BaseModel):
     timeout: PositiveFloat = 2.0
     rdma_devices: tuple[str, ...] = ()
     ttl: PositiveFloat | None = None
+    replicas: Literal[1, 2] = 1
+    # Files, since an engine logs its settings. Unset, they come from the environment.
+    token_file: str | None = None
+    tls_ca: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
     # Stands for the weights, where they cannot be identified or hashing them takes too long.
     weights_id: str | None = Field(default=None, min_length=1)
 
@@ -37,9 +44,13 @@ class Settings(BaseModel):
 
     def connect(self) -> ctxmem.Client:
         """An absent node must not stop an engine: calls miss until it appears."""
+        tls = self.tls_ca, self.tls_cert, self.tls_key
         return ctxmem.connect(
             self.address,
             self.transport,
+            token=read_tokens(self.token_file)[-1] if self.token_file else None,
+            tls=ctxmem.Tls(*tls) if any(tls) else None,
+            replicas=self.replicas,
             timeout=self.timeout,
             required=False,
             rdma_devices=self.rdma_devices,

@@ -68,7 +68,7 @@ class Database:
         """The segments with records of the selector, and all those that the index covers."""
 
         def read() -> tuple[set[int], set[int]]:
-            rows = self._scan(f"by_{selector.field}", selector.digest)
+            rows = self._scan(f"by_{selector.field}", selector.broad.digest)
             return {serial for serial, _ in rows}, set(self._segments)
 
         return self._run(read) or (set(), set())
@@ -183,5 +183,5 @@ def _key(serial: int) -> bytes:
 
 
 def _views(serial: int, manifest: Manifest) -> list[tuple[str, bytes, bytes]]:
-    selectors = {selector for origin in manifest.origins for selector in selectors_of(origin)}
+    selectors = {one.broad for origin in manifest.origins for one in selectors_of(origin)}
     return [(f"by_{s.field}", s.digest + _key(serial), b"") for s in selectors]

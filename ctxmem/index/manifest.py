@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-TENANT = "default"  # the only one so far; it is in the formats and the keys already
+from ctxmem.client.identity import tenant_of
 
 # As native/store/tier_port.h lays it out.
 ROW = np.dtype(
@@ -34,6 +34,10 @@ class Origin(NamedTuple):
     session: bytes
     salt: bytes
     ttl_ms: int
+
+    @property
+    def tenant(self) -> str:
+        return tenant_of(self.space)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Manifest:
 
     def encode(self) -> bytes:
         origins = [
-            [TENANT, o.space.hex(), o.session.hex(), o.salt.hex(), o.ttl_ms] for o in self.origins
+            [o.tenant, o.space.hex(), o.session.hex(), o.salt.hex(), o.ttl_ms] for o in self.origins
         ]
         text = json.dumps(origins, separators=(",", ":")).encode()
         return _LENGTH.pack(len(text)) + text + self.rows.tobytes()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
 from ctxmem.client.identity import Identity
-from ctxmem.index.manifest import TENANT, Origin
+from ctxmem.index.manifest import Origin
 
 Field = Literal["session", "salt", "model", "tenant"]
 FIELDS: tuple[Field, ...] = get_args(Field)
@@ -15,21 +15,31 @@ FIELDS: tuple[Field, ...] = get_args(Field)
 class Selector(NamedTuple):
     field: Field
     value: bytes  # for a salt, its digest
+    tenant: str = ""  # if set, it matches only that tenant's blocks
+
+    @property
+    def broad(self) -> "Selector":
+        return self._replace(tenant="")
 
     @property
     def digest(self) -> bytes:
         """Stands for it in views and tombstones, which thus hold no names."""
-        return hashlib.sha256(self.field.encode() + b"\0" + self.value).digest()[:16]
+        kind = f"{self.field} of {self.tenant}" if self.tenant else self.field
+        return hashlib.sha256(kind.encode() + b"\0" + self.value).digest()[:16]
 
 
 def selectors_of(origin: Origin) -> Iterator[Selector]:
     """Every selector that matches blocks of this origin."""
-    yield Selector("tenant", TENANT.encode())
-    yield Selector("model", identity_of(origin.space).model.encode())
-    if origin.session:
-        yield Selector("session", origin.session)
-    if origin.salt:
-        yield Selector("salt", origin.salt)
+    values: dict[Field, bytes] = {
+        "tenant": origin.tenant.encode(),
+        "model": identity_of(origin.space).model.encode(),
+        "session": origin.session,
+        "salt": origin.salt,
+    }
+    for field, value in values.items():
+        if value:
+            yield Selector(field, value)
+            yield Selector(field, value, origin.tenant)
 
 
 @functools.lru_cache(1024)

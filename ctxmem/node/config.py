@@ -5,9 +5,9 @@ import ipaddress
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 from urllib.parse import unquote, urlsplit
 
 from pydantic import (
@@ -18,14 +18,16 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
+from typing_extensions import Self
 
-from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device
-from ctxmem.durations import parse_duration
-from ctxmem.errors import Error, UsageError
-from ctxmem.node import machine
-from ctxmem.sizes import format_size, parse_size
+from ctxmem.addresses import DEFAULT_ADDRESS
+from ctxmem.errors import Error
+from ctxmem.node import machine, values
+from ctxmem.node.values import Address, Drive, Rdma
+from ctxmem.sizes import format_size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -33,110 +35,11 @@ else:
     import tomli as tomllib
 
 MIN_DRAM = 1 << 20
-MIN_TIER = 16 << 20
-OBJECT_SCHEMES = ("s3", "gs", "az", "abfss", "file")
-
-Rdma = Literal["auto", "off"] | tuple[tuple[str, int | None, int | None], ...]
+MAX_TENANTS = 1024
 
 
 class ConfigError(Error):
     """A setting is wrong, or cannot be had on this machine."""
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-
-class Drive(NamedTuple):
-    directory: Path
-    size: int
-
-
-def _size(value: object) -> int:
-    return parse_size(str(value))
-
-
-def _size_or_none(value: object) -> int | None:
-    return None if value is None else _size(value)
-
-
-def _duration(value: object) -> float | None:
-    return None if value is None else parse_duration(str(value))
-
-
-def _address(value: object) -> Address:
-    try:
-        return Address(*parse_address(str(value)))
-    except UsageError as error:
-        raise ValueError(str(error)) from error
-
-
-def _path(value: object) -> Path:
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError(f"{value!r} is not a path")
-    # Path.expanduser raises for a user without a home, as in many containers.
-    return Path(os.path.expanduser(value))  # noqa: PTH111
-
-
-def _tier_size(value: object) -> int:
-    if (size := _size(value)) < MIN_TIER:
-        raise ValueError(f"{format_size(size)} is below the minimum of {format_size(MIN_TIER)}")
-    return size
-
-
-def _drives(value: object) -> tuple[Drive, ...]:
-    if not isinstance(value, list | tuple):
-        raise ValueError(f'{value!r} is not a list such as ["/mnt/nvme0/ctxmem:1TB"]')
-    drives = []
-    for text in value:
-        directory, _, size = str(text).strip().rpartition(":")
-        if not directory:
-            raise ValueError(f"{text!r} is not DIR:SIZE, such as /mnt/nvme0/ctxmem:1TB")
-        if re.search(r":\s*[\d.]+\s*[A-Za-z]*[,;\s]", directory.rstrip()):
-            raise ValueError(f"{text!r} names several drives; give each its own entry or flag")
-        drives.append(Drive(_path(directory.rstrip()).resolve(), _tier_size(size)))
-    if len({drive.directory for drive in drives}) < len(drives):
-        raise ValueError("a directory is named twice")
-    return tuple(drives)
-
-
-def _object_url(value: object) -> str | None:
-    if value is None:
-        return None
-    text = str(value).strip()
-    url = urlsplit(text)
-    is_file = url.scheme == "file"
-    # Not url.password: a secret with a slash in it ends the host part early.
-    if "?" in text or (not is_file and re.search(r"//.*:.*@", text)):
-        raise ValueError("credentials and options belong in the environment, not in the URL")
-    if (
-        url.scheme not in OBJECT_SCHEMES
-        or is_file == bool(url.netloc)
-        or (is_file and not re.match("/+[^/]", url.path))
-        or "#" in text
-    ):
-        raise ValueError(
-            f"{value!r} is not a URL such as s3://bucket/prefix, gs://, az:// or file:///dir"
-        )
-    if ":" in url.netloc:
-        raise ValueError(
-            f"{url.netloc!r} is not a bucket; a server's address goes in AWS_ENDPOINT_URL"
-        )
-    return text.rstrip("/")
-
-
-def _rdma(value: object) -> Rdma:
-    if value == "auto":
-        return "auto"
-    if value == "off":
-        return "off"
-    if not (isinstance(value, list) and value and all(isinstance(v, str) for v in value)):
-        raise ValueError(f'{value!r} is not "auto", "off" or a list such as ["mlx5_0:1"]')
-    try:
-        return tuple(parse_rdma_device(device) for device in value)
-    except UsageError as error:
-        raise ValueError(str(error)) from error
 
 
 def _default_state() -> str:
@@ -150,37 +53,98 @@ def _is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-Size = Annotated[int, PlainValidator(_size)]
+Size = Annotated[int, PlainValidator(values.as_size)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+File = Annotated[Path, PlainValidator(values.as_path)]
+Name = Annotated[str, PlainValidator(values.as_name)]
 
 
-class Config(BaseModel):
-    """docs/configuration.md describes each setting."""
-
+class _Table(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid", validate_default=True)
 
-    insecure: bool = False  # ahead of listen, whose validator reads it
-    listen: Annotated[Address, PlainValidator(_address), Field(default=DEFAULT_ADDRESS)]
+
+class Secret(_Table):
+    token_file: File | None = None
+    token_sha256: Annotated[tuple[bytes, ...], PlainValidator(values.as_digests)] = ()
+
+    @model_validator(mode="after")
+    def _has_a_token(self) -> Self:
+        if not (self.token_file or self.token_sha256):
+            raise ValueError("it needs a token_file or a token_sha256")
+        return self
+
+
+class Tenant(Secret):
+    quota: Annotated[int, PlainValidator(values.as_quota)] | None = None
+    ttl: Annotated[float | None, PlainValidator(values.as_duration)] = None
+    max_connections: int | None = Field(default=None, ge=1)
+
+
+class TlsFiles(_Table):
+    ca: File | None = None
+    cert: File | None = None
+    key: File | None = None
+
+
+class TlsSettings(_Table):
+    cert: File
+    key: File
+    ca: File | None = None
+    mutual: bool = False
+    rdma: Literal["off", "ipsec", "external"] = "off"
+
+
+class Config(_Table):
+    """docs/configuration.md describes each setting."""
+
+    insecure: bool = False
+    listen: Annotated[Address, PlainValidator(values.as_address), Field(default=DEFAULT_ADDRESS)]
     dram: Annotated[Size, Field(default="1GiB")]
-    state: Annotated[Path, PlainValidator(_path), Field(default_factory=_default_state)]
+    state: Annotated[Path, PlainValidator(values.as_path), Field(default_factory=_default_state)]
     control_port: Port | None = None
     metrics_port: Port | None = None
-    rdma: Annotated[Rdma, PlainValidator(_rdma)] = "auto"
+    rdma: Annotated[Rdma, PlainValidator(values.as_rdma)] = "auto"
     max_connections: int = Field(default=4096, ge=1, le=2**20)
     max_blocks: int = Field(default=50_000_000, ge=1, le=500_000_000)
     stall_timeout: float = Field(default=10, ge=0.01, le=86400, allow_inf_nan=False)
-    flash: Annotated[tuple[Drive, ...], PlainValidator(_drives)] = ()
-    object: Annotated[str | None, PlainValidator(_object_url)] = None
-    object_size: Annotated[int, PlainValidator(_tier_size), Field(default="1TiB")]
+    flash: Annotated[tuple[Drive, ...], PlainValidator(values.as_drives)] = ()
+    object: Annotated[str | None, PlainValidator(values.as_object_url)] = None
+    object_size: Annotated[int, PlainValidator(values.as_tier_size), Field(default="1TiB")]
     dwpd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     compression: Literal["auto", "none", "lz4", "zstd"] = "auto"
     encryption: bool = True
-    key_file: Annotated[Path, PlainValidator(_path)] | None = None
+    key_file: File | None = None
     prefetch: bool = True
     drain_timeout: float = Field(default=20, ge=0, le=86400, allow_inf_nan=False)
     policy: Literal["adaptive", "lru"] = "adaptive"
-    ttl: Annotated[float | None, PlainValidator(_duration)] = None
-    pin_quota: Annotated[int | None, PlainValidator(_size_or_none)] = None
+    ttl: Annotated[float | None, PlainValidator(values.as_duration)] = None
+    pin_quota: Annotated[int | None, PlainValidator(values.as_size_or_none)] = None
+    etcd: Annotated[tuple[str, ...], PlainValidator(values.as_etcd_urls)] = ()
+    cluster: Name = "default"
+    advertise: Annotated[Address, PlainValidator(values.as_advertised)] | None = None
+    lease: int = Field(default=5, ge=2, le=3600)
+    demote_to: Annotated[Address, PlainValidator(values.as_peer)] | None = None
+    peer_transport: Literal["auto", "shm", "rdma", "tcp"] = "auto"
+    tenants: dict[Name, Tenant] = Field(default_factory=dict, max_length=MAX_TENANTS)
+    admin: Secret | None = None
+    monitor: Secret | None = None
+    peers: Secret | None = None
+    tls: TlsSettings | None = None
+    etcd_tls: TlsFiles | None = None
+
+    @property
+    def persistent(self) -> bool:
+        return bool(self.flash or self.object)
+
+    @property
+    def capacity(self) -> int:
+        """What the node can hold, each block once and uncompressed."""
+        cold = sum(drive.size for drive in self.flash) + (self.object_size if self.object else 0)
+        return max(self.dram, cold)
+
+    @property
+    def exposed(self) -> bool:
+        return not _is_loopback(self.listen.host)
 
     @property
     def pin_quota_bytes(self) -> int:
@@ -194,16 +158,6 @@ class Config(BaseModel):
     def object_directory(self) -> Path | None:
         url = urlsplit(self.object or "")
         return Path(unquote(url.path)).resolve() if url.scheme == "file" else None
-
-    @field_validator("listen")
-    @classmethod
-    def _stays_on_loopback(cls, listen: Address, info: ValidationInfo) -> Address:
-        if not (_is_loopback(listen.host) or info.data.get("insecure")):
-            raise ValueError(
-                f"{listen.host} is beyond loopback and the node has no authentication; "
-                "on a network that you trust, add --insecure or set insecure = true"
-            )
-        return listen
 
     @field_validator("dram")
     @classmethod
@@ -226,6 +180,14 @@ class Config(BaseModel):
         return quota
 
 
+_TABLES: dict[str, type[_Table]] = {
+    **dict.fromkeys(("admin", "monitor", "peers"), Secret),
+    "tenants": Tenant,
+    "tls": TlsSettings,
+    "etcd_tls": TlsFiles,
+}
+
+
 def load_config(file: Path | None = None, **flags: object) -> Config:
     """Flags override the file, except those that are None."""
     written = _read(file) if file else {}
@@ -237,7 +199,37 @@ def load_config(file: Path | None = None, **flags: object) -> Config:
         first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")
         raise ConfigError(_explain(first, file, written, given)) from error
     _check_directories(config)
+    if conflict := next(_conflicts(config), None):
+        raise ConfigError(conflict)
     return config
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    tls, clustered = config.tls, config.etcd or config.demote_to
+    if config.exposed and not (config.tenants or (tls and tls.mutual) or config.insecure):
+        yield (
+            f"listen: {config.listen.host} is beyond loopback and the node has no authentication; "
+            "give it tenants, as `ctxmem init` does, or on a network that you trust, "
+            "add --insecure or set insecure = true"
+        )
+    if not config.tenants and (config.admin or config.monitor or config.peers):
+        yield "[admin], [monitor] and [peers] need at least one [tenants.NAME]"
+    if clustered and config.tenants and not (config.peers and config.peers.token_file):
+        yield "a node with tenants needs [peers] with a token_file, to be known to other nodes"
+    if clustered and config.listen.host in values.WILDCARDS and not config.advertise:
+        yield f"others cannot connect to {config.listen.host}; set advertise to this host's address"
+    if config.demote_to and config.persistent:
+        yield "demote_to is for a node without flash and without an object tier"
+    if config.demote_to in (config.listen, config.advertise) and config.demote_to:
+        yield "demote_to names this node itself"
+    if (tls or config.etcd_tls) and not all(url.startswith("https:") for url in config.etcd):
+        yield "with TLS, each etcd URL must start with https://"
+    if tls and tls.mutual and not tls.ca:
+        yield "tls.mutual needs tls.ca, the authority of the clients' certificates"
+    if tls and tls.rdma == "off" and not isinstance(config.rdma, str):
+        yield 'RDMA bypasses TLS; if the fabric encrypts it, set tls.rdma to "ipsec" or "external"'
+    if tls and config.object and not (config.object_directory or config.encryption):
+        yield "with TLS, a bucket needs encryption = true, since its link may be plain"
 
 
 def _check_directories(config: Config) -> None:
@@ -268,8 +260,13 @@ def _read(file: Path) -> dict[str, object]:
         # The line shows the setting, as in the commonest slip: dram = 64G, without quotes.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
-        where = f" in {line[:80]!r}" if line else ""
+        where = f" in {line[:80]!r}" if line and not _near_secrets(text) else ""
         raise ConfigError(f"{file} is not valid TOML: {error}{where}") from error
+
+
+def _near_secrets(text: str) -> bool:
+    """In such a file, a faulty line may be a token that was pasted into it."""
+    return bool(re.search(r"token|\[\s*(tenants|admin|monitor|peers)", text))
 
 
 def _explain(
@@ -278,16 +275,23 @@ def _explain(
     written: Mapping[str, object],
     given: Mapping[str, object],
 ) -> str:
-    name = str(error["loc"][0])
+    place = [str(step) for step in error["loc"] if step != "[key]"]
+    name, path = place[0], ".".join(place)
     if error["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(name.lower(), Config.model_fields, n=1)
-        known = ", ".join(sorted(Config.model_fields))
+        fields = _TABLES.get(name, Config).model_fields if len(place) > 1 else Config.model_fields
+        nearest = difflib.get_close_matches(place[-1].lower(), fields, n=1)
+        known = ", ".join(sorted(fields))
         hint = f"did you mean {nearest[0]!r}?" if nearest else f"the settings are {known}"
-        return f"{file}: unknown setting {name!r}; {hint}"
+        if len(place) > 1 and place[-1] in Config.model_fields:
+            hint = "it belongs above the first [table]"
+        return f"{file}: unknown setting {path!r}; {hint}"
     if error["type"] == "value_error":
         problem = str(error["ctx"]["error"])
+    elif error["type"] in ("model_type", "dict_type"):
+        problem = f"it should be a table, headed [{path}{'.NAME' * (path == 'tenants')}]"
     else:
-        problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+        problem = error["msg"].removeprefix("Input ")
+        problem += "" if name in _TABLES else f", not {error['input']!r}"
     if name in given:
         return f"--{name.replace('_', '-')}: {problem}"
-    return f"{file}: {name}: {problem}" if name in written else f"the default {name}: {problem}"
+    return f"{file}: {path}: {problem}" if name in written else f"the default {name}: {problem}"

@@ -2,97 +2,112 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ctxmem import _native
+from ctxmem.addresses import format_address, parse_address
 from ctxmem.client.arguments import KEY_BYTES, Keys
-from ctxmem.client.identity import Identity
+from ctxmem.client.identity import Identity, tenant_of, tenant_suffix
 from ctxmem.client.keys import salt_digest
 from ctxmem.client.session import Action, as_pin_seconds, as_session
+from ctxmem.cluster.drain import Drain
+from ctxmem.cluster.gather import MAX_LISTED
 from ctxmem.errors import UsageError
-from ctxmem.index.manifest import TENANT
 from ctxmem.index.selectors import FIELDS, Selector, identity_of
+from ctxmem.node.access import Access, Caller, DeniedError
 from ctxmem.node.inventory import Inventory
+from ctxmem.node.neighbours import Neighbours
+from ctxmem.node.status import Figures
 from ctxmem.v1 import control_pb2 as pb
 
-TIERS = ("dram", "flash", "object")
 MAX_LOOKUP_KEYS = 131_072
 MAX_LOCATE_KEYS = 1024
-MAX_LISTED = 500
 PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
 
 _REASONS = {pb.HintRequest.TOOL_CALL: Action.TOOL_CALL, pb.HintRequest.PERSON: Action.PERSON}
 
 
 class Control:
-    """A call that raises UsageError answers INVALID_ARGUMENT."""
+    """Answers for this node alone, and shows a tenant only what is its own."""
 
     def __init__(
         self,
         store: _native.Store,
         inventory: Inventory,
+        figures: Figures,
+        access: Access,
+        neighbours: Neighbours,
+        drain: Drain,
         info: pb.NodeInfo,
-        counters: Callable[[], Mapping[str, int]],
-        dwpd: Callable[[], float],
     ) -> None:
-        self._store = store
-        self._inventory = inventory
-        self._dwpd = dwpd
-        self._info = info
-        self._counters = counters
+        self._store, self._inventory, self._figures, self._info = store, inventory, figures, info
+        self._access, self._neighbours, self._drain = access, neighbours, drain
+        self._node = neighbours.address
 
-    def GetNodeInfo(self, request: pb.GetNodeInfoRequest) -> pb.NodeInfo:
+    def GetNodeInfo(self, request: pb.GetNodeInfoRequest, caller: Caller) -> pb.NodeInfo:
         return self._info
 
-    def ListNamespaces(self, request: pb.ListNamespacesRequest) -> pb.ListNamespacesResponse:
+    def ListNamespaces(
+        self, request: pb.ListNamespacesRequest, caller: Caller
+    ) -> pb.ListNamespacesResponse:
         usage: defaultdict[bytes, pb.NamespaceUsage] = defaultdict(pb.NamespaceUsage)
         for group in self._store.groups():
-            usage[group.space].blocks += group.blocks
-            usage[group.space].bytes += group.bytes
+            if caller.scope in ("", tenant_of(group.space)):
+                usage[group.space].blocks += group.blocks
+                usage[group.space].bytes += group.bytes
         largest = sorted(usage.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
         listed = [
-            pb.NamespaceUsage(identity=_identity(space), blocks=used.blocks, bytes=used.bytes)
+            pb.NamespaceUsage(
+                identity=_identity(space),
+                blocks=used.blocks,
+                bytes=used.bytes,
+                node=self._node,
+                tenant=tenant_of(space),
+            )
             for space, used in largest
         ]
         return pb.ListNamespacesResponse(namespaces=listed, total=len(usage))
 
-    def Lookup(self, request: pb.LookupRequest) -> pb.LookupResponse:
-        space, keys = _space(request.identity), _keys(request.keys, MAX_LOOKUP_KEYS)
+    def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
+        space, keys = _space(request.identity, caller), _keys(request.keys, MAX_LOOKUP_KEYS)
         return pb.LookupResponse(blocks=self._store.lookup(space, keys))
 
-    def Prefetch(self, request: pb.PrefetchRequest) -> pb.PrefetchResponse:
+    def Prefetch(self, request: pb.PrefetchRequest, caller: Caller) -> pb.PrefetchResponse:
         by_keys = request.HasField("identity")
         if bool(request.session) == by_keys or (request.keys and not by_keys):
             raise UsageError("give either a session, or an identity with keys")
         if request.session:
-            blocks = self._steer(request.session, Action.PREFETCH)
+            blocks = self._steer(caller, request.session, Action.PREFETCH)
         else:
             keys = _keys(request.keys, MAX_LOOKUP_KEYS)
-            blocks = self._store.prefetch(_space(request.identity), keys)
+            blocks = self._store.prefetch(_space(request.identity, caller), keys)
         return pb.PrefetchResponse(blocks=blocks)
 
-    def Pin(self, request: pb.PinRequest) -> pb.PinResponse:
+    def Pin(self, request: pb.PinRequest, caller: Caller) -> pb.PinResponse:
         as_session(request.session)
         seconds = as_pin_seconds(request.seconds)
-        pinned, blocks = self._store.steer(request.session, Action.PIN, seconds)
+        pinned, blocks = self._store.steer(
+            tenant_suffix(caller.tenant), request.session, Action.PIN, seconds
+        )
         return pb.PinResponse(pinned=pinned, blocks=blocks)
 
-    def Demote(self, request: pb.DemoteRequest) -> pb.DemoteResponse:
-        return pb.DemoteResponse(blocks=self._steer(request.session, Action.DEMOTE))
+    def Demote(self, request: pb.DemoteRequest, caller: Caller) -> pb.DemoteResponse:
+        return pb.DemoteResponse(blocks=self._steer(caller, request.session, Action.DEMOTE))
 
-    def Release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
-        return pb.ReleaseResponse(blocks=self._steer(request.session, Action.RELEASE))
+    def Release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
+        return pb.ReleaseResponse(blocks=self._steer(caller, request.session, Action.RELEASE))
 
-    def Hint(self, request: pb.HintRequest) -> pb.HintResponse:
+    def Hint(self, request: pb.HintRequest, caller: Caller) -> pb.HintResponse:
         if request.reason not in _REASONS:
             raise UsageError("reason must be TOOL_CALL or PERSON")
-        self._steer(request.session, _REASONS[request.reason])
+        self._steer(caller, request.session, _REASONS[request.reason])
         return pb.HintResponse()
 
-    def ListBlocks(self, request: pb.ListBlocksRequest) -> pb.ListBlocksResponse:
-        holdings = self._inventory.holdings([_selector(one) for one in request.selectors])
+    def ListBlocks(self, request: pb.ListBlocksRequest, caller: Caller) -> pb.ListBlocksResponse:
+        selectors = [self._selector(one, caller) for one in request.selectors]
+        own = [Selector("tenant", caller.scope.encode())] if caller.scope else []
+        holdings = self._inventory.holdings(selectors + own)
         largest = sorted(holdings.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
         groups = [
             pb.BlockGroup(
@@ -103,19 +118,25 @@ class Control:
                 dram_blocks=held.by_tier["dram"],
                 flash_blocks=held.by_tier["flash"],
                 object_blocks=held.by_tier["object"],
+                peer_blocks=held.by_tier["peer"],
+                node=self._node,
+                tenant=tenant_of(space),
             )
             for (space, session), held in largest
         ]
         return pb.ListBlocksResponse(groups=groups, total=len(holdings))
 
-    def Locate(self, request: pb.LocateRequest) -> pb.LocateResponse:
+    def Locate(self, request: pb.LocateRequest, caller: Caller) -> pb.LocateResponse:
         if bool(request.keys) == request.HasField("selector"):
             raise UsageError("give either keys or a selector")
         if not request.keys:
-            counts = self._inventory.locate(_selector(request.selector))
-            return pb.LocateResponse(
-                places=[pb.Place(**vars(p), blocks=n) for p, n in counts.items()]
+            counts = self._inventory.locate(
+                self._selector(request.selector, caller, request.tenant)
             )
+            return pb.LocateResponse(
+                places=[pb.Place(**vars(p), blocks=n, node=self._node) for p, n in counts.items()]
+            )
+        scope = self._scope(caller, request.tenant)
         found = self._inventory.locate_keys(_keys(request.keys, MAX_LOCATE_KEYS))
         places = [
             pb.Place(
@@ -124,33 +145,79 @@ class Control:
                 key=key,
                 identity=_identity(origin.space),
                 session=origin.session.decode(errors="replace"),
+                node=self._node,
+                tenant=origin.tenant,
             )
             for key, origin, place in found
+            if scope in ("", origin.tenant)
         ]
         return pb.LocateResponse(places=places)
 
-    def Purge(self, request: pb.PurgeRequest) -> pb.PurgeResponse:
+    def Purge(self, request: pb.PurgeRequest, caller: Caller) -> pb.PurgeResponse:
         if request.wait_seconds > MAX_PURGE_WAIT_SECONDS:
             raise UsageError(f"wait_seconds is at most {MAX_PURGE_WAIT_SECONDS}")
         wait = request.wait_seconds or PURGE_WAIT_SECONDS
-        blocks, failures = self._inventory.purge(_selector(request.selector), wait)
-        return pb.PurgeResponse(blocks=blocks, failures=failures)
+        selector = self._selector(request.selector, caller, request.tenant)
+        blocks, failures = self._inventory.purge(selector, wait)
+        if self._neighbours.purges and request.id:
+            self._neighbours.purges.note_applied(request.id)
+        if self._neighbours.clustered:
+            failures = [f"{self._node}, {failure}" for failure in failures]
+        draining = self._drain.progress().state != pb.DrainResponse.SERVING
+        moving = draining or bool(self._neighbours.backing)
+        return pb.PurgeResponse(blocks=blocks, failures=failures, moving=moving)
 
-    def GetStatus(self, request: pb.GetStatusRequest) -> pb.NodeStatus:
-        counters = self._counters()
-        tiers = {tier: _tier_usage(tier, counters) for tier in TIERS}
-        return pb.NodeStatus(
-            info=self._info, tiers=tiers, counters=counters, flash_dwpd=self._dwpd()
-        )
+    def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.NodeStatus:
+        status = self._figures.status(caller)
+        status.info.CopyFrom(self._info)
+        status.state, status.demote_to = self._drain.progress().state, self._neighbours.backing
+        return status
 
-    def _steer(self, session: str, action: Action) -> int:
+    def GetClusterStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.ClusterStatus:
+        return pb.ClusterStatus(nodes=[self.GetStatus(request, caller)])
+
+    def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.DrainResponse:
+        if request.action == pb.DrainRequest.START:
+            self._drain.start([self._node, *request.to])
+        elif request.action == pb.DrainRequest.CANCEL:
+            self._drain.cancel()
+        return self._drain.progress()
+
+    def Forget(self, request: pb.ForgetRequest, caller: Caller) -> pb.ForgetResponse:
+        if self._neighbours.membership is None:
+            raise UsageError("only a cluster in etcd has a roster")
+        self._neighbours.membership.forget(format_address(*parse_address(request.node)))
+        return pb.ForgetResponse()
+
+    def _steer(self, caller: Caller, session: str, action: Action) -> int:
         as_session(session)
-        return self._store.steer(session, action, 0)[1]
+        return self._store.steer(tenant_suffix(caller.tenant), session, action, 0)[1]
+
+    def _selector(self, message: pb.Selector, caller: Caller, tenant: str = "") -> Selector:
+        self._scope(caller, message.tenant)
+        return selector_of(message, self._scope(caller, tenant))
+
+    def _scope(self, caller: Caller, named: str) -> str:
+        """The tenant that a call is narrowed to, if any."""
+        if caller.scope and named not in ("", caller.scope):
+            raise DeniedError("naming another tenant needs the admin token")
+        # A tenant that has been removed is still known by its blocks.
+        if named and not (self._access.has_tenant(named) or named in self._inventory.tenants()):
+            raise UsageError(f"there is no tenant {named!r}")
+        return named or caller.scope
 
 
-def _space(identity: pb.Identity) -> bytes:
+def selector_of(message: pb.Selector, tenant: str) -> Selector:
+    field = next((field for field in FIELDS if getattr(message, field)), None)
+    if field is None:
+        raise UsageError("a selector needs a session, salt, model or tenant that is not empty")
+    value = getattr(message, field)
+    return Selector(field, salt_digest(value) if field == "salt" else value.encode(), tenant)
+
+
+def _space(identity: pb.Identity, caller: Caller) -> bytes:
     fields = {field.name: getattr(identity, field.name) for field in dataclasses.fields(Identity)}
-    return Identity(**fields).encode()
+    return Identity(**fields).encode() + tenant_suffix(caller.tenant).encode()
 
 
 def _identity(space: bytes) -> pb.Identity:
@@ -164,23 +231,3 @@ def _keys(joined: bytes, limit: int) -> Keys:
     if count > limit:
         raise UsageError(f"this call takes at most {limit} keys, not {count}")
     return np.frombuffer(joined, np.uint8).reshape(count, KEY_BYTES)
-
-
-def _selector(message: pb.Selector) -> Selector:
-    field = next((field for field in FIELDS if getattr(message, field)), None)
-    if field is None:
-        raise UsageError("a selector needs a session, salt, model or tenant that is not empty")
-    value = getattr(message, field)
-    if field == "tenant" and value != TENANT:
-        raise UsageError(f"there is no tenant {value!r}; the only one is {TENANT!r}")
-    return Selector(field, salt_digest(value) if field == "salt" else value.encode())
-
-
-def _tier_usage(tier: str, counters: Mapping[str, int]) -> pb.TierUsage:
-    size = counters.get(f"{tier}_bytes", 0)
-    return pb.TierUsage(
-        blocks=counters.get(f"{tier}_blocks", 0),
-        bytes=size,
-        stored_bytes=counters.get(f"{tier}_stored_bytes", size),
-        capacity_bytes=counters.get(f"{tier}_capacity_bytes", 0),
-    )

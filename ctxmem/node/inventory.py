@@ -1,6 +1,7 @@
 """What the node holds, across its tiers: listing, locating and purging."""
 
 import contextlib
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import numpy as np
 
 from ctxmem import _native
 from ctxmem.client.arguments import Keys
+from ctxmem.client.identity import tenant_of
 from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import Selector, selectors_of
 from ctxmem.tiers.cold import ColdTiers
@@ -35,9 +37,20 @@ class Place:
 
 class Inventory:
     def __init__(
-        self, store: _native.Store, port: _native.TierPort, cold: ColdTiers | None, tally: Tally
+        self,
+        store: _native.Store,
+        port: _native.TierPort,
+        cold: ColdTiers | None,
+        tally: Tally,
+        peer: str,
+        moving: threading.Lock,
     ) -> None:
+        """`peer` is the node that it demotes to. `moving` is held while blocks leave the node."""
         self._store, self._port, self._cold, self._tally = store, port, cold, tally
+        self._peer, self._moving = peer, moving
+
+    def is_empty(self) -> bool:
+        return not (self._store.counters()["blocks"] or (self._cold and self._cold.segments.all()))
 
     def holdings(self, selectors: list[Selector]) -> dict[tuple[bytes, bytes], Holding]:
         """By namespace and session, for the blocks that match every selector."""
@@ -50,7 +63,10 @@ class Inventory:
                 holding.blocks += group.blocks
                 holding.bytes += group.bytes
                 holding.by_tier.update(
-                    dram=group.dram_blocks, flash=group.flash_blocks, object=group.object_blocks
+                    dram=group.dram_blocks,
+                    flash=group.flash_blocks,
+                    object=group.object_blocks,
+                    peer=group.peer_blocks,
                 )
         return holdings
 
@@ -61,11 +77,13 @@ class Inventory:
                 yield *found, Place("dram")
             if self._cold and (segment := self._cold.segments.by_id(segment_id)):
                 yield *found, Place(segment.volume.kind, segment.volume.tier.name, segment.name)
+            elif self._peer and segment_id:
+                yield *found, Place("peer", self._peer)
 
     def locate(self, selector: Selector) -> Counter[Place]:
         """Blocks by volume."""
-        in_dram = sum(holding.by_tier["dram"] for holding in self.holdings([selector]).values())
-        places = Counter({Place("dram"): in_dram})
+        held = sum((holding.by_tier for holding in self.holdings([selector]).values()), Counter())
+        places = Counter({Place("dram"): held["dram"], Place("peer", self._peer): held["peer"]})
         for segment, live in self._live_records(selector):
             places[Place(segment.volume.kind, segment.volume.tier.name)] += len(live)
         return +places
@@ -75,18 +93,29 @@ class Inventory:
         hidden = []
 
         def hide() -> None:
-            spaces = [
-                s for s in self._port.spaces() if selector in selectors_of(Origin(s, b"", b"", 0))
-            ]
             session, salt = (
-                selector.value if selector.field == f else None for f in ("session", "salt")
+                selector.value if selector.field == f else b"" for f in ("session", "salt")
             )
-            hidden.append(self._port.purge(session, salt, spaces))
+            spaces = [
+                space
+                for space in self._port.spaces()
+                if selector in selectors_of(Origin(space, session, salt, 0))
+            ]
+            hidden.append(self._port.purge(session or None, salt or None, spaces))
 
         hide()
+        with self._moving:  # what was on its way has landed, where a second round finds it
+            pass
         failures = self._cold.purger.purge(selector, hide, wait) if self._cold else []
         self._tally.add("purged_blocks", sum(hidden))
         return sum(hidden), failures
+
+    def tenants(self) -> set[str]:
+        return set(map(tenant_of, self._port.spaces()))
+
+    def purge_all(self, wait: float) -> None:
+        for tenant in self.tenants():
+            self.purge(Selector("tenant", tenant.encode()), wait)
 
     def _live_records(self, selector: Selector) -> Iterator[tuple[Segment, Manifest]]:
         if self._cold is None:

@@ -1,5 +1,6 @@
 """A running node: starts its parts in order, and stops them in reverse."""
 
+import functools
 import logging
 import threading
 from collections.abc import Iterator
@@ -10,20 +11,29 @@ from typing_extensions import Self
 import ctxmem
 from ctxmem import _native
 from ctxmem.addresses import format_address
-from ctxmem.node import machine, ports
+from ctxmem.cluster.drain import Drain
+from ctxmem.node import ipsec, machine, ports
+from ctxmem.node.access import Access
+from ctxmem.node.certificates import Certificates
 from ctxmem.node.config import Config, ConfigError
-from ctxmem.node.control import Control
+from ctxmem.node.control import Control, selector_of
+from ctxmem.node.dispatch import Dispatcher
 from ctxmem.node.inventory import Inventory
 from ctxmem.node.metrics import MetricsServer
+from ctxmem.node.neighbours import Neighbours
 from ctxmem.node.rpc import RpcServer
+from ctxmem.node.status import Figures
 from ctxmem.sizes import format_size
 from ctxmem.tiers.cold import ColdTiers, Settings
 from ctxmem.tiers.disk import Disk
+from ctxmem.tiers.peer import PeerTier
 from ctxmem.tiers.tally import Tally
-from ctxmem.v1.control_pb2 import NodeInfo
+from ctxmem.v1.control_pb2 import NodeInfo, PurgeRequest
 
 HOUSEKEEPING_SECONDS = 1
 SPARE_DESCRIPTORS = 128
+ERASE_SECONDS = 60
+_RELOADED = {"tenants", "admin", "monitor", "peers", "tls", "etcd_tls"}
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +45,14 @@ class Node:
         self._config = config
         self._disk = disk or Disk()
         self._tally = Tally()
+        self._moving = threading.Lock()  # held while blocks go to another node
+        self._certificates: Certificates | None = None
         self._info = NodeInfo(
             version=ctxmem.__version__,
             host=config.listen.host,
             oldest_protocol=_native.OLDEST_VERSION,
             newest_protocol=_native.NEWEST_VERSION,
+            tls=config.tls is not None,
         )
 
     def __enter__(self) -> Self:
@@ -47,14 +60,28 @@ class Node:
             host = ports.resolve(self._config.listen.host)
             self._store = self._open_store()
             self._server = self._bind(host)
+            self._access = Access(self._store, self._server, self._config)
+            self._use_certificates(self._config)
+            self._neighbours = Neighbours(self._config, self._server)
             self._port = _native.TierPort(self._store)
             self._cold = self._open_cold_tiers(stack)
+            self._peer = self._open_peer_tier(stack)
+            self._inventory = Inventory(
+                self._store,
+                self._port,
+                self._cold,
+                self._tally,
+                self._neighbours.backing,
+                self._moving,
+            )
+            self._neighbours.look_around(self._apply_missed_purge, self._inventory.is_empty)
             stack.enter_context(self._housekeeping())
             stack.callback(self._server.stop)
             self._enable_rdma()
             self._start_control_plane(host, stack)
             self._allow_connections()
             self._server.start(self._info.control_port, self._info.metrics_port)
+            self._join(stack)
             self._stack = stack.pop_all()
         return self
 
@@ -65,12 +92,35 @@ class Node:
     def address(self) -> str:
         return format_address(self._info.host, self._info.port)
 
+    def reload(self, config: Config) -> None:
+        """Takes new tenants, tokens and certificates. On ctxmem.Error, the old ones stay."""
+        old = self._config
+        if _tls_mode(config) != _tls_mode(old):
+            raise ConfigError("switching TLS, tls.mutual or tls.rdma takes a restart")
+        if changed := [n for n, value in config if n not in _RELOADED and value != getattr(old, n)]:
+            log.warning("these settings change only with a restart: %s", ", ".join(changed))
+        config = old.model_copy(update={name: getattr(config, name) for name in _RELOADED})
+        with ExitStack() as undo:
+            for part in (self._neighbours, self._access):
+                part.configure(config)
+                undo.callback(part.configure, old)
+            self._use_certificates(config)
+            undo.pop_all()
+        self._config = config
+        if self._peer:
+            self._peer.reconnect()
+
     def counters(self) -> dict[str, int]:
         counters = self._store.counters() | self._server.counters()
         counters |= self._port.counters() | self._tally.counts()
         if self._cold:
             self._cold.reload_keys()  # or old_key_segments would read 0 just after a rotation
             counters |= self._cold.counters()
+        if self._peer:
+            counters["peer_failing"] = int(not self._peer.online)
+        if membership := self._neighbours.membership:
+            counters["cluster_members"], counters["cluster_absent"] = map(len, membership.view)
+            counters["etcd_failing"] = int(membership.problem is not None)
         return counters
 
     def _dwpd(self) -> float:
@@ -78,7 +128,7 @@ class Node:
 
     def _open_cold_tiers(self, stack: ExitStack) -> ColdTiers | None:
         config = self._config
-        if not (config.flash or config.object):
+        if not config.persistent:
             return None
         settings = Settings(
             state=config.state,
@@ -94,6 +144,34 @@ class Node:
         return stack.enter_context(
             ColdTiers(self._store, self._port, settings, self._tally, self._disk)
         )
+
+    def _open_peer_tier(self, stack: ExitStack) -> PeerTier | None:
+        if not (backing := self._neighbours.backing):
+            return None
+        connect = functools.partial(self._neighbours.connect, [backing], follow=False)
+        return stack.enter_context(
+            PeerTier(self._store, self._port, connect, self._moving, self._config.drain_timeout)
+        )
+
+    def _use_certificates(self, config: Config) -> None:
+        if config.tls:
+            self._certificates = Certificates(config.tls)
+            self._server.set_tls(self._certificates.native)
+        elif config.tenants and config.exposed:
+            log.warning("tokens and blocks cross the network in plain text; add [tls]")
+
+    def _apply_missed_purge(self, request: PurgeRequest | None) -> None:
+        """Blocks are hidden for good when it returns; the tiers go on erasing."""
+        if request is None:
+            self._inventory.purge_all(0)
+        else:
+            self._inventory.purge(selector_of(request.selector, request.tenant), 0)
+
+    def _join(self, stack: ExitStack) -> None:
+        if membership := self._neighbours.membership:
+            membership.join()
+            persistent = self._config.persistent
+            stack.callback(lambda: membership.leave(not persistent or self._inventory.is_empty()))
 
     def _allow_connections(self) -> None:
         limit, wanted = machine.raise_descriptor_limit(), self._config.max_connections
@@ -137,6 +215,11 @@ class Node:
         rdma = self._config.rdma
         if rdma == "off":
             return
+        if tls := self._config.tls:
+            if tls.rdma == "off":
+                return log.info("RDMA is off, since it would bypass TLS; see tls.rdma")
+            if tls.rdma == "ipsec":
+                ipsec.require_offload()
         try:
             self._info.rdma = self._server.enable_rdma([] if rdma == "auto" else list(rdma))
         except _native.Failure as error:
@@ -148,10 +231,19 @@ class Node:
 
     def _start_control_plane(self, host: str, stack: ExitStack) -> None:
         config, info = self._config, self._info
-        rpc, metrics = (
-            RpcServer(),
-            MetricsServer(lambda: {**self.counters(), "flash_dwpd": self._dwpd()}),
+        neighbours = self._neighbours
+        info.name = neighbours.address if neighbours.clustered else ""
+        figures = Figures(self._store, self.counters, self._dwpd, bool(config.tenants))
+        drain = Drain(
+            self._store,
+            functools.partial(neighbours.connect, follow=True),
+            functools.partial(self._inventory.purge_all, ERASE_SECONDS),
+            config.persistent,
+            self._moving,
         )
+        rpc = RpcServer(lambda: self._certificates)
+        metrics = MetricsServer(figures, self._access, lambda: self._certificates)
+        stack.callback(drain.cancel)
         stack.callback(rpc.stop)
         stack.callback(metrics.stop)
         if self._cold:
@@ -163,8 +255,10 @@ class Node:
         info.metrics_port = ports.bind(
             metrics.serve, host, "metrics_port", config.metrics_port, metrics_port
         )
-        inventory = Inventory(self._store, self._port, self._cold, self._tally)
-        rpc.start(Control(self._store, inventory, info, self.counters, self._dwpd))
+        control = Control(
+            self._store, self._inventory, figures, self._access, neighbours, drain, info
+        )
+        rpc.start(Dispatcher(control, neighbours), self._access)
         log.info(
             "ctxmem %s with %s of DRAM; gRPC on port %d, metrics on port %d",
             info.version,
@@ -180,6 +274,8 @@ class Node:
         def run() -> None:
             while not stopping.wait(HOUSEKEEPING_SECONDS):
                 self._store.sweep()
+                self._access.reread_tokens()
+                self._server.turn_out_strangers()
                 if self._cold:
                     self._cold.reload_keys()
                 self._forward_log()
@@ -196,3 +292,7 @@ class Node:
     def _forward_log(self) -> None:
         for level, line in self._server.take_log():
             log.log(level, "%s", line.decode(errors="replace"))
+
+
+def _tls_mode(config: Config) -> object:
+    return config.tls and (config.tls.mutual, config.tls.rdma)

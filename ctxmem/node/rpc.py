@@ -4,28 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import unquote
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ctxmem.addresses import format_address
+from ctxmem.cluster.remote import SKIP
 from ctxmem.errors import UsageError
 from ctxmem.node import ports
-from ctxmem.node.control import Control
+from ctxmem.node.access import Access, DeniedError
+from ctxmem.node.certificates import Certificates
+from ctxmem.node.dispatch import MAX_GATHERINGS, BusyError, Dispatcher
 from ctxmem.v1 import control_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Control"]
-THREADS = 16
+THREADS = MAX_GATHERINGS + 16
 MAX_CALLS = 1024
 MAX_REQUEST_BYTES = 4 << 20
 GRACE_SECONDS = 1
 
 
 class RpcServer:
-    def __init__(self) -> None:
+    def __init__(self, certificates: Callable[[], Certificates | None]) -> None:
+        self._certificates = certificates
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="control")
         self._health = health.HealthServicer()
         options = [
@@ -40,16 +46,19 @@ class RpcServer:
         """Return the port in use, or raise OSError."""
         # gRPC gives no cause for a failed bind, and prints a long one on stderr.
         ports.listen(host, port).close()
+        address, first = format_address(host, port), self._certificates()
         try:
-            return self._server.add_insecure_port(format_address(host, port))
+            if first is None:
+                return self._server.add_insecure_port(address)
+            credentials = grpc.dynamic_ssl_server_credentials(
+                first.grpc, lambda: (self._certificates() or first).grpc, first.mutual
+            )
+            return self._server.add_secure_port(address, credentials)
         except RuntimeError as error:
             raise OSError("gRPC could not bind it") from error
 
-    def start(self, control: Control) -> None:
-        handlers = {
-            method.name: _handler(getattr(control, method.name), GetMessageClass(method.input_type))
-            for method in SERVICE.methods
-        }
+    def start(self, dispatcher: Dispatcher, access: Access) -> None:
+        handlers = {m.name: _handler(m, dispatcher, access) for m in SERVICE.methods}
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
         )
@@ -67,13 +76,26 @@ class RpcServer:
 
 
 def _handler(
-    call: Callable[[Message], Message], request_type: type[Message]
+    method: MethodDescriptor, dispatcher: Dispatcher, access: Access
 ) -> grpc.RpcMethodHandler[bytes, bytes]:
+    request_type = GetMessageClass(method.input_type)
+
     # Decodes by itself, since gRPC would answer a garbled request with INTERNAL.
-    def handle(request: bytes, context: grpc.ServicerContext) -> bytes:
+    def handle(data: bytes, context: grpc.ServicerContext) -> bytes:
+        metadata = {name: str(value) for name, value in context.invocation_metadata()}
+        authorization = metadata.get("authorization", "")
+        if (caller := access.identify(authorization)) is None:
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the node needs a token that it knows")
+        token = authorization.partition(" ")[2].strip()
+        skip = unquote(metadata.get(SKIP, "")).split(",")
         try:
-            return call(request_type.FromString(request)).SerializeToString()
+            request = request_type.FromString(data)
+            return dispatcher.answer(method.name, request, caller, token, skip).SerializeToString()
         except (DecodeError, UsageError) as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except DeniedError as error:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        except BusyError as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
     return grpc.unary_unary_rpc_method_handler(handle)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctxmem.index.manifest import TENANT, Manifest
+from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.base import TierError
 from ctxmem.tiers.buffers import ALIGNMENT, Buffer, Scratch, align_up
-from ctxmem.tiers.cipher import TAG_BYTES, DamagedError, derive
+from ctxmem.tiers.cipher import TAG_BYTES, Cipher, DamagedError, derive
 from ctxmem.tiers.keyring import PLAIN, Keyring
 
 VERSION = 1
@@ -65,6 +65,7 @@ class Record(NamedTuple):
     size: int
     codec: int
     identity: bytes  # what its tag binds it to
+    tenant: str  # whose key seals it
 
     @property
     def payload_bytes(self) -> int:
@@ -73,8 +74,16 @@ class Record(NamedTuple):
 
 def records_of(manifest: Manifest) -> list[Record]:
     fields = manifest.rows[["offset", "length", "size", "codec", "key", "origin"]].tolist()
+    tenants = [origin.tenant for origin in manifest.origins]
     return [
-        Record(offset, length, size, codec, _identity(manifest, origin, key, size, codec))
+        Record(
+            offset,
+            length,
+            size,
+            codec,
+            _identity(manifest, origin, key, size, codec),
+            tenants[origin],
+        )
         for offset, length, size, codec, key, origin in fields
     ]
 
@@ -94,10 +103,11 @@ class Format:
     """Writes and reads one segment's bytes."""
 
     def __init__(self, header: Header, keyring: Keyring) -> None:
-        keying = keyring[header.key_id], header.salt
-        secret = header.key_id != PLAIN
-        self._records = derive(*keying, f"ctxmem record v1 {TENANT}", secret)
-        self._manifests = derive(*keying, "ctxmem manifest v1", secret)
+        self._keying, self._secret = (keyring[header.key_id], header.salt), header.key_id != PLAIN
+        self._manifests = derive(*self._keying, "ctxmem manifest v1", self._secret)
+
+    def _records(self, tenant: str) -> Cipher:
+        return derive(*self._keying, f"ctxmem record v1 {tenant}", self._secret)
 
     def build_extent(
         self, offset: int, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]], out: Buffer
@@ -107,11 +117,12 @@ class Format:
         With no payloads it makes a footer, whose manifest describes the whole segment.
         """
         rows, at, places = manifest.rows, _EXTENT.size, []
+        ciphers = [self._records(origin.tenant) for origin in manifest.origins]
         facts = rows[["origin", "key", "size"]].tolist()
         for (codec, payload), (origin, key, size) in zip(payloads, facts, strict=False):
             length = len(payload) + TAG_BYTES
             identity = _identity(manifest, origin, key, size, codec)
-            self._records.seal(offset + at, payload, identity, out[at : at + length])
+            ciphers[origin].seal(offset + at, payload, identity, out[at : at + length])
             places.append((offset + at, length, codec))
             at += length
         if places:
@@ -127,7 +138,7 @@ class Format:
         return extent
 
     def open_record(self, record: Record, sealed: Buffer, out: Buffer) -> None:
-        self._records.open(record.offset, sealed, record.identity, out)
+        self._records(record.tenant).open(record.offset, sealed, record.identity, out)
 
     def unpack(self, record: Record, sealed: Buffer, scratch: Scratch) -> Buffer:
         """The record's payload, still compressed."""

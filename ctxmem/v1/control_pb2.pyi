@@ -7,22 +7,49 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class BlockGroup(_message.Message):
-    __slots__ = ["blocks", "bytes", "dram_blocks", "flash_blocks", "identity", "object_blocks", "session"]
+    __slots__ = ["blocks", "bytes", "dram_blocks", "flash_blocks", "identity", "node", "object_blocks", "peer_blocks", "session", "tenant"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     DRAM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FLASH_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     OBJECT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PEER_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     bytes: int
     dram_blocks: int
     flash_blocks: int
     identity: Identity
+    node: str
     object_blocks: int
+    peer_blocks: int
     session: str
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., dram_blocks: _Optional[int] = ..., flash_blocks: _Optional[int] = ..., object_blocks: _Optional[int] = ...) -> None: ...
+    tenant: str
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., dram_blocks: _Optional[int] = ..., flash_blocks: _Optional[int] = ..., object_blocks: _Optional[int] = ..., peer_blocks: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class ClusterStatus(_message.Message):
+    __slots__ = ["missed", "nodes"]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
+
+class Counters(_message.Message):
+    __slots__ = ["values"]
+    class ValuesEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.ScalarMap[str, int]
+    def __init__(self, values: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class DemoteRequest(_message.Message):
     __slots__ = ["session"]
@@ -31,10 +58,58 @@ class DemoteRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class DemoteResponse(_message.Message):
-    __slots__ = ["blocks"]
+    __slots__ = ["blocks", "missed"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     blocks: int
-    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ["action", "to"]
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    CANCEL: DrainRequest.Action
+    REPORT: DrainRequest.Action
+    START: DrainRequest.Action
+    TO_FIELD_NUMBER: _ClassVar[int]
+    action: DrainRequest.Action
+    to: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, action: _Optional[_Union[DrainRequest.Action, str]] = ..., to: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ["blocks", "bytes", "chains", "chains_done", "note", "state"]
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHAINS_DONE_FIELD_NUMBER: _ClassVar[int]
+    CHAINS_FIELD_NUMBER: _ClassVar[int]
+    COPIED: DrainResponse.State
+    DRAINING: DrainResponse.State
+    EMPTY: DrainResponse.State
+    INCOMPLETE: DrainResponse.State
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    SERVING: DrainResponse.State
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    bytes: int
+    chains: int
+    chains_done: int
+    note: str
+    state: DrainResponse.State
+    def __init__(self, state: _Optional[_Union[DrainResponse.State, str]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., chains: _Optional[int] = ..., chains_done: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
+
+class ForgetRequest(_message.Message):
+    __slots__ = ["node"]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    def __init__(self, node: _Optional[str] = ...) -> None: ...
+
+class ForgetResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
 
 class GetNodeInfoRequest(_message.Message):
     __slots__ = []
@@ -58,8 +133,10 @@ class HintRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., reason: _Optional[_Union[HintRequest.Reason, str]] = ...) -> None: ...
 
 class HintResponse(_message.Message):
-    __slots__ = []
-    def __init__(self) -> None: ...
+    __slots__ = ["missed"]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    def __init__(self, missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class Identity(_message.Message):
     __slots__ = ["block_bytes", "block_tokens", "dtype", "group", "layout", "model", "shard"]
@@ -86,38 +163,46 @@ class ListBlocksRequest(_message.Message):
     def __init__(self, selectors: _Optional[_Iterable[_Union[Selector, _Mapping]]] = ...) -> None: ...
 
 class ListBlocksResponse(_message.Message):
-    __slots__ = ["groups", "total"]
+    __slots__ = ["groups", "missed", "total"]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     groups: _containers.RepeatedCompositeFieldContainer[BlockGroup]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
     total: int
-    def __init__(self, groups: _Optional[_Iterable[_Union[BlockGroup, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
+    def __init__(self, groups: _Optional[_Iterable[_Union[BlockGroup, _Mapping]]] = ..., total: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class ListNamespacesRequest(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
 class ListNamespacesResponse(_message.Message):
-    __slots__ = ["namespaces", "total"]
+    __slots__ = ["missed", "namespaces", "total"]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     NAMESPACES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
     namespaces: _containers.RepeatedCompositeFieldContainer[NamespaceUsage]
     total: int
-    def __init__(self, namespaces: _Optional[_Iterable[_Union[NamespaceUsage, _Mapping]]] = ..., total: _Optional[int] = ...) -> None: ...
+    def __init__(self, namespaces: _Optional[_Iterable[_Union[NamespaceUsage, _Mapping]]] = ..., total: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class LocateRequest(_message.Message):
-    __slots__ = ["keys", "selector"]
+    __slots__ = ["keys", "selector", "tenant"]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     SELECTOR_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     keys: bytes
     selector: Selector
-    def __init__(self, selector: _Optional[_Union[Selector, _Mapping]] = ..., keys: _Optional[bytes] = ...) -> None: ...
+    tenant: str
+    def __init__(self, selector: _Optional[_Union[Selector, _Mapping]] = ..., keys: _Optional[bytes] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class LocateResponse(_message.Message):
-    __slots__ = ["places"]
+    __slots__ = ["missed", "places"]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
     places: _containers.RepeatedCompositeFieldContainer[Place]
-    def __init__(self, places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+    def __init__(self, places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
     __slots__ = ["identity", "keys"]
@@ -128,43 +213,61 @@ class LookupRequest(_message.Message):
     def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., keys: _Optional[bytes] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ["blocks"]
+    __slots__ = ["blocks", "missed"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     blocks: int
-    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
+
+class Missed(_message.Message):
+    __slots__ = ["cause", "node"]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    node: str
+    def __init__(self, node: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class NamespaceUsage(_message.Message):
-    __slots__ = ["blocks", "bytes", "identity"]
+    __slots__ = ["blocks", "bytes", "identity", "node", "tenant"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     bytes: int
     identity: Identity
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    node: str
+    tenant: str
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ["control_port", "host", "metrics_port", "newest_protocol", "oldest_protocol", "port", "rdma", "version"]
+    __slots__ = ["control_port", "host", "metrics_port", "name", "newest_protocol", "oldest_protocol", "port", "rdma", "tls", "version"]
     CONTROL_PORT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     OLDEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     RDMA_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     control_port: int
     host: str
     metrics_port: int
+    name: str
     newest_protocol: int
     oldest_protocol: int
     port: int
     rdma: str
+    tls: bool
     version: str
-    def __init__(self, version: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., control_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ..., rdma: _Optional[str] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., control_port: _Optional[int] = ..., metrics_port: _Optional[int] = ..., oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ..., rdma: _Optional[str] = ..., name: _Optional[str] = ..., tls: bool = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ["counters", "flash_dwpd", "info", "tiers"]
+    __slots__ = ["counters", "demote_to", "flash_dwpd", "info", "state", "tenants", "tiers"]
     class CountersEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +275,13 @@ class NodeStatus(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class TenantsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Counters
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Counters, _Mapping]] = ...) -> None: ...
     class TiersEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -180,14 +290,20 @@ class NodeStatus(_message.Message):
         value: TierUsage
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    DEMOTE_TO_FIELD_NUMBER: _ClassVar[int]
     FLASH_DWPD_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     counters: _containers.ScalarMap[str, int]
+    demote_to: str
     flash_dwpd: float
     info: NodeInfo
+    state: DrainResponse.State
+    tenants: _containers.MessageMap[str, Counters]
     tiers: _containers.MessageMap[str, TierUsage]
-    def __init__(self, info: _Optional[_Union[NodeInfo, _Mapping]] = ..., tiers: _Optional[_Mapping[str, TierUsage]] = ..., counters: _Optional[_Mapping[str, int]] = ..., flash_dwpd: _Optional[float] = ...) -> None: ...
+    def __init__(self, info: _Optional[_Union[NodeInfo, _Mapping]] = ..., tiers: _Optional[_Mapping[str, TierUsage]] = ..., counters: _Optional[_Mapping[str, int]] = ..., flash_dwpd: _Optional[float] = ..., tenants: _Optional[_Mapping[str, Counters]] = ..., state: _Optional[_Union[DrainResponse.State, str]] = ..., demote_to: _Optional[str] = ...) -> None: ...
 
 class PinRequest(_message.Message):
     __slots__ = ["seconds", "session"]
@@ -198,30 +314,36 @@ class PinRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class PinResponse(_message.Message):
-    __slots__ = ["blocks", "pinned"]
+    __slots__ = ["blocks", "missed", "pinned"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
     blocks: int
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
     pinned: bool
-    def __init__(self, pinned: bool = ..., blocks: _Optional[int] = ...) -> None: ...
+    def __init__(self, pinned: bool = ..., blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class Place(_message.Message):
-    __slots__ = ["blocks", "identity", "key", "segment", "session", "tier", "volume"]
+    __slots__ = ["blocks", "identity", "key", "node", "segment", "session", "tenant", "tier", "volume"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     TIER_FIELD_NUMBER: _ClassVar[int]
     VOLUME_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     identity: Identity
     key: bytes
+    node: str
     segment: str
     session: str
+    tenant: str
     tier: str
     volume: str
-    def __init__(self, tier: _Optional[str] = ..., volume: _Optional[str] = ..., blocks: _Optional[int] = ..., key: _Optional[bytes] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., segment: _Optional[str] = ...) -> None: ...
+    def __init__(self, tier: _Optional[str] = ..., volume: _Optional[str] = ..., blocks: _Optional[int] = ..., key: _Optional[bytes] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., segment: _Optional[str] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
     __slots__ = ["identity", "keys", "session"]
@@ -234,26 +356,38 @@ class PrefetchRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., keys: _Optional[bytes] = ...) -> None: ...
 
 class PrefetchResponse(_message.Message):
-    __slots__ = ["blocks"]
+    __slots__ = ["blocks", "missed"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     blocks: int
-    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class PurgeRequest(_message.Message):
-    __slots__ = ["selector", "wait_seconds"]
+    __slots__ = ["id", "selector", "tenant", "wait_seconds"]
+    ID_FIELD_NUMBER: _ClassVar[int]
     SELECTOR_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
     selector: Selector
+    tenant: str
     wait_seconds: int
-    def __init__(self, selector: _Optional[_Union[Selector, _Mapping]] = ..., wait_seconds: _Optional[int] = ...) -> None: ...
+    def __init__(self, selector: _Optional[_Union[Selector, _Mapping]] = ..., wait_seconds: _Optional[int] = ..., tenant: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class PurgeResponse(_message.Message):
-    __slots__ = ["blocks", "failures"]
+    __slots__ = ["blocks", "failures", "missed", "moving", "recorded"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    MOVING_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     failures: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, blocks: _Optional[int] = ..., failures: _Optional[_Iterable[str]] = ...) -> None: ...
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    moving: bool
+    recorded: bool
+    def __init__(self, blocks: _Optional[int] = ..., failures: _Optional[_Iterable[str]] = ..., moving: bool = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ..., recorded: bool = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
     __slots__ = ["session"]
@@ -262,10 +396,12 @@ class ReleaseRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class ReleaseResponse(_message.Message):
-    __slots__ = ["blocks"]
+    __slots__ = ["blocks", "missed"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
     blocks: int
-    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
 class Selector(_message.Message):
     __slots__ = ["model", "salt", "session", "tenant"]

@@ -23,6 +23,18 @@ template <typename T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Wishes = std::vector<std::tuple<std::string, std::optional<int>, std::optional<int>>>;
 
+using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
+
+struct Tls {
+  std::shared_ptr<const TlsContext> context;
+};
+
+inline std::vector<wire::Endpoint> endpoints_of(const Endpoints& pairs) {
+  std::vector<wire::Endpoint> endpoints;
+  for (const auto& [host, port] : pairs) endpoints.push_back({host, port});
+  return endpoints;
+}
+
 inline Keys keys_of(const KeyArray& array) {
   return {reinterpret_cast<const Key*>(array.data()), array.shape(0)};
 }

@@ -3,6 +3,8 @@
 
 #include "base/fork.h"
 #include "bindings/bindings.h"
+#include "client/get.h"
+#include "client/hand_over.h"
 
 namespace ctxmem::python {
 namespace {
@@ -99,7 +101,7 @@ class ClientHandle {
 
   nb::list log() {
     const auto client = client_.get();
-    return client ? take_log(client->link.ledger().journal) : nb::list();
+    return client ? take_log(client->fleet.ledger().journal) : nb::list();
   }
 
  private:
@@ -130,17 +132,18 @@ void bind_calls(nb::class_<ClientHandle>& client) {
               const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
               bool on_gpu, const std::optional<Vector<uint32_t>>& sizes, bool chain,
               const std::optional<KeyArray>& parent, const nb::bytes& session,
-              const nb::bytes& salt, double ttl, Deadline deadline, bool wait) {
+              const nb::bytes& salt, double ttl, size_t replicas, Deadline deadline, bool wait) {
              PutCall::Options options{
                  {string_of(session), string_of(salt),
                   static_cast<uint64_t>(millis_of(ttl).count())},
                  chain,
                  parent ? std::optional(keys_of(*parent).front()) : std::nullopt,
-                 vector_of(sizes)};
+                 vector_of(sizes),
+                 replicas};
              return self.start(
                  std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
                                            layout_of(parts, index, on_gpu), std::move(options),
-                                           self.get()->durability),
+                                           self.get()->durability, self.get()->convoys),
                  std::move(buffer), wait);
            })
       .def("steer",
@@ -151,16 +154,26 @@ void bind_calls(nb::class_<ClientHandle>& client) {
              return self.start(std::make_shared<SteerCall>(std::move(request), after(deadline)),
                                nb::none(), true);
            })
+      .def("hand_over",
+           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, uint8_t goal) {
+             return self.start(std::make_shared<HandOverCall>(target_of(space, 0, keys, {}),
+                                                              static_cast<HandOverCall::Goal>(goal),
+                                                              self.get()->durability),
+                               nb::none(), true);
+           })
       .def("flush", [](ClientHandle& self, Deadline deadline) {
         return self.without_gil(
-            [&](Client& c) { return c.durability.flush(c.link, after(deadline)); });
+            [&](Client& c) { return c.durability.flush(c.fleet, after(deadline)); });
       });
 }
 
-wire::Welcome greet(const std::string& host, uint16_t port, double timeout) {
+wire::Welcome greet(const std::string& host, uint16_t port, const std::string& token,
+                    const std::optional<Tls>& tls, double timeout) {
   ClientLedger ledger;
   return Address::try_each(host, port, [&](const Address& address) {
-    return Lane(address, "", {millis_of(timeout)}, ledger).welcome();
+    return Lane(address, {token, tls ? tls->context.get() : nullptr, host}, {millis_of(timeout)},
+                ledger)
+        .welcome();
   });
 }
 
@@ -169,9 +182,29 @@ wire::Welcome greet(const std::string& host, uint16_t port, double timeout) {
 void bind_client(nb::module_& module) {
   nb::class_<wire::Welcome>(module, "Welcome")
       .def_ro("version", &wire::Welcome::version)
+      .def_prop_ro("name",
+                   [](const wire::Welcome& welcome) {
+                     const wire::Endpoint& self = welcome.members.self;
+                     return bytes_of(self.host.empty() ? "" : self.text());
+                   })
+      .def_prop_ro("members",
+                   [](const wire::Welcome& welcome) {
+                     nb::list names;
+                     for (const auto& member : welcome.members.all)
+                       names.append(bytes_of(member.text()));
+                     return names;
+                   })
       .def_ro("control_port", &wire::Welcome::control_port)
       .def_ro("metrics_port", &wire::Welcome::metrics_port);
   module.def("greet", greet, WithoutGil());
+  nb::class_<Tls>(module, "Tls")
+      .def("__init__", [](Tls* self, bool for_node, const nb::bytes& ca, const nb::bytes& cert,
+                          const nb::bytes& key) {
+        using Role = TlsContext::Role;
+        new (self) Tls{std::make_shared<const TlsContext>(
+            for_node ? Role::kNode : Role::kClient,
+            TlsContext::Files{string_of(ca), string_of(cert), string_of(key)})};
+      });
 
   nb::class_<Memory>(module, "Memory")
       .def(nb::init<size_t>(), WithoutGil())
@@ -195,22 +228,36 @@ void bind_client(nb::module_& module) {
   nb::class_<ClientHandle> client(module, "Client");
   client
       .def("__init__",
-           [](ClientHandle* self, const std::vector<std::pair<std::string, uint16_t>>& endpoints,
-              uint8_t transport, const std::string& token, double timeout, const Wishes& wishes) {
-             ClientSettings settings{{},
-                                     static_cast<Transport>(transport),
-                                     token,
-                                     millis_of(timeout),
-                                     wishes_of(wishes)};
-             for (const auto& [host, port] : endpoints) settings.endpoints.push_back({host, port});
-             new (self) ClientHandle(std::move(settings));
+           [](ClientHandle* self, const Endpoints& endpoints, uint8_t transport,
+              const std::string& token, const std::optional<Tls>& tls, double timeout,
+              const Wishes& wishes, bool follow) {
+             new (self) ClientHandle({endpoints_of(endpoints), static_cast<Transport>(transport),
+                                      token, tls ? tls->context : nullptr, millis_of(timeout),
+                                      wishes_of(wishes), follow});
            })
-      .def("first_outcome",
-           [](ClientHandle& self) {
-             return bytes_of(self.without_gil([](Client& c) { return c.link.first_outcome(); }));
+      .def("first_failure",
+           [](ClientHandle& self) -> std::optional<std::pair<nb::bytes, bool>> {
+             const auto failure =
+                 self.without_gil([](Client& c) { return c.fleet.first_failure(); });
+             if (!failure) return std::nullopt;
+             return std::pair(bytes_of(failure->reason), failure->denied);
            })
       .def("transport",
-           [](ClientHandle& self) { return static_cast<int>(self.get()->link.transport()); })
+           [](ClientHandle& self) { return static_cast<int>(self.get()->fleet.transport()); })
+      .def("nodes",
+           [](ClientHandle& self) {
+             const auto names = self.without_gil([](Client& c) {
+               std::vector<std::string> up;
+               const auto peers = c.fleet.peers(Steady::time_point::max());
+               for (const Peer& peer : *peers) {
+                 if (peer.link->view().up) up.push_back(peer.name.text());
+               }
+               return up;
+             });
+             nb::list list;
+             for (const std::string& name : names) list.append(bytes_of(name));
+             return list;
+           })
       .def("introduce",
            [](ClientHandle& self, const Memory& memory) {
              self.without_gil([&](Client& c) { c.introduce(memory.bytes()); });
@@ -218,7 +265,7 @@ void bind_client(nb::module_& module) {
       .def("counters",
            [](ClientHandle& self) {
              return std::map<std::string, uint64_t>{
-                 {"staged_bytes", self.get()->link.ledger().staged_bytes},
+                 {"staged_bytes", self.get()->fleet.ledger().staged_bytes},
                  {"registrations", Region::registrations()}};
            })
       .def("take_log", &ClientHandle::log)

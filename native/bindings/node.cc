@@ -14,7 +14,8 @@ Store::Clock steady_unix_clock() {
 }
 
 bool is_recurrent(std::string_view space) {
-  return wire::Namespace::decode(space).group.starts_with("recurrent");
+  return wire::Namespace::decode(wire::Namespace::without_tenant(space))
+      .group.starts_with("recurrent");
 }
 
 template <auto kMethod>
@@ -22,6 +23,37 @@ size_t call_with_keys(Store& store, const nb::bytes& space, const KeyArray& keys
   const std::string name = string_of(space);
   const nb::gil_scoped_release released;
   return (store.*kMethod)(name, keys_of(keys));
+}
+
+void allow(Store& store,
+           const std::map<std::string, std::tuple<uint64_t, double, uint64_t, double>>& tuples) {
+  std::map<std::string, Allowance> allowances;
+  for (const auto& [name, tuple] : tuples) {
+    const auto [quota, share, room, ttl] = tuple;
+    allowances[name] = {quota, share, room, static_cast<uint64_t>(millis_of(ttl).count())};
+  }
+  store.allow(allowances);
+}
+
+nb::tuple roll(Store& store, EntryId from, bool leaves_only) {
+  const Store::Roll found = [&] {
+    const nb::gil_scoped_release released;
+    return store.roll(from, leaves_only);
+  }();
+  nb::list spaces;
+  for (const auto& [space, members] : found.by_space) {
+    spaces.append(nb::make_tuple(bytes_of(space), copy_of(members.roots), copy_of(members.others)));
+  }
+  return nb::make_tuple(spaces, found.next);
+}
+
+void restrict_to(Server& server,
+                 const std::vector<std::tuple<nb::bytes, uint8_t, std::string, size_t>>& tuples) {
+  std::map<std::string, Grant> grants;
+  for (const auto& [digest, role, tenant, max_lanes] : tuples) {
+    grants[string_of(digest)] = {static_cast<Grant::Role>(role), tenant, max_lanes};
+  }
+  server.restrict_to(grants);
 }
 
 }  // namespace
@@ -36,7 +68,8 @@ void bind_node(nb::module_& module) {
       .def_ro("bytes", &Store::Group::bytes)
       .def_ro("dram_blocks", &Store::Group::dram_blocks)
       .def_prop_ro("flash_blocks", [](const Store::Group& group) { return group.cold_blocks[0]; })
-      .def_prop_ro("object_blocks", [](const Store::Group& group) { return group.cold_blocks[1]; });
+      .def_prop_ro("object_blocks", [](const Store::Group& group) { return group.cold_blocks[1]; })
+      .def_prop_ro("peer_blocks", [](const Store::Group& group) { return group.cold_blocks[2]; });
 
   nb::class_<Store>(module, "Store")
       .def(
@@ -48,7 +81,8 @@ void bind_node(nb::module_& module) {
                               prefetch,
                               {policy_of(policy), is_recurrent},
                               static_cast<uint64_t>(millis_of(ttl).count()),
-                              pin_quota},
+                              pin_quota,
+                              wire::Namespace::tenant_in},
                              steady_unix_clock());
           },
           nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
@@ -56,12 +90,21 @@ void bind_node(nb::module_& module) {
           WithoutGil())
       .def(
           "steer",
-          [](Store& store, const std::string& session, uint8_t action, double seconds) {
+          [](Store& store, const std::string& tenant, const std::string& session, uint8_t action,
+             double seconds) {
             const SessionReply reply = store.steer(session, static_cast<SessionAction>(action),
-                                                   millis_of(seconds).count());
+                                                   millis_of(seconds).count(), tenant);
             return std::pair(reply.status == Status::kOk, reply.blocks);
           },
           WithoutGil())
+      .def("allow", allow)
+      .def("set_open", &Store::set_open, WithoutGil())
+      .def("roll", roll)
+      .def("peek",
+           [](Store& store, const nb::bytes& space, const KeyArray& keys) {
+             return copy_of(store.peek(string_of(space), keys_of(keys)));
+           })
+      .def("tenant_counters", &Store::tenant_counters, WithoutGil())
       .def("lookup", call_with_keys<&Store::lookup>)
       .def("prefetch", call_with_keys<&Store::prefetch>)
       .def(
@@ -93,6 +136,15 @@ void bind_node(nb::module_& module) {
             return server.enable_rdma(wishes_of(wishes));
           },
           WithoutGil())
+      .def("set_tls", [](Server& server, const Tls& tls) { server.set_tls(tls.context); })
+      .def("set_members",
+           [](Server& server, const std::pair<std::string, uint16_t>& self,
+              const std::pair<std::string, uint16_t>& backing, const Endpoints& all) {
+             server.set_members(
+                 {{self.first, self.second}, {backing.first, backing.second}, endpoints_of(all)});
+           })
+      .def("restrict_to", restrict_to)
+      .def("turn_out_strangers", &Server::turn_out_strangers, WithoutGil())
       .def("start", &Server::start)
       .def("stop", &Server::stop, WithoutGil())
       .def("counters", &Server::counters, WithoutGil())

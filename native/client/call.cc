@@ -18,21 +18,70 @@ Call::Call(Target target)
       sizes_(target_.keys.size()),
       done_(target_.keys.empty()) {}
 
-void Call::run(Link& link, const std::function<void()>& entered) {
+void Call::Leg::add(size_t block) {
+  if (ranges.empty() || ranges.back().end != block) ranges.push_back({block, block});
+  ++ranges.back().end;
+}
+
+void Call::Leg::advance(size_t blocks) {
+  if ((ranges.front().first += blocks) == ranges.front().end) ranges.pop_front();
+}
+
+Call::Leg& Call::leg_to(const std::shared_ptr<Link>& link) {
+  const auto known = std::ranges::find(legs_, link, &Leg::link);
+  return known != legs_.end() ? *known : legs_.emplace_back(link);
+}
+
+void Call::run(Fleet& fleet, const std::function<void()>& entered) {
   std::unique_lock lock(mutex_);
-  if (done_) return;
+  if (done_ || mending_) return;
   ++runners_;
+  const size_t arrival = arrivals_++;
   lock.unlock();
   if (entered) entered();
-  bool had_lane = false;
-  const auto work = [&](Lane& lane) {
-    had_lane = true;
-    drain(lane);
-  };
-  const Status outcome = going() ? link.with_lane(target_.deadline, work) : Status::kOk;
-  if (outcome != Status::kOk && had_lane) stop(outcome);
+  std::call_once(planned_, [&] {
+    if (going()) plan(fleet);
+  });
+  work_off_legs(arrival);
   lock.lock();
-  if (--runners_ == 0) finish(outcome == Status::kOk ? Status::kUnavailable : outcome);
+  if (runners_ > 1) return static_cast<void>(--runners_);
+  mending_ = true;
+  lock.unlock();
+  const Status for_the_rest = mend(fleet);
+  lock.lock();
+  --runners_;
+  finish(for_the_rest);
+}
+
+void Call::work_off_legs(size_t first) {
+  for (size_t i = 0; i < legs_.size(); ++i) {
+    Leg& leg = legs_[(first + i) % legs_.size()];
+    if (!going(leg)) continue;
+    // A full node may refuse this thread a lane while it serves the others.
+    bool had_lane = false;
+    const Status outcome = leg.link->with_lane(target_.deadline, [&](Lane& lane) {
+      had_lane = true;
+      drain(leg, lane);
+    });
+    if (outcome != Status::kOk && had_lane) leg.stopped = outcome;
+  }
+}
+
+// Returns the status for the blocks that are left without one.
+Status Call::mend(Fleet& fleet) {
+  Status for_the_rest = Status::kUnavailable;
+  while (!legs_.empty()) {
+    std::deque<Leg> ended;
+    ended.swap(legs_);
+    for (Leg& leg : ended) {
+      if (leg.stopped == Status::kOk && !leg.ranges.empty()) leg.stopped = Status::kUnavailable;
+      if (leg.stopped != Status::kOk) for_the_rest = leg.stopped;
+    }
+    if (going()) plan_again(fleet, ended);
+    work_off_legs(0);
+  }
+  going();
+  return for_the_rest;
 }
 
 bool Call::going() {
@@ -57,6 +106,7 @@ void Call::finish(Status for_the_rest) {
   for (size_t i = 0; i < sizes_.size(); ++i) {
     if (statuses_[i] != Status::kOk) sizes_[i] = 0;
   }
+  finishing();
   done_ = true;
   finished_.notify_all();
 }
@@ -66,36 +116,12 @@ bool Call::wait_until(Steady::time_point limit) {
   const auto done = [&] { return done_; };
   if (finished_.wait_until(lock, std::min(limit, target_.deadline), done)) return true;
   // It may still be queued behind other calls.
-  if (!going() && runners_ == 0) finish(Status::kDeadline);
+  if (!going() && runners_ == 0 && !done_) finish(Status::kDeadline);
   return finished_.wait_until(lock, limit, done);
 }
 
-void LookupCall::drain(Lane& lane) {
-  const auto& all = target_.keys;
-  for (size_t first = 0; first < all.size() && going(); first += wire::kMaxLookupKeys) {
-    const size_t count = std::min(wire::kMaxLookupKeys, all.size() - first);
-    std::vector<Key> keys(&all[first], &all[first] + count);
-    if (kind_ == Kind::kPrefix) {
-      const size_t found =
-          lane.ask<wire::Prefix>(wire::Lookup{target_.space, std::move(keys)}).count;
-      expect_of_node(found <= count);
-      std::fill_n(&statuses_[first], found, Status::kOk);
-      if (found < count) stop(Status::kMissing);
-    } else {
-      const auto reply =
-          kind_ == Kind::kPeek
-              ? lane.ask<wire::Presence>(wire::Peek{target_.space, std::move(keys)})
-              : lane.ask<wire::Presence>(wire::Exists{target_.space, std::move(keys)});
-      expect_of_node(reply.statuses.size() == count);
-      std::ranges::copy(reply.statuses, &statuses_[first]);
-    }
-  }
-}
-
-void SteerCall::drain(Lane& lane) {
-  const auto reply = lane.ask<wire::Steered>(request_);
-  statuses_[0] = reply.status;
-  sizes_[0] = reply.blocks;
+std::vector<Key> Call::keys(size_t first, size_t count) const {
+  return {&target_.keys[first], &target_.keys[first] + count};
 }
 
 size_t Transfer::width() const {
@@ -103,87 +129,13 @@ size_t Transfer::width() const {
   return std::max<size_t>(1, std::min(blocks, blocks * target_.block_bytes / kLeastWindowBytes));
 }
 
-size_t Transfer::blocks_per_window(const Lane& lane) const {
+size_t Transfer::blocks_per_window(size_t lanes) const {
   // A small batch is still spread over the lanes.
-  const size_t share =
-      target_.keys.size() * target_.block_bytes / std::max<size_t>(1, lane.welcome().lanes);
+  const size_t share = target_.keys.size() * target_.block_bytes / std::max<size_t>(1, lanes);
   const size_t bytes = std::clamp(share, kLeastWindowBytes, kWindowBytes);
   const size_t blocks = width() == 1 ? target_.keys.size() : bytes / target_.block_bytes;
   return std::max<size_t>(
       1, std::min({blocks, wire::kMaxTransferKeys, kWindowRanges / layout_.parts.size()}));
-}
-
-std::vector<Key> Transfer::keys(size_t first, size_t count) const {
-  return {&target_.keys[first], &target_.keys[first] + count};
-}
-
-void GetCall::drain(Lane& lane) {
-  const size_t window = blocks_per_window(lane);
-  for (size_t first = 0, end = 0; going();) {
-    if (first == end) {
-      first = next_.fetch_add(window);
-      if (first >= statuses_.size()) return;
-      end = std::min(first + window, statuses_.size());
-    }
-    const uint32_t patience_ms = impatient_ ? 0 : lane.patience_ms();
-    const wire::Blocks reply =
-        lane.get({target_.space, patience_ms, keys(first, end - first), {}, span_}, layout_, first);
-    std::ranges::copy(reply.statuses, &statuses_[first]);
-    std::ranges::copy(reply.sizes, &sizes_[first]);
-    first += reply.statuses.size();
-    if (std::ranges::count(reply.statuses, Status::kBusy) > 0) impatient_ = true;
-  }
-}
-
-PutCall::PutCall(Target target, Layout layout, Options options, Durability& durability)
-    : Transfer(std::move(target), std::move(layout)),
-      options_(std::move(options)),
-      durability_(durability) {
-  sizes_ = std::move(options_.sizes);
-  sizes_.resize(target_.keys.size(), target_.block_bytes);
-}
-
-wire::Put PutCall::request(Lane& lane, size_t first, size_t count) const {
-  wire::Put put{target_.space,
-                lane.patience_ms(),
-                options_.label,
-                options_.chain,
-                {},
-                keys(first, count),
-                {&sizes_[first], &sizes_[first] + count}};
-  const auto parent = first > 0 ? target_.keys[first - 1] : options_.parent;
-  if (options_.chain && parent) put.parent = {*parent};
-  return put;
-}
-
-void PutCall::drain(Lane& lane) {
-  const size_t window = blocks_per_window(lane);
-  for (;;) {
-    std::unique_lock turn(in_order_);
-    const size_t first = next_;
-    if (first == statuses_.size() || !going()) return;
-    const size_t count = std::min(window, statuses_.size() - first);
-    wire::PutState state;
-    try {
-      state = lane.ask<wire::PutState>(request(lane, first, count));
-    } catch (const Broken&) {
-      // Before the turn passes, or each lane would pay its own timeout, one after the other.
-      if (going()) stop(Status::kUnavailable);
-      throw;
-    }
-    expect_of_node(state.statuses.size() <= count);
-    next_ += state.statuses.size();
-    if (std::ranges::count(state.statuses, Status::kBusy) > 0) stop(Status::kBusy);
-    turn.unlock();
-
-    if (std::ranges::count(state.statuses, Status::kWanted) > 0) {
-      state = lane.fill(state, std::span(sizes_).subspan(first), layout_, first);
-    }
-    if (std::ranges::count(state.statuses, Status::kOk) > 0) {
-      durability_.note_put(lane.welcome().boot_id, state.receipt);
-    }
-    std::ranges::copy(state.statuses, &statuses_[first]);
-  }
 }
 
 }  // namespace ctxmem

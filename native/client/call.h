@@ -1,11 +1,14 @@
 #pragma once
 
-#include "client/durability.h"
+#include <deque>
+
+#include "client/fleet.h"
 
 namespace ctxmem {
 
-// One batch. Any number of threads may run it together, each on a lane of its own, taking one
-// window of blocks after another. Once it is done, nothing touches the caller's memory.
+// One batch. Any number of threads may run it together: the first makes a plan, which gives each
+// node a leg, and all then work off the legs, each on a lane of its own. The last to finish makes
+// further plans for what has failed. Once it is done, nothing touches the caller's memory.
 class Call {
  public:
   struct Target {
@@ -22,7 +25,7 @@ class Call {
   // How many threads it can keep busy.
   virtual size_t width() const { return 1; }
   // `entered` runs once the call cannot finish without this thread.
-  void run(Link& link, const std::function<void()>& entered = {});
+  void run(Fleet& fleet, const std::function<void()>& entered = {});
   // Windows that are under way finish.
   void cancel();
   // Whether it is done.
@@ -33,13 +36,41 @@ class Call {
   const std::vector<uint32_t>& sizes() const { return sizes_; }
 
  protected:
+  struct Range {
+    size_t first;
+    size_t end;
+  };
+
+  // The blocks that go to or come from one node.
+  struct Leg {
+    explicit Leg(std::shared_ptr<Link> to) : link(std::move(to)) {}
+    void add(size_t block);
+    // Takes blocks off the first range.
+    void advance(size_t blocks);
+
+    const std::shared_ptr<Link> link;
+    std::mutex mutex;
+    std::deque<Range> ranges;
+    std::atomic<Status> stopped = Status::kOk;
+  };
+
   explicit Call(Target target);
 
-  // Works off windows for as long as there are any and going() holds.
-  virtual void drain(Lane& lane) = 0;
+  // Adds legs, or does the whole call.
+  virtual void plan(Fleet& fleet) = 0;
+  // Works off the leg's windows for as long as there are any and going(leg) holds.
+  virtual void drain(Leg& /*leg*/, Lane& /*lane*/) {}
+  // Adds legs for what the `ended` ones have left, if another node can do better.
+  virtual void plan_again(Fleet& /*fleet*/, const std::deque<Leg>& /*ended*/) {}
+  // Runs once, as it becomes done.
+  virtual void finishing() {}
+
+  Leg& leg_to(const std::shared_ptr<Link>& link);
   bool going();
+  bool going(const Leg& leg) { return going() && leg.stopped == Status::kOk; }
   // Blocks that have no status yet will get this one.
   void stop(Status why);
+  std::vector<Key> keys(size_t first, size_t count) const;
 
   static constexpr Status kPending = Status::kWanted;
   const Target target_;
@@ -47,91 +78,31 @@ class Call {
   std::vector<uint32_t> sizes_;
 
  private:
+  void work_off_legs(size_t first);
+  Status mend(Fleet& fleet);
   void finish(Status for_the_rest);
 
+  std::once_flag planned_;
+  std::deque<Leg> legs_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<Status> stopped_ = Status::kOk;
   size_t runners_ = 0;
+  size_t arrivals_ = 0;
+  bool mending_ = false;
   bool done_ = false;
 };
 
-// Which keys are stored.
-class LookupCall final : public Call {
- public:
-  enum class Kind : uint8_t {
-    kPrefix,  // all from the first miss on count as missing
-    kEach,
-    kPeek,  // each, without counting as a use
-  };
-
-  LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
-
- private:
-  void drain(Lane& lane) override;
-
-  Kind kind_;
-};
-
-// Acts on a session. It has one status, whose size is the number of blocks that it acted on.
-class SteerCall final : public Call {
- public:
-  SteerCall(wire::Steer request, Steady::time_point deadline)
-      : Call({{}, 0, {Key{}}, deadline}), request_(std::move(request)) {}
-
- private:
-  void drain(Lane& lane) override;
-
-  wire::Steer request_;
-};
-
+// A call that moves payload.
 class Transfer : public Call {
  public:
   size_t width() const override;
 
  protected:
   Transfer(Target target, Layout layout) : Call(std::move(target)), layout_(std::move(layout)) {}
-  size_t blocks_per_window(const Lane& lane) const;
-  std::vector<Key> keys(size_t first, size_t count) const;
+  size_t blocks_per_window(size_t lanes) const;
 
   const Layout layout_;
-};
-
-class GetCall final : public Transfer {
- public:
-  // Gets the target's `block_bytes` of each block, from `offset` on.
-  GetCall(Target target, Layout layout, uint32_t offset)
-      : Transfer(std::move(target), std::move(layout)), span_{offset, target_.block_bytes} {}
-
- private:
-  void drain(Lane& lane) override;
-
-  wire::Span span_;
-  std::atomic<size_t> next_ = 0;
-  // Once a tier has been too slow, further windows take only what is at hand.
-  std::atomic<bool> impatient_ = false;
-};
-
-class PutCall final : public Transfer {
- public:
-  struct Options {
-    Label label;
-    bool chain;
-    std::optional<Key> parent;
-    std::vector<uint32_t> sizes;  // empty: whole blocks
-  };
-
-  PutCall(Target target, Layout layout, Options options, Durability& durability);
-
- private:
-  void drain(Lane& lane) override;
-  wire::Put request(Lane& lane, size_t first, size_t count) const;
-
-  Options options_;
-  Durability& durability_;
-  // Held while a window is reserved: out of order, a chain's later part could evict its earlier.
-  std::mutex in_order_;
-  size_t next_ = 0;
 };
 
 }  // namespace ctxmem

@@ -22,7 +22,7 @@ Crew::~Crew() {
 
 void Crew::enlist(const std::shared_ptr<Call>& call, size_t runners) {
   if (runners == 0) return;
-  const size_t lanes = link_.lanes();
+  const size_t lanes = fleet_.lanes();
   std::unique_lock lock(mutex_);
   taken_.wait(lock, [&] { return queue_.size() < kMaxQueued; });
   while (threads_.size() < lanes) {
@@ -46,7 +46,7 @@ void Crew::work(size_t number) {
       taken_.notify_one();
     }
     lock.unlock();
-    call.run(link_);
+    call.run(fleet_);
     lock.lock();
     running_[number].reset();
   }

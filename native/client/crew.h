@@ -9,7 +9,7 @@ namespace ctxmem {
 // Threads that run calls in the background. They start when first needed, and sleep when idle.
 class Crew {
  public:
-  explicit Crew(Link& link) : link_(link) {}
+  explicit Crew(Fleet& fleet) : fleet_(fleet) {}
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
   // Cancels what is queued or running.
@@ -26,7 +26,7 @@ class Crew {
 
   void work(size_t number);
 
-  Link& link_;
+  Fleet& fleet_;
   std::mutex mutex_;
   std::condition_variable queued_;
   std::condition_variable taken_;

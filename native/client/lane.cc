@@ -16,15 +16,28 @@ void require_reach(const Layout& layout, bool by_nic) {
   if (layout.on_gpu && !by_nic) throw Refusal(Refusal::kTransport, "no NIC reaches the GPU");
 }
 
+// A node that is full says so before any handshake.
+[[noreturn]] void throw_plain_refusal(Socket& socket) {
+  try {
+    wire::receive_frame(socket);
+  } catch (const Refusal& refusal) {
+    if (refusal.code() == Refusal::kLimit) throw;
+  }
+  throw Refusal(Refusal::kDenied, "the node does not use TLS");
+}
+
 }  // namespace
 
-Lane::Lane(const Address& address, const std::string& token, const Patience& patience,
+Lane::Lane(const Address& address, const Credentials& credentials, const Patience& patience,
            ClientLedger& ledger)
     : socket_(Socket::connect(address, patience)),
       ledger_(ledger),
       transport_(address.family() == AF_UNIX ? Transport::kShm : Transport::kTcp) {
+  if (credentials.tls != nullptr && !socket_.start_tls(*credentials.tls, credentials.host)) {
+    throw_plain_refusal(socket_);
+  }
   try {
-    wire::send(socket_, wire::Hello{.token = token});
+    wire::send(socket_, wire::Hello{.token = credentials.token});
   } catch (const Broken&) {
     if (!socket_.readable()) throw;  // else the node has hung up, and may have said why
   }
@@ -205,8 +218,15 @@ wire::Blocks Lane::get_by_plan(wire::Get request, const Layout& layout, size_t f
   }
 }
 
+wire::PutState Lane::reserve(const wire::Put& put) {
+  auto state = ask<wire::PutState>(put);
+  expect_of_node(state.statuses.size() <= put.keys.size());
+  return state;
+}
+
 wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
                           const Layout& layout, size_t first) {
+  if (std::ranges::count(reserved.statuses, Status::kWanted) == 0) return reserved;
   require_reach(layout, transport_ == Transport::kRdma);
   std::vector<uint32_t> wanted(sizes.begin(), sizes.begin() + std::ssize(reserved.statuses));
   for (size_t i = 0; i < wanted.size(); ++i) {

@@ -23,8 +23,14 @@ inline void expect_of_node(bool condition) {
 // then spent, and the node can no longer write to the caller's memory through it.
 class Lane {
  public:
+  struct Credentials {
+    std::string token;
+    const TlsContext* tls = nullptr;
+    std::string host;  // that the node's certificate must name
+  };
+
   // Connects and greets. A Unix address makes a shm lane, any other a TCP lane.
-  Lane(const Address& address, const std::string& token, const Patience& patience,
+  Lane(const Address& address, const Credentials& credentials, const Patience& patience,
        ClientLedger& ledger);
 
   void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
@@ -40,7 +46,8 @@ class Lane {
 
   // Block i of the request is block first + i of the layout.
   wire::Blocks get(wire::Get request, const Layout& layout, size_t first);
-  // Sends the blocks that `reserved` marks as wanted.
+  wire::PutState reserve(const wire::Put& put);
+  // Sends the blocks that `reserved` marks as wanted, if any.
   wire::PutState fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
                       const Layout& layout, size_t first);
 

@@ -10,23 +10,31 @@ constexpr Millis kQuickFailure{50};
 
 }  // namespace
 
-Link::Link(ClientSettings settings) : settings_(std::move(settings)), keeper_([this] { keep(); }) {}
+Link::Link(wire::Endpoint endpoint, ClientCommons& commons, std::function<void()> changed)
+    : endpoint_(std::move(endpoint)),
+      commons_(commons),
+      on_change_(std::move(changed)),
+      keeper_([this] { keep(); }) {}
 
 Link::~Link() {
-  {
-    const Lock lock(mutex_);
-    closing_ = true;
-  }
-  changed_.notify_all();
+  begin_closing();
   keeper_.join();
 }
 
-Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work) {
-  const Patience patience{settings_.timeout, deadline};
+void Link::begin_closing() {
+  const Lock lock(mutex_);
+  closing_ = true;
+  worth_waiting_ = false;
+  changed_.notify_all();
+}
+
+Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work,
+                       bool may_wait) {
+  const Patience patience{commons_.settings.timeout, deadline};
   // The second round is for a node that has restarted since the last call.
   for (int round = 0; round < 2; ++round) {
     Lock lock(mutex_);
-    const std::shared_ptr<Route> route = current_route(lock, deadline);
+    const std::shared_ptr<Route> route = may_wait ? current_route(lock, deadline) : route_;
     if (!route) break;
     std::unique_ptr<Lane> lane;
     if (!idle_.empty()) {
@@ -54,7 +62,7 @@ Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lan
     } catch (const Refusal& refusal) {
       // A full node still serves the lanes that we have.
       if (!started && refusal.code() == Refusal::kLimit) {
-        ledger_.journal.write(Journal::kWarning, refusal.what());
+        commons_.ledger.journal.write(Journal::kWarning, refusal.what());
       } else {
         lose(route, refusal);
       }
@@ -72,7 +80,7 @@ std::shared_ptr<Route> Link::current_route(Lock& lock, Steady::time_point deadli
   const uint64_t fresh = attempts_begun_ + 1;
   wanted_ = true;
   changed_.notify_all();
-  const auto stall = Steady::now() + settings_.timeout;
+  const auto stall = Steady::now() + (dispensable_ ? kQuickFailure : commons_.settings.timeout);
   const auto settled = [&] { return route_ || !worth_waiting_ || attempts_ended_ >= fresh; };
   if (!changed_.wait_until(lock, std::min(deadline, stall), settled)) worth_waiting_ = false;
   return route_;
@@ -84,11 +92,14 @@ void Link::lose(const std::shared_ptr<Route>& route, const Broken& why) {
   if (route != route_) return;
   route_.reset();
   spent.swap(idle_);
-  worth_waiting_ = dynamic_cast<const Stalled*>(&why) == nullptr;
-  failure_ = why.what();
-  ledger_.journal.write(Journal::kWarning,
-                        "lost the node (" + failure_ + "); calls miss until it is back");
+  worth_waiting_ = !closing_ && dynamic_cast<const Stalled*>(&why) == nullptr;
+  view_.up = false;
+  view_.failure = endpoint_.text() + ": " + why.what();
+  commons_.ledger.journal.write(Journal::kWarning, "lost the node " + endpoint_.text() + " (" +
+                                                       why.what() +
+                                                       "); its blocks miss until it is back");
   changed_.notify_all();
+  on_change_();
 }
 
 void Link::keep() {
@@ -102,6 +113,7 @@ void Link::keep() {
     }
     changed_.wait_for(lock, kTendPause, [&] { return closing_ || suspect_ || !route_; });
     if (route_ && !closing_) tend(lock);
+    if (route_ && !closing_ && !view_.members.all.empty()) refresh_members(lock);
   }
 }
 
@@ -111,30 +123,38 @@ void Link::reconnect(Lock& lock) {
   lock.unlock();
   const auto began = Steady::now();
   std::shared_ptr<Route> route;
-  std::string outcome;
-  for (const auto& [host, port] : settings_.endpoints) {
-    const std::string name = host + ":" + std::to_string(port);
-    try {
-      route = Address::try_each(host, port, [&](const Address& address) {
-        return std::make_shared<Route>(address, settings_, devices_, ledger_);
-      });
-      outcome = "connected to " + name + " over " + route->explanation();
-      break;
-    } catch (const Broken& error) {
-      outcome += (outcome.empty() ? "" : "; ") + name + ": " + error.what();
-    }
+  std::string failure;
+  bool denied = false;
+  try {
+    route = Address::try_each(endpoint_.host, endpoint_.port, [&](const Address& address) {
+      return std::make_shared<Route>(address, endpoint_.host, commons_);
+    });
+  } catch (const Broken& error) {
+    const auto* refusal = dynamic_cast<const Refusal*>(&error);
+    denied = refusal != nullptr && refusal->code() == Refusal::kDenied;
+    failure = endpoint_.text() + ": " + error.what();
   }
   lock.lock();
+  const bool news = route || !view_.tried;
   if (route) {
-    ledger_.journal.write(Journal::kInfo, outcome);
-    transport_ = route->transport();
-    lanes_ = std::clamp<size_t>(route->welcome().lanes, 1, 2 * size_t{usable_cores()});
+    commons_.ledger.journal.write(
+        Journal::kInfo, "connected to " + endpoint_.text() + " over " + route->explanation());
+    view_.boot_id = route->welcome().boot_id;
+    view_.members = route->welcome().members;
+    view_.transport = route->transport();
+    view_.lanes = std::clamp<size_t>(route->welcome().lanes, 1, 2 * size_t{usable_cores()});
+  } else if (denied && view_.tried && !view_.denied) {
+    commons_.ledger.journal.write(Journal::kWarning, "turned away by " + failure);
   }
-  failure_ = route ? "" : outcome;
+  view_.tried = true;
+  view_.up = route != nullptr;
+  view_.failure = failure;
+  view_.denied = denied;
   route_ = std::move(route);
-  worth_waiting_ = Steady::now() - began < kQuickFailure;
+  worth_waiting_ = !closing_ && !denied && Steady::now() - began < kQuickFailure;
   ++attempts_ended_;
   changed_.notify_all();
+  if (news) on_change_();
 }
 
 // Checks on a node that a deadline has cast doubt on, and lets it unmap freed buffers.
@@ -147,7 +167,7 @@ void Link::tend(Lock& lock) {
       lane->drop_dead_regions();
     }
     lock.unlock();
-    if (suspect) route->open_lane({settings_.timeout});
+    if (suspect) route->open_lane({commons_.settings.timeout});
   } catch (const Broken& error) {
     if (lock) lock.unlock();
     lose(route, error);
@@ -155,20 +175,22 @@ void Link::tend(Lock& lock) {
   lock.lock();
 }
 
-std::string Link::first_outcome() {
-  Lock lock(mutex_);
-  changed_.wait(lock, [&] { return attempts_ended_ > 0; });
-  return failure_;
+// It also finds a node that has frozen, mostly before a call does.
+void Link::refresh_members(Lock& lock) {
+  lock.unlock();
+  std::optional<wire::Members> members;
+  with_lane(
+      Steady::time_point::max(),
+      [&](Lane& lane) { members = lane.ask<wire::Members>(wire::Roster{}); }, false);
+  lock.lock();
+  if (!members || *members == view_.members) return;
+  view_.members = *members;
+  on_change_();
 }
 
-Transport Link::transport() {
+Link::View Link::view() {
   const Lock lock(mutex_);
-  return transport_;
-}
-
-size_t Link::lanes() {
-  const Lock lock(mutex_);
-  return lanes_;
+  return view_;
 }
 
 }  // namespace ctxmem

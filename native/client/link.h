@@ -7,28 +7,41 @@
 
 namespace ctxmem {
 
-// A client's lanes to its node, and the one place where a failure becomes a miss. Thread-safe.
+// A client's lanes to one node, and the one place where a failure becomes a miss. Thread-safe.
 //
 // While the node is down, a background thread tries to reconnect. Calls wait for an attempt only
 // if the last one failed at once (a refused port), so an outage costs one timeout at most.
 class Link {
  public:
-  explicit Link(ClientSettings settings);
+  struct View {
+    bool tried = false;
+    bool up = false;
+    // Of the last attempt, if it failed.
+    std::string failure;
+    bool denied = false;
+    // As last seen.
+    uint64_t boot_id = 0;
+    wire::Members members;
+    Transport transport = Transport::kAuto;
+    size_t lanes = 1;
+  };
+
+  // `changed` runs, on any thread and under the link's lock, when the view may have changed.
+  Link(wire::Endpoint endpoint, ClientCommons& commons, std::function<void()> changed);
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
   ~Link();
 
   // Lends `work` a lane. kOk if it ran to its end; else kUnavailable or kDeadline.
-  Status with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work);
+  Status with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work,
+                   bool may_wait = true);
 
-  // Waits for the first attempt to connect. Empty if it worked, else the reason.
-  std::string first_outcome();
-  // kAuto until a node has answered.
-  Transport transport();
-  size_t lanes();
-
-  Millis timeout() const { return settings_.timeout; }
-  ClientLedger& ledger() { return ledger_; }
+  View view();
+  const wire::Endpoint& endpoint() const { return endpoint_; }
+  // While other nodes serve, calls wait only a moment for this one to come back.
+  void set_dispensable(bool dispensable) { dispensable_ = dispensable; }
+  // So that many links can end at once.
+  void begin_closing();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -38,18 +51,18 @@ class Link {
   void keep();
   void reconnect(Lock& lock);
   void tend(Lock& lock);
+  void refresh_members(Lock& lock);
 
-  const ClientSettings settings_;
-  ClientLedger ledger_;
-  OpenDevices devices_;  // the keeper's
+  const wire::Endpoint endpoint_;
+  ClientCommons& commons_;
+  const std::function<void()> on_change_;
+  std::atomic<bool> dispensable_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::shared_ptr<Route> route_;  // null while the node is down
   std::vector<std::unique_ptr<Lane>> idle_;
-  Transport transport_ = Transport::kAuto;
-  size_t lanes_ = 1;
-  std::string failure_;
+  View view_;
   uint64_t attempts_begun_ = 0;
   uint64_t attempts_ended_ = 0;
   bool worth_waiting_ = true;

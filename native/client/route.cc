@@ -2,10 +2,19 @@
 
 namespace ctxmem {
 
-Route::Route(const Address& address, const ClientSettings& settings, OpenDevices& devices,
-             ClientLedger& ledger)
-    : address_(address), settings_(settings), ledger_(ledger) {
-  Lane first(address, settings.token, {settings.timeout}, ledger);
+std::shared_ptr<rdma::Device> ClientCommons::device(const std::string& name) {
+  const std::lock_guard lock(mutex_);
+  auto& device = devices_[name];
+  if (!device) device = rdma::Device::open(name);
+  return device;
+}
+
+Route::Route(const Address& address, const std::string& host, ClientCommons& commons)
+    : address_(address),
+      commons_(commons),
+      credentials_{settings_.token, settings_.tls.get(), host} {
+  const ClientSettings& settings = commons.settings;
+  Lane first(address, credentials_, {settings.timeout}, commons.ledger);
   welcome_ = first.welcome();
   std::string passed_over;
   const auto attempt = [&](Transport transport, const std::string& name, auto try_it) {
@@ -22,8 +31,7 @@ Route::Route(const Address& address, const ClientSettings& settings, OpenDevices
   };
   explanation_ = "tcp";
   attempt(Transport::kShm, "shm", [&] { try_shm(); });
-  attempt(Transport::kRdma, "rdma",
-          [&] { try_rdma(first.socket().local_address().ip(), devices); });
+  attempt(Transport::kRdma, "rdma", [&] { try_rdma(first.socket().local_address().ip()); });
   for (const Nic& nic : nics_) explanation_.append(" ").append(nic.path.describe());
   if (settings.transport != Transport::kAuto) {
     explanation_ += ", as asked";
@@ -46,7 +54,7 @@ void Route::try_shm() {
   address_ = local;
 }
 
-void Route::try_rdma(const wire::Gid& source, OpenDevices& devices) {
+void Route::try_rdma(const wire::Gid& source) {
   const auto usable = rdma::usable_paths(rdma::discover_paths(), settings_.rdma_devices);
   if (usable.empty()) throw Broken("this host has no active RDMA port that the settings allow");
   if (!welcome_.rdma) throw Broken("the node has no RDMA");
@@ -54,9 +62,7 @@ void Route::try_rdma(const wire::Gid& source, OpenDevices& devices) {
   for (const auto& rank : rdma::rank_paths(usable, source)) {
     for (const rdma::Path& path : rank) {
       try {
-        auto& device = devices[path.device];
-        if (!device) device = rdma::Device::open(path.device);
-        const Nic nic{device, path};
+        const Nic nic{commons_.device(path.device), path};
         dial(address_, &nic, {settings_.timeout});
         nics_.push_back(nic);
       } catch (const Broken& error) {
@@ -74,8 +80,14 @@ std::unique_ptr<Lane> Route::open_lane(const Patience& patience) {
 
 std::unique_ptr<Lane> Route::dial(const Address& address, const Nic* nic,
                                   const Patience& patience) {
-  auto lane = std::make_unique<Lane>(address, settings_.token, patience, ledger_);
+  const bool local = address.family() == AF_UNIX;
+  const Lane::Credentials ticket{welcome_.shm_ticket, nullptr, {}};
+  auto lane =
+      std::make_unique<Lane>(address, local ? ticket : credentials_, patience, commons_.ledger);
   if (lane->welcome().boot_id != welcome_.boot_id) throw Broken("the node has restarted");
+  if (local && lane->welcome().shm_proof != welcome_.shm_proof) {
+    throw Refusal(Refusal::kTransport, "another process poses as the node's Unix socket");
+  }
   if (nic != nullptr) lane->switch_to_rdma(nic->device, nic->path);
   if (lane->transport() != Transport::kTcp) lane->prove_path();
   return lane;

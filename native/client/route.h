@@ -5,26 +5,34 @@
 namespace ctxmem {
 
 struct ClientSettings {
-  struct Endpoint {
-    std::string host;
-    uint16_t port;
-  };
-  std::vector<Endpoint> endpoints;
+  std::vector<wire::Endpoint> endpoints;
   Transport transport = Transport::kAuto;
   std::string token;
+  std::shared_ptr<const TlsContext> tls;
   Millis timeout{2000};
   std::vector<rdma::Wish> rdma_devices;
+  bool follow = true;  // also use the nodes that these name
 };
 
-// Devices stay open across reconnections, and with them the registrations.
-using OpenDevices = std::map<std::string, std::shared_ptr<rdma::Device>>;
+// What all of a client's links share.
+struct ClientCommons {
+  explicit ClientCommons(ClientSettings given) : settings(std::move(given)) {}
+  // Devices stay open across reconnections, and with them the registrations.
+  std::shared_ptr<rdma::Device> device(const std::string& name);
+
+  const ClientSettings settings;
+  ClientLedger ledger;
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<rdma::Device>> devices_;
+};
 
 // A proven way to one run of one node. Thread-safe once made.
 class Route {
  public:
   // Tries the transports that the settings allow, best first. Throws Broken.
-  Route(const Address& address, const ClientSettings& settings, OpenDevices& devices,
-        ClientLedger& ledger);
+  Route(const Address& address, const std::string& host, ClientCommons& commons);
 
   std::unique_ptr<Lane> open_lane(const Patience& patience);
 
@@ -40,12 +48,13 @@ class Route {
   };
 
   void try_shm();
-  void try_rdma(const wire::Gid& source, OpenDevices& devices);
+  void try_rdma(const wire::Gid& source);
   std::unique_ptr<Lane> dial(const Address& address, const Nic* nic, const Patience& patience);
 
   Address address_;
-  const ClientSettings& settings_;
-  ClientLedger& ledger_;
+  ClientCommons& commons_;
+  const ClientSettings& settings_ = commons_.settings;
+  const Lane::Credentials credentials_;
   wire::Welcome welcome_;
   Transport transport_ = Transport::kTcp;
   std::vector<Nic> nics_;

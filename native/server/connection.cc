@@ -20,15 +20,15 @@ Millis patience_of(const auto& request) {
   return Millis(std::min(request.patience_ms, kMaxPatienceMs));
 }
 
-// Returns the namespace's block size.
-uint32_t validate(const auto& request, size_t max_keys) {
-  require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
-  return wire::Namespace::decode(request.space).block_bytes;
+uint32_t block_bytes_of(const auto& request) {
+  uint32_t block_bytes = 0;
+  wire::Reader(std::as_bytes(std::span(request.space)))(block_bytes);
+  return block_bytes;
 }
 
 // How many bytes of each block a get asks for.
 uint32_t wanted_bytes(const auto& request) {
-  const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
+  const uint32_t block_bytes = block_bytes_of(request);
   const uint32_t length = request.span.length > 0 ? request.span.length : block_bytes;
   require(uint64_t{request.span.offset} + length <= block_bytes, Refusal::kMalformed,
           "a span ends past block_bytes");
@@ -65,18 +65,21 @@ Connection::Connection(Socket socket, Services& services)
 
 bool Connection::serve() {
   const auto refuse = [this](const Refusal& refusal) {
-    ++services_.refusals;
+    ++(refusal.code() == Refusal::kDenied ? services_.denials : services_.refusals);
     services_.journal.write(Journal::kWarning, std::string("refused a client: ") + refusal.what());
     wire::send_refusal(socket_, refusal);
   };
   try {
     do {
       brief_ = true;
-      dispatch(wire::receive_frame(socket_));
+      greeted_ ? dispatch(wire::receive_frame(socket_)) : greet();
     } while (brief_ ? socket_.linger() : socket_.has_buffered());
     return true;
   } catch (const Refusal& refusal) {
     refuse(refusal);
+  } catch (const Untrusted& error) {
+    ++services_.denials;
+    services_.journal.write(Journal::kWarning, std::string("refused a client: ") + error.what());
   } catch (const Stalled&) {
     ++services_.stalls;
     services_.journal.write(Journal::kWarning, "dropped a client that stalled inside a request");
@@ -88,32 +91,60 @@ bool Connection::serve() {
   return false;
 }
 
+// The one place where a request's namespace becomes its tenant's.
+template <typename Request>
+Request Connection::checked(const wire::Frame& frame, size_t max_keys) {
+  auto request = frame.as<Request>();
+  require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
+  const Grant& grant = pass_.holder->grant;
+  if (grant.role == Grant::Role::kNode) {
+    wire::Namespace::decode(wire::Namespace::without_tenant(request.space));
+  } else {
+    wire::Namespace::decode(request.space);
+    request.space += grant.tenant;
+  }
+  return request;
+}
+
 void Connection::dispatch(const wire::Frame& frame) {
-  if (!greeted_) return greet(frame.as<wire::Hello>());
+  require(!pass_.holder->revoked, Refusal::kDenied, "the token has been revoked");
+  if (frame.type == Type::kRoster) {
+    frame.as<wire::Roster>();
+    return wire::send(socket_, services_.members.get());
+  }
+  require(pass_.holder->grant.role != Grant::Role::kOperator, Refusal::kDenied,
+          "that token is an operator's, and reaches no blocks; use a tenant's");
   Store& store = services_.store;
   switch (frame.type) {
     case Type::kLookup: {
-      const auto query = frame.as<wire::Lookup>();
-      validate(query, wire::kMaxLookupKeys);
+      const auto query = checked<wire::Lookup>(frame, wire::kMaxLookupKeys);
       const auto count = static_cast<uint32_t>(store.lookup(query.space, query.keys));
       return wire::send(socket_, wire::Prefix{count});
     }
+    case Type::kSeek: {
+      const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
+      return wire::send(socket_, wire::Presence{store.seek(query.space, query.keys)});
+    }
     case Type::kExists: {
-      const auto query = frame.as<wire::Exists>();
-      validate(query, wire::kMaxLookupKeys);
+      const auto query = checked<wire::Exists>(frame, wire::kMaxLookupKeys);
       return wire::send(socket_, wire::Presence{store.exists(query.space, query.keys)});
     }
     case Type::kPeek: {
-      const auto query = frame.as<wire::Peek>();
-      validate(query, wire::kMaxLookupKeys);
+      const auto query = checked<wire::Peek>(frame, wire::kMaxLookupKeys);
       return wire::send(socket_, wire::Presence{store.peek(query.space, query.keys)});
     }
+    case Type::kPlace: {
+      const auto query = checked<wire::Place>(frame, wire::kMaxLookupKeys);
+      return wire::send(socket_, wire::Footing{store.footing(query.space, query.keys)});
+    }
+    case Type::kTrace:
+      return trace(checked<wire::Trace>(frame, wire::kMaxTransferKeys));
     case Type::kGet:
-      return get(frame.as<wire::Get>());
+      return get(checked<wire::Get>(frame, wire::kMaxTransferKeys));
     case Type::kOpen:
-      return open(frame.as<wire::Open>());
+      return open(checked<wire::Open>(frame, wire::kMaxTransferKeys));
     case Type::kPut:
-      return put(frame.as<wire::Put>());
+      return put(checked<wire::Put>(frame, wire::kMaxTransferKeys));
     case Type::kFlush: {
       const auto request = frame.as<wire::Flush>();
       const auto [state, losses] = store.flush(request.ticket, patience_of(request));
@@ -137,7 +168,13 @@ void Connection::dispatch(const wire::Frame& frame) {
   }
 }
 
-void Connection::greet(const wire::Hello& hello) {
+void Connection::greet() {
+  const bool local = mover_ != nullptr;
+  const auto tls = local ? nullptr : services_.tls.get();
+  const bool exposed = tls && !socket_.start_tls(*tls);
+  // Read even so: closing with bytes unread would reset the connection, and lose our answer.
+  const auto hello = wire::receive_frame(socket_, wire::kMaxHello).as<wire::Hello>();
+  require(!exposed, Refusal::kDenied, "the node needs TLS");
   wire::Welcome welcome = services_.welcome;
   welcome.version = std::min(hello.newest_version, wire::kNewestVersion);
   if (welcome.version < std::max(hello.oldest_version, wire::kOldestVersion)) {
@@ -147,8 +184,21 @@ void Connection::greet(const wire::Hello& hello) {
                                          std::to_string(wire::kOldestVersion) + " to " +
                                          std::to_string(wire::kNewestVersion));
   }
+  pass_ = local ? services_.gate.admit_by_ticket(hello.token) : services_.gate.admit(hello.token);
   greeted_ = true;
+  welcome.shm_ticket = pass_.holder->ticket;
+  welcome.shm_proof = pass_.holder->proof;
+  welcome.members = services_.members.get();
   wire::send(socket_, welcome);
+}
+
+void Connection::trace(const wire::Trace& request) {
+  wire::Lineage reply;
+  for (Strand& strand : services_.store.lineage(request.space, request.keys, request.first,
+                                                wire::Lineage::kMaxBlocks)) {
+    reply.strands.push_back({std::move(strand)});
+  }
+  wire::send(socket_, reply);
 }
 
 Lease Connection::read(const auto& request, wire::Blocks& reply) {
@@ -197,7 +247,7 @@ wire::Frame Connection::next_step() {
 }
 
 void Connection::put(const wire::Put& request) {
-  const uint32_t block_bytes = validate(request, wire::kMaxTransferKeys);
+  const uint32_t block_bytes = block_bytes_of(request);
   const auto fits = [&](uint32_t size) { return size > 0 && size <= block_bytes; };
   require(request.sizes.size() == request.keys.size() && std::ranges::all_of(request.sizes, fits),
           Refusal::kMalformed, "each key needs a size between 1 and block_bytes");
@@ -245,7 +295,8 @@ void Connection::steer(const wire::Steer& request) {
   require(request.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
   require(!request.session.empty() && request.action <= SessionAction::kPerson, Refusal::kMalformed,
           "a session is empty, or the action is unknown");
-  const auto reply = services_.store.steer(request.session, request.action, request.duration_ms);
+  const auto reply = services_.store.steer(request.session, request.action, request.duration_ms,
+                                           pass_.holder->grant.tenant);
   wire::send(socket_, wire::Steered{reply.status, static_cast<uint32_t>(reply.blocks)});
 }
 

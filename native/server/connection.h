@@ -6,18 +6,43 @@
 #include "base/ranges.h"
 #include "movers/rdma.h"
 #include "movers/shm.h"
+#include "server/gate.h"
 #include "store/store.h"
 
 namespace ctxmem {
 
+// A value that one thread replaces while others read it.
+template <typename T>
+class Replaceable {
+ public:
+  T get() const {
+    const std::lock_guard lock(mutex_);
+    return value_;
+  }
+  void set(T value) {
+    const std::lock_guard lock(mutex_);
+    value_ = std::move(value);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  T value_;
+};
+
 // What all of a node's connections share.
 struct Services {
+  Services(Store& served, wire::Welcome identity) : store(served), welcome(std::move(identity)) {}
+
   Store& store;
   wire::Welcome welcome;
+  Gate gate;
+  Replaceable<std::shared_ptr<const TlsContext>> tls;  // null without TLS
+  Replaceable<wire::Members> members;
   std::unique_ptr<rdma::Nics> nics;  // null without RDMA
   SharedFiles files;
   Journal journal;
   std::atomic<uint64_t> refusals = 0;
+  std::atomic<uint64_t> denials = 0;
   std::atomic<uint64_t> stalls = 0;
 };
 
@@ -31,10 +56,17 @@ class Connection {
   bool serve();
 
   const Socket& socket() const { return socket_; }
+  // Whether it has had no right to be open since before then. Any thread may ask.
+  bool unwelcome_since(Steady::time_point then) const {
+    return greeted_ ? pass_.holder->revoked.load() : accepted_ < then;
+  }
 
  private:
   void dispatch(const wire::Frame& frame);
-  void greet(const wire::Hello& hello);
+  void greet();
+  template <typename Request>
+  Request checked(const wire::Frame& frame, size_t max_keys);
+  void trace(const wire::Trace& request);
   Lease read(const auto& request, wire::Blocks& reply);
   void open(const wire::Open& request);
   wire::Frame next_step();
@@ -48,9 +80,11 @@ class Connection {
 
   Socket socket_;
   Services& services_;
-  bool greeted_ = false;
-  bool brief_ = true;             // whether the last request took only microseconds
-  std::unique_ptr<Mover> mover_;  // null over TCP
+  const Steady::time_point accepted_ = Steady::now();
+  Gate::Pass pass_;
+  std::atomic<bool> greeted_ = false;  // from then on, the pass stays as it is
+  bool brief_ = true;                  // whether the last request took only microseconds
+  std::unique_ptr<Mover> mover_;       // null over TCP
 };
 
 }  // namespace ctxmem

@@ -23,7 +23,7 @@ wire::Welcome new_identity() {
 
 Server::Server(Store& store, const Settings& settings)
     : settings_(settings),
-      services_{store, new_identity(), {}, {}, {}},
+      services_(store, new_identity()),
       tcp_(Socket::listen(Address::resolve(settings.host, settings.port).front())),
       local_(Socket::listen(Address::local(services_.welcome.shm_socket))),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
@@ -63,6 +63,19 @@ void Server::stop() {
   if (retired_.joinable()) retired_.join();
   const std::lock_guard lock(mutex_);
   connections_.clear();
+}
+
+void Server::restrict_to(const std::map<std::string, Grant>& by_digest) {
+  services_.gate.restrict_to(by_digest);
+  turn_out_strangers();
+}
+
+void Server::turn_out_strangers() {
+  const auto overdue = Steady::now() - settings_.stall_timeout;
+  const std::lock_guard lock(mutex_);
+  for (const auto& open : connections_) {
+    if (open.second->unwelcome_since(overdue)) open.second->socket().interrupt();
+  }
 }
 
 // One shot: until it is watched again, the descriptor belongs to the worker that it woke.
@@ -150,6 +163,7 @@ Store::Counters Server::counters() {
   Store::Counters counters{{"connections", connections_.size()},
                            {"workers", workers_.size()},
                            {"protocol_errors_total", services_.refusals},
+                           {"denied_clients_total", services_.denials},
                            {"stalled_clients_total", services_.stalls}};
   if (services_.nics) {
     counters["rdma_work_requests_total"] = services_.nics->counters().requests;

@@ -33,6 +33,13 @@ class Server {
   // Ends every connection, and returns when no request is running.
   void stop();
 
+  // These three also work while it serves.
+  void set_tls(std::shared_ptr<const TlsContext> context) { services_.tls.set(std::move(context)); }
+  void set_members(wire::Members members) { services_.members.set(std::move(members)); }
+  void restrict_to(const std::map<std::string, Grant>& by_digest);
+  // Ends the connections whose token is revoked, or that have not greeted within stall_timeout.
+  void turn_out_strangers();
+
   uint16_t port() const { return tcp_.local_address().port(); }
   Store::Counters counters();
   Journal& journal() { return services_.journal; }

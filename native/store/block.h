@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/bytes.h"
 
@@ -31,8 +32,8 @@ enum class Status : uint8_t {
   kWanted = 255,  // space is reserved, and the payload is awaited
 };
 
-enum class Tier : uint8_t { kFlash = 0, kObject = 1 };
-constexpr size_t kTiers = 2;
+enum class Tier : uint8_t { kFlash = 0, kObject = 1, kPeer = 2 };
+constexpr size_t kTiers = 3;
 
 enum class Policy : uint8_t { kAdaptive, kLru };
 
@@ -64,7 +65,7 @@ struct Label {
 };
 
 struct Put {
-  std::string_view space;  // the encoded namespace
+  std::string_view space;  // the encoded namespace, and behind it the tenant's name
   Label label;
   bool chain = true;
   std::optional<Key> parent;
@@ -76,6 +77,25 @@ struct Put {
 struct Receipt {
   uint64_t ticket = 0;  // covers the put's blocks
   uint64_t losses = 0;  // blocks that the node had failed to persist before the put
+};
+
+// What one node offers a put that could go to any.
+struct Footing {
+  std::vector<Status> statuses;  // kWanted: another put is bringing it
+  uint32_t branches = 0;         // children of the last of those keys that the node has
+  uint64_t prefix_bytes = 0;     // of that block and its ancestors, if it has children
+  uint64_t used = 0;             // by the tenant
+  uint64_t room = 0;
+  bool open = true;  // false while the node is drained
+};
+
+// Stored blocks that one put could store again.
+struct Strand {
+  Label label;
+  bool chain = true;
+  std::vector<Key> parent;  // none or one
+  std::vector<Key> keys;
+  std::vector<uint32_t> sizes;
 };
 
 enum class FlushState : uint8_t { kFailed = 0, kSynced = 1, kProgressing = 2 };

@@ -5,33 +5,30 @@
 namespace ctxmem {
 namespace {
 
-using Verdict = LeafLru::Verdict;
-
 // Up to this share of the arena is left free so that blocks can stay in one piece.
 constexpr size_t kSlackDivisor = 64;
 
 }  // namespace
 
-Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention)
+Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention,
+                 Tenants::NameIn tenant_of)
     : arena(capacity),
       index(max_entries),
-      chains(std::move(retention), capacity, [this](const Rank& rank) {
-        dram_.set_rank(rank);
-        cold_.set_rank(rank);
-      }) {}
+      chains(std::move(retention), capacity,
+             [this](const Rank& rank) {
+               dram_.set_rank(rank);
+               cold_.set_rank(rank);
+             }),
+      tenants(std::move(tenant_of), capacity) {}
 
-EntryId Catalog::pin_or_create(SpaceId space, const Key& key, LabelId label) {
+EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label) {
   EntryId id = index.find(space, key);
   if (id == kNoEntry) {
     while (index.room() == 0) {
-      if (const EntryId coldest = cold_victim(); coldest != kNoEntry) {
-        ++totals_.trimmed;
-        drop(coldest);
-      } else if (!evict_one()) {
-        return kNoEntry;
-      }
+      if (!free_an_entry(tenant)) return kNoEntry;
     }
     id = index.create(space, key, label);
+    index[id].tenant = tenant;
   }
   pin(id);
   return id;
@@ -86,11 +83,11 @@ EntryId Catalog::root_of(EntryId id) const {
   return id;
 }
 
-std::optional<Arena::Run> Catalog::allocate(size_t size) {
+std::optional<Arena::Run> Catalog::allocate(TenantId tenant, size_t size) {
   const size_t needed = Arena::footprint(size);
   do {
     if (const auto run = arena.allocate_whole(size)) return run;
-  } while (arena.free_bytes() < needed + arena.capacity() / kSlackDivisor && evict_one());
+  } while (arena.free_bytes() < needed + arena.capacity() / kSlackDivisor && evict_one(tenant));
   if (arena.free_bytes() < needed) return std::nullopt;
   return arena.allocate_pieces(size);
 }
@@ -106,8 +103,19 @@ void Catalog::fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uin
   entry.used_ms = now_ms;
   index.relabel(id, label);
   dram_.touch(id);
-  ++totals_.blocks;
-  totals_.bytes += size;
+  charge(id, 1);
+}
+
+void Catalog::charge(EntryId id, int sign) {
+  const Entry& entry = index[id];
+  if (!entry.resident && !entry.cold.member) return;
+  Account& owner = account(id);
+  const int64_t bytes = sign * int64_t{entry.size};
+  owner.blocks += sign;
+  owner.bytes += bytes;
+  owner.dram_blocks += entry.resident ? sign : 0;
+  owner.dram_bytes += entry.resident ? bytes : 0;
+  owner.cold_bytes += entry.cold.member ? bytes : 0;
 }
 
 void Catalog::drop(EntryId id) {
@@ -121,7 +129,7 @@ void Catalog::drop(EntryId id) {
 bool Catalog::begin_load(EntryId id) {
   Entry& entry = index[id];
   check(entry.cold.member && !entry.resident && !entry.loading);
-  const auto run = allocate(entry.size);
+  const auto run = allocate(entry.tenant, entry.size);
   if (!run) return false;
   entry.run = *run;
   entry.loading = true;
@@ -133,11 +141,11 @@ bool Catalog::begin_load(EntryId id) {
 void Catalog::end_load(EntryId id, bool filled) {
   Entry& entry = index[id];
   entry.loading = false;
+  charge(id, -1);
   entry.resident = filled;
+  charge(id, 1);
   entry.suspect = !filled;
   if (filled) {
-    ++totals_.blocks;
-    totals_.bytes += entry.size;
     dram_.touch(id);
   } else {
     arena.free(entry.run, entry.size);
@@ -157,7 +165,9 @@ void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) 
   if (entry.cold.member) {
     count_location(entry, -1);
   } else {
+    charge(id, -1);
     cold_.touch(id);
+    charge(id, 1);
   }
   entry.location = location;
   entry.codec = codec;
@@ -176,40 +186,10 @@ void Catalog::clear_location(EntryId id) {
     index.unname(id);  // a hold is charged by size, which a new put could change
     ++totals_.held_drops;
   }
+  charge(id, -1);
   cold_.erase(id);
+  charge(id, 1);
   detach_if_unordered(id);
-}
-
-EntryId Catalog::cold_victim() {
-  const auto judge = [](const Entry& entry) {
-    return entry.pins == 0 && entry.cold.children == 0 ? Verdict::kGoes : Verdict::kStays;
-  };
-  return cold_.victim(judge, [this](const auto& ranking) { return chains.least(ranking); });
-}
-
-uint64_t Catalog::trim(uint64_t stored_bytes) {
-  uint64_t freed = 0;
-  for (EntryId id = kNoEntry; freed < stored_bytes && (id = cold_victim()) != kNoEntry;) {
-    freed += index[id].location.length;
-    ++totals_.trimmed;
-    clear_location(id);
-  }
-  return freed;
-}
-
-bool Catalog::evict_one() {
-  // A block with a cold copy breaks no prefix, so one larger than DRAM can stream through.
-  const auto judge = [](const Entry& entry) {
-    if (entry.pins > 0) return Verdict::kStays;
-    if (entry.dram.children == 0) return Verdict::kGoes;
-    return entry.cold.member ? Verdict::kLastResort : Verdict::kStays;
-  };
-  const EntryId id =
-      dram_.victim(judge, [this](const auto& ranking) { return chains.least(ranking); });
-  if (id == kNoEntry) return false;
-  totals_.evicted += index[id].resident ? 1 : 0;
-  leave_dram(id);
-  return true;
 }
 
 void Catalog::leave_dram(EntryId id) {
@@ -221,10 +201,10 @@ void Catalog::leave_dram(EntryId id) {
       for (const Bytes piece : pieces) std::ranges::fill(piece, std::byte{0});
     }
     arena.free(entry.run, entry.size);
-    --totals_.blocks;
-    totals_.bytes -= entry.size;
   }
+  charge(id, -1);
   entry.resident = entry.stand_in = false;
+  charge(id, 1);
   dram_.erase(id);
   detach_if_unordered(id);
 }

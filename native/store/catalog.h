@@ -5,6 +5,7 @@
 
 #include "store/chains.h"
 #include "store/leaf_lru.h"
+#include "store/tenants.h"
 
 namespace ctxmem {
 
@@ -17,11 +18,7 @@ namespace ctxmem {
 class Catalog {
  public:
   struct Totals {
-    uint64_t blocks = 0;
-    uint64_t bytes = 0;
     uint64_t pins = 0;
-    uint64_t evicted = 0;
-    uint64_t expired = 0;
     uint64_t trimmed = 0;
     uint64_t held_drops = 0;
   };
@@ -36,7 +33,8 @@ class Catalog {
     uint64_t stored_bytes = 0;
   };
 
-  Catalog(size_t capacity, size_t max_entries, Chains::Settings retention);
+  Catalog(size_t capacity, size_t max_entries, Chains::Settings retention,
+          Tenants::NameIn tenant_of);
 
   // Whether the block can be had. If it has expired it is dropped.
   bool available(EntryId id, uint64_t now_ms) {
@@ -64,13 +62,13 @@ class Catalog {
   bool expire_if_due(EntryId id, uint64_t now_ms) {
     const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
     if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms || index[id].held) return false;
-    ++totals_.expired;
+    ++account(id).traffic.expired;
     drop(id);
     return true;
   }
 
   // The key's entry, pinned, and made if need be; kNoEntry if the index is full of what must stay.
-  EntryId pin_or_create(SpaceId space, const Key& key, LabelId label);
+  EntryId pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label);
   void pin(EntryId id);
   void unpin(EntryId id);
 
@@ -80,7 +78,9 @@ class Catalog {
   void keep_as_stand_in(EntryId id) { index[id].stand_in = true; }
 
   // Evicts as needed. Nothing if all that is left must stay.
-  std::optional<Arena::Run> allocate(size_t size);
+  std::optional<Arena::Run> allocate(TenantId tenant, size_t size);
+  // Drops the tenant's blocks until `size` more bytes fit its quota. False if they cannot.
+  bool fit_quota(TenantId tenant, size_t size);
   void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms);
   // Hides the block at once. Transfers that have pinned it finish first.
   void drop(EntryId id);
@@ -95,21 +95,27 @@ class Catalog {
 
   void set_location(EntryId id, const Location& location, uint8_t codec);
   void clear_location(EntryId id);
-  // The cold leaf that is least worth keeping, or kNoEntry.
-  EntryId cold_victim();
-  // Gives up the cold copies of such leaves. Returns the stored bytes that this freed.
+  // Gives up the cold copies of the leaves least worth keeping. Returns the stored bytes freed.
   uint64_t trim(uint64_t stored_bytes);
 
+  Account& account(EntryId id) { return tenants[index[id].tenant]; }
   const Totals& totals() const { return totals_; }
 
   Arena arena;
   Index index;
   Chains chains;
+  Tenants tenants;
   std::unordered_map<SegmentId, Segment> segments;
 
  private:
   EntryId root_of(EntryId id) const;
-  bool evict_one();
+  EntryId cold_victim(TenantId tenant, bool own_put);
+  EntryId dram_victim(TenantId tenant, bool own_put);
+  bool evict_one(TenantId taker);
+  bool free_an_entry(TenantId taker);
+  void evict(EntryId id);
+  // Called with -1 before a change of where the block lies, and with 1 after it.
+  void charge(EntryId id, int sign);
   void shed(EntryId id);
   void leave_dram(EntryId id);
   void count_location(const Entry& entry, int sign);

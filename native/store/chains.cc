@@ -233,8 +233,8 @@ void Chains::fetched(ChainId id) {
   if (--chain->to_fetch == 0 && chain->to_store == 0) set_busy(*chain, false);
 }
 
-ChainId Chains::begin_put(const Put& put, ChainId owner, bool rooted, bool may_decline,
-                          uint64_t now_ms) {
+ChainId Chains::begin_put(const Put& put, uint64_t session, ChainId owner, bool rooted,
+                          bool may_decline, uint64_t now_ms) {
   if (settings_.policy == Policy::kLru || put.keys.empty()) return kNoChain;
   now_ms_ = now_ms;
   const uint64_t space = std::hash<std::string_view>{}(put.space);
@@ -265,9 +265,9 @@ ChainId Chains::begin_put(const Put& put, ChainId owner, bool rooted, bool may_d
     begin_spell(*chain, first_turn_kind(put.keys.size()));
     chain->grows = true;
   }
-  if (!put.label.session.empty()) {
+  if (session != 0) {
     unhinted_.erase({chain->history.session, slot_of(chain->id)});
-    chain->history.session = std::hash<std::string>{}(put.label.session);
+    chain->history.session = session;
     if (!chain->hinted) unhinted_.emplace(chain->history.session, slot_of(chain->id));
   }
   set_busy(*chain, true);
@@ -296,10 +296,9 @@ void Chains::end_put(ChainId id, const Put& put, size_t count) {
   if (chain->to_store == 0 && chain->to_fetch == 0) set_busy(*chain, false);
 }
 
-void Chains::hint(std::string_view session, Hint hint, uint64_t now_ms) {
+void Chains::hint(uint64_t session, Hint hint, uint64_t now_ms) {
   now_ms_ = now_ms;
-  const uint64_t name = std::hash<std::string_view>{}(session);
-  for (auto at = unhinted_.lower_bound({name, 0}); at != unhinted_.end() && at->first == name;
+  for (auto at = unhinted_.lower_bound({session, 0}); at != unhinted_.end() && at->first == session;
        at = unhinted_.erase(at)) {
     Chain& chain = chains_[at->second];
     const Family family = hint == Hint::kToolCall ? kAfterTool : kAfterPerson;
@@ -361,7 +360,7 @@ void Chains::end_overdue_requests(const std::set<Rank>& ranking) {
   }
 }
 
-ChainId Chains::least(const std::set<Rank>& ranking) {
+ChainId Chains::least(const std::set<Rank>& ranking, bool put_is_rival) {
   end_overdue_requests(ranking);
   if (learnt() && model_.stale(size())) learn();
 
@@ -374,7 +373,7 @@ ChainId Chains::least(const std::set<Rank>& ranking) {
   }
   const auto [least_worth, serial, chain] = least;
 
-  Chain* incoming = find(declinable_);
+  Chain* incoming = put_is_rival ? find(declinable_) : nullptr;
   if (incoming == nullptr || !learnt() || std::isinf(least_worth) ||
       usual_log_gap_ < std::log2(kLeastGapToDeclineMs)) {
     return chain;

@@ -39,16 +39,19 @@ class Chains {
   bool is_being_served(ChainId id, uint64_t now_ms) const;
   void fetched(ChainId id);
 
-  // `owner` is the chain of the put's last block, if that is stored. `rooted`: its parent is.
-  ChainId begin_put(const Put& put, ChainId owner, bool rooted, bool may_decline, uint64_t now_ms);
+  // `session` is a hash, or 0. `owner` is the chain of the put's last block, if that is stored.
+  // `rooted`: its parent is.
+  ChainId begin_put(const Put& put, uint64_t session, ChainId owner, bool rooted, bool may_decline,
+                    uint64_t now_ms);
   // Whether the rest of the put under way is turned away. Only one that follows a lookup can be.
   bool declined() const;
   void end_put(ChainId id, const Put& put, size_t count);
 
-  void hint(std::string_view session, Hint hint, uint64_t now_ms);
+  void hint(uint64_t session, Hint hint, uint64_t now_ms);
 
-  // The chain to lose a block, or kNoChain if the put under way is worth less than any.
-  ChainId least(const std::set<Rank>& ranking);
+  // The chain to lose a block; or kNoChain if the put under way is a rival, and worth less than
+  // any.
+  ChainId least(const std::set<Rank>& ranking, bool put_is_rival);
   size_t size() const { return by_recency_.size(); }
 
  private:

@@ -42,7 +42,11 @@ class Faults {
   bool waiting(Tier tier) const;
   bool busy() const { return bytes_ > 0; }
   uint64_t bytes() const { return bytes_; }
-  uint64_t wishes() const { return queues_[0].wished.size() + queues_[1].wished.size(); }
+  uint64_t wishes() const {
+    uint64_t count = 0;
+    for (const Queues& queues : queues_) count += queues.wished.size();
+    return count;
+  }
   uint64_t prefetched() const { return prefetched_; }
 
  private:

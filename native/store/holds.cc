@@ -2,11 +2,16 @@
 
 namespace ctxmem {
 
+bool Holds::allows(TenantId tenant, uint64_t bytes) {
+  const double share = catalog_.tenants[tenant].allowance.share;
+  return static_cast<double>(bytes) <= share * static_cast<double>(quota_);
+}
+
 void Holds::add(Hold& hold, EntryId id) {
   Entry& entry = catalog_.index[id];
   if (!hold.blocks.insert(id).second) return;
   hold.bytes += Arena::footprint(entry.size);
-  bytes_ += Arena::footprint(entry.size);
+  catalog_.account(id).pinned_bytes += Arena::footprint(entry.size);
   if (++holders_[id] > 1) return;
   entry.held = true;
   catalog_.pin(id);
@@ -16,7 +21,7 @@ void Holds::add(Hold& hold, EntryId id) {
 void Holds::remove(Hold& hold, EntryId id) {
   Entry& entry = catalog_.index[id];
   hold.bytes -= Arena::footprint(entry.size);
-  bytes_ -= Arena::footprint(entry.size);
+  catalog_.account(id).pinned_bytes -= Arena::footprint(entry.size);
   if (--holders_[id] > 0) return;
   holders_.erase(id);
   entry.held = false;
@@ -24,11 +29,13 @@ void Holds::remove(Hold& hold, EntryId id) {
   --pins_;
 }
 
-bool Holds::set(const std::string& session, std::span<const EntryId> blocks, uint64_t until_ms) {
+bool Holds::set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms) {
   const auto old = holds_.find(session);
-  uint64_t wanted = bytes_ - (old != holds_.end() ? old->second.bytes : 0);
+  uint64_t wanted =
+      catalog_.tenants[session.tenant].pinned_bytes - (old != holds_.end() ? old->second.bytes : 0);
   for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index[id].size);
-  if (wanted > quota_ || (old == holds_.end() && holds_.size() == kMaxSessions)) return false;
+  if (!allows(session.tenant, wanted)) return false;
+  if (old == holds_.end() && holds_.size() == kMaxSessions) return false;
   Hold hold;
   hold.until_ms = until_ms;
   for (const EntryId id : blocks) add(hold, id);
@@ -38,29 +45,29 @@ bool Holds::set(const std::string& session, std::span<const EntryId> blocks, uin
   return true;
 }
 
-void Holds::extend(const std::string& session, EntryId id) {
+void Holds::extend(const SessionName& session, EntryId id) {
   const auto found = holds_.find(session);
   if (found == holds_.end()) return;
   Hold& hold = found->second;
   const Index& index = catalog_.index;
   // Were the quota checked last, each block past it would walk the whole unheld tail again.
-  uint64_t wanted = bytes_;
+  uint64_t wanted = catalog_.tenants[session.tenant].pinned_bytes;
   std::vector<EntryId> unheld;
   for (; index[id].stored() && !hold.blocks.contains(id); id = index[id].parent) {
     wanted += Arena::footprint(index[id].size);
-    if (wanted > quota_) return;
+    if (!allows(session.tenant, wanted)) return;
     unheld.push_back(id);
   }
   for (const EntryId one : unheld) add(hold, one);
 }
 
-void Holds::end(std::map<std::string, Hold>::iterator hold) {
+void Holds::end(std::map<SessionName, Hold>::iterator hold) {
   for (const EntryId id : hold->second.blocks) remove(hold->second, id);
   by_expiry_.erase({hold->second.until_ms, hold->first});
   holds_.erase(hold);
 }
 
-void Holds::end(const std::string& session) {
+void Holds::end(const SessionName& session) {
   if (const auto found = holds_.find(session); found != holds_.end()) end(found);
 }
 

@@ -7,25 +7,34 @@
 
 namespace ctxmem {
 
+// Two tenants may use one name.
+struct SessionName {
+  TenantId tenant;
+  std::string name;
+
+  auto operator<=>(const SessionName&) const = default;
+  // 0 for no session.
+  uint64_t hash() const { return name.empty() ? 0 : std::hash<std::string>{}(name) + tenant; }
+};
+
 // Sessions that are pinned: their blocks and those blocks' ancestors neither go nor expire until
 // a set time. Not thread-safe.
 class Holds {
  public:
   static constexpr size_t kMaxSessions = 65536;
 
-  // A block is charged to the quota once for each session that holds it.
+  // Each tenant has its share of the quota. A block is charged once for each session that holds it.
   Holds(Catalog& catalog, uint64_t quota) : catalog_(catalog), quota_(quota) {}
 
   // Replaces the session's hold. False, with nothing changed, if the quota does not allow it.
-  bool set(const std::string& session, std::span<const EntryId> blocks, uint64_t until_ms);
+  bool set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms);
   // A new block joins its session's hold, if there is one and the quota allows.
-  void extend(const std::string& session, EntryId id);
-  void end(const std::string& session);
+  void extend(const SessionName& session, EntryId id);
+  void end(const SessionName& session);
   void end_expired(uint64_t now_ms);
   // Frees the blocks that were dropped while held.
   void remove_dropped();
 
-  uint64_t bytes() const { return bytes_; }
   uint64_t pins() const { return pins_; }
   uint64_t sessions() const { return holds_.size(); }
 
@@ -36,17 +45,17 @@ class Holds {
     std::unordered_set<EntryId> blocks;
   };
 
+  bool allows(TenantId tenant, uint64_t bytes);
   void add(Hold& hold, EntryId id);
   void remove(Hold& hold, EntryId id);
-  void end(std::map<std::string, Hold>::iterator hold);
+  void end(std::map<SessionName, Hold>::iterator hold);
 
   Catalog& catalog_;
   uint64_t quota_;
-  uint64_t bytes_ = 0;
   uint64_t pins_ = 0;
   uint64_t drops_seen_ = 0;
-  std::map<std::string, Hold> holds_;
-  std::set<std::pair<uint64_t, std::string>> by_expiry_;
+  std::map<SessionName, Hold> holds_;
+  std::set<std::pair<uint64_t, SessionName>> by_expiry_;
   std::unordered_map<EntryId, uint32_t> holders_;
 };
 

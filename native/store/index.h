@@ -13,7 +13,9 @@ namespace ctxmem {
 using EntryId = uint32_t;
 using SpaceId = uint32_t;
 using LabelId = uint32_t;
+using TenantId = uint16_t;
 constexpr EntryId kNoEntry = 0;
+constexpr TenantId kMaxTenants = 1 << 13;
 
 // An entry's place in one eviction order; see LeafLru.
 struct LruNode {
@@ -59,7 +61,8 @@ struct Entry {
   bool promising : 1 = false;  // it or its chain has been asked for again
   bool purged : 1 = false;     // its memory is zeroed when it goes
   bool held : 1 = false;       // pinned for a session, so it does not expire
-  LruNode cold;                // a member exactly while `location` is valid
+  uint32_t tenant : 13 = 0;
+  LruNode cold;  // a member exactly while `location` is valid
   Location location;
   ChainId chain = kNoChain;  // that used it last
   // Among the entries of its label, if that names a session.

@@ -2,8 +2,12 @@
 
 namespace ctxmem {
 
-LeafLru::LeafLru(Index& index, LruNode Entry::* node) : index_(index), node_(node) {
-  while (lists_.size() < kFirstChainSlot) add_list();
+void LeafLru::add_side() {
+  const auto tenant = static_cast<TenantId>(sides_.size());
+  sides_.emplace_back();
+  for (const EntryId ends : {unchained(tenant), last_resorts(tenant)}) {
+    node(ends).older = node(ends).newer = ends;
+  }
 }
 
 void LeafLru::add_list() {
@@ -17,11 +21,11 @@ void LeafLru::set_rank(const Rank& rank) {
   List& list = lists_[slot];
   const EntryId ends = kEnds | slot;
   if (list.rank.chain != rank.chain && list.ends.newer != ends) {
-    LruNode& unchained = lists_[kUnchained].ends;
-    node(unchained.older).newer = list.ends.newer;
-    node(list.ends.newer).older = unchained.older;
-    node(list.ends.older).newer = kEnds | kUnchained;
-    unchained.older = list.ends.older;
+    LruNode& forgotten = node(unchained(list.tenant));
+    node(forgotten.older).newer = list.ends.newer;
+    node(list.ends.newer).older = forgotten.older;
+    node(list.ends.older).newer = unchained(list.tenant);
+    forgotten.older = list.ends.older;
     list.ends.older = list.ends.newer = ends;
   }
   unrank(list);
@@ -30,15 +34,15 @@ void LeafLru::set_rank(const Rank& rank) {
 }
 
 void LeafLru::rank(List& list) {
-  ranking_.insert(list.rank);
+  sides_[list.tenant].ranking.insert(list.rank);
+  sides_[list.tenant].chosen = kNoChain;
   list.ranked = true;
-  chosen_ = kUnchained;
 }
 
 void LeafLru::unrank(List& list) {
   if (!std::exchange(list.ranked, false)) return;
-  ranking_.erase(list.rank);
-  chosen_ = kUnchained;
+  sides_[list.tenant].ranking.erase(list.rank);
+  sides_[list.tenant].chosen = kNoChain;
 }
 
 }  // namespace ctxmem

@@ -8,8 +8,8 @@ namespace ctxmem {
 
 // One tier's eviction order; amortised constant time.
 //
-// Each chain has a list of its entries, least recently used first. Entries of no known chain share
-// one list, which goes before all others; under the `lru` policy it is the only one.
+// Each chain has a list of its entries, least recently used first. A tenant's entries of no known
+// chain share one list, which goes before its others; under the `lru` policy it is the only one.
 //
 // An entry that reaches the old end but may not go (it has children, say) is parked: it leaves
 // the list and stays a member. It was older than all that is listed, so when the obstacle ends it
@@ -20,7 +20,7 @@ class LeafLru {
   using Ranking = std::set<Rank>;
   enum class Verdict : uint8_t { kStays, kGoes, kLastResort };
 
-  LeafLru(Index& index, LruNode Entry::* node);
+  LeafLru(Index& index, LruNode Entry::* node) : index_(index), node_(node) { add_list(); }
 
   // Makes the entry its chain's newest, and a member if it was none.
   void touch(EntryId id) {
@@ -60,42 +60,54 @@ class LeafLru {
   // Another chain's rank in the same slot means that the old one is forgotten.
   void set_rank(const Rank& rank);
 
-  // The member to go next, or kNoEntry. It stays a member. `least` picks from a Ranking, or
-  // gives kNoChain to spare them all.
+  // The tenant's member to go next, or kNoEntry. It stays a member. `least` picks from a Ranking,
+  // or gives kNoChain to spare them all.
   template <typename Judge, typename Least>
-  EntryId victim(Judge judge, Least least) {
-    if (const EntryId id = first_to_go(kUnchained, judge)) return id;
-    while (!ranking_.empty()) {
-      if (chosen_ == kUnchained) chosen_ = slot_of(least(ranking_));
-      if (chosen_ == kUnchained) return kNoEntry;
-      if (const EntryId id = first_to_go(chosen_, judge)) return id;
-      unrank(lists_[std::exchange(chosen_, kUnchained)]);
+  EntryId victim(TenantId tenant, Judge judge, Least least) {
+    if (tenant >= sides_.size()) return kNoEntry;
+    if (const EntryId id = first_to_go(unchained(tenant), tenant, judge)) return id;
+    for (Side& side = sides_[tenant]; !side.ranking.empty();) {
+      if (side.chosen == kNoChain) side.chosen = slot_of(least(side.ranking));
+      if (side.chosen == kNoChain) return kNoEntry;
+      if (const EntryId id = first_to_go(kEnds | side.chosen, tenant, judge)) return id;
+      unrank(lists_[std::exchange(side.chosen, kNoChain)]);
     }
-    return first_to_go(kLastResorts, judge);
+    return first_to_go(last_resorts(tenant), tenant, judge);
   }
 
  private:
   // Lists are rings. A link with this bit leads to the ends of the list that it numbers.
   static constexpr EntryId kEnds = EntryId{1} << 31;
-  static constexpr uint32_t kUnchained = 0;
-  static constexpr uint32_t kLastResorts = 1;  // parked, yet free to go if nothing else is
 
+  // One chain's.
   struct List {
     LruNode ends;
     Rank rank;
-    bool ranked = false;  // true of every chain's list that is not empty
+    TenantId tenant = 0;
+    bool ranked = false;  // true of every list that is not empty
   };
 
+  // One tenant's. Its two lists are numbered behind the chains'.
+  struct Side {
+    std::array<LruNode, 2> ends;
+    Ranking ranking;
+    uint32_t chosen = kNoChain;  // the least chain's slot, until the ranking changes
+  };
+
+  static EntryId unchained(TenantId tenant) { return kEnds | (kChainSlots + 2 * tenant); }
+  // Parked, yet free to go if nothing else is.
+  static EntryId last_resorts(TenantId tenant) { return unchained(tenant) + 1; }
+
   template <typename Judge>
-  EntryId first_to_go(uint32_t list, Judge judge) {
-    const EntryId last_resorts = kEnds | kLastResorts;
-    for (EntryId id = kNoEntry; ((id = lists_[list].ends.newer) & kEnds) == 0;) {
+  EntryId first_to_go(EntryId list, TenantId tenant, Judge judge) {
+    const EntryId resorts = last_resorts(tenant);
+    for (EntryId id = kNoEntry; ((id = node(list).newer) & kEnds) == 0;) {
       const Verdict verdict = judge(index_[id]);
       if (verdict == Verdict::kGoes) return id;
-      if (verdict == Verdict::kLastResort && list == kLastResorts) return id;
+      if (verdict == Verdict::kLastResort && list == resorts) return id;
       unlink(node(id));
       if (verdict == Verdict::kLastResort) {
-        link(id, node(last_resorts).older, last_resorts);
+        link(id, node(resorts).older, resorts);
       } else {
         link(id, id, id);
       }
@@ -105,17 +117,25 @@ class LeafLru {
   }
 
   LruNode& node(EntryId id) {
-    return (id & kEnds) != 0 ? lists_[id & ~kEnds].ends : index_[id].*node_;
+    if ((id & kEnds) == 0) return index_[id].*node_;
+    const uint32_t list = id & ~kEnds;
+    if (list < kChainSlots) return lists_[list].ends;
+    return sides_[(list - kChainSlots) / 2].ends[list % 2];
   }
 
   // The ends of the list that the entry is about to join.
   EntryId enlist(EntryId id) {
     const ChainId chain = index_[id].chain;
+    const TenantId tenant = index_[id].tenant;
+    while (sides_.size() <= tenant) add_side();
     List& list = lists_[slot_of(chain)];
-    if (chain == kNoChain || list.rank.chain != chain || node(id).spurned)
-      return kEnds | kUnchained;
-    if (!list.ranked) rank(list);
-    return kEnds | slot_of(chain);
+    if (chain == kNoChain || list.rank.chain != chain || node(id).spurned) return unchained(tenant);
+    if (!list.ranked) {
+      list.tenant = tenant;
+      rank(list);
+    }
+    // Chains are known by hashes, which two tenants could make collide.
+    return list.tenant == tenant ? kEnds | slot_of(chain) : unchained(tenant);
   }
 
   void make_oldest(EntryId id) {
@@ -138,14 +158,14 @@ class LeafLru {
   }
 
   void add_list();
+  void add_side();
   void rank(List& list);
   void unrank(List& list);
 
   Index& index_;
   LruNode Entry::* node_;
   std::vector<List> lists_;
-  Ranking ranking_;
-  uint32_t chosen_ = kUnchained;  // the least chain's list, until the ranking changes
+  std::vector<Side> sides_;
 };
 
 }  // namespace ctxmem

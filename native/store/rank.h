@@ -10,7 +10,7 @@ namespace ctxmem {
 using ChainId = uint32_t;
 constexpr ChainId kNoChain = 0;
 constexpr uint32_t kChainSlots = 1 << 16;
-constexpr uint32_t kFirstChainSlot = 2;  // the eviction orders have lists of their own below it
+constexpr uint32_t kFirstChainSlot = 1;
 
 constexpr uint32_t slot_of(ChainId chain) { return chain % kChainSlots; }
 

@@ -27,10 +27,15 @@ void Lease::narrow(uint32_t offset, uint32_t length) {
 
 Store::Store(const Settings& settings, Clock clock)
     : clock_(std::move(clock)),
-      catalog_(settings.capacity, settings.max_blocks, settings.retention),
+      catalog_(settings.capacity, settings.max_blocks, settings.retention, settings.tenant_of),
       holds_(catalog_, settings.pin_quota),
       prefetch_on_lookup_(settings.prefetch_on_lookup),
       ttl_ms_(settings.ttl_ms) {}
+
+void Store::allow(const std::map<std::string, Allowance>& tenants) {
+  const Lock lock(mutex_);
+  catalog_.tenants.allow(tenants);
+}
 
 std::vector<EntryId> Store::find_all(std::string_view space, Keys keys) const {
   std::vector<EntryId> ids(keys.size(), kNoEntry);
@@ -45,6 +50,7 @@ size_t Store::lookup(std::string_view space, Keys keys) {
   constexpr size_t kStride = 256;
   const Lock lock(mutex_);
   const uint64_t now = clock_();
+  Traffic& traffic = account_of(space).traffic;
   size_t found = 0;
   ChainId chain = kNoChain;
   size_t budget = prefetch_on_lookup_ ? faults_.prefetch_budget() : 0;
@@ -54,14 +60,14 @@ size_t Store::lookup(std::string_view space, Keys keys) {
     if (first == 0) chain = catalog_.chains.ask(space, keys, catalog_.index[ids[0]].stored(), now);
     for (const EntryId id : ids) {
       if (!catalog_.use(id, chain, now)) break;
-      traffic_.lookup_cold += catalog_.index[id].resident ? 0 : 1;
+      traffic.lookup_cold += catalog_.index[id].resident ? 0 : 1;
       faults_.wish(id, budget);
       ++found;
     }
   }
   catalog_.chains.answered(chain, found, keys.subspan(found));
-  traffic_.looked_up += keys.size();
-  traffic_.lookup_hits += found;
+  traffic.looked_up += keys.size();
+  traffic.lookup_hits += found;
   wake_readers();
   return found;
 }
@@ -80,8 +86,15 @@ std::vector<Status> Store::exists(std::string_view space, Keys keys) {
   const size_t found = std::ranges::count(statuses, Status::kOk);
   const size_t first_miss = std::ranges::find(statuses, Status::kMissing) - statuses.begin();
   catalog_.chains.answered(chain, found, keys.subspan(first_miss));
-  traffic_.lookup_hits += found;
-  traffic_.looked_up += keys.size();
+  Traffic& traffic = account_of(space).traffic;
+  traffic.lookup_hits += found;
+  traffic.looked_up += keys.size();
+  return statuses;
+}
+
+std::vector<Status> Store::seek(std::string_view space, Keys keys) {
+  std::vector<Status> statuses(lookup(space, keys), Status::kOk);
+  std::ranges::copy(peek(space, keys.subspan(statuses.size())), std::back_inserter(statuses));
   return statuses;
 }
 
@@ -97,7 +110,7 @@ std::vector<Status> Store::peek(std::string_view space, Keys keys) {
 }
 
 void Store::wake_readers() {
-  for (const Tier tier : {Tier::kFlash, Tier::kObject}) {
+  for (const Tier tier : {Tier::kFlash, Tier::kObject, Tier::kPeer}) {
     if (faults_.waiting(tier)) to_read_[static_cast<size_t>(tier)].notify_one();
   }
 }
@@ -132,7 +145,7 @@ std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool
       ids.resize(i);
       break;
     }
-    traffic_.cold_hits += cold ? 1 : 0;
+    catalog_.account(ids[i]).traffic.cold_hits += cold ? 1 : 0;
     claim(lease, ids[i], 0, std::nullopt);
     catalog_.chains.fetched(catalog_.index[ids[i]].chain);
   }
@@ -161,18 +174,19 @@ Lease Store::read(std::string_view space, Keys keys, Millis patience) {
   // The tier is slow but moving, so the caller should ask again rather than miss.
   if (awaited != first_awaited) ids.erase(awaited, ids.end());
 
+  Traffic& traffic = account_of(space).traffic;
   for (const EntryId id : ids) {
     const Entry& entry = catalog_.index[id];
     if (entry.named && entry.resident) {
-      ++traffic_.hits;
+      ++traffic.hits;
       if (!dirty_.full()) persist(id);  // a second chance for one that was dropped or turned away
       catalog_.arena.locate(entry.run, entry.size, lease.pieces_);
       lease.add(Status::kOk, entry.size);
     } else if (entry.suspect && !entry.loading) {
-      ++traffic_.unreadable;
+      ++traffic.unreadable;
       lease.add(Status::kUnreadable);
     } else {
-      ++(entry.stored() ? traffic_.late : traffic_.misses);
+      ++(entry.stored() ? traffic.late : traffic.misses);
       lease.add(entry.stored() ? Status::kBusy : Status::kMissing);
     }
   }
@@ -186,7 +200,14 @@ void Store::claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::
   }
   lease.claims_->list.push_back({id, static_cast<uint32_t>(lease.count()), size, reserved});
   catalog_.pin(id);
-  if (reserved) reserved_bytes_ += size;
+  if (!reserved) return;
+  reserved_bytes_ += size;
+  catalog_.account(id).reserved_bytes += size;
+}
+
+void Store::unreserve(const Lease::Claim& claim) {
+  reserved_bytes_ -= claim.size;
+  catalog_.account(claim.id).reserved_bytes -= claim.size;
 }
 
 void Store::release(const Lease::Claims& claims) {
@@ -195,7 +216,7 @@ void Store::release(const Lease::Claims& claims) {
     for (const Lease::Claim& claim : claims.list) {
       if (claim.reserved) {
         catalog_.arena.free(*claim.reserved, claim.size);
-        reserved_bytes_ -= claim.size;
+        unreserve(claim);
       }
       catalog_.unpin(claim.id);
     }
@@ -220,61 +241,6 @@ void Store::sweep() {
     next_to_sweep_ = end < catalog_.index.end() ? end : 1;
     if (next_to_sweep_ == 1) return;
   }
-}
-
-std::vector<Store::Group> Store::groups() {
-  std::map<std::pair<std::string, Label>, Group> groups;
-  Group* group = nullptr;  // neighbours mostly share one
-  scan([&](EntryId id) {
-    const Entry& entry = catalog_.index[id];
-    const std::string& space = catalog_.index.spaces[entry.space];
-    const Label& label = catalog_.index.labels[entry.label];
-    if (group == nullptr || group->space != space || group->label != label) {
-      group = &groups.try_emplace({space, label}, Group{space, label}).first->second;
-    }
-    ++group->blocks;
-    group->bytes += entry.size;
-    group->dram_blocks += entry.resident ? 1 : 0;
-    if (entry.cold.member) {
-      ++group->cold_blocks[static_cast<size_t>(catalog_.segments.at(entry.location.segment).tier)];
-    }
-    return true;
-  });
-  std::vector<Group> list;
-  list.reserve(groups.size());
-  for (auto& named : groups) list.push_back(std::move(named.second));
-  return list;
-}
-
-Store::Counters Store::counters() {
-  const Lock lock(mutex_);
-  const Catalog::Totals& totals = catalog_.totals();
-  return {
-      {"dram_blocks", totals.blocks},
-      {"dram_bytes", totals.bytes},
-      {"dram_capacity_bytes", catalog_.arena.capacity()},
-      {"dram_free_bytes", catalog_.arena.free_bytes()},
-      {"dram_reserved_bytes", reserved_bytes_},
-      {"pins", totals.pins - holds_.pins()},
-      {"pinned_sessions", holds_.sessions()},
-      {"pinned_bytes", holds_.bytes()},
-      {"chains", catalog_.chains.size()},
-      {"index_entries", catalog_.index.size()},
-      {"evicted_blocks_total", totals.evicted},
-      {"expired_blocks_total", totals.expired},
-      {"lookup_blocks_total", traffic_.looked_up},
-      {"lookup_hit_blocks_total", traffic_.lookup_hits},
-      {"lookup_cold_blocks_total", traffic_.lookup_cold},
-      {"get_hit_blocks_total", traffic_.hits},
-      {"get_missed_blocks_total", traffic_.misses},
-      {"get_cold_blocks_total", traffic_.cold_hits},
-      {"get_unreadable_blocks_total", traffic_.unreadable},
-      {"get_late_blocks_total", traffic_.late},
-      {"put_stored_blocks_total", traffic_.stored},
-      {"put_duplicate_blocks_total", traffic_.duplicates},
-      {"put_declined_blocks_total", traffic_.declined},
-      {"put_refused_blocks_total", traffic_.refused},
-  };
 }
 
 }  // namespace ctxmem

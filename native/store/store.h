@@ -24,6 +24,7 @@ class Store {
     Chains::Settings retention = {};
     uint64_t ttl_ms = 0;  // for puts that give none; 0: for ever
     uint64_t pin_quota = 0;
+    Tenants::NameIn tenant_of = [](std::string_view) { return std::string_view(); };
   };
   using Clock = std::function<uint64_t()>;  // milliseconds, never going back
   using Counters = std::map<std::string, uint64_t>;
@@ -43,11 +44,25 @@ class Store {
     uint64_t losses;
   };
 
+  // The blocks in one stretch of the index.
+  struct Roll {
+    struct Members {
+      std::vector<Key> roots;  // those with no parent
+      std::vector<Key> others;
+    };
+    std::map<std::string, Members> by_space;
+    EntryId next;  // where the next stretch starts, or kNoEntry
+  };
+
   Store(const Settings& settings, Clock clock);
 
-  // These three count as a use of what they find.
+  void allow(const std::map<std::string, Allowance>& tenants);
+
+  // These four count as a use of what they find.
   size_t lookup(std::string_view space, Keys keys);
   std::vector<Status> exists(std::string_view space, Keys keys);
+  // A lookup that goes on past its first miss, as a peek.
+  std::vector<Status> seek(std::string_view space, Keys keys);
   // Waits up to `patience` for cold blocks.
   Lease read(std::string_view space, Keys keys, Millis patience = {});
   // As exists(), but neither a use nor counted.
@@ -57,7 +72,8 @@ class Store {
 
   // Acts on the blocks that were first put with the session. Pin and prefetch take in their
   // ancestors. Only a pin has a duration, and one of 0 ends it.
-  SessionReply steer(const std::string& session, SessionAction action, uint64_t duration_ms = 0);
+  SessionReply steer(const std::string& session, SessionAction action, uint64_t duration_ms = 0,
+                     std::string_view tenant = {});
 
   // Waits up to `patience` for transfers and write-behind to give back space.
   Reservation reserve(const Put& put, Millis patience);
@@ -65,32 +81,29 @@ class Store {
   // Waits up to `patience` for all puts up to that ticket to be synced.
   Flushed flush(uint64_t ticket, Millis patience);
 
+  Footing footing(std::string_view space, Keys keys);
+  // Of these blocks and their ancestors, heads first, at most `most` from the `first` on.
+  std::vector<Strand> lineage(std::string_view space, Keys keys, size_t first, size_t most);
+  // A closed store answers puts with kBusy.
+  void set_open(bool open);
+  Roll roll(EntryId from, bool leaves_only);
+
   // Drops expired blocks from the next part of the index. Others never see them in any case.
   void sweep();
 
   std::vector<Group> groups();
   Counters counters();
+  std::map<std::string, Counters> tenant_counters();
   Bytes memory() const { return catalog_.arena.memory(); }
 
  private:
   friend class Lease;
   friend class TierPort;
   using Lock = std::unique_lock<std::mutex>;
-  struct Traffic {
-    uint64_t looked_up = 0;
-    uint64_t lookup_hits = 0;
-    uint64_t lookup_cold = 0;
-    uint64_t hits = 0;
-    uint64_t misses = 0;
-    uint64_t cold_hits = 0;
-    uint64_t unreadable = 0;
-    uint64_t late = 0;
-    uint64_t stored = 0;
-    uint64_t duplicates = 0;
-    uint64_t refused = 0;
-    uint64_t declined = 0;
-  };
 
+  Account& account_of(std::string_view space) {
+    return catalog_.tenants[catalog_.tenants.of_space(space)];
+  }
   std::vector<EntryId> find_all(std::string_view space, Keys keys) const;
   std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
   ChainId chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
@@ -98,11 +111,13 @@ class Store {
   std::vector<EntryId> with_ancestors(std::span<const EntryId> ids, uint64_t now_ms);
   size_t promote(std::span<const EntryId> heads_first, uint64_t now_ms);
   void wake_readers();
-  ChainId chain_of_put(const Put& put);
-  void reserve_some(const Put& put, ChainId chain, bool last_try, Reservation& out);
+  ChainId chain_of_put(const Put& put, TenantId tenant);
+  void reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
+                    Reservation& out);
   bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
   void persist(EntryId id);
   void claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved);
+  void unreserve(const Lease::Claim& claim);
   void release(const Lease::Claims& claims);
 
   // Calls visit(id) on each stored block, and lets others have the lock now and then: when `visit`
@@ -136,7 +151,7 @@ class Store {
   Holds holds_;
   bool prefetch_on_lookup_;
   uint64_t ttl_ms_;
-  Traffic traffic_;
+  bool open_ = true;
   size_t leases_ = 0;  // that hold a claim
   uint64_t reserved_bytes_ = 0;
   EntryId next_to_sweep_ = 1;

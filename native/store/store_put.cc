@@ -29,15 +29,24 @@ Reservation Store::reserve(const Put& put, Millis patience) {
   const auto give_up = Steady::now() + patience;
   Reservation reservation;
   reservation.label_ = put.label;
-  if (put.label.ttl_ms == 0) reservation.label_.ttl_ms = ttl_ms_;
   Lock lock(mutex_);
+  const TenantId tenant = catalog_.tenants.of_space(put.space);
+  Account& account = catalog_.tenants[tenant];
+  for (const uint64_t fallback : {account.allowance.ttl_ms, ttl_ms_}) {
+    if (reservation.label_.ttl_ms == 0) reservation.label_.ttl_ms = fallback;
+  }
   reservation.receipt_.losses = dirty_.losses();
   // A waiter holds nothing, so waiters cannot block each other.
   for (;;) {
+    if (!open_) {
+      account.traffic.refused += put.keys.size();
+      while (reservation.count() < put.keys.size()) reservation.add(Status::kBusy);
+      break;
+    }
     const bool last_try = Steady::now() >= give_up;
     // While write-behind moves, running out of patience only means "ask again".
-    const ChainId chain = chain_of_put(put);
-    reserve_some(put, chain, last_try && !dirty_.moving(), reservation);
+    const ChainId chain = chain_of_put(put, tenant);
+    reserve_some(put, tenant, chain, last_try && !dirty_.moving(), reservation);
     catalog_.chains.end_put(chain, put, reservation.count());
     if (reservation.count() > 0 || put.keys.empty() || last_try) break;
     to_write_.notify_all();
@@ -47,24 +56,27 @@ Reservation Store::reserve(const Put& put, Millis patience) {
   return reservation;
 }
 
-ChainId Store::chain_of_put(const Put& put) {
+ChainId Store::chain_of_put(const Put& put, TenantId tenant) {
   if (put.keys.empty()) return kNoChain;
   const std::array ends{put.parent.value_or(put.keys.back()), put.keys.back()};
   const std::vector<EntryId> ids = find_all(put.space, ends);
   const Entry& last = catalog_.index[ids[1]];
   const bool rooted = !put.parent || catalog_.index[ids[0]].stored();
   // With a cold tier, DRAM is also the way there.
-  return catalog_.chains.begin_put(put, last.stored() ? last.chain : kNoChain, rooted,
-                                   !dirty_.enabled(), clock_());
+  return catalog_.chains.begin_put(put, SessionName{tenant, put.label.session}.hash(),
+                                   last.stored() ? last.chain : kNoChain, rooted, !dirty_.enabled(),
+                                   clock_());
 }
 
 // Takes blocks from the front of the put until one finds no room.
-void Store::reserve_some(const Put& put, ChainId chain, bool last_try, Reservation& out) {
+void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
+                         Reservation& out) {
+  Traffic& traffic = catalog_.tenants[tenant].traffic;
   Index& index = catalog_.index;
   const Interner<std::string>::Hold space(index.spaces, std::string(put.space));
   std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, out.label_);
   const auto pin = [&](const Key& key) {
-    return catalog_.pin_or_create(space.id(), key, label->id());
+    return catalog_.pin_or_create(tenant, space.id(), key, label->id());
   };
   const uint64_t now = clock_();
   ScopedPin parent(catalog_, put.chain && put.parent ? pin(*put.parent) : kNoEntry);
@@ -77,7 +89,7 @@ void Store::reserve_some(const Put& put, ChainId chain, bool last_try, Reservati
     if (catalog_.chains.declined()) break;
     const uint32_t size = put.sizes[i];
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
-      ++traffic_.refused;
+      ++traffic.refused;
       out.add(Status::kTooLarge);
       continue;
     }
@@ -89,10 +101,12 @@ void Store::reserve_some(const Put& put, ChainId chain, bool last_try, Reservati
     if (block.id() != kNoEntry) {
       index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
-      if (!duplicate && dirty_.admits(reserved_bytes_ + size)) run = catalog_.allocate(size);
+      if (!duplicate && dirty_.admits(reserved_bytes_ + size) && catalog_.fit_quota(tenant, size)) {
+        run = catalog_.allocate(tenant, size);
+      }
     }
     if (duplicate) {
-      ++traffic_.duplicates;
+      ++traffic.duplicates;
       persist(block.id());
       out.add(Status::kOk);
     } else if (run) {
@@ -107,11 +121,11 @@ void Store::reserve_some(const Put& put, ChainId chain, bool last_try, Reservati
     if (put.chain) parent.follow(block);
   }
   if (catalog_.chains.declined()) {
-    traffic_.declined += put.keys.size() - out.count();
+    traffic.declined += put.keys.size() - out.count();
     while (out.count() < put.keys.size()) out.add(Status::kFull);
   }
   if (out.count() > 0 || put.keys.empty()) return;
-  traffic_.refused += put.keys.size();
+  traffic.refused += put.keys.size();
   while (out.count() < put.keys.size()) out.add(space_may_come() ? Status::kBusy : Status::kFull);
   if (parent.id() != kNoEntry) {
     leave_stand_in(catalog_, parent, chain, [&] { return pin(put.keys.back()); });
@@ -126,20 +140,21 @@ void Store::commit(Reservation& reservation) {
     const Interner<Label>::Hold label(catalog_.index.labels, reservation.label_);
     for (Lease::Claim& claim : reservation.claims_->list) {
       const Entry& entry = catalog_.index[claim.id];
+      Traffic& traffic = catalog_.account(claim.id).traffic;
       reservation.statuses_[claim.block] = entry.named ? Status::kOk : Status::kBusy;
       if (!entry.named) {
-        ++traffic_.refused;
+        ++traffic.refused;
         continue;
       }
       if (entry.resident) {
-        ++traffic_.duplicates;
+        ++traffic.duplicates;
       } else {
         catalog_.fill(claim.id, *std::exchange(claim.reserved, {}), claim.size, label.id(), now);
-        reserved_bytes_ -= claim.size;
-        ++traffic_.stored;
+        unreserve(claim);
+        ++traffic.stored;
       }
       persist(claim.id);
-      holds_.extend(reservation.label_.session, claim.id);
+      holds_.extend({static_cast<TenantId>(entry.tenant), reservation.label_.session}, claim.id);
     }
     reservation.receipt_.ticket = dirty_.last_ticket();
   }

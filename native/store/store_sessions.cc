@@ -41,27 +41,30 @@ size_t Store::prefetch(std::string_view space, Keys keys) {
   return promote(with_ancestors(find_all(space, keys), now), now);
 }
 
-SessionReply Store::steer(const std::string& session, SessionAction action, uint64_t duration_ms) {
+SessionReply Store::steer(const std::string& session, SessionAction action, uint64_t duration_ms,
+                          std::string_view tenant) {
   const Lock lock(mutex_);
+  const SessionName name{catalog_.tenants.named(tenant), session};
   const uint64_t now = clock_();
   if (action == SessionAction::kToolCall || action == SessionAction::kPerson) {
     const Hint hint = action == SessionAction::kToolCall ? Hint::kToolCall : Hint::kPerson;
-    catalog_.chains.hint(session, hint, now);
+    catalog_.chains.hint(name.hash(), hint, now);
     return {};
   }
   holds_.end_expired(now);
   if (action != SessionAction::kPrefetch && (action != SessionAction::kPin || duration_ms == 0)) {
-    holds_.end(session);
+    holds_.end(name);
     changed_.notify_all();
   }
   std::vector<EntryId> blocks = catalog_.index.of_session(session);
+  std::erase_if(blocks, [&](EntryId id) { return catalog_.index[id].tenant != name.tenant; });
   switch (action) {
     case SessionAction::kPrefetch:
       return {Status::kOk, promote(with_ancestors(blocks, now), now)};
     case SessionAction::kPin: {
       if (duration_ms == 0) return {};
       blocks = with_ancestors(blocks, now);
-      if (!holds_.set(session, blocks, now + std::min(duration_ms, kMaxPinMs))) {
+      if (!holds_.set(name, blocks, now + std::min(duration_ms, kMaxPinMs))) {
         return {Status::kFull, 0};
       }
       size_t budget = faults_.prefetch_budget();

@@ -65,7 +65,7 @@ class TierPort {
  public:
   enum class Outcome : uint8_t { kFailed = 0, kFilled = 1, kDamaged = 2 };
 
-  // Blocks match if they have the session, or the salt, or lie in one of the spaces.
+  // Blocks match if they lie in one of the spaces, and have the session and the salt that are set.
   struct Selector {
     std::optional<std::string> session;
     std::optional<std::string> salt;
@@ -138,7 +138,8 @@ class TierPort {
   // Calls visit(i, id) for each row whose record is its block's cold copy.
   template <typename Visit>
   void for_each_live(SegmentId segment, ManifestView manifest, Visit visit);
-  void adopt_row(SegmentId segment, const Row& row, SpaceId space, LabelId label, uint64_t now_ms);
+  void adopt_row(SegmentId segment, const Row& row, TenantId tenant, SpaceId space, LabelId label,
+                 uint64_t now_ms);
 
   Store& store_;
   Catalog& catalog_ = store_.catalog_;

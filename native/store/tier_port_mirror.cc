@@ -76,18 +76,21 @@ void TierPort::adopt(SegmentId segment, ManifestView manifest) {
     const Interner<std::string>::Hold space(catalog_.index.spaces, origin.space);
     const Interner<Label>::Hold label(catalog_.index.labels, origin.label);
     const uint64_t now = store_.clock_();
+    const TenantId tenant = catalog_.tenants.of_space(origin.space);
     for (const Row& row : manifest.rows.subspan(first, last - first)) {
       const bool expired = origin.label.ttl_ms > 0 && row.used_ms + origin.label.ttl_ms <= now;
       if (!expired && row.size > 0 && Arena::footprint(row.size) <= catalog_.arena.capacity()) {
-        adopt_row(segment, row, space.id(), label.id(), now);
+        adopt_row(segment, row, tenant, space.id(), label.id(), now);
       }
     }
   });
 }
 
-void TierPort::adopt_row(SegmentId segment, const Row& row, SpaceId space, LabelId label,
-                         uint64_t now_ms) {
-  const auto pin = [&](const Key& key) { return catalog_.pin_or_create(space, key, label); };
+void TierPort::adopt_row(SegmentId segment, const Row& row, TenantId tenant, SpaceId space,
+                         LabelId label, uint64_t now_ms) {
+  const auto pin = [&](const Key& key) {
+    return catalog_.pin_or_create(tenant, space, key, label);
+  };
   const ScopedPin parent(catalog_, row.has_parent != 0 ? pin(row.parent) : kNoEntry);
   const ScopedPin block(catalog_, pin(row.key));
   Entry& entry = catalog_.index[block.id()];
@@ -154,7 +157,8 @@ uint64_t TierPort::purge(const Selector& selector) {
   store_.scan([&](EntryId id) {
     Entry& entry = catalog_.index[id];
     const Label& label = catalog_.index.labels[entry.label];
-    if (label.session != selector.session && label.salt != selector.salt &&
+    if ((selector.session && label.session != selector.session) ||
+        (selector.salt && label.salt != selector.salt) ||
         !spaces.contains(catalog_.index.spaces[entry.space])) {
       return true;
     }
@@ -210,6 +214,8 @@ Store::Counters TierPort::counters() {
       {"object_blocks", sums[1].blocks},
       {"object_bytes", sums[1].bytes},
       {"object_stored_bytes", sums[1].stored_bytes},
+      {"peer_blocks", sums[2].blocks},
+      {"peer_bytes", sums[2].bytes},
       {"dirty_bytes", store_.dirty_.bytes()},
       {"loading_bytes", store_.faults_.bytes()},
       {"prefetch_queued_blocks", store_.faults_.wishes()},

@@ -20,13 +20,13 @@ class ServerTest : public testing::Test {
   }
   Socket tcp_lane() {
     Socket lane = dial();
-    shm_socket_ = ask<wire::Welcome>(lane, wire::Hello{}).shm_socket;
+    welcome_ = ask<wire::Welcome>(lane, wire::Hello{});
     return lane;
   }
   Socket shm_lane(const Fd& file) {
     tcp_lane();
-    Socket lane = Socket::connect(Address::local(shm_socket_), {Millis(30'000)});
-    ask<wire::Welcome>(lane, wire::Hello{});
+    Socket lane = Socket::connect(Address::local(welcome_.shm_socket), {Millis(30'000)});
+    ask<wire::Welcome>(lane, wire::Hello{.token = welcome_.shm_ticket});
     lane.send(wire::encode(wire::Share{1, false}), {}, file.get());
     wire::receive<wire::Done>(lane);
     return lane;
@@ -61,7 +61,7 @@ class ServerTest : public testing::Test {
   const std::string space_ = wire::Namespace{kBlock, 1, "m", "u8", "", "", ""}.encode();
   TestStore store_{8};
   Server server_{store_, {.host = "127.0.0.1"}};
-  std::string shm_socket_;
+  wire::Welcome welcome_;
 };
 
 TEST_F(ServerTest, TcpCarriesOnlyWantedAndFoundBytes) {

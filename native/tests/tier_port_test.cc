@@ -147,7 +147,7 @@ TEST_F(TierPortTest, APurgeDuringALoadIsAMiss) {
   put_cold(keys, {.label = {.session = "s", .salt = {}}});
   EXPECT_EQ(store.read(kSpace, keys).statuses()[0], Status::kBusy);
   const auto batch = port.take_faults(Tier::kFlash, kGiB, 1);
-  EXPECT_EQ(port.purge({.session = "s", .salt = {}, .spaces = {}}), 1U);
+  EXPECT_EQ(port.purge({.session = "s", .salt = {}, .spaces = {std::string(kSpace)}}), 1U);
   port.loaded(*batch, std::array{TierPort::Outcome::kFilled});
   EXPECT_EQ(store.presence(keys), "0");
   EXPECT_EQ(store.counter("pins"), 0U);

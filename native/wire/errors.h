@@ -24,10 +24,16 @@ class OutOfTime : public Broken {
   OutOfTime() : Broken("the deadline passed") {}
 };
 
+// TLS has failed: a certificate was refused, or a record was not what was sent.
+class Untrusted : public Broken {
+ public:
+  using Broken::Broken;
+};
+
 // Travels in an ERROR frame, after which the sender closes the connection.
 class Refusal : public Broken {
  public:
-  enum Code : uint16_t { kMalformed = 1, kVersion = 2, kLimit = 3, kTransport = 4 };
+  enum Code : uint16_t { kMalformed = 1, kVersion = 2, kLimit = 3, kTransport = 4, kDenied = 5 };
 
   Refusal(Code code, const std::string& message) : Broken(message), code_(code) {}
   Code code() const { return code_; }

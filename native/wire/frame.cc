@@ -16,11 +16,14 @@ std::string printable(const std::string& message) {
 
 }  // namespace
 
-Frame receive_frame(Socket& socket) {
+Frame receive_frame(Socket& socket, size_t max_body) {
   Header header{};
   socket.receive(std::as_writable_bytes(std::span(&header, 1)));
   if (header.magic != kMagic) throw Refusal(Refusal::kMalformed, "not the ctxmem protocol");
-  if (header.length > kMaxBody) throw Refusal(Refusal::kLimit, "a frame is larger than 4 MiB");
+  if (header.length > max_body) {
+    throw Refusal(Refusal::kLimit, max_body == kMaxHello ? "a greeting is larger than 4 KiB"
+                                                         : "a frame is larger than 4 MiB");
+  }
   Frame frame{header.type, std::vector<std::byte>(header.length)};
   socket.receive(frame.body);
   if (frame.type == Type::kError) {
@@ -31,8 +34,12 @@ Frame receive_frame(Socket& socket) {
 }
 
 void send_refusal(Socket& socket, const Refusal& refusal) {
-  const auto frame = encode(Error{refusal.code(), refusal.what()});
-  ::send(socket.fd(), frame.data(), frame.size(), MSG_NOSIGNAL);
+  socket.patience = {Millis(0)};
+  try {
+    send(socket, Error{refusal.code(), refusal.what()});
+  } catch (const Broken&) {
+    return;  // the lane is over in any case
+  }
 }
 
 }  // namespace ctxmem::wire

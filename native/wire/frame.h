@@ -13,6 +13,7 @@ namespace ctxmem::wire {
 
 constexpr uint16_t kMagic = 0x5843;  // "CX"
 constexpr size_t kMaxBody = 4 * kMiB;
+constexpr size_t kMaxHello = 4 * kKiB;
 constexpr size_t kPayloadAlignment = 64;
 
 enum class Type : uint16_t {
@@ -41,6 +42,13 @@ enum class Type : uint16_t {
   kPeek = 22,
   kSteer = 23,
   kSteered = 24,
+  kSeek = 25,
+  kPlace = 26,
+  kFooting = 27,
+  kTrace = 28,
+  kLineage = 29,
+  kRoster = 30,
+  kMembers = 31,
 };
 
 struct Header {
@@ -51,6 +59,11 @@ struct Header {
 
 template <typename T>
 concept Plain = std::has_unique_object_representations_v<T> && !std::is_same_v<T, bool>;
+
+// A part of a message with fields of its own.
+template <typename T>
+concept Composite = T::kComposite;
+constexpr size_t kMaxComposites = 2048;  // in a list
 
 // A message lists its fields once, in `fields(self, io)`, and these two walk the list.
 class Writer {
@@ -77,6 +90,15 @@ class Writer {
     write(static_cast<uint32_t>(list.size()));
     append(std::as_bytes(std::span(list)));
   }
+  template <Composite T>
+  void write(const T& value) {
+    T::fields(value, *this);
+  }
+  template <Composite T>
+  void write(const std::vector<T>& list) {
+    write(static_cast<uint32_t>(list.size()));
+    for (const T& item : list) write(item);
+  }
 };
 
 class Reader {
@@ -88,6 +110,12 @@ class Reader {
     (read(fields), ...);
   }
   bool finished() const { return left_.empty(); }
+  ConstBytes rest() const { return left_; }
+  void skip_text() {
+    uint16_t size = 0;
+    read(size);
+    take(size);
+  }
 
  private:
   ConstBytes take(size_t size) {
@@ -111,6 +139,18 @@ class Reader {
     const ConstBytes items = take(size_t{count} * sizeof(T));
     list.resize(count);
     if (count > 0) std::memcpy(list.data(), items.data(), items.size());
+  }
+  template <Composite T>
+  void read(T& value) {
+    T::fields(value, *this);
+  }
+  template <Composite T>
+  void read(std::vector<T>& list) {
+    uint32_t count = 0;
+    read(count);
+    if (count > kMaxComposites) throw Refusal(Refusal::kLimit, "a list is too long");
+    list.resize(count);
+    for (T& item : list) read(item);
   }
 
   ConstBytes left_;
@@ -150,7 +190,7 @@ struct Frame {
 };
 
 // An ERROR frame is thrown as a Refusal.
-Frame receive_frame(Socket& socket);
+Frame receive_frame(Socket& socket, size_t max_body = kMaxBody);
 // Best effort, and without waiting.
 void send_refusal(Socket& socket, const Refusal& refusal);
 

@@ -19,6 +19,19 @@ Namespace Namespace::decode(std::string_view space) {
   return decoded;
 }
 
+std::string_view Namespace::tenant_in(std::string_view space) {
+  Reader reader(std::as_bytes(std::span(space)));
+  uint64_t numbers = 0;
+  reader(numbers);
+  for (int text = 0; text < 5; ++text) reader.skip_text();
+  return space.substr(space.size() - reader.rest().size());
+}
+
+std::string Endpoint::text() const {
+  const bool v6 = host.find(':') != std::string::npos;
+  return (v6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
+}
+
 std::string Namespace::encode() const {
   Writer writer;
   fields(*this, writer);

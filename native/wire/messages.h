@@ -12,6 +12,7 @@ constexpr uint16_t kNewestVersion = 1;
 constexpr size_t kMaxLookupKeys = 65536;
 constexpr size_t kMaxTransferKeys = 4096;
 constexpr size_t kMaxText = 1024;  // bytes in a session, or in one field of a namespace
+constexpr size_t kMaxMembers = 256;
 constexpr size_t kMaxRegions = 4096;
 constexpr size_t kMaxRegionBytes = kGiB;
 
@@ -34,6 +35,11 @@ struct Namespace {
   // Throws Refusal unless the encoding is whole and within the limits.
   static Namespace decode(std::string_view space);
   std::string encode() const;
+  // Inside a node, and between nodes, the tenant's name follows the encoding. Throws Refusal.
+  static std::string_view tenant_in(std::string_view space);
+  static std::string_view without_tenant(std::string_view space) {
+    return space.substr(0, space.size() - tenant_in(space).size());
+  }
   static void fields(auto& m, auto& io) {
     io(m.block_bytes, m.block_tokens, m.model, m.dtype, m.layout, m.shard, m.group);
   }
@@ -54,6 +60,28 @@ struct Hello {
   static void fields(auto& m, auto& io) { io(m.oldest_version, m.newest_version, m.token); }
 };
 
+struct Endpoint {
+  static constexpr bool kComposite = true;
+  std::string host;  // empty: none
+  uint16_t port = 0;
+
+  auto operator<=>(const Endpoint&) const = default;
+  std::string text() const;
+  static void fields(auto& m, auto& io) { io(m.host, m.port); }
+};
+
+// The cluster as one node knows it. A node that is on its own has no members.
+struct Members {
+  static constexpr Type kType = Type::kMembers;
+  static constexpr bool kComposite = true;
+  Endpoint self;
+  Endpoint backing;  // the node that this one demotes to
+  std::vector<Endpoint> all;
+
+  bool operator==(const Members&) const = default;
+  static void fields(auto& m, auto& io) { io(m.self, m.backing, m.all); }
+};
+
 struct Welcome {
   static constexpr Type kType = Type::kWelcome;
   uint16_t version = 0;
@@ -63,8 +91,12 @@ struct Welcome {
   uint16_t metrics_port = 0;
   bool rdma = false;
   std::string shm_socket;
+  std::string shm_ticket;
+  std::string shm_proof;
+  Members members;
   static void fields(auto& m, auto& io) {
-    io(m.version, m.boot_id, m.lanes, m.control_port, m.metrics_port, m.rdma, m.shm_socket);
+    io(m.version, m.boot_id, m.lanes, m.control_port, m.metrics_port, m.rdma, m.shm_socket,
+       m.shm_ticket, m.shm_proof, m.members);
   }
 };
 
@@ -78,6 +110,8 @@ struct Query {
 using Lookup = Query<Type::kLookup>;
 using Exists = Query<Type::kExists>;
 using Peek = Query<Type::kPeek>;
+using Seek = Query<Type::kSeek>;
+using Place = Query<Type::kPlace>;
 
 struct Prefix {
   static constexpr Type kType = Type::kPrefix;
@@ -89,6 +123,35 @@ struct Presence {
   static constexpr Type kType = Type::kPresence;
   std::vector<Status> statuses;
   static void fields(auto& m, auto& io) { io(m.statuses); }
+};
+
+struct Footing : ctxmem::Footing {
+  static constexpr Type kType = Type::kFooting;
+  static void fields(auto& m, auto& io) {
+    io(m.statuses, m.branches, m.prefix_bytes, m.used, m.room, m.open);
+  }
+};
+
+struct Trace {
+  static constexpr Type kType = Type::kTrace;
+  std::string space;
+  std::vector<Key> keys;
+  uint32_t first = 0;
+  static void fields(auto& m, auto& io) { io(m.space, m.keys, m.first); }
+};
+
+struct Strand : ctxmem::Strand {
+  static constexpr bool kComposite = true;
+  static void fields(auto& m, auto& io) {
+    io(m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent, m.keys, m.sizes);
+  }
+};
+
+struct Lineage {
+  static constexpr Type kType = Type::kLineage;
+  static constexpr size_t kMaxBlocks = kMaxComposites;
+  std::vector<Strand> strands;
+  static void fields(auto& m, auto& io) { io(m.strands); }
 };
 
 // The bytes of each block that a get wants. A length of 0 stands for the whole block.
@@ -167,6 +230,7 @@ struct Signal {
 };
 using Commit = Signal<Type::kCommit>;
 using Done = Signal<Type::kDone>;
+using Roster = Signal<Type::kRoster>;
 
 struct Flush {
   static constexpr Type kType = Type::kFlush;

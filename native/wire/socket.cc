@@ -20,6 +20,7 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kReadAhead = 512;
+constexpr size_t kRecordsAtOnce = 128 * kKiB;
 constexpr std::chrono::microseconds kLinger{60};
 
 [[noreturn]] void throw_broken(int error) { throw Broken(std::generic_category().message(error)); }
@@ -182,7 +183,58 @@ void Socket::wait(short events, int other) const {
 
 void Socket::wait_beside(int other) const { wait(POLLRDHUP, other); }
 
+bool Socket::peer_speaks_tls() {
+  constexpr char kAlert = 21;
+  constexpr char kHandshake = 22;
+  wait(POLLIN);
+  char first = 0;
+  // If the peer has left, the handshake says so.
+  return recv(fd(), &first, 1, MSG_PEEK) != 1 || first == kAlert || first == kHandshake;
+}
+
+bool Socket::start_tls(const TlsContext& context, const std::string& host) {
+  tls_ = std::make_unique<TlsSession>(context, fd(), host);
+  const auto step = [&] {
+    try {
+      const bool finished = tls_->handshake();
+      send_records();
+      return finished;
+    } catch (const Untrusted&) {
+      ::send(fd(), tls_->output.data(), tls_->output.size(), MSG_NOSIGNAL);  // an alert says why
+      throw;
+    }
+  };
+  // A client speaks first. Its own read must not take the first byte of the answer.
+  if (!host.empty()) {
+    tls_->hold_reads(true);
+    step();
+    tls_->hold_reads(false);
+  }
+  if (!peer_speaks_tls()) {
+    tls_.reset();
+    return false;
+  }
+  while (!step()) wait(POLLIN);
+  return true;
+}
+
+void Socket::send_records() {
+  send_plain(tls_->output, {}, -1);
+  tls_->output.clear();
+}
+
 void Socket::send(ConstBytes head, std::span<const Bytes> payload, int descriptor) {
+  if (!tls_) return send_plain(head, payload, descriptor);
+  for (Vectors left(head, payload); !left.empty();) {
+    const iovec front = left.next().front();
+    const size_t size = std::min(front.iov_len, kRecordsAtOnce);
+    tls_->seal({static_cast<const std::byte*>(front.iov_base), size});
+    left.advance(size);
+    if (left.empty() || tls_->output.size() >= kRecordsAtOnce) send_records();
+  }
+}
+
+void Socket::send_plain(ConstBytes head, std::span<const Bytes> payload, int descriptor) {
   for (Vectors left(head, payload); !left.empty();) {
     msghdr message{};
     message.msg_iov = left.next().data();
@@ -211,6 +263,7 @@ void Socket::send(ConstBytes head, std::span<const Bytes> payload, int descripto
 
 // Returns 0 if nothing has arrived.
 size_t Socket::try_receive(std::span<iovec> targets) {
+  if (tls_) return tls_->open({static_cast<std::byte*>(targets[0].iov_base), targets[0].iov_len});
   DescriptorSpace space;
   msghdr message{};
   message.msg_iov = targets.data();
@@ -234,7 +287,7 @@ size_t Socket::try_receive(std::span<iovec> targets) {
 void Socket::receive(std::span<const Bytes> targets) {
   for (Vectors left({}, targets); !left.empty();) {
     const iovec front = left.next().front();
-    if (has_buffered()) {
+    if (buffered_from_ < buffered_to_) {
       const size_t size = std::min(front.iov_len, buffered_to_ - buffered_from_);
       std::memcpy(front.iov_base, &buffer_[buffered_from_], size);
       buffered_from_ += size;

@@ -9,6 +9,7 @@
 
 #include "base/system.h"
 #include "wire/errors.h"
+#include "wire/tls.h"
 
 namespace ctxmem {
 
@@ -56,6 +57,9 @@ class Socket {
   Socket& operator=(Socket&&) = delete;
   ~Socket();
 
+  // Makes the handshake. False, with the peer's bytes unread, if they are not TLS.
+  bool start_tls(const TlsContext& context, const std::string& host = {});
+
   // Sends `head`, then `payload`, and with them a descriptor unless it is -1.
   void send(ConstBytes head, std::span<const Bytes> payload = {}, int descriptor = -1);
   void receive(std::span<const Bytes> targets);
@@ -65,7 +69,9 @@ class Socket {
 
   // Whether a read would return at once, with data or with the end of the stream.
   bool readable() const;
-  bool has_buffered() const { return buffered_from_ < buffered_to_; }
+  bool has_buffered() const {
+    return buffered_from_ < buffered_to_ || (tls_ && tls_->has_buffered());
+  }
   // Polls for a moment: an answer that is microseconds away comes sooner than a sleeper wakes.
   bool linger();
   // Waits for `other` to become readable. Throws if this socket's peer hangs up first.
@@ -81,10 +87,14 @@ class Socket {
  private:
   explicit Socket(Fd fd);
   void wait(short events, int other = -1) const;
+  void send_plain(ConstBytes head, std::span<const Bytes> payload, int descriptor);
+  void send_records();
+  bool peer_speaks_tls();
   size_t try_receive(std::span<iovec> targets);
 
   Fd fd_;
   Fd descriptor_;
+  std::unique_ptr<TlsSession> tls_;
   // Read ahead, so that a small frame costs one system call.
   std::vector<std::byte> buffer_;
   size_t buffered_from_ = 0;

@@ -30,10 +30,11 @@ def test_auto_picks_shm_on_one_host_and_says_why(shared_node, caplog):
     assert "this host" in record.message
 
 
-def test_a_list_uses_the_first_node_that_answers(shared_node, tiny_node, dead_address, connect):
+def test_a_list_uses_the_nodes_that_answer(shared_node, tiny_node, dead_address, connect):
     keys = store(new_cache(connect(tiny_node), model="listed"), 1)
-    addresses = f"{dead_address}, {tiny_node.address},{shared_node.address}"
+    addresses = f"{dead_address}, {shared_node.address},{tiny_node.address}"
     with ctxmem.connect(addresses, timeout=PATIENCE) as client:
+        assert client.nodes == sorted([shared_node.address, tiny_node.address])
         assert_hits(new_cache(client, model="listed"), keys)
 
 

@@ -43,7 +43,7 @@ def test_flags_override_the_file(file):
         ('DRAM = "8M"', "did you mean 'dram'?"),
         ("max-connections = 5", "did you mean 'max_connections'?"),
         ('listen = "0.0.0.0:1"\ninsecur = true', "did you mean 'insecure'?"),
-        ('[ctxmem]\ndram = "8M"', "the settings are compression, control_port"),
+        ('[ctxmem]\ndram = "8M"', "the settings are admin, advertise, cluster"),
         ("dram = 8M", "in 'dram = 8M'"),
         ('dram = "1,5G"', "dram: '1,5G' is ambiguous"),
         ("dram = 64", "dram: 64B is below the minimum"),

@@ -109,7 +109,9 @@ def test_the_largest_namespaces_are_listed_with_their_sessions_summed(node):
         put(client, 2, session="a")
         put(client, 3, session="b")
     reply = namespaces(node)
-    assert reply.namespaces[0] == pb.NamespaceUsage(identity=NAME, blocks=5, bytes=5 * 4096)
+    assert reply.namespaces[0] == pb.NamespaceUsage(
+        identity=NAME, blocks=5, bytes=5 * 4096, node=node.address, tenant="default"
+    )
     assert len(reply.namespaces) == MAX_LISTED == reply.total - 1
 
 

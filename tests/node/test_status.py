@@ -78,10 +78,9 @@ def test_status_takes_a_list_and_ignores_proxies(node, shared_node):
     assert [one["address"] for one in json.loads(done.stdout)["nodes"]] == both.split(", ")
 
 
-def test_a_node_on_every_interface_is_shown_under_the_host_given(monkeypatch):
+def test_a_node_on_every_interface_is_shown_under_the_host_given():
     info = pb.NodeInfo(host="0.0.0.0", port=1, control_port=2, metrics_port=3)
-    monkeypatch.setattr(remote, "call", lambda *_: pb.NodeStatus(info=info))
-    (node,) = remote.node_status("kv.example:1")["nodes"]
+    node = remote.describe(pb.NodeStatus(info=info), "kv.example")
     assert (node["address"], node["control_address"]) == ("kv.example:1", "kv.example:2")
     assert node["metrics_url"] == "http://kv.example:3/metrics"
 
@@ -93,4 +92,4 @@ def test_no_node_is_one_line():
         done = run_cli("status", "--node", address)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1
-    assert f"no ctxmem node answers at {address}" in line
+    assert f"cannot connect to {address}" in line

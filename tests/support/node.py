@@ -18,8 +18,8 @@ _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -s
 
 
 class NodeProcess:
-    def __init__(self, directory, flags=(), config=None):
-        self.address = "127.0.0.1:0"
+    def __init__(self, directory, flags=(), config=None, address="127.0.0.1:0", wrapper=()):
+        self.address, self._wrapper = address, list(wrapper)
         self.process = None
         self.state = directory / "state"
         self._log = directory / "log"
@@ -28,8 +28,9 @@ class NodeProcess:
         if not any(flag.startswith("--dram") for flag in self._flags):
             self._flags += ["--dram", "64MiB"]
         if config is not None:
-            (directory / "ctxmem.toml").write_text(config)
-            self._flags += ["--config", str(directory / "ctxmem.toml")]
+            self.config = directory / "ctxmem.toml"
+            self.config.write_text(config)
+            self._flags += ["--config", str(self.config)]
 
     @property
     def running(self):
@@ -41,7 +42,16 @@ class NodeProcess:
         self._metrics_port = None
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "ctxmem", "serve", "--listen", self.address, *self._flags],
+                [
+                    *self._wrapper,
+                    sys.executable,
+                    "-m",
+                    "ctxmem",
+                    "serve",
+                    "--listen",
+                    self.address,
+                    *self._flags,
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -65,7 +75,9 @@ class NodeProcess:
         if self._metrics_port is None:
             with Wire(self.address) as wire:
                 self._metrics_port = wire.greet().metrics_port
-        scraper = http.client.HTTPConnection("127.0.0.1", self._metrics_port, timeout=PATIENCE)
+        scraper = http.client.HTTPConnection(
+            self.address.rpartition(":")[0], self._metrics_port, timeout=PATIENCE
+        )
         with contextlib.closing(scraper):
             scraper.request("GET", "/metrics")
             page = scraper.getresponse().read().decode()
@@ -95,6 +107,12 @@ class NodeProcess:
     def terminate(self):
         """Returns the exit status."""
         return self._end(signal.SIGTERM)
+
+    def reload(self):
+        """Returns the line of the log that says how it went."""
+        before = len(self.log())
+        self.process.send_signal(signal.SIGHUP)
+        return eventually(lambda: re.search(".*reloaded.*", self.log()[before:]))[0]
 
     def freeze(self):
         """Returns once every thread has stopped."""

@@ -14,10 +14,11 @@ WANTED = 255
 Type = enum.IntEnum(
     "Type",
     "ERROR HELLO WELCOME LOOKUP PREFIX EXISTS PRESENCE GET BLOCKS PUT PUT_STATE FILL COMMIT FLUSH "
-    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK",
+    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK STEER STEERED SEEK PLACE "
+    "FOOTING TRACE LINEAGE ROSTER MEMBERS",
     start=0,
 )
-Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT")
+Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT DENIED")
 
 
 class Welcome(NamedTuple):
@@ -50,12 +51,13 @@ def numbers(values):
     return struct.pack(f"<I{len(values)}I", len(values), *values)
 
 
-def hello(oldest=1, newest=1, more=b""):
-    return frame(Type.HELLO, struct.pack("<HH", oldest, newest) + text(b"") + more)
+def hello(oldest=1, newest=1, more=b"", token=b""):
+    return frame(Type.HELLO, struct.pack("<HH", oldest, newest) + text(token) + more)
 
 
 def welcome(version=1, more=b""):
-    return frame(Type.WELCOME, _WELCOME.pack(version, 1, 1, 0, 0, False, 0) + more)
+    alone = bytes(16)  # no ticket, proof, name, backing node or members
+    return frame(Type.WELCOME, _WELCOME.pack(version, 1, 1, 0, 0, False, 0) + alone + more)
 
 
 def lookup(space, keys):

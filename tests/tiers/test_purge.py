@@ -64,7 +64,7 @@ def test_a_purge_erases_its_blocks_from_every_tier_and_no_others(rig, field, nam
     rig.at_rest()
     assert all(found_in(files(rig.flash, rig.object), purged))
 
-    assert ask(rig, "purge", f"--{field}", name) == {"blocks": 8, "failures": []}
+    assert ask(rig, "purge", f"--{field}", name) == {"blocks": 8, "failures": [], "missed": []}
     assert not any(found_in(files(rig.flash, rig.object), purged))
     assert served() == (0, 8)
     assert rig["purged_blocks_total"] == 8
@@ -186,7 +186,7 @@ def test_purges_amid_puts_spare_what_was_flushed(rig):
 
 def test_a_node_without_cold_tiers_purges_dram(rig):
     keys = put(rig.start(flash=[]).cache, 3, session="s")
-    assert ask(rig, "purge", "--session", "s") == {"blocks": 3, "failures": []}
+    assert ask(rig, "purge", "--session", "s") == {"blocks": 3, "failures": [], "missed": []}
     assert not rig.get(keys).any()
 
 

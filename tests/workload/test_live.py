@@ -82,7 +82,7 @@ def test_sessions_spread_over_several_nodes(path, start_node):
 def test_a_lane_waits_for_its_turn_and_the_clock_is_scaled(tmp_path, shared_node, monkeypatch):
     turns = [request(0, range(n)) for n in range(1, 200)] + [request(200, [0])]
     path = write_lines(tmp_path / "t.json", [session("a", *turns)])
-    one_at_a_time, load = threading.Lock(), live._Node.load
+    one_at_a_time, load = threading.Lock(), live._Cache.load
 
     def exclusive_load(*args):
         assert one_at_a_time.acquire(blocking=False)
@@ -91,7 +91,7 @@ def test_a_lane_waits_for_its_turn_and_the_clock_is_scaled(tmp_path, shared_node
         finally:
             one_at_a_time.release()
 
-    monkeypatch.setattr(live._Node, "load", exclusive_load)
+    monkeypatch.setattr(live._Cache, "load", exclusive_load)
     report = replayed(path, shared_node, scale=1000)
     assert report["hit_blocks"] == report["blocks"] - 199
     assert report["live"]["wall_seconds"] >= 0.2
@@ -119,4 +119,4 @@ def test_an_absent_node_and_blocks_that_cannot_fit_are_refused(path, node):
     assert "more than" in refusal("replay", path, "--node", node.address, "--block-bytes", "1GiB")
     assert "multiple" in refusal("replay", path, "--node", node.address, "--block-bytes", 100)
     node.kill()
-    assert "no ctxmem node answers" in refusal("replay", path, "--node", node.address)
+    assert "cannot connect to" in refusal("replay", path, "--node", node.address)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -68,8 +68,8 @@ class Payload:
         return (blocks + 1).astype(np.uint64) * _SPREAD
 
 
-class _Node:
-    """Gets and puts chains on one node, a window at a time. Thread-safe."""
+class _Cache:
+    """Gets and puts chains, a window at a time. Thread-safe."""
 
     def __init__(self, client: ctxmem.Client, payload: Payload, block_tokens: int) -> None:
         self.client, self._payload = client, payload
@@ -149,14 +149,12 @@ def _catch_up(running: dict[int, _Turn], lane: int, trace_seconds: float) -> boo
 class LiveReplay:
     """Turns start in the trace's order. One whose lane is still busy holds up the trace's clock.
 
-    A session stays on one of the clients' nodes. Engines and their HBM are simulated.
+    Engines and their HBM are simulated.
     """
 
-    def __init__(
-        self, trace: Trace, setup: Setup, clients: Sequence[ctxmem.Client], payload: Payload
-    ) -> None:
+    def __init__(self, trace: Trace, setup: Setup, client: ctxmem.Client, payload: Payload) -> None:
         self._trace, self._setup, self._payload = trace, setup, payload
-        self._nodes = [_Node(client, payload, trace.block_tokens) for client in clients]
+        self._cache = _Cache(client, payload, trace.block_tokens)
         self._hbm_hits = np.zeros(len(trace), np.int64)
         if setup.engines.hbm_blocks:
             self._hbm_hits = simulate(trace, Setup(0, engines=setup.engines)).hbm_hits
@@ -188,8 +186,7 @@ class LiveReplay:
                 last.future.result()
         wall_seconds = time.monotonic() - began
         if self._setup.flash_blocks:
-            for node in self._nodes:
-                node.client.flush()
+            self._cache.client.flush()
         readings[len(trace) - 1] = flash_totals()
         return self._outcome(readings, wall_seconds)
 
@@ -212,25 +209,23 @@ class LiveReplay:
             self._trace.chain(int(self._trace.leaf[request])),
             int(self._hbm_hits[request]),
         )
-        node, session = self._place(request)
-        reached, self._load_seconds[request] = node.load(chain, have)
+        reached, self._load_seconds[request] = self._cache.load(chain, have)
         self._node_hits[request] = reached - have
-        node.store(chain, reached, session if self._trace.named_sessions else None)
+        session = self._session(request) if self._trace.named_sessions else None
+        self._cache.store(chain, reached, session)
 
     def _hint(self, request: int) -> None:
-        node, session = self._place(request)
-        node.client.session(session).hint(Hint(self._trace.hint[request]).name.lower())
+        why = Hint(self._trace.hint[request]).name.lower()
+        self._cache.client.session(self._session(request)).hint(why)
 
-    def _place(self, request: int) -> tuple[_Node, str]:
-        session = int(self._trace.session[request])
-        return self._nodes[session % len(self._nodes)], f"{self._payload.model}/{session}"
+    def _session(self, request: int) -> str:
+        return f"{self._payload.model}/{self._trace.session[request]}"
 
     def _outcome(self, readings: dict[int, FlashTotals], wall_seconds: float) -> LiveOutcome:
         flash_hits, flash_writes = np.zeros((2, len(self._trace)), np.int64)
         requests, size = list(readings)[1:], self._payload.block_bytes
         flash_hits[requests] = np.diff([one.hit_blocks for one in readings.values()])
         flash_writes[requests] = np.diff([one.written_bytes // size for one in readings.values()])
-        failed = sum(node.failed_blocks for node in self._nodes)
         return LiveOutcome(
             self._hbm_hits,
             self._node_hits,
@@ -238,5 +233,5 @@ class LiveReplay:
             flash_writes,
             self._load_seconds,
             wall_seconds,
-            failed,
+            self._cache.failed_blocks,
         )

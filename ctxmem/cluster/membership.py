@@ -1,0 +1,153 @@
+"""A node's lease in etcd, and its view of the others."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ctxmem.addresses import parse_address
+from ctxmem.cluster.etcd import Etcd, EtcdError
+from ctxmem.cluster.purge_log import PurgeLog
+from ctxmem.errors import UsageError
+
+MAX_MEMBERS = 256
+RENEW_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class View(NamedTuple):
+    members: tuple[str, ...]  # this node among them
+    absent: tuple[str, ...] = ()  # without a lease, and may hold blocks
+
+
+class Membership:
+    """While etcd is out of reach, the last view stands.
+
+    Under the cluster's prefix, `members/ADDRESS` lives as long as a node's lease, and
+    `roster/ADDRESS` for as long as that node may hold blocks.
+    """
+
+    def __init__(
+        self,
+        etcd: Etcd,
+        prefix: str,
+        address: str,
+        lease_seconds: int,
+        purges: PurgeLog,
+        changed: Callable[[View], None],
+    ) -> None:
+        self._etcd, self._prefix, self._address = etcd, prefix, address
+        self._lease_seconds, self._purges, self._changed = lease_seconds, purges, changed
+        self._lock = threading.Lock()
+        self._lease: str | None = None
+        self._revision = 0
+        self._wake, self._stopping = threading.Event(), threading.Event()
+        self.view = View((address,))
+        self.problem: str | None = None
+
+    def look(self) -> None:
+        """Before the node serves: learns the members, and the purges that it has missed."""
+        with self._lock, self._guard():
+            self._refresh()
+
+    def join(self) -> None:
+        if self.problem is None:  # or the start would wait for etcd a second time
+            self.step()
+        for work in (self._keep, self._watch):
+            threading.Thread(target=work, name="membership", daemon=True).start()
+
+    def leave(self, empty: bool) -> None:
+        self._stopping.set()
+        self._wake.set()
+        with self._lock, contextlib.suppress(EtcdError):  # the lease then runs out
+            if self._lease and self.problem is None:
+                self._etcd.revoke(self._lease)
+                if empty:
+                    self._etcd.delete(f"{self._prefix}roster/{self._address}")
+        self._etcd.close()
+
+    def forget(self, address: str) -> None:
+        self.step()
+        if self.problem:
+            raise UsageError(f"etcd is out of reach: {self.problem}")
+        if address not in self.view.absent:
+            absent = ", ".join(self.view.absent) or "none"
+            raise UsageError(f"{address} is not an absent node; those are: {absent}")
+        try:
+            self._etcd.delete(f"{self._prefix}roster/{address}")
+        except EtcdError as error:
+            raise UsageError(f"etcd is out of reach: {error}") from error
+        self.step()
+
+    def step(self) -> None:
+        """Renews the lease or takes a new one, and reads what has changed."""
+        with self._lock:
+            if self._stopping.is_set():
+                return
+            with self._guard():
+                alive, revision = self._etcd.renew(self._lease) if self._lease else (False, 0)
+                if not alive:
+                    self._register()
+                if not alive or revision != self._revision:
+                    self._refresh()
+                    self._revision = revision
+                self._purges.publish()
+
+    def _register(self) -> None:
+        self._lease = None
+        self._purges.rewind()  # etcd may be a new one, whose revisions start again
+        lease = self._etcd.grant(self._lease_seconds)
+        self._etcd.put(f"{self._prefix}roster/{self._address}")
+        self._etcd.put(f"{self._prefix}members/{self._address}", lease=lease)
+        self._lease = lease
+
+    def _refresh(self) -> None:
+        self._purges.catch_up()
+        members, roster = (set(self._addresses(folder)) for folder in ("members/", "roster/"))
+        others = sorted(members - {self._address})
+        if len(others) >= MAX_MEMBERS:
+            log.warning("etcd lists more than %d nodes; the rest are left out", MAX_MEMBERS)
+        view = View(
+            tuple(sorted([self._address, *others[: MAX_MEMBERS - 1]])),
+            tuple(sorted(roster - members - {self._address})),
+        )
+        if view.members != self.view.members:
+            log.info("the cluster is %s", ", ".join(view.members))
+        self.view = view
+        self._changed(view)
+
+    def _addresses(self, folder: str) -> Iterator[str]:
+        for entry in self._etcd.list(self._prefix + folder).entries:
+            with contextlib.suppress(UsageError):  # not a key of ours
+                parse_address(entry.name)
+                yield entry.name
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except EtcdError as error:
+            if self.problem is None:
+                log.warning("etcd is out of reach (%s); going on with the known members", error)
+            self.problem = str(error)
+        else:
+            if self.problem is not None:
+                log.info("etcd is back")
+            self.problem = None
+
+    def _keep(self) -> None:
+        while not self._stopping.is_set():
+            self._wake.wait(min(RENEW_SECONDS, self._lease_seconds / 4))
+            self._wake.clear()
+            self.step()
+
+    def _watch(self) -> None:
+        """It only saves waiting: each renewal also shows whether anything has changed."""
+        while not self._stopping.is_set():
+            for _ in self._etcd.changes(self._prefix):
+                if self._stopping.is_set():
+                    return
+                self._wake.set()
+            self._stopping.wait(RENEW_SECONDS)

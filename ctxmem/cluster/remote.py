@@ -1,0 +1,91 @@
+"""Calling a node's control plane, given only the address that its clients use."""
+
+import ssl
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.message import Message
+
+from ctxmem import _native
+from ctxmem.addresses import format_address, parse_address
+from ctxmem.client.credentials import Credentials, Tls
+from ctxmem.errors import ConnectError, UsageError
+from ctxmem.v1 import control_pb2 as pb
+
+GREETING_SECONDS = 2.0
+# The request's metadata that lists members which the node need not ask; `*` for all of them.
+SKIP = "ctxmem-skip"
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Control"].full_name
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),  # the data path takes no proxy either
+    ("grpc.max_receive_message_length", 64 << 20),
+]
+_MISTAKES = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+)
+
+Reply = TypeVar("Reply", bound=Message)
+
+
+class Remote:
+    """A node that has answered a greeting. It raises ConnectError or UsageError."""
+
+    def __init__(
+        self, address: str, credentials: Credentials, patience: float = GREETING_SECONDS
+    ) -> None:
+        self.address, self._credentials = address, credentials
+        self.host, port = parse_address(address)
+        tls = credentials.native_tls()
+        try:
+            welcome = _native.greet(self.host, port, credentials.token, tls, patience)
+        except _native.Failure as error:
+            raise ConnectError(f"cannot connect to {address}: {error}") from error
+        self._control = format_address(self.host, welcome.control_port)
+        self.name = welcome.name.decode(errors="replace") or address
+        self.members = {member.decode(errors="replace") for member in welcome.members}
+
+    def call(
+        self,
+        method: str,
+        request: Message,
+        reply: type[Reply],
+        timeout: float,
+        skip: Collection[str] = (),
+    ) -> Reply:
+        with self._channel() as channel:
+            stub = channel.unary_unary(
+                f"/{_SERVICE}/{method}", type(request).SerializeToString, reply.FromString
+            )
+            try:
+                answer: Reply = stub(request, timeout=timeout, metadata=tuple(self._metadata(skip)))
+            except grpc.RpcError as error:
+                if error.code() in _MISTAKES:
+                    raise UsageError(error.details()) from error
+                raise ConnectError(
+                    f"{method} failed on the node's gRPC port, {self._control}: {error.details()}"
+                ) from error
+        return answer
+
+    def _metadata(self, skip: Collection[str]) -> Iterable[tuple[str, str]]:
+        if self._credentials.token:
+            yield "authorization", f"Bearer {self._credentials.token}"
+        if skip:
+            yield SKIP, quote(",".join(skip), safe=",:[]*")
+
+    def _channel(self) -> grpc.Channel:
+        target = f"dns:///{quote(self._control, safe='[]:')}"
+        if (tls := self._credentials.tls) is None:
+            return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        return grpc.secure_channel(target, _channel_credentials(tls), _CHANNEL_OPTIONS)
+
+
+def _channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
+    # gRPC's own roots are a bundled list, not the system's.
+    files = tls.ca or ssl.get_default_verify_paths().cafile, tls.key, tls.cert
+    return grpc.ssl_channel_credentials(*(Path(f).read_bytes() if f else None for f in files))

@@ -1,0 +1,162 @@
+"""Who a token stands for, and what each tenant may take of the node."""
+
+import enum
+import hashlib
+import logging
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from ctxmem import _native
+from ctxmem.client.credentials import read_tokens
+from ctxmem.client.identity import DEFAULT_TENANT, tenant_suffix
+from ctxmem.errors import Error, UsageError
+from ctxmem.node.config import Config, ConfigError, Secret
+
+log = logging.getLogger(__name__)
+
+
+class DeniedError(Error):
+    """The caller is known, and may not do that."""
+
+
+class Role(enum.Flag):
+    TENANT = enum.auto()
+    MONITOR = enum.auto()
+    ADMIN = enum.auto()
+    PEER = enum.auto()
+
+
+class Caller(NamedTuple):
+    role: Role
+    tenant: str = ""
+
+    @property
+    def scope(self) -> str:
+        """The one tenant whose blocks and figures it may see; empty for all."""
+        return self.tenant if self.role == Role.TENANT else ""
+
+
+ANYONE = Caller(Role.TENANT | Role.ADMIN, DEFAULT_TENANT)  # on a node without tenants
+
+_GATE_ROLES = {Role.TENANT: 0, Role.PEER: 1, Role.ADMIN: 2, Role.MONITOR: 2}  # as Grant::Role
+
+
+class Access:
+    """Thread-safe. Raises ConfigError, with nothing changed, for settings that it cannot use."""
+
+    def __init__(self, store: _native.Store, server: _native.Server, config: Config) -> None:
+        self._store, self._server = store, server
+        self._open = not config.tenants
+        self._lock = threading.Lock()
+        self.configure(config)
+
+    def identify(self, authorization: str | None) -> Caller | None:
+        """From the value of an Authorization header."""
+        scheme, _, token = (authorization or "").partition(" ")
+        known = self._callers.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
+        return ANYONE if self._open else known
+
+    def has_tenant(self, name: str) -> bool:
+        return name == DEFAULT_TENANT if self._open else name in self._config.tenants
+
+    def configure(self, config: Config) -> None:
+        if self._open != (not config.tenants):
+            raise ConfigError("adding the first tenant, or removing the last, takes a restart")
+        with self._lock:
+            stamps = _stamps(config)
+            callers, problems = _callers(config)
+            if problems:
+                raise ConfigError(problems[0])
+            self._config, self._stamps = config, stamps
+            self._store.allow(allowances(config))
+            self._admit(callers)
+
+    def reread_tokens(self) -> None:
+        """A token that has left its file, or whose file has gone, is revoked."""
+        with self._lock:
+            if (stamps := _stamps(self._config)) == self._stamps:
+                return
+            self._stamps = stamps
+            callers, problems = _callers(self._config)
+            self._admit(callers)
+        log.info("read the token files again")
+        for problem in problems:
+            log.warning("%s", problem)
+
+    def _admit(self, callers: dict[bytes, Caller]) -> None:
+        self._callers, config = callers, self._config
+        if self._open:
+            return
+        # One tenant must not be able to lock out the others.
+        usual = max(1, config.max_connections // min(2, len(config.tenants)))
+        lanes = {name: tenant.max_connections or usual for name, tenant in config.tenants.items()}
+        self._server.restrict_to(
+            [
+                (digest, _GATE_ROLES[role], tenant_suffix(tenant), lanes.get(tenant, 0))
+                for digest, (role, tenant) in callers.items()
+            ]
+        )
+
+
+def allowances(config: Config) -> dict[str, tuple[int, float, int, float]]:
+    """Each tenant's quota, share, room and ttl, as native/store/tenants.h describes them."""
+    capacity = config.capacity
+    if not config.tenants:
+        return {"": (0, 1.0, capacity, 0.0)}
+    quotas = {name: min(t.quota, capacity) for name, t in config.tenants.items() if t.quota}
+    promised, unlimited = sum(quotas.values()), len(config.tenants) - len(quotas)
+    shares = {name: quota / max(capacity, promised) for name, quota in quotas.items()}
+    rest = max(0.0, 1 - promised / capacity) / max(1, unlimited)
+    allowed = {}
+    for name, tenant in config.tenants.items():
+        share = shares.get(name, rest)
+        room = int(capacity * (share or 1 / len(config.tenants)))
+        allowed[tenant_suffix(name)] = tenant.quota or 0, share, room, tenant.ttl or 0.0
+    return allowed
+
+
+def _secrets(config: Config) -> list[tuple[str, Secret, Caller]]:
+    tenants = config.tenants.items()
+    operators = {Role.ADMIN: config.admin, Role.MONITOR: config.monitor, Role.PEER: config.peers}
+    names = {Role.ADMIN: "admin", Role.MONITOR: "monitor", Role.PEER: "peers"}
+    return [
+        *((f"tenants.{name}", secret, Caller(Role.TENANT, name)) for name, secret in tenants),
+        *((names[role], secret, Caller(role)) for role, secret in operators.items() if secret),
+    ]
+
+
+def _callers(config: Config) -> tuple[dict[bytes, Caller], list[str]]:
+    claims: defaultdict[bytes, dict[str, Caller]] = defaultdict(dict)
+    problems = []
+    for table, secret, caller in _secrets(config):
+        digests = list(secret.token_sha256)
+        try:
+            digests += map(_digest, read_tokens(secret.token_file) if secret.token_file else ())
+        except UsageError as error:
+            problems.append(f"{table}: {error}")
+        for digest in digests:
+            claims[digest][table] = caller
+    problems += [
+        f"{' and '.join(tables)} have the same token; each needs its own"
+        for tables in claims.values()
+        if len(tables) > 1
+    ]
+    return {d: next(iter(t.values())) for d, t in claims.items() if len(t) == 1}, problems
+
+
+def _stamps(config: Config) -> list[object]:
+    return [_stamp(secret.token_file) for _, secret, _ in _secrets(config) if secret.token_file]
+
+
+def _stamp(file: Path) -> object:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,0 +1,53 @@
+"""The node's TLS files, in the form that each library wants."""
+
+import os
+import ssl
+
+import grpc
+
+from ctxmem.client.credentials import Tls
+from ctxmem.errors import UsageError
+from ctxmem.node.config import ConfigError, TlsFiles, TlsSettings
+
+# Python's gRPC cannot set a lowest version. This list is only for TLS 1.2, and its one suite
+# needs a pre-shared key, which gRPC never has: so only TLS 1.3 can be agreed.
+_NO_TLS_1_2 = "ECDHE-PSK-CHACHA20-POLY1305"
+
+
+class Certificates:
+    """Read once. Raises ConfigError if a file cannot be used."""
+
+    def __init__(self, settings: TlsSettings) -> None:
+        os.environ["GRPC_SSL_CIPHER_SUITES"] = _NO_TLS_1_2
+        self.mutual = settings.mutual
+        clients_ca = settings.ca if settings.mutual else None
+        self.as_client = as_client(settings, "tls")
+        self.native = Tls(clients_ca, settings.cert, settings.key)._context(for_node=True)
+        self.grpc = grpc.ssl_server_certificate_configuration(
+            [(settings.key.read_bytes(), settings.cert.read_bytes())],
+            clients_ca.read_bytes() if clients_ca else None,
+        )
+        self.https = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.https.minimum_version = ssl.TLSVersion.TLSv1_3
+        self.https.load_cert_chain(settings.cert, settings.key)
+        if clients_ca:
+            self.https.load_verify_locations(clients_ca)
+            self.https.verify_mode = ssl.CERT_REQUIRED
+
+
+def as_client(files: TlsFiles | TlsSettings, table: str) -> Tls:
+    """Checks the files too."""
+    try:
+        tls = Tls(files.ca, files.cert, files.key)
+        tls._context()
+    except UsageError as error:
+        raise ConfigError(f"{table}: {error}") from error
+    return tls
+
+
+def https_client(tls: Tls) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=tls.ca)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    if tls.cert:
+        context.load_cert_chain(tls.cert, tls.key)
+    return context

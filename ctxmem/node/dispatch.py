@@ -1,0 +1,105 @@
+"""Takes a call from its token to its answer: checks the caller, and asks the whole cluster."""
+
+import secrets
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from google.protobuf.message import Message
+
+from ctxmem.client.credentials import Credentials
+from ctxmem.cluster import gather
+from ctxmem.cluster.remote import Remote
+from ctxmem.errors import Error
+from ctxmem.node.access import Caller, DeniedError, Role
+from ctxmem.node.control import PURGE_WAIT_SECONDS, Control
+from ctxmem.node.neighbours import Neighbours
+from ctxmem.v1 import control_pb2 as pb
+
+# A call that waits for other nodes holds a thread, and theirs may wait for this one.
+MAX_GATHERINGS = 48
+QUICK_SECONDS, WALK_SECONDS = 2, 50
+PURGE_SLACK_SECONDS = 30
+
+_WATCHERS = Role.TENANT | Role.MONITOR | Role.ADMIN
+_QUICK = ("Lookup", "Prefetch", "Pin", "Demote", "Release", "Hint")
+_WHO_MAY = {
+    **dict.fromkeys(("GetNodeInfo", "GetStatus", "GetClusterStatus"), _WATCHERS),
+    **dict.fromkeys(("ListNamespaces", "ListBlocks", "Locate"), Role.TENANT | Role.ADMIN),
+    **dict.fromkeys(_QUICK, Role.TENANT),
+    **dict.fromkeys(("Purge", "Drain", "Forget"), Role.ADMIN),
+}
+
+
+class BusyError(Error):
+    """Too many calls wait for other nodes."""
+
+
+class Dispatcher:
+    def __init__(self, control: Control, neighbours: Neighbours) -> None:
+        self._control, self._neighbours = control, neighbours
+        self._gatherings = threading.Semaphore(MAX_GATHERINGS)
+
+    def answer(
+        self, method: str, request: Message, caller: Caller, token: str, skip: Collection[str]
+    ) -> Message:
+        if not caller.role & _WHO_MAY[method]:
+            needed = "a tenant's" if method in _QUICK else "the admin"
+            raise DeniedError(f"{method} needs {needed} token")
+        if isinstance(request, pb.PurgeRequest) and "*" not in skip:
+            return self._purge(request, caller, token, skip)
+        reply: Message = self._gather(method, request, caller, token, skip)
+        return reply
+
+    def _gather(
+        self, method: str, request: Any, caller: Caller, token: str, skip: Collection[str]
+    ) -> Any:
+        """The others check the caller's token for themselves."""
+        own = getattr(self._control, method)(request, caller)
+        neighbours, quick = self._neighbours, method in _QUICK
+        if "*" in skip or not neighbours.clustered or not hasattr(own, "missed"):
+            return own
+        # A node without a lease may be cut off from etcd alone.
+        others = [a for a in neighbours.others + neighbours.absent if a not in skip]
+        unasked = [a for a in others if quick and a in neighbours.absent]
+        credentials = Credentials(token, neighbours.tls)
+        timeout = QUICK_SECONDS if quick else WALK_SECONDS
+        if method == "Purge":
+            timeout = (request.wait_seconds or PURGE_WAIT_SECONDS) + PURGE_SLACK_SECONDS
+
+        def ask(address: str) -> Any:
+            return Remote(address, credentials).call(method, request, type(own), timeout, ["*"])
+
+        if not self._gatherings.acquire(blocking=False):
+            raise BusyError(f"{MAX_GATHERINGS} calls are waiting for other nodes already")
+        try:
+            replies, missed = gather.ask_each([a for a in others if a not in unasked], ask)
+        finally:
+            self._gatherings.release()
+        missed += [pb.Missed(node=address, cause="its lease has ended") for address in unasked]
+        return gather.merge([own, *replies], missed)
+
+    def _purge(
+        self, request: pb.PurgeRequest, caller: Caller, token: str, skip: Collection[str]
+    ) -> pb.PurgeResponse:
+        membership, purges = self._neighbours.membership, self._neighbours.purges
+        request.id = secrets.token_hex(8)
+        if membership:
+            membership.step()  # a node may have joined this moment
+        reply: pb.PurgeResponse = self._gather("Purge", request, caller, token, skip)
+        if reply.moving:
+            # A block may have landed on a node after its first round.
+            missed, blocks = list(reply.missed), reply.blocks
+            skip = [*skip, *(one.node for one in missed)]
+            reply = gather.merge([self._gather("Purge", request, caller, token, skip)], missed)
+            reply.blocks += blocks
+        if membership and purges and (reply.missed or membership.problem):
+            purges.add(request)
+            membership.step()
+            reply.recorded = membership.problem is None
+            if membership.problem:
+                reply.failures.append(
+                    f"etcd ({membership.problem}): nodes that are away learn of the purge "
+                    "only once this node reaches etcd again"
+                )
+        return reply

@@ -1,0 +1,83 @@
+"""A node's place among the others: its name, who they are, and how it reaches them."""
+
+from collections.abc import Callable, Sequence
+
+from ctxmem import _native
+from ctxmem.addresses import format_address, parse_address
+from ctxmem.client.client import TRANSPORTS
+from ctxmem.client.credentials import Credentials, Tls, read_tokens
+from ctxmem.cluster.etcd import Etcd
+from ctxmem.cluster.membership import Membership, View
+from ctxmem.cluster.purge_log import PurgeLog
+from ctxmem.errors import UsageError
+from ctxmem.node import certificates
+from ctxmem.node.config import Config
+from ctxmem.v1 import control_pb2 as pb
+
+PEER_TIMEOUT_SECONDS = 5.0
+_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Neighbours:
+    """For a node on its own, there are none."""
+
+    def __init__(self, config: Config, server: _native.Server) -> None:
+        self._server, self._etcd = server, Etcd(config.etcd)
+        self.configure(config)
+        host, port = config.advertise or config.listen
+        self._own = _LOOPBACKS.get(host, host), (config.advertise and port) or server.port
+        self.backing = format_address(*config.demote_to) if config.demote_to else ""
+        self.address = format_address(*self._own)
+        self.clustered = bool(config.etcd or config.demote_to)
+        self.membership: Membership | None = None
+        self.purges: PurgeLog | None = None
+        self._publish(View((self.address,)))
+
+    def configure(self, config: Config) -> None:
+        """Takes new credentials."""
+        tls = certificates.as_client(config.tls, "tls") if config.tls else None
+        etcd_tls = certificates.as_client(config.etcd_tls, "etcd_tls") if config.etcd_tls else tls
+        https = certificates.https_client(etcd_tls or Tls()) if config.etcd else None
+        self._config, self.tls = config, tls
+        self._etcd.tls = https
+
+    def look_around(
+        self, apply: Callable[[pb.PurgeRequest | None], None], is_empty: Callable[[], bool]
+    ) -> None:
+        config = self._config
+        if not config.etcd:
+            return
+        prefix = f"/ctxmem/{config.cluster}/"
+        memory = config.state / "purges" if config.persistent else None
+        self.purges = PurgeLog(self._etcd, prefix, memory, apply, is_empty)
+        self.membership = Membership(
+            self._etcd, prefix, self.address, config.lease, self.purges, self._publish
+        )
+        self.membership.look()
+
+    def connect(self, addresses: Sequence[str], follow: bool) -> _native.Client:
+        config = self._config
+        if config.tenants and not (config.peers and config.peers.token_file):
+            raise UsageError("the node needs [peers] with a token_file to reach other nodes")
+        file = config.peers and config.peers.token_file
+        credentials = Credentials(read_tokens(file)[-1] if file else "", self.tls)
+        devices = [] if isinstance(config.rdma, str) else list(config.rdma)
+        if config.rdma == "off" or (config.tls and config.tls.rdma == "off"):
+            devices = [("", None, None)]  # no device has that name
+        return _native.Client(
+            [parse_address(address) for address in addresses],
+            TRANSPORTS.index(config.peer_transport),
+            credentials.token,
+            credentials.native_tls(),
+            PEER_TIMEOUT_SECONDS,
+            devices,
+            follow,
+        )
+
+    def _publish(self, view: View) -> None:
+        members = sorted({*view.members, self.backing} - {""})
+        self.others = [member for member in members if member != self.address]
+        self.absent = [address for address in view.absent if address not in members]
+        if self.clustered:
+            backing = parse_address(self.backing) if self.backing else ("", 0)
+            self._server.set_members(self._own, backing, [parse_address(one) for one in members])

@@ -1,0 +1,127 @@
+#include "client/courier.h"
+
+#include "base/hash.h"
+
+namespace ctxmem {
+namespace {
+
+constexpr size_t kWindowBytes = 8 * kMiB;
+
+uint64_t hash_of(const wire::Endpoint& name) {
+  uint64_t hash = 0;
+  for (const char c : name.text())
+    hash = fold_multiply(hash + static_cast<uint8_t>(c), kGoldenRatio);
+  return hash;
+}
+
+}  // namespace
+
+std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const std::string& space,
+                                             std::vector<Key> keys, Steady::time_point deadline) {
+  const size_t count = keys.size();
+  auto replies =
+      ask_all<wire::Footing>(peers, wire::Place{space, std::move(keys)}, deadline,
+                             [&](const Footing& reply) { return reply.statuses.size() == count; });
+  std::vector<placement::Offer> offers;
+  offers.reserve(peers.size());
+  for (size_t node = 0; node < peers.size(); ++node) {
+    offers.push_back({hash_of(peers[node].name), peers[node].behind, std::move(replies[node])});
+  }
+  return offers;
+}
+
+Courier::Courier(const std::string& space, Steady::time_point deadline, Durability& durability,
+                 std::function<bool()> going)
+    : space_(space),
+      deadline_(deadline),
+      durability_(durability),
+      going_(std::move(going)),
+      block_bytes_(wire::Namespace::decode(wire::Namespace::without_tenant(space)).block_bytes),
+      window_(std::clamp<size_t>(kWindowBytes / block_bytes_, 1, wire::kMaxTransferKeys)) {}
+
+bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
+  for (uint32_t first = 0;;) {
+    wire::Lineage lineage;
+    wire::Peek all{space_, {}};
+    const auto trace = [&](Lane& lane) {
+      lineage = lane.ask<wire::Lineage>(wire::Trace{space_, keys, first});
+      for (const Strand& strand : lineage.strands) {
+        expect_of_node(strand.sizes.size() == strand.keys.size());
+        std::ranges::copy(strand.keys, std::back_inserter(all.keys));
+      }
+    };
+    std::vector<Status> present;
+    const auto peek = [&](Lane& lane) {
+      present = lane.ask<wire::Presence>(all).statuses;
+      expect_of_node(present.size() == all.keys.size());
+    };
+    if (from.with_lane(deadline_, trace) != Status::kOk) return false;
+    if (to.with_lane(deadline_, peek) != Status::kOk) return false;
+    std::span<const Status> left = present;
+    for (const Strand& strand : lineage.strands) {
+      if (!copy_strand(from, to, strand, left.first(strand.keys.size()))) return false;
+      left = left.subspan(strand.keys.size());
+    }
+    if (present.size() < wire::Lineage::kMaxBlocks) return true;
+    first += present.size();
+  }
+}
+
+bool Courier::copy_strand(Link& from, Link& to, const Strand& strand,
+                          std::span<const Status> present) {
+  for (size_t first = 0, end = 0; first < present.size(); first = std::max(end, first + 1)) {
+    for (end = first; end < std::min(present.size(), first + window_); ++end) {
+      if (present[end] == Status::kOk) break;
+    }
+    if (end == first) continue;
+    wire::Put put{space_,
+                  0,
+                  strand.label,
+                  strand.chain,
+                  first > 0 ? std::vector{strand.keys[first - 1]} : strand.parent,
+                  {strand.keys.data() + first, strand.keys.data() + end},
+                  {strand.sizes.data() + first, strand.sizes.data() + end}};
+    if (!read(from, put.keys, put.sizes) || !write(to, std::move(put))) return false;
+  }
+  return true;
+}
+
+bool Courier::read(Link& from, const std::vector<Key>& keys, std::span<const uint32_t> sizes) {
+  if (!buffer_) {
+    buffer_ = std::make_unique_for_overwrite<std::byte[]>(window_ * block_bytes_);
+    layout_.parts = {{address_of(buffer_.get()), block_bytes_, block_bytes_}};
+  }
+  size_t done = 0;
+  from.with_lane(deadline_, [&](Lane& lane) {
+    while (done < keys.size() && going_()) {
+      const std::vector<Key> rest(keys.data() + done, keys.data() + keys.size());
+      const wire::Blocks reply =
+          lane.get({space_, lane.patience_ms(), rest, {}, {0, block_bytes_}}, layout_, done);
+      // A miss has the size 0.
+      if (!std::ranges::equal(reply.sizes, sizes.subspan(done, reply.sizes.size()))) return;
+      done += reply.sizes.size();
+    }
+  });
+  return done == keys.size();
+}
+
+bool Courier::write(Link& to, wire::Put put) {
+  size_t done = 0;
+  to.with_lane(deadline_, [&](Lane& lane) {
+    while (!put.keys.empty() && going_()) {
+      put.patience_ms = lane.patience_ms();
+      const wire::PutState state = lane.fill(lane.reserve(put), put.sizes, layout_, done);
+      const auto count = std::ssize(state.statuses);
+      const auto stored = std::ranges::count(state.statuses, Status::kOk);
+      if (stored > 0) durability_.note_put(to, lane.welcome().boot_id, state.receipt);
+      if (stored < count) return;
+      if (count > 0) put.parent = {put.keys[count - 1]};
+      put.keys.erase(put.keys.begin(), put.keys.begin() + count);
+      put.sizes.erase(put.sizes.begin(), put.sizes.begin() + count);
+      done += count;
+    }
+  });
+  return put.keys.empty();
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "client/durability.h"
+#include "client/placement.h"
+
+namespace ctxmem {
+
+// Asks every node what it offers a put of these keys; at most wire::kMaxLookupKeys.
+std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const std::string& space,
+                                             std::vector<Key> keys, Steady::time_point deadline);
+
+// Copies blocks, with their ancestors, from one node to another. They keep their first put's bytes
+// and labels, so a purge finds them on both.
+class Courier {
+ public:
+  Courier(const std::string& space, Steady::time_point deadline, Durability& durability,
+          std::function<bool()> going);
+
+  // Whether `to` now has all that `from` had of them. At most wire::kMaxTransferKeys keys.
+  bool copy(Link& from, Link& to, const std::vector<Key>& keys);
+
+ private:
+  bool copy_strand(Link& from, Link& to, const Strand& strand, std::span<const Status> present);
+  bool read(Link& from, const std::vector<Key>& keys, std::span<const uint32_t> sizes);
+  bool write(Link& to, wire::Put put);
+
+  const std::string& space_;
+  Steady::time_point deadline_;
+  Durability& durability_;
+  std::function<bool()> going_;
+  uint32_t block_bytes_;
+  size_t window_;
+  std::unique_ptr<std::byte[]> buffer_;
+  Layout layout_;
+};
+
+}  // namespace ctxmem

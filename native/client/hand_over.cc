@@ -1,0 +1,39 @@
+#include "client/hand_over.h"
+
+namespace ctxmem {
+
+void HandOverCall::plan(Fleet& fleet) {
+  const auto all = fleet.peers(target_.deadline);
+  const Peer& source = all->front();
+  Peers others;
+  for (Peer peer : std::span(*all).subspan(1)) {
+    // What a pool node has demoted here, it only believes that it has.
+    if (peer.backing == source.name) continue;
+    peer.behind = peer.behind && peer.name != source.backing;
+    others.push_back(std::move(peer));
+  }
+  const auto offers = collect_offers(others, target_.space, target_.keys, target_.deadline);
+  const std::vector<size_t> ranked = placement::rank(offers, target_.keys.front());
+
+  std::map<size_t, std::vector<size_t>> blocks_by_node;
+  for (size_t i = 0; i < statuses_.size(); ++i) {
+    const auto keeps = [&](const placement::Offer& offer) {
+      return offer.has(i) && offer.footing->open && offer.footing->statuses[i] == Status::kOk;
+    };
+    if (std::ranges::any_of(offers, keeps)) statuses_[i] = Status::kOk;
+    const auto node = std::ranges::find_if(ranked, [&](size_t n) { return !keeps(offers[n]); });
+    const Goal needed = statuses_[i] == Status::kOk ? Goal::kReplace : Goal::kComplete;
+    if (node != ranked.end() && goal_ >= needed) {
+      blocks_by_node[*node].push_back(i);
+    }
+  }
+  Courier courier(target_.space, target_.deadline, durability_, [this] { return going(); });
+  for (const auto& [node, blocks] : blocks_by_node) {
+    std::vector<Key> keys;
+    for (const size_t i : blocks) keys.push_back(target_.keys[i]);
+    if (!courier.copy(*source.link, *others[node].link, keys)) continue;
+    for (const size_t i : blocks) statuses_[i] = Status::kOk;
+  }
+}
+
+}  // namespace ctxmem

@@ -1,0 +1,43 @@
+// The calls that move no payload. Each asks every node.
+#pragma once
+
+#include "client/call.h"
+
+namespace ctxmem {
+
+// Which keys are stored.
+class LookupCall final : public Call {
+ public:
+  enum class Kind : uint8_t {
+    kPrefix,  // all from the first miss on count as missing
+    kEach,
+    kPeek,  // each, without counting as a use
+  };
+
+  LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
+
+ private:
+  void plan(Fleet& fleet) override;
+  bool ask(const Peers& peers, size_t first, size_t count);
+
+  Kind kind_;
+};
+
+// Acts on a session. It has one status, whose size is the number of blocks that it acted on.
+class SteerCall final : public Call {
+ public:
+  SteerCall(wire::Steer request, Steady::time_point deadline)
+      : Call({{}, 0, {Key{}}, deadline}), request_(std::move(request)) {}
+
+ private:
+  void plan(Fleet& fleet) override;
+
+  wire::Steer request_;
+};
+
+// For each node, whether it has each key. A node that has not answered has an empty list.
+using Holdings = std::vector<std::vector<bool>>;
+Holdings peek_all(std::span<const Peer> peers, const std::string& space, Keys keys,
+                  Steady::time_point deadline);
+
+}  // namespace ctxmem

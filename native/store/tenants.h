@@ -1,0 +1,104 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <map>
+
+#include "store/index.h"
+
+namespace ctxmem {
+
+// What a tenant may take of a node.
+struct Allowance {
+  uint64_t quota = 0;   // in bytes as put, over all tiers; 0: none
+  double share = 0;     // the part of each tier that other tenants' puts leave alone
+  uint64_t room = 0;    // the bytes that it can expect to keep here, for placement
+  uint64_t ttl_ms = 0;  // for puts that give none; 0: the node's
+};
+
+// In blocks.
+struct Traffic {
+  uint64_t looked_up = 0;
+  uint64_t lookup_hits = 0;
+  uint64_t lookup_cold = 0;
+  uint64_t hits = 0;
+  uint64_t misses = 0;
+  uint64_t cold_hits = 0;
+  uint64_t unreadable = 0;
+  uint64_t late = 0;
+  uint64_t stored = 0;
+  uint64_t duplicates = 0;
+  uint64_t refused = 0;
+  uint64_t declined = 0;
+  uint64_t evicted = 0;
+  uint64_t expired = 0;
+};
+
+struct Account {
+  Allowance allowance;
+  uint64_t blocks = 0;  // each counts once, however many tiers have it
+  uint64_t bytes = 0;
+  uint64_t dram_blocks = 0;
+  uint64_t dram_bytes = 0;
+  uint64_t cold_bytes = 0;
+  uint64_t reserved_bytes = 0;
+  uint64_t pinned_bytes = 0;
+  Traffic traffic;
+};
+
+// The tenants' accounts. The default tenant's name is empty. Not thread-safe.
+class Tenants {
+ public:
+  using NameIn = std::function<std::string_view(std::string_view space)>;
+
+  Tenants(NameIn name_in, uint64_t capacity) : name_in_(std::move(name_in)) {
+    (*this)[named("")].allowance = {.share = 1, .room = capacity};
+  }
+
+  Account& operator[](TenantId id) { return accounts_[id]; }
+  TenantId of_space(std::string_view space) { return named(name_in_(space)); }
+  // Names last as long as the node runs. Those past the limit share the last account.
+  TenantId named(std::string_view name) {
+    if (const auto known = ids_.find(name); known != ids_.end()) return known->second;
+    if (accounts_.size() == kMaxTenants) return kMaxTenants - 1;
+    accounts_.emplace_back();
+    return ids_[std::string(name)] = static_cast<TenantId>(accounts_.size() - 1);
+  }
+  const auto& all() const { return ids_; }
+
+  // Tenants that are not listed keep their blocks, and lose them first.
+  void allow(const std::map<std::string, Allowance>& allowances) {
+    for (Account& account : accounts_) account.allowance = {};
+    for (const auto& [name, allowance] : allowances) (*this)[named(name)].allowance = allowance;
+  }
+
+  // The first entry that pick(tenant) gives, asking the tenants that are furthest above their
+  // share of `use` first. None that is less far above it than `last` is asked.
+  template <typename Use, typename Pick>
+  EntryId take_fairly(Use use, std::optional<TenantId> last, Pick pick) {
+    if (accounts_.size() == 1) return pick(0);
+    double total = 0;
+    for (const Account& account : accounts_) total += static_cast<double>(use(account));
+    order_.clear();
+    for (const Account& account : accounts_) {
+      const auto id = static_cast<TenantId>(order_.size());
+      const double excess = static_cast<double>(use(account)) - account.allowance.share * total;
+      order_.emplace_back(excess, id != last, id);
+    }
+    for (std::ranges::make_heap(order_); !order_.empty(); order_.pop_back()) {
+      std::ranges::pop_heap(order_);
+      const TenantId tenant = std::get<2>(order_.back());
+      if (const EntryId id = pick(tenant); id != kNoEntry || tenant == last) return id;
+    }
+    return kNoEntry;
+  }
+
+ private:
+  NameIn name_in_;
+  std::map<std::string, TenantId, std::less<>> ids_;
+  std::deque<Account> accounts_;
+  std::vector<std::tuple<double, bool, TenantId>> order_;
+};
+
+}  // namespace ctxmem

@@ -1,0 +1,39 @@
+import contextlib
+
+import pytest
+
+import ctxmem
+from ctxmem.cli.remote import call
+from ctxmem.v1 import control_pb2 as pb
+from tests.support import PATIENCE
+from tests.support.conversations import joined, open_cache
+
+
+@pytest.fixture
+def connect():
+    with contextlib.ExitStack() as clients:
+        yield lambda *nodes, timeout=PATIENCE, **options: clients.enter_context(
+            ctxmem.connect(joined(nodes), timeout=timeout, **options)
+        )
+
+
+@pytest.fixture(scope="session")
+def lasting_trio(start_lasting_node):
+    return [start_lasting_node() for _ in range(3)]
+
+
+@pytest.fixture
+def trio(lasting_trio):
+    """Three empty nodes that know nothing of each other."""
+    yield [node if node.running else node.start() for node in lasting_trio]
+    for node in lasting_trio:
+        if node.running:
+            node.thaw()
+            request = pb.PurgeRequest(selector=pb.Selector(tenant="default"))
+            call(node.address, "Purge", request, pb.PurgeResponse)
+            call(node.address, "Drain", pb.DrainRequest(action="CANCEL"), pb.DrainResponse)
+
+
+@pytest.fixture
+def cache(trio, connect):
+    return open_cache(connect(*trio))

@@ -1,0 +1,92 @@
+"""The commands, given a list of nodes."""
+
+import numpy as np
+
+from tests.support import new_keys, run_cli
+from tests.support.conversations import (
+    BLOCK,
+    ask,
+    converse,
+    count_whole,
+    held_bytes,
+    is_whole,
+    joined,
+    open_cache,
+    put,
+)
+
+
+def test_listing_locating_and_sessions_cover_the_list(trio, cache, connect):
+    chains = converse(cache, 9, root_blocks=0)
+    groups = ask("ls", "--node", joined(trio))["groups"]
+    assert sorted(group["session"] for group in groups) == [f"s{n}" for n in range(9)]
+    assert {group["node"] for group in groups} == {node.address for node in trio}
+    (home,) = (group["node"] for group in groups if group["session"] == "s4")
+    for what in (["--session", "s4"], [chains[4][0].tobytes().hex()]):
+        (place,) = ask("locate", "--node", joined(trio), *what)["places"]
+        assert (place["node"], place["tier"]) == (home, "dram")
+    assert home in run_cli("ls", "--node", joined(trio), "--model", "cluster").stdout
+    assert "Pinned 12" in run_cli("session", "pin", "s4", "--for=1m", "--node", joined(trio)).stdout
+    assert connect(*trio).session("s4").release() == 12
+
+
+def test_a_node_that_does_not_answer_is_named(trio, cache):
+    chains = converse(cache, 6, root_blocks=0)
+    trio[2].kill()
+    status = run_cli("status", "--node", joined(trio))
+    assert (status.returncode, status.stdout.count("Lookups found")) == (1, 2)
+    assert f"{trio[2].address} has not answered" in status.stderr
+    purge = run_cli("purge", "--node", joined(trio), "--model", "cluster")
+    assert purge.returncode == 1
+    assert f"missed {trio[2].address} (Connection refused); purge again" in purge.stderr
+    assert count_whole(cache, chains) == 0
+
+
+def test_a_drain_moves_chains_and_loose_blocks_with_their_labels(trio, cache, connect):
+    first = open_cache(connect(trio[0]))
+    chains = converse(first, 20)
+    loose = put(first, new_keys(1500), chain=False, session="loose")
+    report = ask("drain", "--node", trio[0].address, "--to", joined(trio[1:]))
+    assert (report["state"], report["blocks"]) == ("empty", 8 + 20 * 12 + 1500)
+    assert held_bytes(trio)[0] == 0 < min(held_bytes(trio)[1:])
+    assert count_whole(cache, [*chains, loose]) == 21
+    assert ask("purge", "--node", joined(trio), "--session", "s7")["blocks"] == 12
+
+    converse(cache, 6, seed=2)
+    assert held_bytes(trio)[0] == 0
+    assert not first.put(new_keys(1), np.zeros(BLOCK, np.uint8)).ok.any()
+    assert "closed by a drain" in run_cli("status", "--node", trio[0].address).stdout
+    assert ask("drain", "--node", trio[0].address, "--cancel")["state"] == "serving"
+    assert is_whole(first, put(first, new_keys(1)))
+
+
+def test_a_drain_keeps_two_replicas(trio, connect):
+    cache = open_cache(connect(*trio), replicas=2)
+    chains = converse(cache, 12)
+    ask("drain", "--node", trio[0].address, "--to", joined(trio))
+    for node in trio[1:]:
+        assert count_whole(open_cache(connect(node)), chains) == 12
+
+
+def test_a_drain_that_does_not_fit_erases_nothing(trio, start_node, connect):
+    cache = open_cache(connect(trio[0]))
+    chains = converse(cache, 20)
+    done = run_cli("drain", "--node", trio[0].address, "--to", start_node("--dram=1MiB").address)
+    assert done.returncode == 1
+    assert "are on no other node" in done.stderr
+    assert count_whole(cache, chains) == 20
+
+
+def test_flushed_blocks_are_not_traded_for_copies_in_dram(trio, start_node, connect, tmp_path):
+    node = start_node("--flash", f"{tmp_path}:64MiB")
+    chains = converse(open_cache(connect(node)), 3)
+    assert ask("drain", "--node", node.address, "--to", trio[0].address)["state"] == "copied"
+    for keeper in (node, trio[0]):
+        assert count_whole(open_cache(connect(keeper)), chains) == 3
+
+
+def test_a_drain_with_nowhere_to_go_leaves_the_node_open(trio, connect):
+    done = run_cli("drain", "--node", trio[0].address)
+    assert done.returncode == 1
+    assert "name them with --to" in done.stderr
+    put(open_cache(connect(trio[0])), new_keys(1))
