@@ -26,7 +26,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .NOTPARALLEL:
 .PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
-	bench-retention bench-vllm build packages
+	bench-cluster bench-retention bench-vllm build packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -44,6 +44,7 @@ test-native: packages ## Run the C++ tests under ASan and UBSan
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/asan/native_tests --gtest_brief=1
 
 test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
+	@scripts/apt-install openssl
 	@scripts/conda-tool seaweedfs seaweedfs
 	$(BIN)/pytest $(ARGS)
 
@@ -117,6 +118,11 @@ bench-codec: build ## Measure compression on real KV
 bench-flash: build $(VENV)/.bench ## Measure flash beside fio and Mooncake's SSD offload
 	@scripts/apt-install fio
 	$(BIN)/python -m bench.flash $(ARGS)
+
+bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance and outages
+	@scripts/apt-install iproute2 nftables
+	@scripts/conda-tool etcd etcd
+	$(BIN)/python -m bench.cluster $(ARGS)
 
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)

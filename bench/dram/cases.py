@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +14,8 @@ import ctxmem
 from bench import isolation, system
 from bench.dram import limits, memory
 from bench.stores import mooncake, valkey
-from bench.stores.node import start_node
+from bench.stores.node import Node, start_node
+from ctxmem.cluster.authority import Authority
 from ctxmem.workload import speed
 
 SPEED_CASES = (
@@ -20,6 +25,7 @@ SPEED_CASES = (
     "ctxmem-shm-parts",
     "memcpy",
     "ctxmem-tcp",
+    "ctxmem-tls",
     "mooncake-tcp",
     "valkey",
     "tcp-1",
@@ -53,11 +59,34 @@ def run_case(case: str, gib: str, valkey_server: str) -> speed.Figures:
     raise ValueError(f"unknown case {case}")
 
 
+@contextlib.contextmanager
+def _connected(dram: int, transport: str) -> Iterator[tuple[Node, ctxmem.Client]]:
+    if transport != "tls":
+        with start_node(dram) as node, ctxmem.connect(node.address, transport) as client:
+            yield node, client
+        return
+    with tempfile.TemporaryDirectory() as directory:
+        authority = Authority("bench")
+        ca, cert, key, token, config = (Path(directory, name) for name in "abcde")
+        ca.write_text(authority.pem.cert)
+        for file, text in zip((cert, key), authority.issue("node", [system.HOST]), strict=True):
+            file.write_text(text)
+        token.write_text(secret := secrets.token_hex())
+        config.write_text(
+            f'[tls]\ncert = "{cert}"\nkey = "{key}"\n[tenants.bench]\ntoken_file = "{token}"'
+        )
+        with (
+            start_node(dram, "--config", str(config)) as node,
+            ctxmem.connect(node.address, "tcp", secret, ca) as client,
+        ):
+            yield node, client
+
+
 def _ctxmem(working_set: int, transport: str, buffer: str) -> speed.Figures:
     sizes = ("1MiB",) if buffer == "parts" else tuple(speed.SIZES)
     # The peers are emptied between sizes and never evict, so the node has room for all of them.
     dram = (len(sizes) * working_set + speed.RING_BYTES) * 17 // 16
-    with start_node(dram) as node, ctxmem.connect(node.address, transport=transport) as client:
+    with _connected(dram, transport) as (node, client):
         if buffer == "owned":
             ring = np.empty(speed.RING_BYTES, np.uint8)
         else:

@@ -42,6 +42,7 @@ TARGETS = (
     *_rates("ctxmem-tcp", ("1MiB", "8MiB"), "valkey", 1.2),
     *_rates("ctxmem-tcp", ("1MiB", "8MiB"), "tcp-2", 0.8),
     *_rates("ctxmem-tcp", ("64KiB",), "valkey", 1),
+    *_rates("ctxmem-tls", SIZES, "mooncake-tcp", 1),
     Target("ctxmem-tcp", "one_get_p50_us", "valkey", 1),
     *(
         Target(f"ctxmem-{transport}", f"lookup_{count}_p50_us", f"mooncake-{transport}", 10)

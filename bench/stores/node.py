@@ -8,7 +8,7 @@ import http.client
 import json
 import subprocess
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,12 +49,14 @@ class Node:
 
     def _status(self) -> Any:
         report = subprocess.check_output([CTXMEM, "status", "--node", self.address, "--json"])
-        return json.loads(report)["nodes"][0]
+        return next(one for one in json.loads(report)["nodes"] if one["address"] == self.address)
 
 
 @contextlib.contextmanager
-def start_node(dram: int, *options: str) -> Iterator[Node]:
-    argv = [CTXMEM, "serve", "--listen", f"{system.HOST}:0", "--dram", f"{dram // MIB}MiB"]
+def start_node(
+    dram: int, *options: str, host: str = system.HOST, wrapper: Sequence[str] = ()
+) -> Iterator[Node]:
+    argv = [*wrapper, CTXMEM, "serve", "--listen", f"{host}:0", "--dram", f"{dram // MIB}MiB"]
     with subprocess.Popen([*argv, *options], stdout=subprocess.PIPE, text=True) as process:
         try:
             ready = next((line for line in process.stdout or () if "ready on" in line), None)

@@ -16,6 +16,9 @@ Route::Route(const Address& address, const std::string& host, ClientCommons& com
   const ClientSettings& settings = commons.settings;
   Lane first(address, credentials_, {settings.timeout}, commons.ledger);
   welcome_ = first.welcome();
+  if (!welcome_.reaches_blocks) {
+    throw Refusal(Refusal::kDenied, "that token is an operator's; blocks need a tenant's");
+  }
   std::string passed_over;
   const auto attempt = [&](Transport transport, const std::string& name, auto try_it) {
     const bool automatic = settings.transport == Transport::kAuto;

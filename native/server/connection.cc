@@ -113,7 +113,7 @@ void Connection::dispatch(const wire::Frame& frame) {
     return wire::send(socket_, services_.members.get());
   }
   require(pass_.holder->grant.role != Grant::Role::kOperator, Refusal::kDenied,
-          "that token is an operator's, and reaches no blocks; use a tenant's");
+          "an operator's token reaches no blocks");
   Store& store = services_.store;
   switch (frame.type) {
     case Type::kLookup: {
@@ -188,6 +188,7 @@ void Connection::greet() {
   greeted_ = true;
   welcome.shm_ticket = pass_.holder->ticket;
   welcome.shm_proof = pass_.holder->proof;
+  welcome.reaches_blocks = pass_.holder->grant.role != Grant::Role::kOperator;
   welcome.members = services_.members.get();
   wire::send(socket_, welcome);
 }

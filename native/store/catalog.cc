@@ -29,6 +29,7 @@ EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, L
     }
     id = index.create(space, key, label);
     index[id].tenant = tenant;
+    ++tenants[tenant].entries;
   }
   pin(id);
   return id;
@@ -222,6 +223,7 @@ void Catalog::collect(EntryId id) {
   const Entry& entry = index[id];
   if (entry.pins > 0 || entry.ordered() || entry.has_children()) return;
   if (id == known_.root) known_ = {};
+  --account(id).entries;
   index.destroy(id);
 }
 

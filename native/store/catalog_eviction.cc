@@ -40,7 +40,7 @@ bool Catalog::evict_one(TenantId taker) {
 bool Catalog::free_an_entry(TenantId taker) {
   bool cold = false;
   const EntryId id =
-      tenants.take_fairly([](const Account& account) { return account.blocks; }, taker,
+      tenants.take_fairly([](const Account& account) { return account.entries; }, taker,
                           [&](TenantId tenant) {
                             const EntryId coldest = cold_victim(tenant, tenant == taker);
                             cold = coldest != kNoEntry;

@@ -362,6 +362,7 @@ void Chains::end_overdue_requests(const std::set<Rank>& ranking) {
 
 ChainId Chains::least(const std::set<Rank>& ranking, bool put_is_rival) {
   end_overdue_requests(ranking);
+  if (ranking.empty()) return kNoChain;  // only chains without blocks were ranked
   if (learnt() && model_.stale(size())) learn();
 
   std::tuple least{std::numeric_limits<double>::infinity(), uint64_t{0}, ranking.begin()->chain};

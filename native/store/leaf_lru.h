@@ -68,6 +68,7 @@ class LeafLru {
     if (const EntryId id = first_to_go(unchained(tenant), tenant, judge)) return id;
     for (Side& side = sides_[tenant]; !side.ranking.empty();) {
       if (side.chosen == kNoChain) side.chosen = slot_of(least(side.ranking));
+      if (side.ranking.empty()) break;
       if (side.chosen == kNoChain) return kNoEntry;
       if (const EntryId id = first_to_go(kEnds | side.chosen, tenant, judge)) return id;
       unrank(lists_[std::exchange(side.chosen, kNoChain)]);

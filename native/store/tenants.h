@@ -37,7 +37,8 @@ struct Traffic {
 
 struct Account {
   Allowance allowance;
-  uint64_t blocks = 0;  // each counts once, however many tiers have it
+  uint64_t entries = 0;  // of the index
+  uint64_t blocks = 0;   // each counts once, however many tiers have it
   uint64_t bytes = 0;
   uint64_t dram_blocks = 0;
   uint64_t dram_bytes = 0;

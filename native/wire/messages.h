@@ -93,10 +93,11 @@ struct Welcome {
   std::string shm_socket;
   std::string shm_ticket;
   std::string shm_proof;
+  bool reaches_blocks = false;
   Members members;
   static void fields(auto& m, auto& io) {
     io(m.version, m.boot_id, m.lanes, m.control_port, m.metrics_port, m.rdma, m.shm_socket,
-       m.shm_ticket, m.shm_proof, m.members);
+       m.shm_ticket, m.shm_proof, m.reaches_blocks, m.members);
   }
 };
 

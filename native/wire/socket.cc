@@ -20,7 +20,6 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kReadAhead = 512;
-constexpr size_t kRecordsAtOnce = 128 * kKiB;
 constexpr std::chrono::microseconds kLinger{60};
 
 [[noreturn]] void throw_broken(int error) { throw Broken(std::generic_category().message(error)); }
@@ -193,44 +192,31 @@ bool Socket::peer_speaks_tls() {
 }
 
 bool Socket::start_tls(const TlsContext& context, const std::string& host) {
-  tls_ = std::make_unique<TlsSession>(context, fd(), host);
-  const auto step = [&] {
+  TlsHandshake handshake(context, fd(), host);
+  const auto step = [&](bool may_read) {
     try {
-      const bool finished = tls_->handshake();
-      send_records();
-      return finished;
+      const bool over = handshake.step(may_read);
+      send_plain(std::exchange(handshake.output, {}), {}, -1);
+      return over;
     } catch (const Untrusted&) {
-      ::send(fd(), tls_->output.data(), tls_->output.size(), MSG_NOSIGNAL);  // an alert says why
+      ::send(fd(), handshake.output.data(), handshake.output.size(), MSG_NOSIGNAL);  // an alert
       throw;
     }
   };
-  // A client speaks first. Its own read must not take the first byte of the answer.
-  if (!host.empty()) {
-    tls_->hold_reads(true);
-    step();
-    tls_->hold_reads(false);
-  }
-  if (!peer_speaks_tls()) {
-    tls_.reset();
-    return false;
-  }
-  while (!step()) wait(POLLIN);
+  step(false);  // a client speaks first
+  if (!peer_speaks_tls()) return false;
+  while (!step(true)) wait(POLLIN);
+  tls_ = std::make_unique<TlsRecords>(handshake.keys());
   return true;
-}
-
-void Socket::send_records() {
-  send_plain(tls_->output, {}, -1);
-  tls_->output.clear();
 }
 
 void Socket::send(ConstBytes head, std::span<const Bytes> payload, int descriptor) {
   if (!tls_) return send_plain(head, payload, descriptor);
   for (Vectors left(head, payload); !left.empty();) {
     const iovec front = left.next().front();
-    const size_t size = std::min(front.iov_len, kRecordsAtOnce);
-    tls_->seal({static_cast<const std::byte*>(front.iov_base), size});
-    left.advance(size);
-    if (left.empty() || tls_->output.size() >= kRecordsAtOnce) send_records();
+    const size_t taken = tls_->seal({static_cast<const std::byte*>(front.iov_base), front.iov_len});
+    left.advance(taken);
+    if (left.empty() || taken < front.iov_len) send_plain(tls_->take_output(), {}, -1);
   }
 }
 
@@ -263,7 +249,20 @@ void Socket::send_plain(ConstBytes head, std::span<const Bytes> payload, int des
 
 // Returns 0 if nothing has arrived.
 size_t Socket::try_receive(std::span<iovec> targets) {
-  if (tls_) return tls_->open({static_cast<std::byte*>(targets[0].iov_base), targets[0].iov_len});
+  if (!tls_) return try_receive_plain(targets);
+  for (;;) {
+    const size_t size =
+        tls_->open({static_cast<std::byte*>(targets[0].iov_base), targets[0].iov_len});
+    if (size > 0) return size;
+    const Bytes room = tls_->input_room();
+    iovec all{room.data(), room.size()};
+    const size_t received = try_receive_plain({&all, 1});
+    if (received == 0) return 0;
+    tls_->add_input(received);
+  }
+}
+
+size_t Socket::try_receive_plain(std::span<iovec> targets) {
   DescriptorSpace space;
   msghdr message{};
   message.msg_iov = targets.data();

@@ -88,13 +88,13 @@ class Socket {
   explicit Socket(Fd fd);
   void wait(short events, int other = -1) const;
   void send_plain(ConstBytes head, std::span<const Bytes> payload, int descriptor);
-  void send_records();
   bool peer_speaks_tls();
+  size_t try_receive_plain(std::span<iovec> targets);
   size_t try_receive(std::span<iovec> targets);
 
   Fd fd_;
   Fd descriptor_;
-  std::unique_ptr<TlsSession> tls_;
+  std::unique_ptr<TlsRecords> tls_;
   // Read ahead, so that a small frame costs one system call.
   std::vector<std::byte> buffer_;
   size_t buffered_from_ = 0;

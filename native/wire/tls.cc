@@ -13,9 +13,6 @@
 namespace ctxmem {
 namespace {
 
-constexpr size_t kReadBuffer = 128 * kKiB;
-// RFC 8446 allows an AES-GCM key 2^24.5 full records, and OpenSSL does not count them.
-constexpr uint64_t kBytesPerKey = 64 * kGiB;
 constexpr const char* kSuites =
     "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256";
 
@@ -41,10 +38,10 @@ TlsContext::TlsContext(Role role, const Files& files)
   if (context == nullptr) throw std::runtime_error("cannot start TLS: " + take_error());
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
   SSL_CTX_set_ciphersuites(context, kSuites);
-  // A ticket would make an idle lane readable, which is how a closed one is told.
+  // A ticket would take the first record number, which is TlsRecords' to use.
   SSL_CTX_set_num_tickets(context, 0);
-  SSL_CTX_set_read_ahead(context, 1);
-  SSL_CTX_set_default_read_buffer_len(context, kReadBuffer);
+  // OpenSSL's one way to hand over the traffic secrets. Nothing is logged.
+  SSL_CTX_set_keylog_callback(context, TlsHandshake::note_secret);
   // Or a key with a passphrase would prompt on the terminal.
   SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return 0; });
 
@@ -65,25 +62,25 @@ TlsContext::TlsContext(Role role, const Files& files)
   }
 }
 
-TlsSession::TlsSession(const TlsContext& context, int fd, const std::string& host)
+TlsHandshake::TlsHandshake(const TlsContext& context, int fd, const std::string& host)
     : fd_(fd), ssl_(SSL_new(context.context_.get()), SSL_free) {
   static BIO_METHOD* const kMethod = [] {
     BIO_METHOD* method = BIO_meth_new(BIO_get_new_index() | BIO_TYPE_SOURCE_SINK, "ctxmem");
     BIO_meth_set_write(method, [](BIO* bio, const char* data, int size) {
-      auto& output = static_cast<TlsSession*>(BIO_get_data(bio))->output;
+      auto& output = static_cast<TlsHandshake*>(BIO_get_data(bio))->output;
       const auto* bytes = reinterpret_cast<const std::byte*>(data);
       output.insert(output.end(), bytes, bytes + size);
       return size;
     });
     BIO_meth_set_read(method, [](BIO* bio, char* data, int size) {
-      auto* session = static_cast<TlsSession*>(BIO_get_data(bio));
-      const bool held = session->reads_held_;
-      const int received = held ? -1 : static_cast<int>(recv(session->fd_, data, size, 0));
+      auto* self = static_cast<TlsHandshake*>(BIO_get_data(bio));
+      const bool held = !self->may_read_;
+      const int received = held ? -1 : static_cast<int>(recv(self->fd_, data, size, 0));
       BIO_clear_retry_flags(bio);
       if (received < 0 && (held || errno == EAGAIN || errno == EINTR)) {
         BIO_set_retry_read(bio);
       } else if (received <= 0) {
-        session->read_error_ = received < 0 ? errno : ENOTCONN;
+        self->read_error_ = received < 0 ? errno : ENOTCONN;
       }
       return received;
     });
@@ -94,6 +91,7 @@ TlsSession::TlsSession(const TlsContext& context, int fd, const std::string& hos
   }();
   BIO* bio = ssl_ ? BIO_new(kMethod) : nullptr;
   if (bio == nullptr) throw Broken("TLS: " + take_error());
+  SSL_set_app_data(ssl_.get(), this);
   BIO_set_data(bio, this);
   BIO_set_init(bio, 1);
   SSL_set_bio(ssl_.get(), bio, bio);
@@ -110,44 +108,47 @@ TlsSession::TlsSession(const TlsContext& context, int fd, const std::string& hos
   }
 }
 
-bool TlsSession::succeeded(int result) {
-  if (result == 1) return true;
-  if (SSL_want_read(ssl_.get()) && ERR_peek_error() == 0 && read_error_ == 0) return false;
-  const std::string reason = take_error();
-  if (read_error_ == ENOTCONN || (SSL_get_shutdown(ssl_.get()) != 0 && reason == "unknown error")) {
-    throw Broken("connection closed");
+TlsHandshake::~TlsHandshake() {
+  for (auto* secret : {&keys_.sending, &keys_.receiving}) {
+    OPENSSL_cleanse(secret->data(), secret->size());
   }
-  if (read_error_ != 0) throw Broken(std::generic_category().message(read_error_));
-  const long verdict = SSL_get_verify_result(ssl_.get());
-  throw Untrusted("TLS: " + reason +
-                  (verdict == X509_V_OK
-                       ? ""
-                       : std::string(" (") + X509_verify_cert_error_string(verdict) + ")"));
 }
 
-bool TlsSession::handshake() {
+// The line is a label, the client's random and a secret, with spaces between.
+void TlsHandshake::note_secret(const SSL* ssl, const char* line) {
+  const std::string_view text = line;
+  const bool clients = text.starts_with("CLIENT_TRAFFIC_SECRET_0 ");
+  if (!clients && !text.starts_with("SERVER_TRAFFIC_SECRET_0 ")) return;
+  TlsKeys& keys = static_cast<TlsHandshake*>(SSL_get_app_data(ssl))->keys_;
+  auto& secret = clients == (SSL_is_server(ssl) == 0) ? keys.sending : keys.receiving;
+  const std::string_view hex = text.substr(text.rfind(' ') + 1);
+  secret.resize(hex.size() / 2);
+  if (OPENSSL_hexstr2buf_ex(secret.data(), secret.size(), nullptr, hex.data(), '\0') != 1) {
+    secret.clear();
+  }
+}
+
+bool TlsHandshake::step(bool may_read) {
+  may_read_ = may_read;
   ERR_clear_error();
-  return succeeded(SSL_do_handshake(ssl_.get()));
-}
-
-void TlsSession::seal(ConstBytes plain) {
-  if (sealed_under_key_ > kBytesPerKey) {
-    SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED);
-    sealed_under_key_ = 0;
+  if (const int result = SSL_do_handshake(ssl_.get()); result != 1) {
+    if (SSL_get_error(ssl_.get(), result) != SSL_ERROR_WANT_READ) fail();
+    return false;
   }
-  sealed_under_key_ += plain.size();
-  size_t written = 0;
-  if (!succeeded(SSL_write_ex(ssl_.get(), plain.data(), plain.size(), &written))) {
-    throw Broken("TLS: the peer has begun another handshake");
+  const SSL_CIPHER* suite = SSL_get_current_cipher(ssl_.get());
+  keys_.cipher = OBJ_nid2sn(SSL_CIPHER_get_cipher_nid(suite));
+  keys_.digest = EVP_MD_get0_name(SSL_CIPHER_get_handshake_digest(suite));
+  return true;
+}
+
+void TlsHandshake::fail() {
+  std::string reason = take_error();
+  if (read_error_ == ENOTCONN) throw Broken("connection closed");
+  if (read_error_ != 0) throw Broken(std::generic_category().message(read_error_));
+  if (const long verdict = SSL_get_verify_result(ssl_.get()); verdict != X509_V_OK) {
+    reason.append(" (").append(X509_verify_cert_error_string(verdict)).append(")");
   }
+  throw Untrusted("TLS: " + reason);
 }
-
-size_t TlsSession::open(Bytes plain) {
-  if (ERR_peek_error() != 0) ERR_clear_error();
-  size_t read = 0;
-  return succeeded(SSL_read_ex(ssl_.get(), plain.data(), plain.size(), &read)) ? read : 0;
-}
-
-bool TlsSession::has_buffered() const { return SSL_has_pending(ssl_.get()) == 1; }
 
 }  // namespace ctxmem

@@ -1,11 +1,11 @@
-// TLS 1.3 by OpenSSL, for a Socket to drive.
+// TLS 1.3 handshakes by OpenSSL, for a Socket to drive.
 #pragma once
 
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "base/bytes.h"
+#include "wire/tls_records.h"
 
 struct ssl_ctx_st;
 struct ssl_st;
@@ -29,41 +29,38 @@ class TlsContext {
   TlsContext(Role role, const Files& files);
 
  private:
-  friend class TlsSession;
+  friend class TlsHandshake;
 
   Role role_;
   std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)> context_;
 };
 
-// One connection. It reads from the descriptor without waiting, and leaves writing to its owner:
-// a system call for each record would cost more than the cipher. Calls throw Broken.
-class TlsSession {
+// It reads from the descriptor without waiting, and never past the handshake's last record.
+// Writing is left to its owner. Calls throw Broken.
+class TlsHandshake {
  public:
   // A client checks the node's certificate against `host`.
-  TlsSession(const TlsContext& context, int fd, const std::string& host);
-  TlsSession(const TlsSession&) = delete;
-  TlsSession& operator=(const TlsSession&) = delete;
-  ~TlsSession() = default;
+  TlsHandshake(const TlsContext& context, int fd, const std::string& host);
+  TlsHandshake(const TlsHandshake&) = delete;
+  TlsHandshake& operator=(const TlsHandshake&) = delete;
+  ~TlsHandshake();
 
-  // False until the peer's part has arrived.
-  bool handshake();
-  // While they are held, it behaves as if nothing had arrived.
-  void hold_reads(bool held) { reads_held_ = held; }
-  void seal(ConstBytes plain);
-  // Returns 0 if no whole record has arrived.
-  size_t open(Bytes plain);
-  bool has_buffered() const;
+  // True once it is over. Unless `may_read`, it behaves as if nothing had arrived.
+  bool step(bool may_read);
+  const TlsKeys& keys() const { return keys_; }
 
   // Records that wait to be sent.
   std::vector<std::byte> output;
 
  private:
-  bool succeeded(int result);
+  friend class TlsContext;
+  static void note_secret(const ssl_st* ssl, const char* line);
+  [[noreturn]] void fail();
 
   int fd_;
-  bool reads_held_ = false;
+  bool may_read_ = false;
   int read_error_ = 0;
-  uint64_t sealed_under_key_ = 0;
+  TlsKeys keys_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> ssl_;
 };
 

@@ -56,7 +56,7 @@ def hello(oldest=1, newest=1, more=b"", token=b""):
 
 
 def welcome(version=1, more=b""):
-    alone = bytes(16)  # no ticket, proof, name, backing node or members
+    alone = bytes(4) + b"\1" + bytes(12)  # no ticket, proof, name, backing node or members
     return frame(Type.WELCOME, _WELCOME.pack(version, 1, 1, 0, 0, False, 0) + alone + more)
 
 
@@ -80,14 +80,15 @@ def fill(confirm=False):
 
 
 class Wire:
-    """One end of a TCP connection: to HOST:PORT, or one that was accepted."""
+    """One end of a connection: to HOST:PORT, or one that was accepted."""
 
     def __init__(self, peer):
         if isinstance(peer, str):
             host, port = peer.rsplit(":", 1)
             peer = socket.create_connection((host, int(port)), PATIENCE)
         peer.settimeout(PATIENCE)
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if peer.family != socket.AF_UNIX:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = peer
 
     def __enter__(self):
