@@ -92,7 +92,13 @@ def _ask_all(
     remotes, missed = _greet(addresses)
     answers, covered = [], set[str]()
     for remote in sorted(remotes, key=lambda remote: -len(remote.members)):
-        if remote.name not in covered:
+        if remote.name in covered:
+            continue
+        try:
             answers.append((remote, remote.call(method, request, reply, timeout, covered)))
             covered |= {remote.name, *remote.members}
+        except ConnectError as error:
+            missed.append(pb.Missed(node=remote.address, cause=str(error)))
+    if not answers:
+        raise ConnectError(missed[-1].cause)
     return answers, missed

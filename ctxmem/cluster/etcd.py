@@ -92,7 +92,7 @@ class Etcd:
                 except (OSError, http.client.HTTPException, ValueError) as error:
                     cause = f"{self._urls[0]}: {getattr(error, 'strerror', None) or error}"
                     self._disconnect()
-                    self._urls.append(self._urls.pop(0))
+                    self._urls = [*self._urls[1:], self._urls[0]]
         raise EtcdError(cause)
 
     def _exchange(self, path: str, request: object) -> Any:

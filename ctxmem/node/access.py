@@ -31,6 +31,7 @@ class Role(enum.Flag):
 class Caller(NamedTuple):
     role: Role
     tenant: str = ""
+    forwarded: bool = False  # by the node that it called
 
     @property
     def scope(self) -> str:
@@ -95,7 +96,7 @@ class Access:
         self._server.restrict_to(
             [
                 (digest, _GATE_ROLES[role], tenant_suffix(tenant), lanes.get(tenant, 0))
-                for digest, (role, tenant) in callers.items()
+                for digest, (role, tenant, _) in callers.items()
             ]
         )
 

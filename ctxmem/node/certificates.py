@@ -21,7 +21,7 @@ class Certificates:
         os.environ["GRPC_SSL_CIPHER_SUITES"] = _NO_TLS_1_2
         self.mutual = settings.mutual
         clients_ca = settings.ca if settings.mutual else None
-        self.as_client = as_client(settings, "tls")
+        as_client(settings, "tls")
         self.native = Tls(clients_ca, settings.cert, settings.key)._context(for_node=True)
         self.grpc = grpc.ssl_server_certificate_configuration(
             [(settings.key.read_bytes(), settings.cert.read_bytes())],

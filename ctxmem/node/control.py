@@ -202,8 +202,9 @@ class Control:
         if caller.scope and named not in ("", caller.scope):
             raise DeniedError("naming another tenant needs the admin token")
         # A tenant that has been removed is still known by its blocks.
-        if named and not (self._access.has_tenant(named) or named in self._inventory.tenants()):
-            raise UsageError(f"there is no tenant {named!r}")
+        unlisted = named and not (caller.forwarded or self._access.has_tenant(named))
+        if unlisted and named not in self._inventory.tenants():
+            raise UsageError(f"there is no tenant {named!r} on {self._node}")
         return named or caller.scope
 
 

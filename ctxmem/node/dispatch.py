@@ -55,7 +55,7 @@ class Dispatcher:
         self, method: str, request: Any, caller: Caller, token: str, skip: Collection[str]
     ) -> Any:
         """The others check the caller's token for themselves."""
-        own = getattr(self._control, method)(request, caller)
+        own = getattr(self._control, method)(request, caller._replace(forwarded="*" in skip))
         neighbours, quick = self._neighbours, method in _QUICK
         if "*" in skip or not neighbours.clustered or not hasattr(own, "missed"):
             return own

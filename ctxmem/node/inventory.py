@@ -3,14 +3,14 @@
 import contextlib
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ctxmem import _native
 from ctxmem.client.arguments import Keys
-from ctxmem.client.identity import tenant_of
+from ctxmem.client.identity import DEFAULT_TENANT, tenant_of
 from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import Selector, selectors_of
 from ctxmem.tiers.cold import ColdTiers
@@ -50,7 +50,11 @@ class Inventory:
         self._peer, self._moving = peer, moving
 
     def is_empty(self) -> bool:
-        return not (self._store.counters()["blocks"] or (self._cold and self._cold.segments.all()))
+        """A drive that is out of reach may hold anything."""
+        cold = self._cold
+        if cold and (cold.segments.all() or not all(volume.readable for volume in cold.volumes)):
+            return False
+        return not self._store.counters()["blocks"]
 
     def holdings(self, selectors: list[Selector]) -> dict[tuple[bytes, bytes], Holding]:
         """By namespace and session, for the blocks that match every selector."""
@@ -113,8 +117,8 @@ class Inventory:
     def tenants(self) -> set[str]:
         return set(map(tenant_of, self._port.spaces()))
 
-    def purge_all(self, wait: float) -> None:
-        for tenant in self.tenants():
+    def purge_all(self, wait: float, configured: Iterable[str]) -> None:
+        for tenant in {DEFAULT_TENANT, *configured, *self.tenants()}:
             self.purge(Selector("tenant", tenant.encode()), wait)
 
     def _live_records(self, selector: Selector) -> Iterator[tuple[Segment, Manifest]]:

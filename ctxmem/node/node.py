@@ -14,7 +14,7 @@ from ctxmem.addresses import format_address
 from ctxmem.cluster.drain import Drain
 from ctxmem.node import ipsec, machine, ports
 from ctxmem.node.access import Access
-from ctxmem.node.certificates import Certificates
+from ctxmem.node.certificates import Certificates, as_client
 from ctxmem.node.config import Config, ConfigError
 from ctxmem.node.control import Control, selector_of
 from ctxmem.node.dispatch import Dispatcher
@@ -61,7 +61,7 @@ class Node:
             self._store = self._open_store()
             self._server = self._bind(host)
             self._access = Access(self._store, self._server, self._config)
-            self._use_certificates(self._config)
+            self._use_certificates(_certificates_of(self._config))
             self._neighbours = Neighbours(self._config, self._server)
             self._port = _native.TierPort(self._store)
             self._cold = self._open_cold_tiers(stack)
@@ -100,12 +100,12 @@ class Node:
         if changed := [n for n, value in config if n not in _RELOADED and value != getattr(old, n)]:
             log.warning("these settings change only with a restart: %s", ", ".join(changed))
         config = old.model_copy(update={name: getattr(config, name) for name in _RELOADED})
-        with ExitStack() as undo:
-            for part in (self._neighbours, self._access):
-                part.configure(config)
-                undo.callback(part.configure, old)
-            self._use_certificates(config)
-            undo.pop_all()
+        certificates = _certificates_of(config)
+        if config.etcd_tls:
+            as_client(config.etcd_tls, "etcd_tls")
+        self._access.configure(config)  # the last step that can refuse
+        self._use_certificates(certificates)
+        self._neighbours.configure(config)
         self._config = config
         if self._peer:
             self._peer.reconnect()
@@ -153,17 +153,17 @@ class Node:
             PeerTier(self._store, self._port, connect, self._moving, self._config.drain_timeout)
         )
 
-    def _use_certificates(self, config: Config) -> None:
-        if config.tls:
-            self._certificates = Certificates(config.tls)
-            self._server.set_tls(self._certificates.native)
-        elif config.tenants and config.exposed:
+    def _use_certificates(self, certificates: Certificates | None) -> None:
+        self._certificates = certificates
+        if certificates:
+            self._server.set_tls(certificates.native)
+        elif self._config.tenants and self._config.exposed:
             log.warning("tokens and blocks cross the network in plain text; add [tls]")
 
     def _apply_missed_purge(self, request: PurgeRequest | None) -> None:
         """Blocks are hidden for good when it returns; the tiers go on erasing."""
         if request is None:
-            self._inventory.purge_all(0)
+            self._inventory.purge_all(0, self._config.tenants)
         else:
             self._inventory.purge(selector_of(request.selector, request.tenant), 0)
 
@@ -237,7 +237,7 @@ class Node:
         drain = Drain(
             self._store,
             functools.partial(neighbours.connect, follow=True),
-            functools.partial(self._inventory.purge_all, ERASE_SECONDS),
+            lambda: self._inventory.purge_all(ERASE_SECONDS, self._config.tenants),
             config.persistent,
             self._moving,
         )
@@ -292,6 +292,10 @@ class Node:
     def _forward_log(self) -> None:
         for level, line in self._server.take_log():
             log.log(level, "%s", line.decode(errors="replace"))
+
+
+def _certificates_of(config: Config) -> Certificates | None:
+    return Certificates(config.tls) if config.tls else None
 
 
 def _tls_mode(config: Config) -> object:

@@ -24,6 +24,7 @@ PRESENT = 1  # as a row's length: there is no place in it to record
 BATCH_BYTES, BATCH_BLOCKS = 8 << 20, 4096
 READERS = 4
 PAUSE_SECONDS = 0.25
+CHECK_SECONDS = 1
 JOIN_SECONDS = 5
 _PEEK = 2
 
@@ -139,13 +140,13 @@ class PeerTier:
             self._port.count_loss(1)
 
     def _watch(self) -> None:
-        start = 1
+        start, checked = 1, time.monotonic()
         while not self._stopping.wait(PAUSE_SECONDS):
             for level, text in self._client.take_log():
                 log.log(level, "%s", text.decode(errors="replace"))
             self._set_online(bool(self._client.nodes()))
-            if self.online:
-                start = self._forget_what_has_gone(start) or 1
+            if self.online and time.monotonic() > checked + CHECK_SECONDS:
+                start, checked = self._forget_what_has_gone(start) or 1, time.monotonic()
 
     def _set_online(self, online: bool) -> None:
         self.online = online

@@ -24,7 +24,8 @@ void Call::Leg::add(size_t block) {
 }
 
 void Call::Leg::advance(size_t blocks) {
-  if ((ranges.front().first += blocks) == ranges.front().end) ranges.pop_front();
+  ranges.front().first += blocks;
+  if (ranges.front().first == ranges.front().end) ranges.pop_front();
 }
 
 Call::Leg& Call::leg_to(const std::shared_ptr<Link>& link) {

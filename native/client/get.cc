@@ -23,6 +23,7 @@ void GetCall::plan_again(Fleet& fleet, const std::deque<Leg>& ended) {
 void GetCall::assign(size_t window) {
   static std::atomic<size_t> turn = 0;
   std::vector<std::pair<bool, ptrdiff_t>> merit;
+  merit.reserve(untried_.size());
   for (size_t node = 0; node < untried_.size(); ++node) {
     merit.emplace_back(!(*peers_)[node].behind, std::ranges::count(untried_[node], true));
   }

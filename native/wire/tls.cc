@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include <cerrno>
+#include <cstring>
 #include <system_error>
 
 #include "wire/errors.h"
@@ -121,9 +122,9 @@ void TlsHandshake::note_secret(const SSL* ssl, const char* line) {
   if (!clients && !text.starts_with("SERVER_TRAFFIC_SECRET_0 ")) return;
   TlsKeys& keys = static_cast<TlsHandshake*>(SSL_get_app_data(ssl))->keys_;
   auto& secret = clients == (SSL_is_server(ssl) == 0) ? keys.sending : keys.receiving;
-  const std::string_view hex = text.substr(text.rfind(' ') + 1);
-  secret.resize(hex.size() / 2);
-  if (OPENSSL_hexstr2buf_ex(secret.data(), secret.size(), nullptr, hex.data(), '\0') != 1) {
+  const char* hex = line + text.rfind(' ') + 1;
+  secret.resize(std::strlen(hex) / 2);
+  if (OPENSSL_hexstr2buf_ex(secret.data(), secret.size(), nullptr, hex, '\0') != 1) {
     secret.clear();
   }
 }

@@ -97,7 +97,7 @@ def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path,
         plain = socket.create_connection((keeper.ip, PORT), PATIENCE)
         with context.wrap_socket(plain, server_hostname=keeper.ip) as secure:
             assert secure.version() == "TLSv1.3"
-            with pytest.raises(ssl.SSLError, match="(?i)certificate"):
+            with pytest.raises(ssl.SSLError, match=r"(?i)certificate"):
                 secure.recv(1)
         cold.kill()
 

@@ -1,5 +1,6 @@
 """TLS on each port of a node, with the files that `ctxmem init` makes."""
 
+import contextlib
 import dataclasses
 import http.client
 import shutil
@@ -67,10 +68,11 @@ def test_each_port_demands_tls_1_3_and_a_certificate(ports, trial, name):
     context.maximum_version = ssl.TLSVersion.TLSv1_2
     with pytest.raises((ssl.SSLError, ConnectionError)):
         handshake(context, ports[name])
-    with handshake(context_of(trial, certificate=False), ports[name]) as secure:
-        with pytest.raises((ssl.SSLError, ConnectionError, EOFError)):
-            if not secure.recv(1):
-                raise EOFError
+    with (
+        handshake(context_of(trial, certificate=False), ports[name]) as secure,
+        contextlib.suppress(ssl.SSLError, ConnectionError),
+    ):
+        assert secure.recv(1) == b""  # a port that took it would wait, or send its settings
 
 
 @pytest.mark.parametrize(
