@@ -17,6 +17,13 @@ BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev libssl-dev nin
 RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86
 ENGINE_TESTS := test-vllm test-sglang test-lmcache test-dynamo
 
+OLDEST_PYTHON := 3.10
+NEWEST_PYTHON := 3.14
+# Tests wait a good deal, so one more than there are cores.
+PARALLEL := -n $(shell echo $$(($(JOBS) < 7 ? $(JOBS) + 1 : 8)))
+OWN_NETWORK := unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user)
+
+SHELL_FILES := .ci/run deploy/install $(shell find scripts -type f -perm -u+x)
 CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
 CORE_FILES := $(filter-out native/tests/%,$(CXX_FILES))
 CMAKE_FILES := CMakeLists.txt $(shell find native -name CMakeLists.txt -o -name '*.cmake')
@@ -26,13 +33,29 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .NOTPARALLEL:
 .PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
-	bench-cluster bench-retention bench-vllm build packages
+	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
+	test-wheels dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Prefill a real model in one process and answer from the cache in another
 	$(BIN)/python examples/demo.py
+
+cluster: build cluster-tools ## Start etcd, S3, three nodes with TLS, Prometheus and traffic here
+	@$(BIN)/python -m scripts.cluster start $(ARGS)
+
+cluster-stop: ## Stop that cluster
+	@$(BIN)/python -m scripts.cluster stop $(ARGS)
+
+cluster-tools:
+	@for tool in etcd prometheus seaweedfs; do scripts/conda-tool $$tool $$tool || exit; done
+
+dist: packages ## Build wheels for x86-64 and aarch64 into dist/
+	rm -rf dist
+	@for arch in x86_64 aarch64; do for python in 3.10 3.11 3.12; do \
+		scripts/build-wheel $$arch $$python || exit; done; done
+	@ls dist
 
 test: test-native test-python ## Run the native tests, then the Python tests
 
@@ -46,13 +69,13 @@ test-native: packages ## Run the C++ tests under ASan and UBSan
 test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
 	@scripts/apt-install openssl
 	@scripts/conda-tool seaweedfs seaweedfs
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-hosts: build ## Run clusters with etcd across network namespaces, and partition them
 	@scripts/apt-install iproute2 nftables
 	@scripts/conda-tool etcd etcd
 	@scripts/conda-tool seaweedfs seaweedfs
-	unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user) $(BIN)/pytest tests/hosts $(ARGS)
+	$(OWN_NETWORK) $(BIN)/pytest tests/hosts $(ARGS)
 
 # The system's pyverbs loads only in the Python version that it was built for.
 test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE guest (Debian amd64)
@@ -79,15 +102,35 @@ test-sglang test-lmcache: test-%: $(VENV)/.requirements | packages
 	env=$$(scripts/engine-env $*) && PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= \
 		$$env/bin/pytest --import-mode=append tests/engines/$* $(ARGS)
 
-test-arm: ## Run the codec's tests on Arm, under QEMU
-	@scripts/apt-install g++-aarch64-linux-gnu googletest qemu-user
+test-arm: build ## Run the native tests on Arm under QEMU, and exchange blocks with x86
+	@scripts/apt-install googletest qemu-user
 	scripts/test-arm
+	$(BIN)/pytest -n 2 tests/arm $(ARGS)
+
+test-wheels: $(VENV)/.requirements ## Run the Python tests on the oldest and the newest Python
+	@scripts/apt-install openssl
+	@scripts/conda-tool seaweedfs seaweedfs
+	scripts/test-wheel $(OLDEST_PYTHON) $(PARALLEL) $(ARGS)
+	scripts/test-wheel $(NEWEST_PYTHON) $(PARALLEL) $(ARGS)
+
+test-deploy: build cluster-tools ## Check `make cluster`, the dashboard, the alerts and the manifests
+	@scripts/apt-install iproute2 openssl systemd
+	@scripts/apt-unpack prometheus
+	@scripts/conda-tool compose docker-compose
+	@scripts/conda-tool kubernetes kubernetes-server kubernetes-client
+	$(OWN_NETWORK) sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/deploy $(ARGS)
+
+test-systemd: build ## Install the unit, and run it under systemd in the Soft-RoCE guest (as root)
+	@scripts/apt-install $(RDMA_PACKAGES) systemd
+	scripts/test-systemd $(ARGS)
 
 test-install: packages ## Check that a source, a wheel and a git install each work
 	@scripts/apt-install git
 	scripts/test-install $(PYTHON)
 
-lint: build ## Run ruff, mypy, clang-format and clang-tidy
+lint: build ## Run ruff, mypy, shellcheck, clang-format and clang-tidy
+	@scripts/apt-install shellcheck
+	@echo shellcheck; shellcheck --severity=warning $(SHELL_FILES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -123,6 +166,9 @@ bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance 
 	@scripts/apt-install iproute2 nftables
 	@scripts/conda-tool etcd etcd
 	$(BIN)/python -m bench.cluster $(ARGS)
+
+bench-metrics: build ## Measure what scraping and an idle node cost
+	$(BIN)/python -m bench.metrics $(ARGS)
 
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)

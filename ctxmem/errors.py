@@ -9,5 +9,9 @@ class UsageError(Error):
     """The caller made a mistake."""
 
 
+class DeniedError(UsageError):
+    """The caller is known, and may not do that."""
+
+
 class ConnectError(Error):
     """No node could be reached, or it refused the client."""

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import NodeProcess
 
+pytest.register_assert_rewrite("tests.tiers.support")
+
 for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
     os.environ[name] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -10,7 +10,9 @@ import ctxmem
 # Each is a function of that name in the module of that name.
 COMMANDS = (
     "bench",
+    "completion",
     "connect",
+    "doctor",
     "drain",
     "forget",
     "init",
@@ -23,11 +25,12 @@ COMMANDS = (
     "serve",
     "session",
     "status",
+    "top",
 )
 
 
 class _Commands(click.Group):
-    """Imports only the command that runs, and shows a ctxmem error without a traceback."""
+    """Imports only the command that runs, and shows an expected error without a traceback."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -44,6 +47,11 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ctxmem.Error as error:
             raise click.ClickException(str(error)) from error
+        except BrokenPipeError:
+            raise  # click ends quietly, as after `| head`
+        except OSError as error:
+            cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
+            raise click.ClickException(cause or str(error)) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

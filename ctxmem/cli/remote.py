@@ -43,15 +43,19 @@ def warn_of(missed: Any) -> None:
         click.echo(printable(f"Warning: {one.node} has not answered: {one.cause}"), err=True)
 
 
-def node_status(addresses: str) -> dict[str, Any]:
-    """What `ctxmem status --json` prints."""
+def cluster_status(addresses: str) -> tuple[list[tuple[pb.NodeStatus, str]], list[pb.Missed]]:
+    """Each node's status with the host by which it was reached, and the nodes without one."""
     answers, missed = _ask_all(
         addresses, "GetClusterStatus", pb.GetStatusRequest(), pb.ClusterStatus, WALK_SECONDS
     )
-    return {
-        "nodes": [describe(one, remote.host) for remote, all in answers for one in all.nodes],
-        "missed": as_plain(gather.merge([answer for _, answer in answers], missed).missed),
-    }
+    nodes = [(one, remote.host) for remote, answer in answers for one in answer.nodes]
+    return nodes, list(gather.merge([answer for _, answer in answers], missed).missed)
+
+
+def node_status(addresses: str) -> dict[str, Any]:
+    """What `ctxmem status --json` prints."""
+    nodes, missed = cluster_status(addresses)
+    return {"nodes": [describe(*node) for node in nodes], "missed": as_plain(missed)}
 
 
 def describe(status: pb.NodeStatus, reached_by: str) -> dict[str, Any]:

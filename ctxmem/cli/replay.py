@@ -24,6 +24,7 @@ from ctxmem.workload.tables import duration
 from ctxmem.workload.traces.trace import Trace
 
 LIVE_BLOCK_BYTES = 4096
+HITS = "lookup_hit_blocks_total"
 SIMULATED_TOKEN_BYTES = 128 << 10  # an 8B model with GQA, in bfloat16
 
 _SIMULATED_ONLY = ("capacity_blocks", "flash_blocks", "policy", "link_bandwidth", "flash_bandwidth")
@@ -153,7 +154,7 @@ def _setup_of_nodes(options: Options, block_bytes: int) -> Setup:
 def _flash_totals(addresses: str) -> live.FlashTotals:
     counters = [node["counters"] for node in node_status(addresses)["nodes"]]
     return live.FlashTotals(
-        sum(one.get("lookup_cold_blocks_total", 0) for one in counters),
+        sum(one[HITS] - one[f"{HITS}.dram"] for one in counters),
         sum(one.get("flash_written_bytes_total", 0) for one in counters),
     )
 

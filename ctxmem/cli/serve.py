@@ -1,8 +1,10 @@
 """`ctxmem serve`: run a node in the foreground."""
 
+import faulthandler
 import logging
 import os
 import signal
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +12,8 @@ import click
 
 from ctxmem.addresses import DEFAULT_ADDRESS
 from ctxmem.errors import Error
+from ctxmem.logs import Logfmt, RateLimit
+from ctxmem.node import systemd
 
 log = logging.getLogger(__name__)
 
@@ -50,22 +54,43 @@ log = logging.getLogger(__name__)
 def serve(file: Path | None, **flags: object) -> None:
     """Run a node until SIGTERM or SIGINT. SIGHUP reloads tenants, tokens and certificates."""
     wait_for_signal = _catch(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    _start_logging()
 
     from ctxmem.node.config import load_config
     from ctxmem.node.node import Node
 
     given = {name: value for name, value in flags.items() if value not in (False, ())}
     with Node(load_config(file, **given)) as node:
+        serving = f"STATUS=Serving on {node.address}"
         click.echo(f"ctxmem ready on {node.address}")
+        systemd.notify("READY=1", serving)
         while (received := wait_for_signal()) == signal.SIGHUP:
+            systemd.notify("RELOADING=1")
+            log.info("reading the settings again")
             try:
                 node.reload(load_config(file, **given))
-                log.info("reloaded")
             except Error as error:
                 log.error("not reloaded: %s", error)
+                systemd.notify("READY=1", f"{serving}; the last reload failed, see the log")
+            else:
+                log.info("reloaded")
+                systemd.notify("READY=1", serving)
         log.info("stopping on %s", received.name)
+        extension = f"EXTEND_TIMEOUT_USEC={node.stop_seconds * 1e6:.0f}"
+        systemd.notify("STOPPING=1", "STATUS=Writing out DRAM", extension)
     log.info("stopped")
+
+
+def _start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(Logfmt(systemd.stderr_is_journal()))
+    handler.addFilter(RateLimit())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.captureWarnings(True)
+    threading.excepthook = lambda death: log.error(
+        "the %s thread has died", death.thread and death.thread.name, exc_info=death.exc_value
+    )
+    faulthandler.enable()  # a watchdog's SIGABRT then shows where each thread was
 
 
 def _catch(*signals: signal.Signals) -> Callable[[], signal.Signals]:

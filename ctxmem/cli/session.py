@@ -1,11 +1,13 @@
 """`ctxmem session`: tell the node what a conversation will do next."""
 
+import json
 from typing import Any
 
 import click
 from google.protobuf.message import Message
 
-from ctxmem.cli.options import node_option
+from ctxmem.cli.options import json_option, node_option
+from ctxmem.cli.output import as_plain
 from ctxmem.cli.quantities import duration
 from ctxmem.cli.remote import call, warn_of
 from ctxmem.client.session import HINTS
@@ -24,6 +26,10 @@ def _ask(node: str, method: str, request: Message, reply: type[Message]) -> Any:
     return answer
 
 
+def _report(reply: Message, as_json: bool, sentence: str) -> None:
+    click.echo(json.dumps(as_plain(reply), indent=2) if as_json else sentence)
+
+
 _name_argument = click.argument("name", type=_name)
 
 
@@ -36,39 +42,43 @@ def session() -> None:
 @node_option
 @_name_argument
 @click.option("--for", "seconds", metavar="TIME", type=duration, required=True, help="Up to 24h.")
-def pin(node: str, name: str, seconds: float) -> None:
+@json_option
+def pin(node: str, name: str, seconds: float, as_json: bool) -> None:
     """Keep them, their ancestors and the session's later blocks."""
     reply = _ask(node, "Pin", pb.PinRequest(session=name, seconds=seconds), pb.PinResponse)
     if not reply.pinned:
         raise click.ClickException("not pinned: that would exceed the node's pin_quota")
-    click.echo(f"Pinned {reply.blocks:,} blocks.")
+    _report(reply, as_json, f"Pinned {reply.blocks:,} blocks.")
 
 
 @session.command()
 @node_option
 @_name_argument
-def prefetch(node: str, name: str) -> None:
+@json_option
+def prefetch(node: str, name: str, as_json: bool) -> None:
     """Start loading them and their ancestors into DRAM."""
     reply = _ask(node, "Prefetch", pb.PrefetchRequest(session=name), pb.PrefetchResponse)
-    click.echo(f"Loading {reply.blocks:,} blocks.")
+    _report(reply, as_json, f"Loading {reply.blocks:,} blocks.")
 
 
 @session.command()
 @node_option
 @_name_argument
-def demote(node: str, name: str) -> None:
+@json_option
+def demote(node: str, name: str, as_json: bool) -> None:
     """End the pin, and make them the first to leave DRAM."""
     reply = _ask(node, "Demote", pb.DemoteRequest(session=name), pb.DemoteResponse)
-    click.echo(f"Demoted {reply.blocks:,} blocks.")
+    _report(reply, as_json, f"Demoted {reply.blocks:,} blocks.")
 
 
 @session.command()
 @node_option
 @_name_argument
-def release(node: str, name: str) -> None:
+@json_option
+def release(node: str, name: str, as_json: bool) -> None:
     """End the pin, and make them the first to leave every tier."""
     reply = _ask(node, "Release", pb.ReleaseRequest(session=name), pb.ReleaseResponse)
-    click.echo(f"Released {reply.blocks:,} blocks.")
+    _report(reply, as_json, f"Released {reply.blocks:,} blocks.")
 
 
 @session.command()

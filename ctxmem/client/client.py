@@ -47,9 +47,23 @@ def connect(
         raise UsageError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
     as_text(address, "address", 65536)
     as_count(replicas, "replicas", 1, MAX_REPLICAS)
-    credentials = Credentials.of(token, tls)
     if isinstance(rdma_devices, str):
         rdma_devices = rdma_devices.split(",")
+    credentials = Credentials.of(token, tls)
+    return open_client(address, transport, credentials, timeout, required, rdma_devices, replicas)
+
+
+def open_client(
+    address: str,
+    transport: str,
+    credentials: Credentials,
+    timeout: float,
+    required: bool = True,
+    rdma_devices: Sequence[str] = (),
+    replicas: int = 1,
+    follow: bool = True,
+) -> "Client":
+    """Unless it is to `follow`, it leaves the rest of the cluster alone."""
     native = _native.Client(
         [parse_address(one) for one in split_addresses(address)],
         TRANSPORTS.index(transport),
@@ -57,7 +71,7 @@ def connect(
         credentials.native_tls(),
         as_seconds(timeout, "timeout"),
         [parse_rdma_device(device) for device in rdma_devices],
-        True,
+        follow,
     )
     connection = Connection(native)
     if failure := native.first_failure():

@@ -50,6 +50,11 @@ class Drain:
         self._state, self._note = State.SERVING, ""
         self._blocks = self._bytes = self._chains = self._chains_done = 0
 
+    @property
+    def closed(self) -> bool:
+        """To puts."""
+        return self.progress().state != pb.DrainResponse.SERVING
+
     def progress(self) -> pb.DrainResponse:
         return pb.DrainResponse(
             state=self._state,

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.client.credentials import Credentials, Tls
-from ctxmem.errors import ConnectError, UsageError
+from ctxmem.errors import ConnectError, DeniedError, UsageError
 from ctxmem.v1 import control_pb2 as pb
 
 GREETING_SECONDS = 2.0
@@ -24,11 +24,11 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # the data path takes no proxy either
     ("grpc.max_receive_message_length", 64 << 20),
 ]
-_MISTAKES = (
-    grpc.StatusCode.INVALID_ARGUMENT,
-    grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.PERMISSION_DENIED,
-)
+_MISTAKES = {
+    grpc.StatusCode.INVALID_ARGUMENT: UsageError,
+    grpc.StatusCode.UNAUTHENTICATED: UsageError,
+    grpc.StatusCode.PERMISSION_DENIED: DeniedError,
+}
 
 Reply = TypeVar("Reply", bound=Message)
 
@@ -66,7 +66,7 @@ class Remote:
                 answer: Reply = stub(request, timeout=timeout, metadata=tuple(self._metadata(skip)))
             except grpc.RpcError as error:
                 if error.code() in _MISTAKES:
-                    raise UsageError(error.details()) from error
+                    raise _MISTAKES[error.code()](error.details()) from error
                 raise ConnectError(
                     f"{method} failed on the node's gRPC port, {self._control}: {error.details()}"
                 ) from error

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
 
 import ctxmem
+from ctxmem.connectors.meter import export
 
 __all__ = ["PrefixCache"]
 
@@ -52,7 +53,9 @@ class PrefixCache:
         self._weights.of(model)
         self._describe()
         self._owns_client = isinstance(node, str)
-        self.client = ctxmem.connect(node, required=False) if isinstance(node, str) else node
+        self.client = (
+            export(ctxmem.connect(node, required=False)) if isinstance(node, str) else node
+        )
 
     def restore(self, token_ids: TokenIds, *, salt: str = "") -> DynamicCache:
         """Returns a cache that holds the longest stored prefix, and is empty after a miss."""

@@ -11,14 +11,10 @@ from typing import NamedTuple
 from ctxmem import _native
 from ctxmem.client.credentials import read_tokens
 from ctxmem.client.identity import DEFAULT_TENANT, tenant_suffix
-from ctxmem.errors import Error, UsageError
+from ctxmem.errors import UsageError
 from ctxmem.node.config import Config, ConfigError, Secret
 
 log = logging.getLogger(__name__)
-
-
-class DeniedError(Error):
-    """The caller is known, and may not do that."""
 
 
 class Role(enum.Flag):

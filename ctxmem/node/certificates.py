@@ -2,8 +2,10 @@
 
 import os
 import ssl
+from pathlib import Path
 
 import grpc
+from cryptography import x509
 
 from ctxmem.client.credentials import Tls
 from ctxmem.errors import UsageError
@@ -23,6 +25,7 @@ class Certificates:
         clients_ca = settings.ca if settings.mutual else None
         as_client(settings, "tls")
         self.native = Tls(clients_ca, settings.cert, settings.key)._context(for_node=True)
+        self.expiry = int(min(one.not_valid_after_utc.timestamp() for one in read(settings.cert)))
         self.grpc = grpc.ssl_server_certificate_configuration(
             [(settings.key.read_bytes(), settings.cert.read_bytes())],
             clients_ca.read_bytes() if clients_ca else None,
@@ -33,6 +36,16 @@ class Certificates:
         if clients_ca:
             self.https.load_verify_locations(clients_ca)
             self.https.verify_mode = ssl.CERT_REQUIRED
+
+
+def read(file: Path) -> list[x509.Certificate]:
+    """Raises ConfigError."""
+    try:
+        return x509.load_pem_x509_certificates(file.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from error
+    except ValueError as error:
+        raise ConfigError(f"{file} holds no certificate in PEM") from error
 
 
 def as_client(files: TlsFiles | TlsSettings, table: str) -> Tls:

@@ -25,7 +25,7 @@ from typing_extensions import Self
 
 from ctxmem.addresses import DEFAULT_ADDRESS
 from ctxmem.errors import Error
-from ctxmem.node import machine, values
+from ctxmem.node import machine, systemd, values
 from ctxmem.node.values import Address, Drive, Rdma
 from ctxmem.sizes import format_size
 
@@ -36,6 +36,8 @@ else:
 
 MIN_DRAM = 1 << 20
 MAX_TENANTS = 1024
+# A systemd credential of one of these names takes the place of that setting.
+CREDENTIALS = ("key_file", "tls.key", "etcd_tls.key", "peers.token_file")
 
 
 class ConfigError(Error):
@@ -191,6 +193,7 @@ _TABLES: dict[str, type[_Table]] = {
 def load_config(file: Path | None = None, **flags: object) -> Config:
     """Flags override the file, except those that are None."""
     written = _read(file) if file else {}
+    _add_credentials(written)
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         config = Config.model_validate(written | given)
@@ -202,6 +205,15 @@ def load_config(file: Path | None = None, **flags: object) -> Config:
     if conflict := next(_conflicts(config), None):
         raise ConfigError(conflict)
     return config
+
+
+def _add_credentials(written: dict[str, object]) -> None:
+    for name in CREDENTIALS:
+        if file := systemd.credential(name):
+            heading, _, setting = name.rpartition(".")
+            table = written.setdefault(heading, {}) if heading else written
+            if isinstance(table, dict):
+                table[setting] = str(file)
 
 
 def _conflicts(config: Config) -> Iterator[str]:

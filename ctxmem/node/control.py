@@ -13,9 +13,10 @@ from ctxmem.client.keys import salt_digest
 from ctxmem.client.session import Action, as_pin_seconds, as_session
 from ctxmem.cluster.drain import Drain
 from ctxmem.cluster.gather import MAX_LISTED
-from ctxmem.errors import UsageError
+from ctxmem.errors import DeniedError, UsageError
 from ctxmem.index.selectors import FIELDS, Selector, identity_of
-from ctxmem.node.access import Access, Caller, DeniedError
+from ctxmem.node.access import Access, Caller
+from ctxmem.node.diagnosis import Diagnosis
 from ctxmem.node.inventory import Inventory
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.node.status import Figures
@@ -39,11 +40,12 @@ class Control:
         access: Access,
         neighbours: Neighbours,
         drain: Drain,
+        diagnosis: Diagnosis,
         info: pb.NodeInfo,
     ) -> None:
         self._store, self._inventory, self._figures, self._info = store, inventory, figures, info
         self._access, self._neighbours, self._drain = access, neighbours, drain
-        self._node = neighbours.address
+        self._node, self._diagnosis = neighbours.address, diagnosis
 
     def GetNodeInfo(self, request: pb.GetNodeInfoRequest, caller: Caller) -> pb.NodeInfo:
         return self._info
@@ -56,12 +58,17 @@ class Control:
             if caller.scope in ("", tenant_of(group.space)):
                 usage[group.space].blocks += group.blocks
                 usage[group.space].bytes += group.bytes
+        for space, (asked, found) in self._store.interests().items():
+            if caller.scope in ("", tenant_of(space)):
+                usage[space].asked_blocks, usage[space].found_blocks = asked, found
         largest = sorted(usage.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
         listed = [
             pb.NamespaceUsage(
                 identity=_identity(space),
                 blocks=used.blocks,
                 bytes=used.bytes,
+                asked_blocks=used.asked_blocks,
+                found_blocks=used.found_blocks,
                 node=self._node,
                 tenant=tenant_of(space),
             )
@@ -163,8 +170,7 @@ class Control:
             self._neighbours.purges.note_applied(request.id)
         if self._neighbours.clustered:
             failures = [f"{self._node}, {failure}" for failure in failures]
-        draining = self._drain.progress().state != pb.DrainResponse.SERVING
-        moving = draining or bool(self._neighbours.backing)
+        moving = self._drain.closed or bool(self._neighbours.backing)
         return pb.PurgeResponse(blocks=blocks, failures=failures, moving=moving)
 
     def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.NodeStatus:
@@ -188,6 +194,12 @@ class Control:
             raise UsageError("only a cluster in etcd has a roster")
         self._neighbours.membership.forget(format_address(*parse_address(request.node)))
         return pb.ForgetResponse()
+
+    def Diagnose(self, request: pb.DiagnoseRequest, caller: Caller) -> pb.DiagnoseResponse:
+        response = pb.DiagnoseResponse(findings=self._diagnosis.run())
+        for finding in response.findings:
+            finding.node = self._node
+        return response
 
     def _steer(self, caller: Caller, session: str, action: Action) -> int:
         as_session(session)

@@ -10,8 +10,8 @@ from google.protobuf.message import Message
 from ctxmem.client.credentials import Credentials
 from ctxmem.cluster import gather
 from ctxmem.cluster.remote import Remote
-from ctxmem.errors import Error
-from ctxmem.node.access import Caller, DeniedError, Role
+from ctxmem.errors import DeniedError, Error
+from ctxmem.node.access import Caller, Role
 from ctxmem.node.control import PURGE_WAIT_SECONDS, Control
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.v1 import control_pb2 as pb
@@ -27,7 +27,7 @@ _WHO_MAY = {
     **dict.fromkeys(("GetNodeInfo", "GetStatus", "GetClusterStatus"), _WATCHERS),
     **dict.fromkeys(("ListNamespaces", "ListBlocks", "Locate"), Role.TENANT | Role.ADMIN),
     **dict.fromkeys(_QUICK, Role.TENANT),
-    **dict.fromkeys(("Purge", "Drain", "Forget"), Role.ADMIN),
+    **dict.fromkeys(("Purge", "Drain", "Forget", "Diagnose"), Role.ADMIN),
 }
 
 

@@ -80,4 +80,5 @@ class Neighbours:
         self.absent = [address for address in view.absent if address not in members]
         if self.clustered:
             backing = parse_address(self.backing) if self.backing else ("", 0)
-            self._server.set_members(self._own, backing, [parse_address(one) for one in members])
+            addresses = [parse_address(one) for one in members]
+            self._server.set_members(self._own, backing, addresses, len(self.absent))

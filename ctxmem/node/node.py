@@ -17,12 +17,14 @@ from ctxmem.node.access import Access
 from ctxmem.node.certificates import Certificates, as_client
 from ctxmem.node.config import Config, ConfigError
 from ctxmem.node.control import Control, selector_of
+from ctxmem.node.diagnosis import Diagnosis
 from ctxmem.node.dispatch import Dispatcher
+from ctxmem.node.health import Health
 from ctxmem.node.inventory import Inventory
-from ctxmem.node.metrics import MetricsServer
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.node.rpc import RpcServer
 from ctxmem.node.status import Figures
+from ctxmem.node.web import WebServer
 from ctxmem.sizes import format_size
 from ctxmem.tiers.cold import ColdTiers, Settings
 from ctxmem.tiers.disk import Disk
@@ -33,6 +35,7 @@ from ctxmem.v1.control_pb2 import NodeInfo, PurgeRequest
 HOUSEKEEPING_SECONDS = 1
 SPARE_DESCRIPTORS = 128
 ERASE_SECONDS = 60
+STOP_SLACK_SECONDS = 30
 _RELOADED = {"tenants", "admin", "monitor", "peers", "tls", "etcd_tls"}
 
 log = logging.getLogger(__name__)
@@ -75,13 +78,17 @@ class Node:
                 self._moving,
             )
             self._neighbours.look_around(self._apply_missed_purge, self._inventory.is_empty)
-            stack.enter_context(self._housekeeping())
+            self._drain = self._prepare_drain()
+            self._health = Health(self._server, lambda: self._drain.closed)
+            threads = [stack.enter_context(self._housekeeping())]
+            threads += [t for tier in (self._cold, self._peer) if tier for t in tier.threads]
             stack.callback(self._server.stop)
             self._enable_rdma()
-            self._start_control_plane(host, stack)
+            rpc = self._start_control_plane(host, stack)
             self._allow_connections()
             self._server.start(self._info.control_port, self._info.metrics_port)
             self._join(stack)
+            stack.enter_context(self._health.watching(threads, rpc.set_healthy))
             self._stack = stack.pop_all()
         return self
 
@@ -91,6 +98,11 @@ class Node:
     @property
     def address(self) -> str:
         return format_address(self._info.host, self._info.port)
+
+    @property
+    def stop_seconds(self) -> float:
+        """The longest that stopping should take."""
+        return self._config.drain_timeout + STOP_SLACK_SECONDS
 
     def reload(self, config: Config) -> None:
         """Takes new tenants, tokens and certificates. On ctxmem.Error, the old ones stay."""
@@ -113,6 +125,10 @@ class Node:
     def counters(self) -> dict[str, int]:
         counters = self._store.counters() | self._server.counters()
         counters |= self._port.counters() | self._tally.counts()
+        counters["draining"] = int(self._drain.closed)
+        counters["data_plane_failing"] = int(self._health.fault is not None)
+        if self._certificates:
+            counters["certificate_expiry_timestamp_seconds"] = self._certificates.expiry
         if self._cold:
             self._cold.reload_keys()  # or old_key_segments would read 0 just after a rotation
             counters |= self._cold.counters()
@@ -229,23 +245,29 @@ class Node:
         else:
             log.info("RDMA is on: %s", self._info.rdma)
 
-    def _start_control_plane(self, host: str, stack: ExitStack) -> None:
-        config, info = self._config, self._info
-        neighbours = self._neighbours
-        info.name = neighbours.address if neighbours.clustered else ""
-        figures = Figures(self._store, self.counters, self._dwpd, bool(config.tenants))
-        drain = Drain(
+    def _prepare_drain(self) -> Drain:
+        return Drain(
             self._store,
-            functools.partial(neighbours.connect, follow=True),
+            functools.partial(self._neighbours.connect, follow=True),
             lambda: self._inventory.purge_all(ERASE_SECONDS, self._config.tenants),
-            config.persistent,
+            self._config.persistent,
             self._moving,
         )
+
+    def _start_control_plane(self, host: str, stack: ExitStack) -> RpcServer:
+        config, info = self._config, self._info
+        neighbours, drain = self._neighbours, self._drain
+        info.name = neighbours.address if neighbours.clustered else ""
+        figures = Figures(
+            self._store, self._server, self.counters, self._dwpd, bool(config.tenants)
+        )
+        volumes = self._cold.volumes if self._cold else []
+        diagnosis = Diagnosis(lambda: self._config, info, volumes, self.counters, neighbours)
         rpc = RpcServer(lambda: self._certificates)
-        metrics = MetricsServer(figures, self._access, lambda: self._certificates)
+        web = WebServer(figures, self._access, self._health, lambda: self._certificates)
         stack.callback(drain.cancel)
         stack.callback(rpc.stop)
-        stack.callback(metrics.stop)
+        stack.callback(web.stop)
         if self._cold:
             stack.callback(self._cold.purger.stop_waiting)
         control_port, metrics_port = ports.usual_ports(config)
@@ -253,10 +275,10 @@ class Node:
             rpc.bind, host, "control_port", config.control_port, control_port
         )
         info.metrics_port = ports.bind(
-            metrics.serve, host, "metrics_port", config.metrics_port, metrics_port
+            web.serve, host, "metrics_port", config.metrics_port, metrics_port
         )
         control = Control(
-            self._store, self._inventory, figures, self._access, neighbours, drain, info
+            self._store, self._inventory, figures, self._access, neighbours, drain, diagnosis, info
         )
         rpc.start(Dispatcher(control, neighbours), self._access)
         log.info(
@@ -266,9 +288,10 @@ class Node:
             info.control_port,
             info.metrics_port,
         )
+        return rpc
 
     @contextmanager
-    def _housekeeping(self) -> Iterator[None]:
+    def _housekeeping(self) -> Iterator[threading.Thread]:
         stopping = threading.Event()
 
         def run() -> None:
@@ -284,14 +307,15 @@ class Node:
         thread = threading.Thread(target=run, name="housekeeping", daemon=True)
         thread.start()
         try:
-            yield
+            yield thread
         finally:
             stopping.set()
             thread.join()
 
     def _forward_log(self) -> None:
         for level, line in self._server.take_log():
-            log.log(level, "%s", line.decode(errors="replace"))
+            text = line.decode(errors="replace")
+            log.log(level, "%s", text, extra={"kind": text.partition(" ")[0]})
 
 
 def _certificates_of(config: Config) -> Certificates | None:

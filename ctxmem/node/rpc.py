@@ -15,9 +15,9 @@ from grpc_reflection.v1alpha import reflection
 
 from ctxmem.addresses import format_address
 from ctxmem.cluster.remote import SKIP
-from ctxmem.errors import UsageError
+from ctxmem.errors import DeniedError, UsageError
 from ctxmem.node import ports
-from ctxmem.node.access import Access, DeniedError
+from ctxmem.node.access import Access
 from ctxmem.node.certificates import Certificates
 from ctxmem.node.dispatch import MAX_GATHERINGS, BusyError, Dispatcher
 from ctxmem.v1 import control_pb2 as pb
@@ -63,11 +63,16 @@ class RpcServer:
             [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        self.set_healthy(True)
         reflection.enable_server_reflection(
             [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
         self._server.start()
+
+    def set_healthy(self, healthy: bool) -> None:
+        answers = health_pb2.HealthCheckResponse
+        for service in (health.OVERALL_HEALTH, SERVICE.full_name):
+            self._health.set(service, answers.SERVING if healthy else answers.NOT_SERVING)
 
     def stop(self) -> None:
         self._health.enter_graceful_shutdown()
@@ -91,10 +96,10 @@ def _handler(
         try:
             request = request_type.FromString(data)
             return dispatcher.answer(method.name, request, caller, token, skip).SerializeToString()
-        except (DecodeError, UsageError) as error:
-            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except DeniedError as error:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        except (DecodeError, UsageError) as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except BusyError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 

@@ -15,15 +15,22 @@ class Figures:
     def __init__(
         self,
         store: _native.Store,
+        server: _native.Server,
         counters: Callable[[], Mapping[str, int]],
         dwpd: Callable[[], float],
         has_tenants: bool,
     ) -> None:
         self._store, self._counters, self._dwpd = store, counters, dwpd
-        self._has_tenants = has_tenants
+        self._has_tenants, self.latencies = has_tenants, server.latencies
 
     def of_node(self, caller: Caller) -> dict[str, float]:
-        return {} if caller.scope else {**self._counters(), "flash_dwpd": self._dwpd()}
+        if caller.scope:
+            return {}
+        figures: dict[str, float] = {**self._counters(), "flash_dwpd": self._dwpd()}
+        for tier in TIERS:
+            if stored := figures.get(f"{tier}_stored_bytes"):
+                figures[f"{tier}_compression_ratio"] = figures[f"{tier}_bytes"] / stored
+        return figures
 
     def of_tenants(self, caller: Caller) -> dict[str, dict[str, int]]:
         accounts = self._store.tenant_counters() if self._has_tenants else {}

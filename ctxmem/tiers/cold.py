@@ -73,7 +73,7 @@ class ColdTiers:
         self.volumes = _volumes(settings, disk, tally)
         self._first = [volume for volume in self.volumes if volume.kind == self.volumes[0].kind]
         self._stopping = threading.Event()
-        self._threads: list[threading.Thread] = []
+        self.threads: list[threading.Thread] = []
         self._health_lock = threading.Lock()
         self._key_problem = ""
 
@@ -183,8 +183,8 @@ class ColdTiers:
             self._spawn(name, functools.partial(_in_background, worker, self._stopping))
 
     def _spawn(self, name: str, work: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=work, name=name, daemon=True))
-        self._threads[-1].start()
+        self.threads.append(threading.Thread(target=work, name=name, daemon=True))
+        self.threads[-1].start()
 
     def _publish_health(self) -> None:
         with self._health_lock:
@@ -197,7 +197,7 @@ class ColdTiers:
             with volume.changed:
                 volume.changed.notify_all()
         give_up = time.monotonic() + JOIN_SECONDS
-        for thread in self._threads:
+        for thread in self.threads:
             thread.join(max(0.0, give_up - time.monotonic()))
         for open_log in self._logs:
             if open_log.volume.writable and open_log.lock.acquire(blocking=False):

@@ -56,8 +56,8 @@ class PeerTier:
         self._port.enable()
         self._set_online(not failure)
         jobs = [self._demote, self._sync, self._watch, *[self._promote] * READERS]
-        self._threads = [threading.Thread(target=job, name="peer", daemon=True) for job in jobs]
-        for thread in self._threads:
+        self.threads = [threading.Thread(target=job, name="peer", daemon=True) for job in jobs]
+        for thread in self.threads:
             thread.start()
         return self
 
@@ -67,7 +67,7 @@ class PeerTier:
         self._stopping.set()
         self._port.close()
         give_up = time.monotonic() + JOIN_SECONDS
-        for thread in self._threads:
+        for thread in self.threads:
             thread.join(max(0.0, give_up - time.monotonic()))
 
     def reconnect(self) -> None:

@@ -65,6 +65,18 @@ class DemoteResponse(_message.Message):
     missed: _containers.RepeatedCompositeFieldContainer[Missed]
     def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
+class DiagnoseRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class DiagnoseResponse(_message.Message):
+    __slots__ = ["findings", "missed"]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    findings: _containers.RepeatedCompositeFieldContainer[Finding]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    def __init__(self, findings: _Optional[_Iterable[_Union[Finding, _Mapping]]] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
+
 class DrainRequest(_message.Message):
     __slots__ = ["action", "to"]
     class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -100,6 +112,25 @@ class DrainResponse(_message.Message):
     note: str
     state: DrainResponse.State
     def __init__(self, state: _Optional[_Union[DrainResponse.State, str]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., chains: _Optional[int] = ..., chains_done: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
+
+class Finding(_message.Message):
+    __slots__ = ["check", "detail", "node", "remedy", "verdict"]
+    class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    CHECK_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    FAILED: Finding.Verdict
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    OK: Finding.Verdict
+    REMEDY_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    WARNING: Finding.Verdict
+    check: str
+    detail: str
+    node: str
+    remedy: str
+    verdict: Finding.Verdict
+    def __init__(self, verdict: _Optional[_Union[Finding.Verdict, str]] = ..., check: _Optional[str] = ..., detail: _Optional[str] = ..., remedy: _Optional[str] = ..., node: _Optional[str] = ...) -> None: ...
 
 class ForgetRequest(_message.Message):
     __slots__ = ["node"]
@@ -229,18 +260,22 @@ class Missed(_message.Message):
     def __init__(self, node: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class NamespaceUsage(_message.Message):
-    __slots__ = ["blocks", "bytes", "identity", "node", "tenant"]
+    __slots__ = ["asked_blocks", "blocks", "bytes", "found_blocks", "identity", "node", "tenant"]
+    ASKED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    FOUND_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    asked_blocks: int
     blocks: int
     bytes: int
+    found_blocks: int
     identity: Identity
     node: str
     tenant: str
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ..., asked_blocks: _Optional[int] = ..., found_blocks: _Optional[int] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
     __slots__ = ["control_port", "host", "metrics_port", "name", "newest_protocol", "oldest_protocol", "port", "rdma", "tls", "version"]

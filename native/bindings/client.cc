@@ -92,8 +92,9 @@ class ClientHandle {
     last.reset();
   }
 
-  std::unique_ptr<CallHandle> start(const std::shared_ptr<Call>& call, nb::object buffer,
-                                    bool wait) {
+  std::unique_ptr<CallHandle> start(const std::shared_ptr<Call>& call, nb::object buffer, bool wait,
+                                    std::shared_ptr<Outcomes> outcomes = nullptr) {
+    call->count_in(std::move(outcomes));
     auto handle = std::make_unique<CallHandle>(call, std::move(buffer));
     without_gil([&](Client& client) { wait ? client.run(call) : client.submit(call); });
     return handle;
@@ -115,9 +116,10 @@ void bind_calls(nb::class_<ClientHandle>& client) {
       .def("lookup",
            [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, uint8_t kind,
               Deadline deadline, bool wait) {
-             return self.start(std::make_shared<LookupCall>(target_of(space, 0, keys, deadline),
-                                                            static_cast<LookupCall::Kind>(kind)),
-                               nb::none(), wait);
+             const auto how = static_cast<LookupCall::Kind>(kind);
+             return self.start(
+                 std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), how), nb::none(),
+                 wait, how == LookupCall::Kind::kPeek ? nullptr : self.get()->looked_up);
            })
       .def("get",
            [](ClientHandle& self, const nb::bytes& space, uint32_t offset, uint32_t length,
@@ -125,7 +127,7 @@ void bind_calls(nb::class_<ClientHandle>& client) {
               bool on_gpu, Deadline deadline, bool wait) {
              return self.start(std::make_shared<GetCall>(target_of(space, length, keys, deadline),
                                                          layout_of(parts, index, on_gpu), offset),
-                               std::move(buffer), wait);
+                               std::move(buffer), wait, self.get()->got);
            })
       .def("put",
            [](ClientHandle& self, const nb::bytes& space, uint32_t block_bytes,
@@ -144,7 +146,7 @@ void bind_calls(nb::class_<ClientHandle>& client) {
                  std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
                                            layout_of(parts, index, on_gpu), std::move(options),
                                            self.get()->durability, self.get()->convoys),
-                 std::move(buffer), wait);
+                 std::move(buffer), wait, self.get()->put);
            })
       .def("steer",
            [](ClientHandle& self, const nb::bytes& session, uint8_t action, double seconds,
@@ -267,6 +269,14 @@ void bind_client(nb::module_& module) {
              return std::map<std::string, uint64_t>{
                  {"staged_bytes", self.get()->fleet.ledger().staged_bytes},
                  {"registrations", Region::registrations()}};
+           })
+      .def("outcomes",
+           [](ClientHandle& self) {
+             const auto client = self.get();
+             const auto list = [](const Outcomes& all) {
+               return std::vector<uint64_t>(all.begin(), all.end());
+             };
+             return std::tuple(list(*client->looked_up), list(*client->got), list(*client->put));
            })
       .def("take_log", &ClientHandle::log)
       .def("close", &ClientHandle::close);

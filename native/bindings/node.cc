@@ -4,6 +4,8 @@
 namespace ctxmem::python {
 namespace {
 
+constexpr size_t kRememberedDepartures = size_t{2} << 20;
+
 // Unix time, since times of use outlive the process; but it never jumps.
 Store::Clock steady_unix_clock() {
   const auto offset =
@@ -18,11 +20,48 @@ bool is_recurrent(std::string_view space) {
       .group.starts_with("recurrent");
 }
 
-template <auto kMethod>
+template <auto kCall>
 size_t call_with_keys(Store& store, const nb::bytes& space, const KeyArray& keys) {
   const std::string name = string_of(space);
   const nb::gil_scoped_release released;
-  return (store.*kMethod)(name, keys_of(keys));
+  return std::invoke(kCall, store, name, keys_of(keys));
+}
+
+size_t uncounted_lookup(Store& store, std::string_view space, Keys keys) {
+  return leading_hits(store.seek(space, keys, true));
+}
+
+nb::dict interests(Store& store) {
+  const Interests all = [&] {
+    const nb::gil_scoped_release released;
+    return store.interests();
+  }();
+  nb::dict by_space;
+  for (const auto& [space, one] : all)
+    by_space[bytes_of(space)] = nb::make_tuple(one.asked, one.found);
+  return by_space;
+}
+
+auto latencies(const Server& server) {
+  const auto read = [](const Latency& latency) {
+    return std::pair(latency.counts(), static_cast<double>(latency.total_ns()) / 1e9);
+  };
+  const auto& all = server.latencies();
+  return std::map<std::string, std::pair<std::vector<uint64_t>, double>>{
+      {"lookup", read(all.lookup)},
+      {"get", read(all.get)},
+      {"put", read(all.put)},
+      {"flush", read(all.flush)}};
+}
+
+nb::list rdma_paths() {
+  nb::list list;
+  for (const rdma::Path& path : rdma::discover_paths()) {
+    list.append(nb::make_tuple(path.device, path.port, path.gid_index,
+                               static_cast<int>(path.fabric),
+                               nb::bytes(path.gid.data(), path.gid.size()), path.mtu, path.active));
+  }
+  return list;
 }
 
 void allow(Store& store,
@@ -59,6 +98,9 @@ void restrict_to(Server& server,
 }  // namespace
 
 void bind_node(nb::module_& module) {
+  module.attr("FIRST_LATENCY_BOUND") = static_cast<double>(Latency::kFirstBound) / 1e9;
+  module.def("rdma_paths", rdma_paths);
+
   nb::class_<Store::Group>(module, "Group")
       .def_prop_ro("space", [](const Store::Group& group) { return bytes_of(group.space); })
       .def_prop_ro("session",
@@ -82,7 +124,8 @@ void bind_node(nb::module_& module) {
                               {policy_of(policy), is_recurrent},
                               static_cast<uint64_t>(millis_of(ttl).count()),
                               pin_quota,
-                              wire::Namespace::tenant_in},
+                              wire::Namespace::tenant_in,
+                              kRememberedDepartures},
                              steady_unix_clock());
           },
           nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
@@ -105,7 +148,8 @@ void bind_node(nb::module_& module) {
              return copy_of(store.peek(string_of(space), keys_of(keys)));
            })
       .def("tenant_counters", &Store::tenant_counters, WithoutGil())
-      .def("lookup", call_with_keys<&Store::lookup>)
+      .def("lookup", call_with_keys<uncounted_lookup>)
+      .def("interests", interests)
       .def("prefetch", call_with_keys<&Store::prefetch>)
       .def(
           "flush",
@@ -139,12 +183,20 @@ void bind_node(nb::module_& module) {
       .def("set_tls", [](Server& server, const Tls& tls) { server.set_tls(tls.context); })
       .def("set_members",
            [](Server& server, const std::pair<std::string, uint16_t>& self,
-              const std::pair<std::string, uint16_t>& backing, const Endpoints& all) {
-             server.set_members(
-                 {{self.first, self.second}, {backing.first, backing.second}, endpoints_of(all)});
+              const std::pair<std::string, uint16_t>& backing, const Endpoints& all,
+              uint16_t absent) {
+             server.set_members({{self.first, self.second},
+                                 {backing.first, backing.second},
+                                 endpoints_of(all),
+                                 absent});
            })
       .def("restrict_to", restrict_to)
       .def("turn_out_strangers", &Server::turn_out_strangers, WithoutGil())
+      .def(
+          "pulse",
+          [](Server& server, double patience) { return server.pulse(millis_of(patience)); },
+          WithoutGil())
+      .def("latencies", latencies)
       .def("start", &Server::start)
       .def("stop", &Server::stop, WithoutGil())
       .def("counters", &Server::counters, WithoutGil())

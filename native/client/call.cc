@@ -104,8 +104,15 @@ void Call::cancel() {
 void Call::finish(Status for_the_rest) {
   stop(for_the_rest);
   std::ranges::replace(statuses_, kPending, stopped_.load());
-  for (size_t i = 0; i < sizes_.size(); ++i) {
-    if (statuses_[i] != Status::kOk) sizes_[i] = 0;
+  for (auto run = statuses_.begin(); run != statuses_.end();) {
+    const Status status = *run;
+    const auto end =
+        std::find_if(run, statuses_.end(), [&](Status next) { return next != status; });
+    if (status != Status::kOk)
+      std::fill_n(sizes_.begin() + (run - statuses_.begin()), end - run, 0);
+    const auto number = static_cast<size_t>(status);
+    if (outcomes_ && number < outcomes_->size()) (*outcomes_)[number] += end - run;
+    run = end;
   }
   finishing();
   done_ = true;

@@ -6,6 +6,9 @@
 
 namespace ctxmem {
 
+// How many blocks of finished calls had each Status.
+using Outcomes = std::array<std::atomic<uint64_t>, static_cast<size_t>(Status::kCancelled) + 1>;
+
 // One batch. Any number of threads may run it together: the first makes a plan, which gives each
 // node a leg, and all then work off the legs, each on a lane of its own. The last to finish makes
 // further plans for what has failed. Once it is done, nothing touches the caller's memory.
@@ -26,6 +29,8 @@ class Call {
   virtual size_t width() const { return 1; }
   // `entered` runs once the call cannot finish without this thread.
   void run(Fleet& fleet, const std::function<void()>& entered = {});
+  // Only before it runs.
+  void count_in(std::shared_ptr<Outcomes> outcomes) { outcomes_ = std::move(outcomes); }
   // Windows that are under way finish.
   void cancel();
   // Whether it is done.
@@ -82,6 +87,7 @@ class Call {
   Status mend(Fleet& fleet);
   void finish(Status for_the_rest);
 
+  std::shared_ptr<Outcomes> outcomes_;
   std::once_flag planned_;
   std::deque<Leg> legs_;
   std::mutex mutex_;

@@ -40,6 +40,9 @@ class Client {
   Fleet fleet;
   const std::shared_ptr<Convoys> convoys = std::make_shared<Convoys>();
   Durability durability;
+  const std::shared_ptr<Outcomes> looked_up = std::make_shared<Outcomes>();
+  const std::shared_ptr<Outcomes> got = std::make_shared<Outcomes>();
+  const std::shared_ptr<Outcomes> put = std::make_shared<Outcomes>();
 
  private:
   size_t width_of(const Call& call) { return std::min(call.width(), fleet.lanes()); }

@@ -111,6 +111,7 @@ void Fleet::publish() {
     const wire::Endpoint& self = view.members.self;
     peers->push_back({link, self.host.empty() ? link->endpoint() : self, view.members.backing});
     if (view.up) {
+      peers->back().others_absent = view.members.absent > 0;
       backings.insert(view.members.backing);
       transports.insert(view.transport);
       lanes = std::max(lanes, view.lanes);

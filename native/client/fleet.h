@@ -12,6 +12,7 @@ struct Peer {
   wire::Endpoint name;  // the same for every client, if the node is in a cluster
   wire::Endpoint backing;
   bool behind = false;  // a pool node demotes to it, and is to be preferred
+  bool others_absent = false;
 };
 using Peers = std::vector<Peer>;
 

@@ -7,6 +7,7 @@ constexpr size_t kMaxIdleLanes = 32;
 constexpr Millis kRetryPause{200};
 constexpr Millis kTendPause{1000};
 constexpr Millis kQuickFailure{50};
+constexpr Millis kLastTally{200};
 
 }  // namespace
 
@@ -114,7 +115,9 @@ void Link::keep() {
     changed_.wait_for(lock, kTendPause, [&] { return closing_ || suspect_ || !route_; });
     if (route_ && !closing_) tend(lock);
     if (route_ && !closing_ && !view_.members.all.empty()) refresh_members(lock);
+    if (!closing_) send_tally(lock);
   }
+  send_tally(lock);
 }
 
 void Link::reconnect(Lock& lock) {
@@ -186,6 +189,21 @@ void Link::refresh_members(Lock& lock) {
   if (!members || *members == view_.members) return;
   view_.members = *members;
   on_change_();
+}
+
+void Link::report(const FateCounts& counts) {
+  const Lock lock(mutex_);
+  unreported_ += counts;
+}
+
+// What a failure may have lost is not sent again, so nothing counts twice.
+void Link::send_tally(Lock& lock) {
+  if (!route_ || unreported_ == FateCounts{}) return;
+  const wire::Tally tally{std::exchange(unreported_, {})};
+  const auto deadline = closing_ ? Steady::now() + kLastTally : Steady::time_point::max();
+  lock.unlock();
+  with_lane(deadline, [&](Lane& lane) { lane.ask<wire::Done>(tally); }, false);
+  lock.lock();
 }
 
 Link::View Link::view() {

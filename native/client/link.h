@@ -36,6 +36,9 @@ class Link {
   Status with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work,
                    bool may_wait = true);
 
+  // Has the node count these lookups: within a second, or when it is back.
+  void report(const FateCounts& counts);
+
   View view();
   const wire::Endpoint& endpoint() const { return endpoint_; }
   // While other nodes serve, calls wait only a moment for this one to come back.
@@ -52,6 +55,7 @@ class Link {
   void reconnect(Lock& lock);
   void tend(Lock& lock);
   void refresh_members(Lock& lock);
+  void send_tally(Lock& lock);
 
   const wire::Endpoint endpoint_;
   ClientCommons& commons_;
@@ -63,6 +67,7 @@ class Link {
   std::shared_ptr<Route> route_;  // null while the node is down
   std::vector<std::unique_ptr<Lane>> idle_;
   View view_;
+  FateCounts unreported_;
   uint64_t attempts_begun_ = 0;
   uint64_t attempts_ended_ = 0;
   bool worth_waiting_ = true;

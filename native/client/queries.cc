@@ -3,12 +3,10 @@
 namespace ctxmem {
 namespace {
 
-template <typename Query>
-auto ask_presence(std::span<const Peer> peers, const std::string& space, Keys keys,
-                  Steady::time_point deadline) {
-  return ask_all<wire::Presence>(
-      peers, Query{space, {keys.begin(), keys.end()}}, deadline,
-      [&](const wire::Presence& reply) { return reply.statuses.size() == keys.size(); });
+auto ask_presence(std::span<const Peer> peers, const auto& query, Steady::time_point deadline) {
+  return ask_all<wire::Presence>(peers, query, deadline, [&](const wire::Presence& reply) {
+    return reply.statuses.size() == query.keys.size();
+  });
 }
 
 }  // namespace
@@ -17,42 +15,77 @@ void LookupCall::plan(Fleet& fleet) {
   const auto peers = fleet.peers(target_.deadline);
   for (size_t first = 0; first < statuses_.size() && going(); first += wire::kMaxLookupKeys) {
     const size_t count = std::min(wire::kMaxLookupKeys, statuses_.size() - first);
-    if (!ask(*peers, first, count)) return;
+    const auto answers = std::span(statuses_).subspan(first, count);
+    const bool answered = kind_ == Kind::kPeek ? peek(*peers, keys(first, count), answers)
+                          : peers->size() == 1 && !peers->front().others_absent
+                              ? ask_one(*peers, keys(first, count), answers)
+                              : ask_several(*peers, keys(first, count), answers);
+    if (!answered) {
+      FateCounts lost;
+      lost[Fate::kNodeDown] = statuses_.size() - first;
+      if (kind_ != Kind::kPeek) peers->front().link->report(lost);
+      return;
+    }
     if (kind_ != Kind::kPrefix) continue;
-    const auto answered = std::span(statuses_).subspan(first, count);
-    const auto miss = std::ranges::find(answered, Status::kMissing);
-    std::fill(miss, answered.end(), Status::kMissing);
-    if (miss != answered.end()) stop(Status::kMissing);
+    const auto miss = std::ranges::find(answers, Status::kMissing);
+    std::fill(miss, answers.end(), Status::kMissing);
+    if (miss != answers.end()) stop(Status::kMissing);
   }
 }
 
-// False if no node has answered.
-bool LookupCall::ask(const Peers& peers, size_t first, size_t count) {
-  const auto statuses = std::span(statuses_).subspan(first, count);
-  if (kind_ == Kind::kPrefix && peers.size() == 1) {
-    const auto reply =
-        ask_all<wire::Prefix>(peers, wire::Lookup{target_.space, keys(first, count)},
-                              target_.deadline, [&](auto& r) { return r.count <= count; })[0];
+bool LookupCall::ask_one(const Peers& peers, std::vector<Key> keys, std::span<Status> answers) {
+  if (kind_ == Kind::kEach) {
+    const auto replies =
+        ask_presence(peers, wire::Exists{target_.space, std::move(keys)}, target_.deadline);
+    const auto& reply = replies[0];
     if (!reply) return false;
-    std::ranges::fill(statuses.first(reply->count), Status::kOk);
-    std::ranges::fill(statuses.subspan(reply->count), Status::kMissing);
+    std::ranges::replace_copy_if(
+        reply->statuses, answers.begin(), [](Status status) { return status != Status::kOk; },
+        Status::kMissing);
     return true;
   }
-  // A chain that grew while its node was away lies on two, so the answers are joined.
-  const auto query = kind_ == Kind::kPrefix ? ask_presence<wire::Seek>
-                     : kind_ == Kind::kEach ? ask_presence<wire::Exists>
-                                            : ask_presence<wire::Peek>;
-  bool answered = false;
-  for (const auto& reply :
-       query(peers, target_.space, Keys(target_.keys).subspan(first, count), target_.deadline)) {
-    if (!reply) continue;
-    answered = true;
-    for (size_t i = 0; i < count; ++i) {
-      const bool held = statuses[i] == Status::kOk || reply->statuses[i] == Status::kOk;
-      statuses[i] = held ? Status::kOk : Status::kMissing;
-    }
+  const auto reply =
+      ask_all<wire::Prefix>(peers, wire::Lookup{target_.space, std::move(keys)}, target_.deadline,
+                            [&](auto& r) { return r.count <= answers.size(); })[0];
+  if (!reply) return false;
+  std::ranges::fill(answers.first(reply->count), Status::kOk);
+  std::ranges::fill(answers.subspan(reply->count), Status::kMissing);
+  return true;
+}
+
+// A chain that grew while its node was away lies on two, so the answers are joined. No node knows
+// the result, so the one that had the most is told it.
+bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers) {
+  const bool prefix = kind_ == Kind::kPrefix;
+  const auto replies = ask_all<wire::Fates>(
+      peers, wire::Seek{target_.space, std::move(keys), prefix}, target_.deadline,
+      [&](auto& r) { return r.fates.size() == answers.size(); });
+  const bool whole = std::ranges::none_of(peers, &Peer::others_absent) &&
+                     std::ranges::all_of(replies, &std::optional<wire::Fates>::has_value);
+  std::vector<Fate> fates(answers.size(), whole ? Fate::kNeverStored : Fate::kNodeDown);
+  std::pair<ptrdiff_t, const Peer*> best{-1, nullptr};
+  for (size_t node = 0; node < peers.size(); ++node) {
+    if (!replies[node]) continue;
+    const std::vector<Fate>& own = replies[node]->fates;
+    std::ranges::transform(fates, own, fates.begin(),
+                           [](Fate a, Fate b) { return std::min(a, b); });
+    const ptrdiff_t hits = std::ranges::count_if(own, is_hit);
+    if (hits > best.first) best = {hits, &peers[node]};
   }
-  return answered;
+  if (best.second == nullptr) return false;
+  std::ranges::transform(fates, answers.begin(), status_of);
+  best.second->link->report(FateCounts::of(fates, prefix));
+  return true;
+}
+
+bool LookupCall::peek(const Peers& peers, const std::vector<Key>& keys, std::span<Status> answers) {
+  const Holdings holdings = peek_all(peers, target_.space, keys, target_.deadline);
+  if (std::ranges::all_of(holdings, &std::vector<bool>::empty)) return false;
+  for (size_t i = 0; i < answers.size(); ++i) {
+    const auto has = [i](const std::vector<bool>& held) { return !held.empty() && held[i]; };
+    answers[i] = std::ranges::any_of(holdings, has) ? Status::kOk : Status::kMissing;
+  }
+  return true;
 }
 
 void SteerCall::plan(Fleet& fleet) {
@@ -69,7 +102,8 @@ Holdings peek_all(std::span<const Peer> peers, const std::string& space, Keys ke
   Holdings holdings(peers.size());
   for (size_t first = 0; first < keys.size(); first += wire::kMaxLookupKeys) {
     const Keys some = keys.subspan(first, std::min(wire::kMaxLookupKeys, keys.size() - first));
-    const auto replies = ask_presence<wire::Peek>(peers, space, some, deadline);
+    const auto replies =
+        ask_presence(peers, wire::Peek{space, {some.begin(), some.end()}}, deadline);
     for (size_t node = 0; node < peers.size(); ++node) {
       if (!replies[node]) continue;
       holdings[node].resize(keys.size());

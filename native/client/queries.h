@@ -18,7 +18,10 @@ class LookupCall final : public Call {
 
  private:
   void plan(Fleet& fleet) override;
-  bool ask(const Peers& peers, size_t first, size_t count);
+  // Each is false if no node has answered.
+  bool ask_one(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
+  bool ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
+  bool peek(const Peers& peers, const std::vector<Key>& keys, std::span<Status> answers);
 
   Kind kind_;
 };

@@ -117,15 +117,21 @@ void Connection::dispatch(const wire::Frame& frame) {
   Store& store = services_.store;
   switch (frame.type) {
     case Type::kLookup: {
+      const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Lookup>(frame, wire::kMaxLookupKeys);
       const auto count = static_cast<uint32_t>(store.lookup(query.space, query.keys));
       return wire::send(socket_, wire::Prefix{count});
     }
     case Type::kSeek: {
+      const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::Presence{store.seek(query.space, query.keys)});
+      return wire::send(socket_, wire::Fates{store.seek(query.space, query.keys, query.prefix)});
     }
+    case Type::kTally:
+      store.count_lookups(pass_.holder->grant.tenant, frame.as<wire::Tally>().counts);
+      return wire::send(socket_, wire::Done{});
     case Type::kExists: {
+      const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Exists>(frame, wire::kMaxLookupKeys);
       return wire::send(socket_, wire::Presence{store.exists(query.space, query.keys)});
     }
@@ -146,6 +152,7 @@ void Connection::dispatch(const wire::Frame& frame) {
     case Type::kPut:
       return put(checked<wire::Put>(frame, wire::kMaxTransferKeys));
     case Type::kFlush: {
+      const Latency::Timer timer(services_.latencies.flush);
       const auto request = frame.as<wire::Flush>();
       const auto [state, losses] = store.flush(request.ticket, patience_of(request));
       return wire::send(socket_, wire::Flushed{state, losses});
@@ -204,13 +211,19 @@ void Connection::trace(const wire::Trace& request) {
 
 Lease Connection::read(const auto& request, wire::Blocks& reply) {
   brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
-  Lease lease = services_.store.read(request.space, request.keys, patience_of(request));
-  if (request.span.length > 0) lease.narrow(request.span.offset, request.span.length);
+  Portion portion{request.span.offset, request.span.length};
+  // A block that is read by layers counts once, and one that goes to another node not at all.
+  if (portion.offset == 0 && pass_.holder->grant.role != Grant::Role::kNode) {
+    portion.tokens =
+        wire::Namespace::decode(wire::Namespace::without_tenant(request.space)).tokens_saved();
+  }
+  Lease lease = services_.store.read(request.space, request.keys, patience_of(request), portion);
   reply = {to_vector(lease.statuses()), to_vector(lease.sizes())};
   return lease;
 }
 
 void Connection::get(const wire::Get& request) {
+  const Latency::Timer timer(services_.latencies.get);
   wire::Blocks reply;
   std::optional<Lease> lease(read(request, reply));
   if (!mover_) return wire::send(socket_, reply, lease->all_pieces());
@@ -228,6 +241,7 @@ void Connection::get(const wire::Get& request) {
 }
 
 void Connection::open(const wire::Open& request) {
+  const Latency::Timer timer(services_.latencies.get);
   Mover& out = mover();
   wire::Blocks reply;
   const Lease lease = read(request, reply);
@@ -248,6 +262,7 @@ wire::Frame Connection::next_step() {
 }
 
 void Connection::put(const wire::Put& request) {
+  const Latency::Timer timer(services_.latencies.put);
   const uint32_t block_bytes = block_bytes_of(request);
   const auto fits = [&](uint32_t size) { return size > 0 && size <= block_bytes; };
   require(request.sizes.size() == request.keys.size() && std::ranges::all_of(request.sizes, fits),

@@ -7,6 +7,7 @@
 #include "movers/rdma.h"
 #include "movers/shm.h"
 #include "server/gate.h"
+#include "server/latency.h"
 #include "store/store.h"
 
 namespace ctxmem {
@@ -41,6 +42,9 @@ struct Services {
   std::unique_ptr<rdma::Nics> nics;  // null without RDMA
   SharedFiles files;
   Journal journal;
+  struct {
+    Latency lookup, get, put, flush;
+  } latencies;
   std::atomic<uint64_t> refusals = 0;
   std::atomic<uint64_t> denials = 0;
   std::atomic<uint64_t> stalls = 0;

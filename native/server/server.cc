@@ -27,7 +27,8 @@ Server::Server(Store& store, const Settings& settings)
       tcp_(Socket::listen(Address::resolve(settings.host, settings.port).front())),
       local_(Socket::listen(Address::local(services_.welcome.shm_socket))),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
-      stop_signal_(eventfd(0, EFD_CLOEXEC)) {
+      stop_signal_(eventfd(0, EFD_CLOEXEC)),
+      pulse_signal_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   epoll_event event{EPOLLIN, {.fd = stop_signal_.get()}};
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_signal_.get(), &event) != 0) throw_errno("epoll");
 }
@@ -44,6 +45,7 @@ void Server::start(uint16_t control_port, uint16_t metrics_port) {
   services_.welcome.lanes = static_cast<uint16_t>(std::min(kMaxLanes, 2 * cores_));
   watch(tcp_.fd(), EPOLL_CTL_ADD);
   watch(local_.fd(), EPOLL_CTL_ADD);
+  watch(pulse_signal_.get(), EPOLL_CTL_ADD);
   const std::lock_guard lock(mutex_);
   while (workers_.size() < cores_) hire();
 }
@@ -123,6 +125,7 @@ void Server::work(Worker self) {
 void Server::handle(int fd) {
   if (fd == tcp_.fd()) return accept_from(tcp_);
   if (fd == local_.fd()) return accept_from(local_);
+  if (fd == pulse_signal_.get()) return answer_pulse();
   std::unique_lock lock(mutex_);
   const auto open = connections_.find(fd);
   lock.unlock();
@@ -131,6 +134,25 @@ void Server::handle(int fd) {
   if (stays) return watch(fd, EPOLL_CTL_MOD);
   const auto closed = connections_.extract(open);
   lock.unlock();  // unmapping a client's memory takes a while
+}
+
+bool Server::pulse(Millis patience) {
+  std::unique_lock lock(pulse_mutex_);
+  const uint64_t before = pulses_;
+  eventfd_write(pulse_signal_.get(), 1);
+  return pulsed_.wait_for(lock, patience, [&] { return pulses_ > before; });
+}
+
+void Server::answer_pulse() {
+  eventfd_t asked = 0;
+  eventfd_read(pulse_signal_.get(), &asked);
+  services_.store.ping();
+  {
+    const std::lock_guard lock(pulse_mutex_);
+    ++pulses_;
+  }
+  pulsed_.notify_all();
+  watch(pulse_signal_.get(), EPOLL_CTL_MOD);
 }
 
 void Server::accept_from(const Socket& listener) {

@@ -40,6 +40,10 @@ class Server {
   // Ends the connections whose token is revoked, or that have not greeted within stall_timeout.
   void turn_out_strangers();
 
+  // Whether a worker wakes and gets at the store within `patience`, as it must for a request.
+  bool pulse(Millis patience);
+
+  const auto& latencies() const { return services_.latencies; }
   uint16_t port() const { return tcp_.local_address().port(); }
   Store::Counters counters();
   Journal& journal() { return services_.journal; }
@@ -50,6 +54,7 @@ class Server {
   void hire();
   void work(Worker self);
   void handle(int fd);
+  void answer_pulse();
   void accept_from(const Socket& listener);
   void watch(int fd, int operation) const;
 
@@ -59,6 +64,7 @@ class Server {
   Socket local_;
   Fd epoll_;
   Fd stop_signal_;
+  Fd pulse_signal_;
   const size_t cores_ = usable_cores();
 
   std::mutex mutex_;
@@ -67,6 +73,11 @@ class Server {
   std::thread retired_;  // each retiring worker joins the one before
   size_t free_workers_ = 0;
   bool stopping_ = false;
+
+  // Apart from the server's lock, which may be what is stuck.
+  std::mutex pulse_mutex_;
+  std::condition_variable pulsed_;
+  uint64_t pulses_ = 0;
 };
 
 }  // namespace ctxmem

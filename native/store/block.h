@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "store/fate.h"
 
 namespace ctxmem {
 
@@ -31,6 +32,8 @@ enum class Status : uint8_t {
   kCancelled = 8,
   kWanted = 255,  // space is reserved, and the payload is awaited
 };
+
+constexpr Status status_of(Fate fate) { return is_hit(fate) ? Status::kOk : Status::kMissing; }
 
 enum class Tier : uint8_t { kFlash = 0, kObject = 1, kPeer = 2 };
 constexpr size_t kTiers = 3;
@@ -71,6 +74,13 @@ struct Put {
   std::optional<Key> parent;
   Keys keys;
   std::span<const uint32_t> sizes;
+};
+
+// What a read takes of each block.
+struct Portion {
+  uint32_t offset = 0;
+  uint32_t length = 0;  // 0: all
+  uint32_t tokens = 0;  // that it saves an engine
 };
 
 // Where a put stands in the node's write-behind order, for a later flush.

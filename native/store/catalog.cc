@@ -11,7 +11,7 @@ constexpr size_t kSlackDivisor = 64;
 }  // namespace
 
 Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention,
-                 Tenants::NameIn tenant_of)
+                 Tenants::NameIn tenant_of, size_t remembered_departures)
     : arena(capacity),
       index(max_entries),
       chains(std::move(retention), capacity,
@@ -19,7 +19,8 @@ Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention
                dram_.set_rank(rank);
                cold_.set_rank(rank);
              }),
-      tenants(std::move(tenant_of), capacity) {}
+      tenants(std::move(tenant_of), capacity),
+      departures(remembered_departures) {}
 
 EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label) {
   EntryId id = index.find(space, key);
@@ -119,11 +120,18 @@ void Catalog::charge(EntryId id, int sign) {
   owner.cold_bytes += entry.cold.member ? bytes : 0;
 }
 
-void Catalog::drop(EntryId id) {
+void Catalog::note_departure(EntryId id, Fate why) {
+  const Entry& entry = index[id];
+  if (entry.stored())
+    departures.note(departures.stamp_of(index.spaces[entry.space]), entry.key, why);
+}
+
+void Catalog::drop(EntryId id, Fate why) {
+  note_departure(id, why);
   totals_.held_drops += index[id].held ? 1 : 0;
   pin(id);
   index.unname(id);
-  clear_location(id);
+  clear_location(id, why);
   unpin(id);
 }
 
@@ -150,8 +158,15 @@ void Catalog::end_load(EntryId id, bool filled) {
     dram_.touch(id);
   } else {
     arena.free(entry.run, entry.size);
+    settle_prefetch(id, false);
   }
   unpin(id);
+}
+
+void Catalog::settle_prefetch(EntryId id, bool used) {
+  if (!index[id].prefetched) return;
+  index[id].prefetched = false;
+  ++(used ? totals_.prefetches_used : totals_.prefetches_wasted);
 }
 
 void Catalog::count_location(const Entry& entry, int sign) {
@@ -176,9 +191,10 @@ void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) 
   count_location(entry, 1);
 }
 
-void Catalog::clear_location(EntryId id) {
+void Catalog::clear_location(EntryId id, Fate why) {
   Entry& entry = index[id];
   if (!entry.cold.member) return;
+  if (!entry.resident) note_departure(id, why);
   count_location(entry, -1);
   entry.location = {};
   // Otherwise a put could find it absent while a tier is still filling it.
@@ -202,6 +218,7 @@ void Catalog::leave_dram(EntryId id) {
       for (const Bytes piece : pieces) std::ranges::fill(piece, std::byte{0});
     }
     arena.free(entry.run, entry.size);
+    settle_prefetch(id, false);
   }
   charge(id, -1);
   entry.resident = entry.stand_in = false;

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "store/chains.h"
+#include "store/departures.h"
 #include "store/leaf_lru.h"
 #include "store/tenants.h"
 
@@ -21,6 +22,8 @@ class Catalog {
     uint64_t pins = 0;
     uint64_t trimmed = 0;
     uint64_t held_drops = 0;
+    uint64_t prefetches_used = 0;
+    uint64_t prefetches_wasted = 0;
   };
 
   // A file of a cold tier, and the blocks whose cold copy is in it.
@@ -34,7 +37,7 @@ class Catalog {
   };
 
   Catalog(size_t capacity, size_t max_entries, Chains::Settings retention,
-          Tenants::NameIn tenant_of);
+          Tenants::NameIn tenant_of, size_t remembered_departures);
 
   // Whether the block can be had. If it has expired it is dropped.
   bool available(EntryId id, uint64_t now_ms) {
@@ -54,6 +57,19 @@ class Catalog {
     return true;
   }
 
+  // The fastest tier that has an available block.
+  Fate place_of(EntryId id) const {
+    constexpr std::array kByTier{Fate::kFlash, Fate::kObject, Fate::kPeer};
+    if (index[id].resident) return Fate::kDram;
+    return kByTier[static_cast<size_t>(segments.at(index[id].location.segment).tier)];
+  }
+
+  // `id` is the key's entry, if it has one, and `stamp` its namespace's.
+  Fate fate_of(EntryId id, uint64_t stamp, const Key& key, uint64_t now_ms) {
+    if (available(id, now_ms)) return place_of(id);
+    return index[id].stored() ? Fate::kTierDown : departures.recall(stamp, key);
+  }
+
   // On a tier that answers.
   bool has_cold_copy(EntryId id) const {
     return index[id].cold.member && segments.at(index[id].location.segment).online;
@@ -63,7 +79,7 @@ class Catalog {
     const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
     if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms || index[id].held) return false;
     ++account(id).traffic.expired;
-    drop(id);
+    drop(id, Fate::kExpired);
     return true;
   }
 
@@ -83,7 +99,7 @@ class Catalog {
   bool fit_quota(TenantId tenant, size_t size);
   void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms);
   // Hides the block at once. Transfers that have pinned it finish first.
-  void drop(EntryId id);
+  void drop(EntryId id, Fate why);
 
   // Puts the block first in line in DRAM, and with `everywhere` on the cold tiers too. It leaves
   // DRAM as soon as it has a cold copy and no children there.
@@ -92,9 +108,11 @@ class Catalog {
   // Takes space for a cold block, and pins it until end_load. False if there is none.
   bool begin_load(EntryId id);
   void end_load(EntryId id, bool filled);
+  // Counts a prefetched block as used, or as wasted.
+  void settle_prefetch(EntryId id, bool used);
 
   void set_location(EntryId id, const Location& location, uint8_t codec);
-  void clear_location(EntryId id);
+  void clear_location(EntryId id, Fate why);
   // Gives up the cold copies of the leaves least worth keeping. Returns the stored bytes freed.
   uint64_t trim(uint64_t stored_bytes);
 
@@ -105,6 +123,7 @@ class Catalog {
   Index index;
   Chains chains;
   Tenants tenants;
+  Departures departures;
   std::unordered_map<SegmentId, Segment> segments;
 
  private:
@@ -114,6 +133,7 @@ class Catalog {
   bool evict_one(TenantId taker);
   bool free_an_entry(TenantId taker);
   void evict(EntryId id);
+  void note_departure(EntryId id, Fate why);
   // Called with -1 before a change of where the block lies, and with 1 after it.
   void charge(EntryId id, int sign);
   void shed(EntryId id);

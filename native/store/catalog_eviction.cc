@@ -24,6 +24,7 @@ EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
 
 void Catalog::evict(EntryId id) {
   account(id).traffic.evicted += index[id].resident ? 1 : 0;
+  if (!index[id].cold.member) note_departure(id, Fate::kEvicted);
   leave_dram(id);
 }
 
@@ -48,7 +49,7 @@ bool Catalog::free_an_entry(TenantId taker) {
                           });
   if (id == kNoEntry) return false;
   totals_.trimmed += cold ? 1 : 0;
-  cold ? drop(id) : evict(id);
+  cold ? drop(id, Fate::kEvicted) : evict(id);
   return true;
 }
 
@@ -63,7 +64,7 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
     if (id == kNoEntry || index[id].has_children()) return false;
     totals_.trimmed += index[id].cold.member ? 1 : 0;
     account(id).traffic.evicted += index[id].resident ? 1 : 0;
-    drop(id);
+    drop(id, Fate::kEvicted);
   }
   return true;
 }
@@ -77,7 +78,7 @@ uint64_t Catalog::trim(uint64_t stored_bytes) {
     if (id == kNoEntry) break;
     freed += index[id].location.length;
     ++totals_.trimmed;
-    clear_location(id);
+    clear_location(id, Fate::kEvicted);
   }
   return freed;
 }

@@ -55,6 +55,7 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
       if (needed && !begun && busy()) break;  // until a load has finished
       entry.wished = false;
       if (!begun) continue;
+      entry.prefetched = true;
       ++prefetched_;
     } else if (!entry.cold.member) {
       finish(id, false);  // purged or given up while it waited

@@ -48,19 +48,20 @@ struct Entry {
   Arena::Run run{};
   uint64_t used_ms = 0;
   LruNode dram;
-  uint32_t pins = 0;           // transfers that use it; its run stays put until they are over
-  uint8_t codec = 0;           // of the cold copy; opaque here
-  bool named : 1 = false;      // find() reaches it. A dropped entry is unnamed until its pins go
-  bool resident : 1 = false;   // `run` holds its payload
-  bool stand_in : 1 = false;   // ties later puts of an overlong chain to its stored head
-  bool dirty : 1 = false;      // pinned by write-behind
-  bool loading : 1 = false;    // pinned while a tier fills `run`
-  bool wished : 1 = false;     // in the prefetch queue
-  bool suspect : 1 = false;    // its last load failed, so a put replaces it
-  bool reused : 1 = false;     // since the cold copy was written
-  bool promising : 1 = false;  // it or its chain has been asked for again
-  bool purged : 1 = false;     // its memory is zeroed when it goes
-  bool held : 1 = false;       // pinned for a session, so it does not expire
+  uint32_t pins : 31 = 0;       // transfers that use it; its run stays put until they are over
+  uint32_t prefetched : 1 = 0;  // and not read since
+  uint8_t codec = 0;            // of the cold copy; opaque here
+  bool named : 1 = false;       // find() reaches it. A dropped entry is unnamed until its pins go
+  bool resident : 1 = false;    // `run` holds its payload
+  bool stand_in : 1 = false;    // ties later puts of an overlong chain to its stored head
+  bool dirty : 1 = false;       // pinned by write-behind
+  bool loading : 1 = false;     // pinned while a tier fills `run`
+  bool wished : 1 = false;      // in the prefetch queue
+  bool suspect : 1 = false;     // its last load failed, so a put replaces it
+  bool reused : 1 = false;      // since the cold copy was written
+  bool promising : 1 = false;   // it or its chain has been asked for again
+  bool purged : 1 = false;      // its memory is zeroed when it goes
+  bool held : 1 = false;        // pinned for a session, so it does not expire
   uint32_t tenant : 13 = 0;
   LruNode cold;  // a member exactly while `location` is valid
   Location location;

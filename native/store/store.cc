@@ -27,7 +27,8 @@ void Lease::narrow(uint32_t offset, uint32_t length) {
 
 Store::Store(const Settings& settings, Clock clock)
     : clock_(std::move(clock)),
-      catalog_(settings.capacity, settings.max_blocks, settings.retention, settings.tenant_of),
+      catalog_(settings.capacity, settings.max_blocks, settings.retention, settings.tenant_of,
+               settings.remembered_departures),
       holds_(catalog_, settings.pin_quota),
       prefetch_on_lookup_(settings.prefetch_on_lookup),
       ttl_ms_(settings.ttl_ms) {}
@@ -43,70 +44,6 @@ std::vector<EntryId> Store::find_all(std::string_view space, Keys keys) const {
     catalog_.index.find_all(*known, keys, ids.data());
   }
   return ids;
-}
-
-size_t Store::lookup(std::string_view space, Keys keys) {
-  // In strides, so that an early miss is cheap and entries are used while they are in the cache.
-  constexpr size_t kStride = 256;
-  const Lock lock(mutex_);
-  const uint64_t now = clock_();
-  Traffic& traffic = account_of(space).traffic;
-  size_t found = 0;
-  ChainId chain = kNoChain;
-  size_t budget = prefetch_on_lookup_ ? faults_.prefetch_budget() : 0;
-  for (size_t first = 0; found == first && first < keys.size(); first += kStride) {
-    const Keys stride = keys.subspan(first, std::min(kStride, keys.size() - first));
-    const std::vector<EntryId> ids = find_all(space, stride);
-    if (first == 0) chain = catalog_.chains.ask(space, keys, catalog_.index[ids[0]].stored(), now);
-    for (const EntryId id : ids) {
-      if (!catalog_.use(id, chain, now)) break;
-      traffic.lookup_cold += catalog_.index[id].resident ? 0 : 1;
-      faults_.wish(id, budget);
-      ++found;
-    }
-  }
-  catalog_.chains.answered(chain, found, keys.subspan(found));
-  traffic.looked_up += keys.size();
-  traffic.lookup_hits += found;
-  wake_readers();
-  return found;
-}
-
-std::vector<Status> Store::exists(std::string_view space, Keys keys) {
-  std::vector<Status> statuses;
-  statuses.reserve(keys.size());
-  const Lock lock(mutex_);
-  const uint64_t now = clock_();
-  const std::vector<EntryId> ids = find_all(space, keys);
-  const auto stored = [&](EntryId id) { return catalog_.index[id].stored(); };
-  const ChainId chain = catalog_.chains.ask(space, keys, std::ranges::any_of(ids, stored), now);
-  for (const EntryId id : ids) {
-    statuses.push_back(catalog_.use(id, chain, now) ? Status::kOk : Status::kMissing);
-  }
-  const size_t found = std::ranges::count(statuses, Status::kOk);
-  const size_t first_miss = std::ranges::find(statuses, Status::kMissing) - statuses.begin();
-  catalog_.chains.answered(chain, found, keys.subspan(first_miss));
-  Traffic& traffic = account_of(space).traffic;
-  traffic.lookup_hits += found;
-  traffic.looked_up += keys.size();
-  return statuses;
-}
-
-std::vector<Status> Store::seek(std::string_view space, Keys keys) {
-  std::vector<Status> statuses(lookup(space, keys), Status::kOk);
-  std::ranges::copy(peek(space, keys.subspan(statuses.size())), std::back_inserter(statuses));
-  return statuses;
-}
-
-std::vector<Status> Store::peek(std::string_view space, Keys keys) {
-  std::vector<Status> statuses;
-  statuses.reserve(keys.size());
-  const Lock lock(mutex_);
-  const uint64_t now = clock_();
-  for (const EntryId id : find_all(space, keys)) {
-    statuses.push_back(catalog_.available(id, now) ? Status::kOk : Status::kMissing);
-  }
-  return statuses;
 }
 
 void Store::wake_readers() {
@@ -146,6 +83,7 @@ std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool
       break;
     }
     catalog_.account(ids[i]).traffic.cold_hits += cold ? 1 : 0;
+    catalog_.settle_prefetch(ids[i], true);
     claim(lease, ids[i], 0, std::nullopt);
     catalog_.chains.fetched(catalog_.index[ids[i]].chain);
   }
@@ -153,7 +91,7 @@ std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool
   return ids;
 }
 
-Lease Store::read(std::string_view space, Keys keys, Millis patience) {
+Lease Store::read(std::string_view space, Keys keys, Millis patience, const Portion& portion) {
   const auto give_up = Steady::now() + patience;
   Lease lease;
   Lock lock(mutex_);
@@ -179,6 +117,9 @@ Lease Store::read(std::string_view space, Keys keys, Millis patience) {
     const Entry& entry = catalog_.index[id];
     if (entry.named && entry.resident) {
       ++traffic.hits;
+      traffic.hit_tokens += portion.tokens;
+      const uint32_t rest = entry.size - std::min(entry.size, portion.offset);
+      traffic.hit_bytes += portion.length > 0 ? std::min(rest, portion.length) : rest;
       if (!dirty_.full()) persist(id);  // a second chance for one that was dropped or turned away
       catalog_.arena.locate(entry.run, entry.size, lease.pieces_);
       lease.add(Status::kOk, entry.size);
@@ -190,6 +131,8 @@ Lease Store::read(std::string_view space, Keys keys, Millis patience) {
       lease.add(entry.stored() ? Status::kBusy : Status::kMissing);
     }
   }
+  lock.unlock();
+  if (portion.length > 0) lease.narrow(portion.offset, portion.length);
   return lease;
 }
 

@@ -25,6 +25,7 @@ class Store {
     uint64_t ttl_ms = 0;  // for puts that give none; 0: for ever
     uint64_t pin_quota = 0;
     Tenants::NameIn tenant_of = [](std::string_view) { return std::string_view(); };
+    size_t remembered_departures = 0;
   };
   using Clock = std::function<uint64_t()>;  // milliseconds, never going back
   using Counters = std::map<std::string, uint64_t>;
@@ -61,10 +62,12 @@ class Store {
   // These four count as a use of what they find.
   size_t lookup(std::string_view space, Keys keys);
   std::vector<Status> exists(std::string_view space, Keys keys);
-  // A lookup that goes on past its first miss, as a peek.
-  std::vector<Status> seek(std::string_view space, Keys keys);
+  // As lookup() if `prefix`, but it goes on past a miss, and else as exists(). The caller joins
+  // several nodes' answers, and has one of them count the result.
+  std::vector<Fate> seek(std::string_view space, Keys keys, bool prefix);
   // Waits up to `patience` for cold blocks.
-  Lease read(std::string_view space, Keys keys, Millis patience = {});
+  Lease read(std::string_view space, Keys keys, Millis patience = {}, const Portion& portion = {});
+  void count_lookups(std::string_view tenant, const FateCounts& counts);
   // As exists(), but neither a use nor counted.
   std::vector<Status> peek(std::string_view space, Keys keys);
   // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
@@ -92,8 +95,12 @@ class Store {
   void sweep();
 
   std::vector<Group> groups();
+  Interests interests();
+  // A name with a dot is one part of the figure before the dot.
   Counters counters();
   std::map<std::string, Counters> tenant_counters();
+  // Returns unless the lock is stuck.
+  void ping() { const Lock lock(mutex_); }
   Bytes memory() const { return catalog_.arena.memory(); }
 
  private:
@@ -105,6 +112,9 @@ class Store {
     return catalog_.tenants[catalog_.tenants.of_space(space)];
   }
   std::vector<EntryId> find_all(std::string_view space, Keys keys) const;
+  std::vector<Fate> seek_prefix(std::string_view space, Keys keys, bool to_the_end);
+  std::vector<Fate> seek_each(std::string_view space, Keys keys);
+  void note_interest(std::string_view space, size_t asked, size_t found);
   std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
   ChainId chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
                         uint64_t now_ms);
@@ -114,6 +124,7 @@ class Store {
   ChainId chain_of_put(const Put& put, TenantId tenant);
   void reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
                     Reservation& out);
+  void refuse(const Put& put, size_t count, Rebuff why, Reservation& out);
   bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
   void persist(EntryId id);
   void claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved);

@@ -39,8 +39,7 @@ Reservation Store::reserve(const Put& put, Millis patience) {
   // A waiter holds nothing, so waiters cannot block each other.
   for (;;) {
     if (!open_) {
-      account.traffic.refused += put.keys.size();
-      while (reservation.count() < put.keys.size()) reservation.add(Status::kBusy);
+      refuse(put, put.keys.size(), Rebuff::kDraining, reservation);
       break;
     }
     const bool last_try = Steady::now() >= give_up;
@@ -68,6 +67,19 @@ ChainId Store::chain_of_put(const Put& put, TenantId tenant) {
                                    clock_());
 }
 
+// Answers the put's next `count` blocks.
+void Store::refuse(const Put& put, size_t count, Rebuff why, Reservation& out) {
+  const Status status = why == Rebuff::kTooLarge ? Status::kTooLarge : Status::kFull;
+  const bool passing = why == Rebuff::kBusy || why == Rebuff::kDraining ||
+                       (why == Rebuff::kQuota && space_may_come());
+  const uint64_t stamp = catalog_.departures.stamp_of(put.space);
+  account_of(put.space).traffic.refused[static_cast<size_t>(why)] += count;
+  for (const Key& key : put.keys.subspan(out.count(), count)) {
+    catalog_.departures.note(stamp, key, Fate::kRefused);
+    out.add(passing ? Status::kBusy : status);
+  }
+}
+
 // Takes blocks from the front of the put until one finds no room.
 void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
                          Reservation& out) {
@@ -85,24 +97,26 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
     label.emplace(index.labels, out.label_);  // the next put may inherit it before we commit
   }
 
+  bool over_quota = false;
   for (size_t i = 0; i < put.keys.size(); ++i) {
     if (catalog_.chains.declined()) break;
     const uint32_t size = put.sizes[i];
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
-      ++traffic.refused;
-      out.add(Status::kTooLarge);
+      refuse(put, 1, Rebuff::kTooLarge, out);
       continue;
     }
     const EntryId known = index.find(space.id(), put.keys[i]);
     const bool duplicate = catalog_.use(known, chain, now) && !index[known].suspect;
-    if (!duplicate && index[known].stored()) catalog_.drop(known);  // its cold copy is out of reach
+    // Its cold copy is out of reach.
+    if (!duplicate && index[known].stored()) catalog_.drop(known, Fate::kTierDown);
     const ScopedPin block(catalog_, pin(put.keys[i]));
     std::optional<Arena::Run> run;
     if (block.id() != kNoEntry) {
       index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
-      if (!duplicate && dirty_.admits(reserved_bytes_ + size) && catalog_.fit_quota(tenant, size)) {
-        run = catalog_.allocate(tenant, size);
+      if (!duplicate && dirty_.admits(reserved_bytes_ + size)) {
+        over_quota = !catalog_.fit_quota(tenant, size);
+        if (!over_quota) run = catalog_.allocate(tenant, size);
       }
     }
     if (duplicate) {
@@ -120,13 +134,11 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
     }
     if (put.chain) parent.follow(block);
   }
-  if (catalog_.chains.declined()) {
-    traffic.declined += put.keys.size() - out.count();
-    while (out.count() < put.keys.size()) out.add(Status::kFull);
-  }
+  if (catalog_.chains.declined())
+    refuse(put, put.keys.size() - out.count(), Rebuff::kDeclined, out);
   if (out.count() > 0 || put.keys.empty()) return;
-  traffic.refused += put.keys.size();
-  while (out.count() < put.keys.size()) out.add(space_may_come() ? Status::kBusy : Status::kFull);
+  const Rebuff lack = space_may_come() ? Rebuff::kBusy : Rebuff::kFull;
+  refuse(put, put.keys.size(), over_quota ? Rebuff::kQuota : lack, out);
   if (parent.id() != kNoEntry) {
     leave_stand_in(catalog_, parent, chain, [&] { return pin(put.keys.back()); });
   }
@@ -143,7 +155,7 @@ void Store::commit(Reservation& reservation) {
       Traffic& traffic = catalog_.account(claim.id).traffic;
       reservation.statuses_[claim.block] = entry.named ? Status::kOk : Status::kBusy;
       if (!entry.named) {
-        ++traffic.refused;
+        ++traffic.refused[static_cast<size_t>(Rebuff::kBusy)];
         continue;
       }
       if (entry.resident) {
@@ -152,6 +164,7 @@ void Store::commit(Reservation& reservation) {
         catalog_.fill(claim.id, *std::exchange(claim.reserved, {}), claim.size, label.id(), now);
         unreserve(claim);
         ++traffic.stored;
+        traffic.stored_bytes += claim.size;
       }
       persist(claim.id);
       holds_.extend({static_cast<TenantId>(entry.tenant), reservation.label_.session}, claim.id);

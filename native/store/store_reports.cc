@@ -4,9 +4,16 @@
 namespace ctxmem {
 namespace {
 
-Store::Counters counters_of(const Account& account) {
+// Copies, so that requests need not wait while the names are made.
+std::vector<std::pair<std::string, Usage>> usages_in(Tenants& tenants) {
+  std::vector<std::pair<std::string, Usage>> usages;
+  for (const auto& [name, id] : tenants.all()) usages.emplace_back(name, tenants[id]);
+  return usages;
+}
+
+Store::Counters counters_of(const Usage& account) {
   const Traffic& traffic = account.traffic;
-  return {
+  Store::Counters counters{
       {"blocks", account.blocks},
       {"bytes", account.bytes},
       {"dram_blocks", account.dram_blocks},
@@ -14,19 +21,31 @@ Store::Counters counters_of(const Account& account) {
       {"pinned_bytes", account.pinned_bytes},
       {"evicted_blocks_total", traffic.evicted},
       {"expired_blocks_total", traffic.expired},
-      {"lookup_blocks_total", traffic.looked_up},
-      {"lookup_hit_blocks_total", traffic.lookup_hits},
-      {"lookup_cold_blocks_total", traffic.lookup_cold},
       {"get_hit_blocks_total", traffic.hits},
+      {"get_bytes_total", traffic.hit_bytes},
+      {"saved_tokens_total", traffic.hit_tokens},
       {"get_missed_blocks_total", traffic.misses},
       {"get_cold_blocks_total", traffic.cold_hits},
       {"get_unreadable_blocks_total", traffic.unreadable},
       {"get_late_blocks_total", traffic.late},
       {"put_stored_blocks_total", traffic.stored},
       {"put_duplicate_blocks_total", traffic.duplicates},
-      {"put_declined_blocks_total", traffic.declined},
-      {"put_refused_blocks_total", traffic.refused},
+      {"put_bytes_total", traffic.stored_bytes},
   };
+  const auto add_part = [&](const std::string& whole, const char* part, uint64_t count) {
+    counters[whole] += count;
+    counters[whole + '.' + part] = count;
+  };
+  for (size_t i = 0; i < kFateNames.size(); ++i) {
+    const bool hit = is_hit(static_cast<Fate>(i));
+    counters["lookup_blocks_total"] += traffic.lookups.blocks[i];
+    add_part(hit ? "lookup_hit_blocks_total" : "lookup_missed_blocks_total", kFateNames[i],
+             traffic.lookups.blocks[i]);
+  }
+  for (size_t i = 0; i < kRebuffNames.size(); ++i) {
+    add_part("put_refused_blocks_total", kRebuffNames[i], traffic.refused[i]);
+  }
+  return counters;
 }
 
 }  // namespace
@@ -55,8 +74,20 @@ std::vector<Store::Group> Store::groups() {
   return list;
 }
 
+std::map<std::string, Store::Counters> Store::tenant_counters() {
+  Lock lock(mutex_);
+  const auto usages = usages_in(catalog_.tenants);
+  lock.unlock();
+  std::map<std::string, Counters> all;
+  for (const auto& [tenant, usage] : usages) {
+    all[tenant] = counters_of(usage);
+    all[tenant]["quota_bytes"] = usage.allowance.quota;
+  }
+  return all;
+}
+
 Store::Counters Store::counters() {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   Counters counters{
       {"dram_capacity_bytes", catalog_.arena.capacity()},
       {"dram_free_bytes", catalog_.arena.free_bytes()},
@@ -66,20 +97,12 @@ Store::Counters Store::counters() {
       {"chains", catalog_.chains.size()},
       {"index_entries", catalog_.index.size()},
   };
-  for (const auto& [tenant, id] : catalog_.tenants.all()) {
-    for (const auto& [name, value] : counters_of(catalog_.tenants[id])) counters[name] += value;
+  const auto usages = usages_in(catalog_.tenants);
+  lock.unlock();
+  for (const auto& [tenant, usage] : usages) {
+    for (const auto& [name, value] : counters_of(usage)) counters[name] += value;
   }
   return counters;
-}
-
-std::map<std::string, Store::Counters> Store::tenant_counters() {
-  const Lock lock(mutex_);
-  std::map<std::string, Counters> all;
-  for (const auto& [tenant, id] : catalog_.tenants.all()) {
-    all[tenant] = counters_of(catalog_.tenants[id]);
-    all[tenant]["quota_bytes"] = catalog_.tenants[id].allowance.quota;
-  }
-  return all;
 }
 
 }  // namespace ctxmem

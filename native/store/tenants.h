@@ -17,25 +17,37 @@ struct Allowance {
   uint64_t ttl_ms = 0;  // for puts that give none; 0: the node's
 };
 
-// In blocks.
+// Why a block of a put was not stored.
+enum class Rebuff : uint8_t { kFull, kDeclined, kQuota, kTooLarge, kBusy, kDraining };
+constexpr std::array kRebuffNames{"full", "declined", "quota", "too_large", "busy", "draining"};
+
+// In blocks, unless the name says otherwise.
 struct Traffic {
-  uint64_t looked_up = 0;
-  uint64_t lookup_hits = 0;
-  uint64_t lookup_cold = 0;
+  FateCounts lookups;
   uint64_t hits = 0;
+  uint64_t hit_bytes = 0;
+  uint64_t hit_tokens = 0;
   uint64_t misses = 0;
   uint64_t cold_hits = 0;
   uint64_t unreadable = 0;
   uint64_t late = 0;
   uint64_t stored = 0;
+  uint64_t stored_bytes = 0;
   uint64_t duplicates = 0;
-  uint64_t refused = 0;
-  uint64_t declined = 0;
+  std::array<uint64_t, kRebuffNames.size()> refused{};
   uint64_t evicted = 0;
   uint64_t expired = 0;
 };
 
-struct Account {
+// The lookups in one namespace, which need not hold anything.
+struct Interest {
+  uint64_t asked = 0;
+  uint64_t found = 0;
+  uint64_t last_ms = 0;
+};
+using Interests = std::map<std::string, Interest, std::less<>>;
+
+struct Usage {
   Allowance allowance;
   uint64_t entries = 0;  // of the index
   uint64_t blocks = 0;   // each counts once, however many tiers have it
@@ -46,6 +58,10 @@ struct Account {
   uint64_t reserved_bytes = 0;
   uint64_t pinned_bytes = 0;
   Traffic traffic;
+};
+
+struct Account : Usage {
+  Interests interests;  // the most recent
 };
 
 // The tenants' accounts. The default tenant's name is empty. Not thread-safe.

@@ -46,7 +46,9 @@ void TierPort::remove_segments(std::span<const SegmentId> segments) {
   // Reclaim empties a segment by its manifest first, so only a failure costs this scan.
   if (std::ranges::any_of(live_bytes(segments), [](uint64_t bytes) { return bytes > 0; })) {
     store_.scan([&](EntryId id) {
-      if (going.contains(catalog_.index[id].location.segment)) catalog_.clear_location(id);
+      if (going.contains(catalog_.index[id].location.segment)) {
+        catalog_.clear_location(id, Fate::kCorrupt);
+      }
       return true;
     });
   }
@@ -100,7 +102,7 @@ void TierPort::adopt_row(SegmentId segment, const Row& row, TenantId tenant, Spa
       catalog_.segments.at(entry.location.segment).serial > catalog_.segments.at(segment).serial) {
     return;
   }
-  catalog_.clear_location(block.id());
+  catalog_.clear_location(block.id(), Fate::kEvicted);
   catalog_.attach(block.id(), parent.id());
   catalog_.index.relabel(block.id(), label);
   entry.size = row.size;
@@ -140,7 +142,7 @@ void TierPort::relocate(SegmentId from, ManifestView manifest, SegmentId to,
                         std::span<const uint32_t> offsets) {
   check(to == 0 || offsets.size() == manifest.rows.size());
   for_each_live(from, manifest, [&](size_t i, EntryId id) {
-    if (to == 0) return catalog_.clear_location(id);
+    if (to == 0) return catalog_.clear_location(id, Fate::kEvicted);
     catalog_.set_location(id, {to, offsets[i], manifest.rows[i].length}, manifest.rows[i].codec);
   });
 }
@@ -165,7 +167,7 @@ uint64_t TierPort::purge(const Selector& selector) {
     ++blocks;
     zeroed += entry.resident ? entry.size : 0;
     entry.purged = true;
-    catalog_.drop(id);
+    catalog_.drop(id, Fate::kPurged);
     return zeroed < kZeroedAtOnce || std::exchange(zeroed, 0) == 0;
   });
   const Lock lock(store_.mutex_);
@@ -220,6 +222,8 @@ Store::Counters TierPort::counters() {
       {"loading_bytes", store_.faults_.bytes()},
       {"prefetch_queued_blocks", store_.faults_.wishes()},
       {"prefetched_blocks_total", store_.faults_.prefetched()},
+      {"prefetch_used_blocks_total", catalog_.totals().prefetches_used},
+      {"prefetch_wasted_blocks_total", catalog_.totals().prefetches_wasted},
       {"unwritten_blocks_total", store_.dirty_.losses()},
       {"cold_evicted_blocks_total", catalog_.totals().trimmed},
   };

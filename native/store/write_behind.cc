@@ -41,7 +41,8 @@ bool WriteBehind::push(EntryId id) {
   if (bytes_ == 0) progress_ = Steady::now();
   const bool was_worthwhile = worthwhile();
   catalog_.pin(id);
-  catalog_.clear_location(id);  // it may have one on a tier that is out of reach
+  // It may have a copy on a tier that is out of reach.
+  catalog_.clear_location(id, Fate::kTierDown);
   entry.dirty = true;
   bytes_ += entry.size;
   queued_bytes_ += entry.size;

@@ -49,13 +49,13 @@ TEST(Retention, KeepsPartOfALoopOnWhichLruThrashes) {
 TEST(Retention, DeclinesNoPutOfAToolThatLoops) {
   TestStore store(settings_of(10 * kLength));
   cycle(store, 1);
-  EXPECT_EQ(store.counter("put_declined_blocks_total"), 0U);
+  EXPECT_EQ(store.counter("put_refused_blocks_total.declined"), 0U);
 }
 
 TEST(Retention, DeclinesNoPutThatComesWithoutALookup) {
   TestStore store(settings_of(10 * kLength));
   cycle(store, 1000);
-  EXPECT_GT(store.counter("put_declined_blocks_total"), 0U);
+  EXPECT_GT(store.counter("put_refused_blocks_total.declined"), 0U);
   for (uint64_t number = 100; number < 130; ++number) {
     EXPECT_EQ(store.put(conversation(number)), kLength);
   }

@@ -50,7 +50,7 @@ TEST(Tenants, AccountsMatchTheBlocksAndStayWithinQuotas) {
                        .size = static_cast<uint32_t>(random.between(1, 2 * kBlock)),
                        .label = {session, "", 0},
                        .space = tenant});
-      if (random.one_in(3)) store.seek(tenant, keys_from(random.below(100), 8));
+      if (random.one_in(3)) store.seek(tenant, keys_from(random.below(100), 8), true);
       if (random.one_in(9))
         store.steer(session, static_cast<SessionAction>(random.below(6)), 50, tenant);
       if (random.one_in(50)) port.purge({session, {}, {std::string(tenant)}});

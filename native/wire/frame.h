@@ -49,6 +49,8 @@ enum class Type : uint16_t {
   kLineage = 29,
   kRoster = 30,
   kMembers = 31,
+  kFates = 32,
+  kTally = 33,
 };
 
 struct Header {

@@ -32,6 +32,15 @@ std::string Endpoint::text() const {
   return (v6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
 }
 
+uint32_t Namespace::tokens_saved() const {
+  // A shard names each of its ranks as RANK/SIZE.
+  for (size_t slash = 0; (slash = shard.find('/', slash + 1)) != std::string::npos;) {
+    const size_t start = shard.find_last_not_of("0123456789", slash - 1) + 1;
+    if (shard.find_first_not_of('0', start) < slash) return 0;
+  }
+  return group.empty() || group == "kv" || group.starts_with("full") ? block_tokens : 0;
+}
+
 std::string Namespace::encode() const {
   Writer writer;
   fields(*this, writer);

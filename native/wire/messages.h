@@ -35,6 +35,8 @@ struct Namespace {
   // Throws Refusal unless the encoding is whole and within the limits.
   static Namespace decode(std::string_view space);
   std::string encode() const;
+  // block_tokens for one of the namespaces over which an engine spreads a token, and else 0.
+  uint32_t tokens_saved() const;
   // Inside a node, and between nodes, the tenant's name follows the encoding. Throws Refusal.
   static std::string_view tenant_in(std::string_view space);
   static std::string_view without_tenant(std::string_view space) {
@@ -77,9 +79,10 @@ struct Members {
   Endpoint self;
   Endpoint backing;  // the node that this one demotes to
   std::vector<Endpoint> all;
+  uint16_t absent = 0;  // nodes that may hold blocks, and have lost their lease
 
   bool operator==(const Members&) const = default;
-  static void fields(auto& m, auto& io) { io(m.self, m.backing, m.all); }
+  static void fields(auto& m, auto& io) { io(m.self, m.backing, m.all, m.absent); }
 };
 
 struct Welcome {
@@ -111,7 +114,6 @@ struct Query {
 using Lookup = Query<Type::kLookup>;
 using Exists = Query<Type::kExists>;
 using Peek = Query<Type::kPeek>;
-using Seek = Query<Type::kSeek>;
 using Place = Query<Type::kPlace>;
 
 struct Prefix {
@@ -124,6 +126,26 @@ struct Presence {
   static constexpr Type kType = Type::kPresence;
   std::vector<Status> statuses;
   static void fields(auto& m, auto& io) { io(m.statuses); }
+};
+
+struct Seek {
+  static constexpr Type kType = Type::kSeek;
+  std::string space;
+  std::vector<Key> keys;
+  bool prefix = true;
+  static void fields(auto& m, auto& io) { io(m.space, m.keys, m.prefix); }
+};
+
+struct Fates {
+  static constexpr Type kType = Type::kFates;
+  std::vector<Fate> fates;
+  static void fields(auto& m, auto& io) { io(m.fates); }
+};
+
+struct Tally {
+  static constexpr Type kType = Type::kTally;
+  FateCounts counts;
+  static void fields(auto& m, auto& io) { io(m.counts); }
 };
 
 struct Footing : ctxmem::Footing {

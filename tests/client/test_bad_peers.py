@@ -73,9 +73,11 @@ def test_a_bad_frame_is_refused_and_counted(node, peer, name):
     assert node.counters()["protocol_errors_total"] == before + 1
 
 
-def test_a_request_before_the_hello_is_refused_and_logged(node, peer):
-    peer.send(wire.lookup(SPACE, KEY))
-    code, message = peer.refusal()
+def test_a_request_before_the_hello_is_refused_and_logged(start_node):
+    node = start_node()  # of its own, since the log's limit has silenced the shared one
+    with Wire(node.address) as peer:
+        peer.send(wire.lookup(SPACE, KEY))
+        code, message = peer.refusal()
     assert code == Code.MALFORMED
     eventually(lambda: message in node.log())
 

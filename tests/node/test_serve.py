@@ -51,7 +51,7 @@ def test_a_signal_stops_it_cleanly_with_a_client_connected(node, how):
         node.process.send_signal(how)
         assert node.process.wait(PATIENCE) == 0
     assert node.process.stdout.read() == ""
-    assert node.log().endswith("INFO stopped\n")
+    assert node.log().endswith(' level=info part=cli.serve msg="stopped"\n')
     assert not node.state.exists()
 
 
@@ -104,4 +104,4 @@ def test_the_log_has_the_rdma_choice_and_the_cores_warnings(node):
     with Wire(node.address) as peer:
         peer.send(b"GET / HTTP/1.1\r\n\r\n")
         peer.drain()
-    eventually(lambda: "WARNING" in node.log().removeprefix(before))
+    eventually(lambda: "level=warning" in node.log().removeprefix(before))

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import ctxmem
 from ctxmem.cli import COMMANDS, remote
-from ctxmem.node.metrics import MAX_SCRAPES
+from ctxmem.node.web import MAX_SCRAPES
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import PATIENCE, contents, eventually, new_keys, run_cli
 
@@ -37,16 +37,21 @@ def test_status_and_metrics_count_what_was_put(node):
     metrics = {s.name: (f.type, s.value) for f in scrape(status["metrics_url"]) for s in f.samples}
     assert metrics["ctxmem_put_stored_blocks_total"] == ("counter", 3)
     assert metrics["ctxmem_dram_bytes"] == ("gauge", 12288)
-    assert {f"ctxmem_{name}" for name in status["counters"]} <= set(metrics)
+    assert {f"ctxmem_{name.partition('.')[0]}" for name in status["counters"]} <= set(metrics)
 
     table = run_cli("status", "--node", node.address).stdout
     assert "dram 3 12KiB 12KiB 64MiB 0%" in " ".join(table.split())
 
 
 def test_every_metric_call_and_command_is_documented(start_node, tmp_path, pytestconfig):
-    manual = (pytestconfig.rootpath / "docs/operations.md").read_text()
+    manual = "".join(
+        (pytestconfig.rootpath / f"docs/{page}.md").read_text()
+        for page in ("operations", "monitoring")
+    )
     counters = start_node("--flash", f"{tmp_path}:16M").counters()
-    names = [re.sub("^(flash|object)_(?!dwpd)", "TIER_", name) for name in counters]
+    names = [
+        re.sub("^(flash|object)_(?!dwpd)", "TIER_", name) for name in counters if "." not in name
+    ]
     names += pb.DESCRIPTOR.services_by_name["Control"].methods_by_name
     assert [name for name in names if f"`{name}`" not in manual] == []
     assert {name for name in COMMANDS if f"ctxmem {name}" not in manual} <= {"bench"}

@@ -73,7 +73,11 @@ def test_through_each_frame_that_tells_of_blocks(node, model):
         with Wire(node.address) as peer:
             peer.greet(token=token(name).encode())
             for kind in (Type.LOOKUP, Type.EXISTS, Type.PEEK, Type.SEEK, Type.PLACE, Type.TRACE):
-                peer.send(wire.frame(kind, query + bytes(4 * (kind == Type.TRACE))))
+                peer.send(
+                    wire.frame(
+                        kind, query + {Type.TRACE: bytes(4), Type.SEEK: b"\1"}.get(kind, b"")
+                    )
+                )
                 yield peer.receive()
 
     unknown = list(answers("beta", new_keys(3)))
@@ -105,17 +109,17 @@ def test_through_each_grpc_call(node, model):
         ("GetStatus", {}),
         ("GetClusterStatus", {}),
     ]
-    admins = {"Purge", "Drain", "Forget"}
+    admins = {"Purge", "Drain", "Forget", "Diagnose"}
     methods = pb.DESCRIPTOR.services_by_name["Control"].methods_by_name
     assert {method for method, _ in calls} | admins == set(methods)
 
     def view():
         replies = [call(node, "beta", method, **fields) for method, fields in calls]
-        for status in (replies[-2], replies[-1].nodes[0]):  # its own lookups are counted
-            del status.counters["lookup_blocks_total"]
-            del status.tenants["beta"].values["lookup_blocks_total"]
+        for namespace in replies[1].namespaces:  # its own lookups are counted
+            namespace.ClearField("asked_blocks")
         return replies
 
+    view()
     before = view()
     with connect(node, "alpha") as client:
         cache = open_cache(client, model)

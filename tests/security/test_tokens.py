@@ -99,13 +99,13 @@ def test_metrics_show_a_tenant_only_its_own(node):
 
     with connect(node, "beta") as client:
         put(open_cache(client), new_keys(3))
-    assert scrape("nobody") == (401, [])
+    assert scrape("nobody") == (401, ["the node needs a token that it knows"])
     assert {'ctxmem_tenant_blocks{tenant="beta"} 3.0', "ctxmem_pins 0.0"} <= set(
         scrape("monitor")[1]
     )
     samples = scrape("alpha")[1]
     assert samples
-    assert all('{tenant="alpha"}' in sample for sample in samples)
+    assert all('tenant="alpha"' in sample for sample in samples)
 
 
 def test_tokens_rotate_and_are_revoked_through_their_file(start_node, tmp_path, transport):

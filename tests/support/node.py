@@ -18,8 +18,10 @@ _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -s
 
 
 class NodeProcess:
-    def __init__(self, directory, flags=(), config=None, address="127.0.0.1:0", wrapper=()):
-        self.address, self._wrapper = address, list(wrapper)
+    def __init__(
+        self, directory, flags=(), config=None, address="127.0.0.1:0", wrapper=(), python=None
+    ):
+        self.address, self._python = address, [*wrapper, python or sys.executable]
         self.process = None
         self.state = directory / "state"
         self._log = directory / "log"
@@ -43,8 +45,7 @@ class NodeProcess:
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [
-                    *self._wrapper,
-                    sys.executable,
+                    *self._python,
                     "-m",
                     "ctxmem",
                     "serve",
@@ -70,8 +71,8 @@ class NodeProcess:
         (node,) = json.loads(done.stdout)["nodes"]
         return node
 
-    def counters(self):
-        """The counters of `status`, scraped from the metrics, which starts no process."""
+    def fetch(self, path):
+        """The status and the text of a page of its HTTP port."""
         if self._metrics_port is None:
             with Wire(self.address) as wire:
                 self._metrics_port = wire.greet().metrics_port
@@ -79,10 +80,18 @@ class NodeProcess:
             self.address.rpartition(":")[0], self._metrics_port, timeout=PATIENCE
         )
         with contextlib.closing(scraper):
-            scraper.request("GET", "/metrics")
-            page = scraper.getresponse().read().decode()
-        samples = re.findall(r"^ctxmem_(\w+) (\S+)$", page, re.MULTILINE)
-        return {name: int(float(value)) for name, value in samples}
+            scraper.request("GET", path)
+            response = scraper.getresponse()
+            return response.status, response.read().decode()
+
+    def counters(self):
+        """The counters of `status`, scraped from the metrics, which starts no process."""
+        counters = {}
+        sample = r'^ctxmem_(\w+)(?:\{(?:tier|reason)="(\w+)"\})? (\S+)$'
+        for name, part, value in re.findall(sample, self.fetch("/metrics")[1], re.MULTILINE):
+            for figure in (name, f"{name}.{part}") if part else (name,):
+                counters[figure] = counters.get(figure, 0) + int(float(value))
+        return counters
 
     def at_rest(self):
         """Waits until nothing is pinned or reserved, and returns the counters of that moment."""

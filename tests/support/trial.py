@@ -13,6 +13,13 @@ class Trial:
         done = run_cli("init", directory, "--tenants", "alpha,beta", *flags)
         assert done.returncode == 0, done.stderr
 
+    @classmethod
+    def at(cls, directory):
+        """One that has been written already."""
+        trial = object.__new__(cls)
+        trial.directory = directory
+        return trial
+
     def env(self, holder):
         """`holder` is admin, monitor or tenants/NAME."""
         words = shlex.split((self.directory / f"{holder}.env").read_text())

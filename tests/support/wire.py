@@ -15,7 +15,7 @@ Type = enum.IntEnum(
     "Type",
     "ERROR HELLO WELCOME LOOKUP PREFIX EXISTS PRESENCE GET BLOCKS PUT PUT_STATE FILL COMMIT FLUSH "
     "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK STEER STEERED SEEK PLACE "
-    "FOOTING TRACE LINEAGE ROSTER MEMBERS",
+    "FOOTING TRACE LINEAGE ROSTER MEMBERS FATES TALLY",
     start=0,
 )
 Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT DENIED")
@@ -56,7 +56,7 @@ def hello(oldest=1, newest=1, more=b"", token=b""):
 
 
 def welcome(version=1, more=b""):
-    alone = bytes(4) + b"\1" + bytes(12)  # no ticket, proof, name, backing node or members
+    alone = bytes(4) + b"\1" + bytes(14)  # no ticket, proof, name, backing node or members
     return frame(Type.WELCOME, _WELCOME.pack(version, 1, 1, 0, 0, False, 0) + alone + more)
 
 

@@ -3,9 +3,7 @@ import traceback
 
 import pytest
 
-pytest.register_assert_rewrite("tests.tiers.support")
-
-from tests.tiers.support import Rig  # noqa: E402
+from tests.tiers.support import Rig
 
 
 @pytest.fixture(autouse=True)

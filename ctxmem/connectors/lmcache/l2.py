@@ -16,6 +16,7 @@ from lmcache.v1.memory_management import MemoryObj
 
 from ctxmem.connectors.lmcache.chunks import Chunks, Form, Name
 from ctxmem.connectors.lmcache.tasks import Tasks
+from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
 
 log = logging.getLogger("ctxmem")
@@ -30,7 +31,7 @@ class CtxmemL2Adapter(L2AdapterInterface):
         if self._settings.weights_id is None:
             log.warning("without the setting weights_id, all weights of one name share chunks")
         self._layout = f"lmcache/l2/{version('lmcache')}"
-        self._client = self._settings.connect()
+        self._client = export(self._settings.connect())
         if l1_memory_desc and (size := l1_memory_desc.stable_registration_size):
             self._client.register((ctypes.c_ubyte * size).from_address(l1_memory_desc.ptr))
         self._stores: Tasks[L2StoreResult] = Tasks("store")

@@ -18,6 +18,7 @@ from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
 import ctxmem
 from ctxmem.connectors.lmcache.chunks import Chunks, Form, Name
+from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.weights import model_id
 
@@ -37,7 +38,7 @@ class CtxmemRemoteConnector(RemoteConnector):
         settings = _settings(config.extra_config)
         model = settings.weights_id or _weights(metadata.model_name)
         self._allocator = local_cpu_backend
-        self._client = settings.connect()
+        self._client = export(settings.connect())
         self._chunks = Chunks(self._client, model, _layout(config, metadata), settings.ttl)
         pool = getattr(local_cpu_backend.get_memory_allocator(), "buffer", None)
         if pool is not None and pool.numel():

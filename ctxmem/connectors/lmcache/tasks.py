@@ -1,7 +1,6 @@
 """Background tasks that announce their results on a file descriptor."""
 
 import itertools
-import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +8,9 @@ from typing import Generic, TypeVar
 
 from lmcache.v1.platform import create_event_notifier
 
-log = logging.getLogger("ctxmem")
+from ctxmem.logs import limited
+
+log = limited("ctxmem.requests")
 
 T = TypeVar("T")
 

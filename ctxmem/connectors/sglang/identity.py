@@ -17,6 +17,7 @@ from sglang.srt.arg_groups.arg_utils import namespace_of
 from sglang.srt.runtime_context import get_context
 
 import ctxmem
+from ctxmem.connectors.layouts import described
 from ctxmem.connectors.sglang.pools import HostPool
 from ctxmem.connectors.weights import content_digest, model_id
 
@@ -125,12 +126,17 @@ class Identity:
             )
         tp = "*" if pool.replicated else f"{ranks.tp_rank}/{ranks.tp_size}"
         record = json.dumps([self._engine, pool.geometry], sort_keys=True, default=_plain)
+        whole = f"sglang/{pool.layout}/{hashlib.sha256(record.encode()).hexdigest()[:32]}"
+        shown = {
+            part: json.dumps(value, sort_keys=True, default=_plain).strip('"')
+            for part, value in self._engine.items()
+        }
         return client.namespace(
             model=self.model,
             dtype=pool.dtype,
             block_tokens=pool.page_size,
             block_bytes=pool.page_bytes,
-            layout=f"sglang/{pool.layout}/{hashlib.sha256(record.encode()).hexdigest()[:32]}",
+            layout=described(whole, shown),
             shard=f"tp={tp},pp={ranks.pp_rank}/{ranks.pp_size}"
             f",cp={ranks.attn_cp_rank}/{ranks.attn_cp_size}",
             # The node's eviction favours groups of this name.

@@ -18,6 +18,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 
 import ctxmem
 from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.sglang.hits import longest, restorable_ends
 from ctxmem.connectors.sglang.identity import Identity
@@ -50,7 +51,7 @@ class CtxmemStorage(HiCacheStorage):
         self._identity = Identity(config, settings.weights_id)
         weight_watch().admit(self._identity.model, named=settings.weights_id is not None)
         self._pools: dict[str, _Stored] = {}
-        self._client = settings.connect()
+        self._client = export(settings.connect())
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)

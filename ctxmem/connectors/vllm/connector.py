@@ -1,5 +1,6 @@
 """The direct connector: vLLM's hooks, each handed to the scheduler's half or the worker's."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from ctxmem.connectors.vllm.messages import Handshake, Report, Step
 from ctxmem.connectors.vllm.options import Options, check_engine
 from ctxmem.connectors.vllm.scheduler import Scheduler
-from ctxmem.connectors.vllm.stats import Stats
+from ctxmem.connectors.vllm.stats import Exporter, Stats
 from ctxmem.connectors.vllm.worker import Worker
 from ctxmem.errors import UsageError
 
@@ -48,12 +49,14 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
     def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
         return Stats(data or {})
 
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any, **named: Any) -> Exporter:
+        return Exporter(*arguments, **named)
+
     def get_kv_connector_stats(self) -> Stats | None:
-        if self.role is KVConnectorRole.WORKER or not self._scheduler.counts:
-            return None
-        stats = Stats(dict(self._scheduler.counts))
-        self._scheduler.counts.clear()
-        return stats
+        if self.role is KVConnectorRole.WORKER:
+            return Stats.take(self._worker.meter, Counter())
+        return Stats.take(self._scheduler.meter, self._scheduler.counts)
 
     def shutdown(self) -> None:
         if half := getattr(self, "_worker", None) or getattr(self, "_scheduler", None):

@@ -14,6 +14,7 @@ from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
 import ctxmem
+from ctxmem.connectors.layouts import described
 from ctxmem.connectors.weights import model_id
 
 # Where a model was loaded from, and by what, has no bearing on its KV.
@@ -80,13 +81,15 @@ class Identity:
     pcp: str = "0/1"
 
     def namespace(self, client: ctxmem.Client) -> ctxmem.Namespace:
-        """The digest covers every field; the rest is there for `ctxmem ls` to show."""
+        """The digest covers every field; the rest is there for people to read."""
+        shown = {k: v for k, v in vars(self.engine).items() if k not in ("weights", "dtype")}
+        shown |= {"backend": self.backend, "kv_scales": self.kv_scales, "pages": self.layout}
         return client.namespace(
             model=self.engine.weights,
             dtype=self.engine.dtype,
             block_tokens=self.block_tokens,
             block_bytes=self.block_bytes,
-            layout=f"vllm/{digest(self)}",
+            layout=described(f"vllm/{digest(self)}", shown),
             shard=f"tp={self.tp},pp={self.pp},dcp={self.dcp},pcp={self.pcp}",
             group=self.group,
         )

@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.messages import Blocks, Report, Save
 from ctxmem.connectors.vllm.tracked import Tracked
@@ -25,9 +26,15 @@ class _Hold:
 
 class Saves:
     def __init__(
-        self, config: VllmConfig, manager: Any, groups: Sequence[Group], counts: Counter[str]
+        self,
+        config: VllmConfig,
+        manager: Any,
+        groups: Sequence[Group],
+        counts: Counter[str],
+        meter: Meter,
     ) -> None:
         self._pool, self._groups, self._counts = manager.block_pool, groups, counts
+        self._meter = meter
         self._tables = [each.req_to_blocks for each in manager.coordinator.single_type_managers]
         self._ranks = config.parallel_config.world_size
         # A draft model goes back over this many tokens.
@@ -59,6 +66,8 @@ class Saves:
             if tracked.request.is_finished():
                 tracked.all_saved = False
                 self._counts["dropped_saves"] += 1
+                unsaved = (tokens // g.block_tokens - tracked.next_to_save[g.number] for g in due)
+                self._meter.drop("save", sum(unsaved))
             return
         for group in due:
             start, stop = tracked.next_to_save[group.number], tokens // group.block_tokens

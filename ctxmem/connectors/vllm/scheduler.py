@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import logging
 import secrets
 import time
 from collections import Counter
@@ -14,6 +13,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import RequestStatus
 
 import ctxmem
+from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.admissions import Admissions
 from ctxmem.connectors.vllm.announcer import Announcer
 from ctxmem.connectors.vllm.groups import Group, Kind, kind_of, known_prefix, longest_hit
@@ -24,8 +24,9 @@ from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step
 from ctxmem.connectors.vllm.options import Options
 from ctxmem.connectors.vllm.saves import Saves
 from ctxmem.connectors.vllm.tracked import Tracked
+from ctxmem.logs import limited
 
-log = logging.getLogger("ctxmem")
+log = limited("ctxmem.requests")
 
 # A second try finds the shorter hit; a block that is listed but unreadable must not cause a loop.
 _MAX_LOADS = 2
@@ -45,7 +46,8 @@ class Scheduler:
         self._client = options.connect()
         self._groups = _groups(self._client, config, kv_cache_config, manager, list(handshakes))
         self.counts: Counter[str] = Counter()
-        self.saves = Saves(config, manager, self._groups, self.counts)
+        self.meter = Meter(self._client)
+        self.saves = Saves(config, manager, self._groups, self.counts, self.meter)
         self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
         self._lookups = Lookups(self._groups)
         self._hints = Hints(self._client)

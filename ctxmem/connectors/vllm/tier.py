@@ -1,7 +1,6 @@
 """A node as a secondary tier of vLLM's tiered offloading, below its pool in host memory."""
 
 import itertools
-import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.metrics import OffloadingConnectorStats
 from vllm.v1.kv_offload.base import (
     LookupResult,
     Medium,
+    OffloadingCounterMetadata,
     OffloadPolicy,
     ReqContext,
     RequestOffloadingContext,
@@ -24,6 +25,7 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, TransferJob
 
 import ctxmem
+from ctxmem.connectors import meter
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.vllm.announcer import Announcer
 from ctxmem.connectors.vllm.groups import Group, Kind
@@ -35,8 +37,9 @@ from ctxmem.connectors.vllm.pool import pool_groups
 from ctxmem.connectors.vllm.tracked import Tracked
 from ctxmem.connectors.vllm.transfers import Transfer
 from ctxmem.connectors.vllm.updates import Updates
+from ctxmem.logs import limited
 
-log = logging.getLogger("ctxmem")
+log = limited("ctxmem.requests")
 
 # True while CtxmemOffloadingConnector has vLLM build its tiers.
 BUILDING = ContextVar("building", default=False)
@@ -89,6 +92,7 @@ class CtxmemTier(SecondaryTierManager):
         super().__init__(offloading_spec, primary_kv_view, tier_type, backpressure_detector)
         self._settings = Settings.read(settings)
         self._client = self._settings.connect()
+        self._meter = meter.Meter(self._client)
         self._pool = ctxmem.Pages([self._client.register(np.asarray(primary_kv_view))])
         self.updates = Updates()
         self._hints = Hints(self._client)
@@ -138,6 +142,18 @@ class CtxmemTier(SecondaryTierManager):
         self._epoch, self.updates.weights_changed = secrets.token_hex(16), False
 
     # For vLLM
+
+    @classmethod
+    def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
+        return {meter.NAME: OffloadingCounterMetadata(meter.MEANING, meter.LABELS)}
+
+    def get_stats(self) -> OffloadingConnectorStats | None:
+        if not (growth := self._meter.take()):
+            return None
+        stats = OffloadingConnectorStats()
+        for labels, blocks in growth.items():
+            stats.increase_counter(meter.NAME, blocks, labels)
+        return stats
 
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
         # Also what the pool already holds: else a node that lost a chain's head never regains it.
@@ -287,6 +303,8 @@ class CtxmemTier(SecondaryTierManager):
         blocks = Blocks(group.number, keys, [chunk.row for chunk in chunks])
         call = partial(submit, keys, self._pool.select(blocks.pages))
         room = self._transfers < _MAX_TRANSFERS
+        if not room:
+            self._meter.drop("load" if job.job.is_promotion else "save", len(chunks))
         job.transfers.append((chunks, Transfer(blocks, call if room else None)))
         self._transfers += 1
 

@@ -1,6 +1,5 @@
 """A worker's gets and puts. Whatever goes wrong in one becomes blocks that are not ok."""
 
-import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -8,8 +7,9 @@ from numpy.typing import NDArray
 
 import ctxmem
 from ctxmem.connectors.vllm.messages import Blocks
+from ctxmem.logs import limited
 
-log = logging.getLogger("ctxmem")
+log = limited("ctxmem.requests")
 
 Submit = Callable[[], ctxmem.Pending[ctxmem.Result]]
 
@@ -43,12 +43,5 @@ class Transfer:
         return np.arange(len(self.blocks.pages))
 
 
-_last_complaint = ""
-
-
 def _complain(error: Exception) -> None:
-    """A mistake such as too small a node comes back with every block."""
-    global _last_complaint
-    if str(error) != _last_complaint:
-        _last_complaint = str(error)
-        log.error("cannot move KV blocks: %s", error)
+    log.error("cannot move KV blocks: %s", error)

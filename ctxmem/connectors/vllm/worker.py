@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
+from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.groups import Kind
 from ctxmem.connectors.vllm.identity import Engine
 from ctxmem.connectors.vllm.messages import Handshake, Load, Report, Save, Step
@@ -23,6 +24,7 @@ class Worker:
         self._config, self._kv_cache_config, self._options = config, kv_cache_config, options
         self._engine = Engine.of(config, options.weights_id)
         self._client = options.connect()
+        self.meter = Meter(self._client)
         self._updates, self._epoch = Updates(), ""
         self._steps = Steps()
         self._shards: dict[int, Shard] = {}
@@ -93,6 +95,8 @@ class Worker:
                 ttl=self._options.ttl,
             )
             allowed = self._steps.intact() and self._updates.may_save(save.adapter)
+            if not allowed:
+                self.meter.drop("save", len(save.blocks.pages))
             self._saves[save.number] = Transfer(save.blocks, put if allowed else None)
 
     def finished_loads(self, finished_requests: set[str]) -> KVConnectorTransferResults:

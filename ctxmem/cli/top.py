@@ -1,0 +1,179 @@
+"""`ctxmem top`: a live view of a cluster."""
+
+import json
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+import ctxmem
+from ctxmem.cli.options import json_option, node_option
+from ctxmem.cli.output import printable
+from ctxmem.cli.remote import WALK_SECONDS, call, node_status
+from ctxmem.cluster.activity import activity
+from ctxmem.errors import DeniedError
+from ctxmem.sizes import format_size
+from ctxmem.v1 import control_pb2 as pb
+
+SESSIONS = 10
+# Listing sessions walks each node's index, so it takes no more than this share of the time.
+LISTING_SHARE = 0.02
+_TIERS = {"dram": "DRAM", "flash": "Flash", "object": "Object"}
+
+View = dict[str, Any]
+
+
+@click.command()
+@node_option
+@click.option(
+    "--interval",
+    metavar="SECONDS",
+    type=click.FloatRange(0.1, 3600),
+    default=2,
+    show_default=True,
+    help="The time that each view covers.",
+)
+@click.option("--once", is_flag=True, help="Print one view and exit, as it does into a pipe.")
+@json_option
+def top(node: str, interval: float, once: bool, as_json: bool) -> None:
+    """Watch the nodes, their tiers, the hit rate, the throughput and the largest sessions.
+
+    Ctrl-C ends it. With --json it prints one view.
+    """
+    views = _views(node, interval)
+    if once or as_json or not sys.stdout.isatty():
+        if problem := (view := next(views)).get("problem"):
+            raise click.ClickException(problem)
+        return click.echo(json.dumps(view, indent=2)) if as_json else _print(view)
+    first = next(views)  # a wrong address is an error, and a later outage is a line in the view
+    try:
+        with Live(_render(first), screen=True, auto_refresh=False) as live:
+            for view in views:
+                live.update(_render(view), refresh=True)
+    except KeyboardInterrupt:
+        return
+
+
+def _print(view: View) -> None:
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(_render(view))
+
+
+def _views(addresses: str, interval: float) -> Iterator[View]:
+    before, began = node_status(addresses), time.monotonic()
+    sessions, next_listing = None, 0.0
+    while True:
+        time.sleep(interval)
+        try:
+            after, now = node_status(addresses), time.monotonic()
+            if now >= next_listing:
+                sessions = _largest_sessions(addresses)
+                next_listing = now + (time.monotonic() - now) / LISTING_SHARE
+        except ctxmem.Error as error:
+            yield {"problem": str(error)}
+            continue
+        yield activity(before, after, now - began) | {"sessions": sessions}
+        before, began = after, now
+
+
+def _largest_sessions(addresses: str) -> list[View] | None:
+    """None for a token that may not list them."""
+    request, reply = pb.ListBlocksRequest(), pb.ListBlocksResponse
+    try:
+        groups = call(addresses, "ListBlocks", request, reply, WALK_SECONDS).groups
+    except DeniedError:
+        return None
+    sums: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
+    for group in groups:
+        own = group.blocks - group.peer_blocks  # the node behind lists those
+        sums[group.session, group.tenant, group.identity.model].update(
+            blocks=own, bytes=group.bytes * own // group.blocks, dram_blocks=group.dram_blocks
+        )
+    largest = sorted(sums.items(), key=lambda item: -item[1]["bytes"])[:SESSIONS]
+    return [{"session": s, "tenant": t, "model": m, **held} for (s, t, m), held in largest]
+
+
+def _render(view: View) -> Group:
+    if problem := view.get("problem"):
+        return Group(Text(f"{printable(problem)}; trying on", "red"))
+    asked = view["asked_blocks"]
+    headline = (
+        f"Hit rate {_share(view['hit_rate'])} of {asked:,} blocks   "
+        f"get {_rate(view['get_bytes_per_s'])}   put {_rate(view['put_bytes_per_s'])}   "
+        f"{view['saved_tokens_per_s']:,.0f} tokens/s saved"
+    )
+    away = [printable(f"{one['node']}: {one['cause']}") for one in view["missed"]]
+    return Group(
+        Text(headline, "bold"),
+        Text(f"Hits    {_shares(view['hits'], asked)}"),
+        Text(f"Misses  {_shares(view['misses'], asked)}"),
+        _nodes_table(view["nodes"]),
+        *(Text(line, "red") for line in away),
+        _sessions_table(view["sessions"]),
+    )
+
+
+def _nodes_table(nodes: list[View]) -> Table:
+    tiers = [tier for tier in _TIERS if any(n["tiers"][tier]["capacity_bytes"] for n in nodes)]
+    table = _table(["Node", "State"], [*map(_TIERS.__getitem__, tiers), "Get", "Put"])
+    for node in sorted(nodes, key=lambda node: node["address"]):
+        table.add_row(
+            Text(printable(node["address"])),
+            Text(node["state"], "green" if node["state"] == "serving" else "red"),
+            *(_fullness(node["tiers"][tier]) for tier in tiers),
+            _rate(node["get_bytes_per_s"]),
+            _rate(node["put_bytes_per_s"]),
+        )
+    return table
+
+
+def _sessions_table(sessions: list[View] | None) -> Table | Text:
+    if sessions is None:
+        return Text("Listing sessions needs a tenant's or the admin token.", "dim")
+    table = _table(["Session", "Tenant", "Model"], ["Blocks", "Size", "In DRAM"])
+    for one in sessions:
+        table.add_row(
+            *(Text(printable(one[name] or "(none)")) for name in ("session", "tenant", "model")),
+            f"{one['blocks']:,}",
+            format_size(one["bytes"]),
+            _share(min(1, one["dram_blocks"] / max(1, one["blocks"]))),
+        )
+    return table
+
+
+def _table(texts: list[str], figures: list[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in texts:
+        table.add_column(heading, overflow="ellipsis")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _fullness(tier: Mapping[str, int]) -> str:
+    size = tier["capacity_bytes"]
+    return f"{tier['stored_bytes'] / size:.0%} of {format_size(size)}" if size else ""
+
+
+def _rate(bytes_per_s: float) -> str:
+    return (
+        f"{bytes_per_s / 1e9:.2f} GB/s" if bytes_per_s >= 1e9 else f"{bytes_per_s / 1e6:.1f} MB/s"
+    )
+
+
+def _share(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _shares(counts: Mapping[str, int], whole: int) -> str:
+    ranked = sorted(counts.items(), key=lambda item: -item[1])
+    return "   ".join(f"{name.replace('_', ' ')} {count / whole:.0%}" for name, count in ranked)

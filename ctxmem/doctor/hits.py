@@ -1,0 +1,109 @@
+"""Why a namespace never hits."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ctxmem.doctor.findings import ok, warning
+from ctxmem.doctor.trips import MODEL
+from ctxmem.v1 import control_pb2 as pb
+
+_RANK = re.compile(r"\d+(?=/\d)")  # the 1 of tp=1/2
+
+
+@dataclass
+class _Space:
+    tenant: str
+    identity: pb.Identity
+    blocks: int = 0
+    asked: int = 0
+    found: int = 0
+
+    @property
+    def family(self) -> str:
+        """The model, whatever its revision, and whether it came from a hub or a folder."""
+        return self.identity.model.partition("@")[0].rpartition("/")[2].lower()
+
+    def is_part_of_same_engine(self, other: "_Space") -> bool:
+        """Another rank or cache group, which never shares blocks with this one."""
+        ours, theirs = self.identity, other.identity
+        split_alike = _RANK.sub("", ours.shard) == _RANK.sub("", theirs.shard)
+        return split_alike and (ours.shard, ours.group) != (theirs.shard, theirs.group)
+
+    def differences(self, other: "_Space") -> list[str]:
+        ours, theirs = self._fields(), other._fields()
+        names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        # An engine's digest differs whenever a setting does, and says nothing beside one.
+        if len(names) > 1 and "layout" in names and any(n.startswith("layout.") for n in ours):
+            names.remove("layout")
+        return [f"{n} is {ours.get(n, '')!r} here and {theirs.get(n, '')!r} there" for n in names]
+
+    def _fields(self) -> dict[str, object]:
+        """A text such as `a=1,b=2` counts as a field for each setting."""
+        fields: dict[str, object] = {"tenant": self.tenant}
+        for name in (field.name for field in self.identity.DESCRIPTOR.fields):
+            fields[name] = value = getattr(self.identity, name)
+            if name in ("layout", "shard"):
+                parts = [part.partition("=") for part in value.split(",")]
+                fields |= {f"{name}.{key}": text for key, equals, text in parts if equals}
+                fields[name] = ",".join(key for key, equals, _ in parts if not equals)
+        return fields
+
+
+def explain(listed: Iterable[pb.NamespaceUsage]) -> Iterator[pb.Finding]:
+    spaces = [space for space in _joined(listed) if space.identity.model != MODEL]
+    if not any(space.asked for space in spaces):
+        yield ok("hits", "no engine has asked for a block since the nodes started")
+    seen = set()
+    for space in spaces:
+        if space.asked and not space.found:
+            finding = _explain_one(space, spaces)
+            if finding.detail not in seen:  # once for all of an engine's ranks
+                seen.add(finding.detail)
+                yield finding
+    if hitting := sum(space.found > 0 for space in spaces):
+        yield ok("hits", f"lookups find blocks in {hitting} namespace(s)")
+
+
+def _explain_one(space: _Space, spaces: list[_Space]) -> pb.Finding:
+    missed = f"none of {space.asked:,} blocks of {space.identity.model} was found"
+    near = [
+        space.differences(other)
+        for other in spaces
+        if other is not space
+        and other.blocks
+        and other.family == space.family
+        and not space.is_part_of_same_engine(other)
+    ]
+    if near:
+        near.sort(key=len)
+        return warning(
+            "hits",
+            f"{missed}. Another namespace of that model has blocks, but {'; '.join(near[0])}",
+            "if the engines should share blocks, make them agree on that",
+        )
+    if space.blocks:
+        return warning(
+            "hits",
+            f"{missed}, although its namespace holds {space.blocks:,}",
+            "no prompt has come twice yet, or prompts differ in their first block or their salt: "
+            "look for a timestamp or an id at the start of the system prompt",
+        )
+    return warning(
+        "hits",
+        f"{missed}, and its namespace holds none",
+        "see ctxmem_put_refused_blocks_total and ctxmem_lookup_missed_blocks_total for a reason, "
+        "and check that the engine saves",
+    )
+
+
+def _joined(listed: Iterable[pb.NamespaceUsage]) -> list[_Space]:
+    """Each node is asked for every block, and has its own share."""
+    spaces: dict[tuple[str, bytes], _Space] = {}
+    for one in listed:
+        name = one.tenant, one.identity.SerializeToString()
+        space = spaces.setdefault(name, _Space(one.tenant, one.identity))
+        space.blocks += one.blocks
+        space.found += one.found_blocks
+        space.asked = max(space.asked, one.asked_blocks)
+    return list(spaces.values())

@@ -1,0 +1,90 @@
+"""Log lines: one record a line in logfmt, and a limit on repeats."""
+
+import datetime
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+QUIET_SECONDS = 60
+LINES_PER_PLACE = 10
+
+_SYSLOG_PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
+
+
+@dataclass
+class _Place:
+    """One call of the logger in the source, or one `kind` of the lines that it relays."""
+
+    logger: str
+    said: dict[str, float] = field(default_factory=dict)
+    suppressed: int = 0
+
+
+class RateLimit(logging.Filter):
+    """Passes a warning or an error once a minute, and ten different ones from one place.
+
+    Good news from the same logger ends the silence, so that the next outage is told at once.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
+        self._clock, self._lock = clock, threading.Lock()
+        self._places: dict[tuple[str, int, str], _Place] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        with self._lock:
+            if record.levelno < logging.WARNING:
+                for place in self._places.values():
+                    if place.logger == record.name:
+                        place.said.clear()
+                return True
+            now, text = self._clock(), record.getMessage()
+            where = record.pathname, record.lineno, getattr(record, "kind", "")
+            place = self._places.setdefault(where, _Place(record.name))
+            place.said = {old: at for old, at in place.said.items() if now - at < QUIET_SECONDS}
+            if text in place.said or len(place.said) >= LINES_PER_PLACE:
+                place.suppressed += 1
+                return False
+            place.said[text] = now
+            record.suppressed, place.suppressed = place.suppressed, 0
+            return True
+
+
+class Logfmt(logging.Formatter):
+    """The journal keeps the time by itself, and reads the priority from a prefix."""
+
+    def __init__(self, for_journal: bool) -> None:
+        super().__init__()
+        self._for_journal = for_journal
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "level": record.levelname.lower(),
+            "part": record.name.removeprefix("ctxmem."),
+            "msg": _quoted(record.getMessage()),
+        }
+        if suppressed := getattr(record, "suppressed", 0):
+            fields["suppressed"] = str(suppressed)
+        if record.exc_info:
+            fields["traceback"] = _quoted(self.formatException(record.exc_info))
+        line = " ".join(f"{name}={value}" for name, value in fields.items())
+        if self._for_journal:
+            return f"<{_SYSLOG_PRIORITIES.get(record.levelname, 6)}>{line}"
+        moment = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
+        return f"time={moment.isoformat(timespec='milliseconds')} {line}"
+
+
+def _quoted(text: str) -> str:
+    """Clients choose some of the text, so it must not end the field or the line."""
+    return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def limited(name: str) -> logging.Logger:
+    """For what may go wrong with every request, in a process whose handlers are not ours."""
+    logger = logging.getLogger(name)
+    if not logger.filters:
+        logger.addFilter(RateLimit())
+    return logger

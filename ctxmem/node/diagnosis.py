@@ -1,0 +1,95 @@
+"""The checks that only a running node can make: as its user, under its limits, on its volumes."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from ctxmem.doctor.findings import failed, ok, warning
+from ctxmem.doctor.host import check_host
+from ctxmem.node.config import Config
+from ctxmem.node.neighbours import Neighbours
+from ctxmem.tiers.buffers import Scratch
+from ctxmem.tiers.volume import Volume
+from ctxmem.v1.control_pb2 import Finding, NodeInfo
+
+PROBE_FILE = "doctor.probe"
+PROBE_BYTES = 256 << 10
+PATIENCE_SECONDS = 30
+
+_REMEDIES = {
+    "flash": "check the drive with dmesg and smartctl, and that it is mounted and writable",
+    "object": "check the bucket, and the address and credentials in the node's environment",
+}
+
+
+class Diagnosis:
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        info: NodeInfo,
+        volumes: Sequence[Volume],
+        counters: Callable[[], Mapping[str, int]],
+        neighbours: Neighbours,
+    ) -> None:
+        self._config, self._info, self._volumes = config, info, volumes
+        self._counters, self._neighbours = counters, neighbours
+        self._lock = threading.Lock()
+        self._examiner: threading.Thread | None = None
+        self._findings: list[Finding] = []
+
+    def run(self) -> list[Finding]:
+        """Calls share one thread, so that a drive that hangs keeps no more than that."""
+        with self._lock:
+            if self._examiner is None or not self._examiner.is_alive():
+                self._findings = []
+                self._examiner = threading.Thread(
+                    target=self._findings.extend, args=[self._examine()], daemon=True
+                )
+                self._examiner.start()
+            examiner, findings = self._examiner, self._findings
+        examiner.join(PATIENCE_SECONDS)
+        if examiner.is_alive():
+            detail = f"a drive or the object store has not answered for {PATIENCE_SECONDS} s"
+            return [*findings, failed("volumes", detail, "see dmesg and the node's log")]
+        return findings
+
+    def _examine(self) -> Iterator[Finding]:
+        config = self._config()
+        yield from self._check_state(config)
+        yield from check_host(config)
+        yield from map(_probe, self._volumes)
+
+    def _check_state(self, config: Config) -> Iterator[Finding]:
+        counters, neighbours = self._counters(), self._neighbours
+        if counters["data_plane_failing"]:
+            yield failed("data plane", "requests do not get through", "restart the node")
+        if counters["draining"]:
+            yield warning("puts", "a drain has closed the node", "run `ctxmem drain --cancel`")
+        if self._info.rdma:
+            yield ok("RDMA", f"the node uses {self._info.rdma}")
+        if (membership := neighbours.membership) and membership.problem:
+            remedy = "check that etcd runs, and the settings etcd and etcd_tls"
+            yield failed("etcd", membership.problem, remedy)
+        elif membership:
+            yield ok("etcd", f"it lists {len(membership.view.members)} member(s)")
+        if counters.get("peer_failing"):
+            remedy = "start that node, and give both the same [peers] token"
+            yield failed("demote_to", f"cannot reach {neighbours.backing}", remedy)
+
+
+def _probe(volume: Volume) -> Finding:
+    check, tier, sent = f"{volume.kind} volume", volume.tier, os.urandom(PROBE_BYTES)
+    # One that is not open may be another node's, or a mount point without its drive.
+    if not volume.writable:
+        return failed(check, f"{tier.name}: {volume.problem}", _REMEDIES[volume.kind])
+    began = time.monotonic()
+    try:
+        tier.write(PROBE_FILE, [sent])
+        received = tier.read(PROBE_FILE, 0, PROBE_BYTES, Scratch()).tobytes()
+        tier.delete(PROBE_FILE)
+    except OSError as error:
+        return failed(check, f"{tier.name}: {error.strerror or error}", _REMEDIES[volume.kind])
+    if received != sent:
+        return failed(check, f"{tier.name} returned other bytes than it was given", "replace it")
+    return ok(check, f"{tier.name} took and returned a block in {time.monotonic() - began:.3f} s")

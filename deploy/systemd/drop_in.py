@@ -1,0 +1,68 @@
+"""drop_in.py CONFIG CREDENTIALS: makes a node's directories, and prints what its unit needs."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ctxmem.node.config import CREDENTIALS, Config, ConfigError, load_config
+
+USER = "ctxmem"
+# The unit hides these, or gives the node empty ones of its own.
+HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+
+
+def directories(config: Config) -> Iterator[Path]:
+    yield from (drive.directory for drive in config.flash)
+    yield from filter(None, [config.object_directory])
+    if config.persistent:
+        yield config.state.absolute()
+
+
+def check_visible(config: Config, credentials: Path) -> None:
+    tables = [config.tls, config.etcd_tls, config.admin, config.monitor, config.peers]
+    named = [v for t in (*tables, *config.tenants.values()) if t for _, v in t]
+    for path in (*directories(config), config.key_file, *named):
+        if isinstance(path, Path) and any(path.is_relative_to(place) for place in HIDDEN):
+            sys.exit(f"install: the service cannot see {path}; move it to {credentials.parent}")
+
+
+def hand_over(directory: Path) -> None:
+    """Never its parents: a missing one is a drive that is not mounted."""
+    directory.mkdir(mode=0o700, exist_ok=True)
+    if directory.owner() != USER:
+        if any(entry.name != "lost+found" for entry in directory.iterdir()):
+            sys.exit(f"install: {directory} is not empty; if it is the node's, chown it to {USER}")
+        shutil.chown(directory, USER, USER)
+
+
+def quoted(path: Path) -> str:
+    """With a dash, the node starts without a drive that has failed."""
+    if not str(path).isprintable() or {'"', "\\"} & set(str(path)):
+        sys.exit(f"install: a unit cannot name the directory {str(path)!r}")
+    return f'"-{str(path).replace("%", "%%")}"'
+
+
+def main(file: Path, credentials: Path) -> None:
+    os.environ |= {"CREDENTIALS_DIRECTORY": str(credentials), "XDG_STATE_HOME": "/var/lib"}
+    os.chdir("/")  # as the service
+    config = load_config(file)
+    check_visible(config, credentials)
+    print("# Written by deploy/install from ctxmem.toml. Put your own settings in another file.")
+    print("[Service]")
+    for directory in directories(config):
+        hand_over(directory)
+        print(f"ReadWritePaths={quoted(directory)}")
+    for name in CREDENTIALS:
+        if (credentials / name).exists():
+            print(f"LoadCredential={name}:{credentials / name}")
+
+
+if __name__ == "__main__":
+    try:
+        main(*(Path(argument).absolute() for argument in sys.argv[1:]))
+    except ConfigError as error:
+        sys.exit(f"install: {error}")
+    except OSError as error:
+        sys.exit(f"install: {error.filename}: {error.strerror}")

@@ -1,0 +1,79 @@
+#include "store/departures.h"
+#include "tests/test_store.h"
+#include "wire/messages.h"
+
+namespace ctxmem {
+namespace {
+
+Store::Settings remembering(size_t blocks) {
+  return {.capacity = blocks * kBlock,
+          .retention = {.policy = Policy::kLru},
+          .remembered_departures = 4096};
+}
+
+uint64_t missed(TestStore& store, const std::string& reason) {
+  return store.counter("lookup_missed_blocks_total." + reason);
+}
+
+TEST(Fates, ALookupTellsEvictedBlocksFromNewOnes) {
+  TestStore store(remembering(600));
+  const auto keys = keys_from(0, 1000);
+  store.put(Keys(keys).first(600));
+  store.put_others(500);
+  EXPECT_EQ(store.lookup(kSpace, keys), 100U);
+  EXPECT_EQ(store.counter("lookup_hit_blocks_total.dram"), 100U);
+  EXPECT_EQ(missed(store, "evicted"), 500U);
+  EXPECT_EQ(missed(store, "never_stored"), 400U);
+  EXPECT_EQ(store.counter("lookup_blocks_total"), 1000U);
+
+  store.lookup("another space", keys);
+  EXPECT_EQ(missed(store, "never_stored"), 1400U);
+}
+
+TEST(Fates, ABlockBehindAMissSharesItsCauseOnlyInAPrefix) {
+  TestStore store(remembering(8));
+  const auto keys = keys_from(0, 3);
+  store.put(Keys(keys).first(1), {.label = {.session = {}, .salt = {}, .ttl_ms = 5}});
+  store.put(Keys(keys).subspan(1));
+  store.now_ms = 5;
+  EXPECT_EQ(store.lookup(kSpace, keys), 0U);
+  EXPECT_EQ(missed(store, "expired"), 3U);
+  EXPECT_EQ(store.presence(keys), "011");
+  EXPECT_EQ(missed(store, "expired"), 4U);
+}
+
+TEST(Fates, ASeekIsNotCountedAndGoesPastAnyGap) {
+  TestStore store(remembering(8));
+  const auto keys = keys_from(0, 1000);
+  store.put(Keys(keys).last(1));
+  EXPECT_EQ(store.seek(kSpace, keys, true).back(), Fate::kDram);
+  EXPECT_EQ(store.counter("lookup_blocks_total"), 0U);
+}
+
+TEST(Departures, KeepTheLatestCauseAndForgetTheOldestBlocks) {
+  Departures departures(1024);
+  const uint64_t stamp = departures.stamp_of(kSpace);
+  for (uint64_t i = 0; i < 100'000; ++i) {
+    departures.note(stamp, key_of(i), Fate::kEvicted);
+    departures.note(stamp, key_of(i), Fate::kPurged);
+  }
+  for (uint64_t i = 0; i < 16; ++i) {
+    EXPECT_EQ(departures.recall(stamp, key_of(i)), Fate::kNeverStored);
+    EXPECT_EQ(departures.recall(stamp, key_of(99'999 - i)), Fate::kPurged);
+  }
+}
+
+TEST(Namespaces, OnlyTheFirstRankOfFullAttentionCountsTokens) {
+  const auto tokens = [](const std::string& shard, const std::string& group) {
+    return wire::Namespace{1, 64, "m", "d", "l", shard, group}.tokens_saved();
+  };
+  EXPECT_EQ(tokens("", ""), 64U);
+  EXPECT_EQ(tokens("0/16", "kv"), 64U);
+  EXPECT_EQ(tokens("tp=0/8,pp=0/2,dcp=0/2x16", "full/a1"), 64U);
+  EXPECT_EQ(tokens("10/16", "kv"), 0U);
+  EXPECT_EQ(tokens("tp=0/8,pp=1/2", "full/a1"), 0U);
+  EXPECT_EQ(tokens("tp=0/8", "recurrent/a1"), 0U);
+}
+
+}  // namespace
+}  // namespace ctxmem
