@@ -103,7 +103,7 @@ test-sglang test-lmcache: test-%: $(VENV)/.requirements | packages
 		$$env/bin/pytest --import-mode=append tests/engines/$* $(ARGS)
 
 test-arm: build ## Run the native tests on Arm under QEMU, and exchange blocks with x86
-	@scripts/apt-install googletest qemu-user
+	@scripts/apt-install googletest libc6-arm64-cross qemu-user
 	scripts/test-arm
 	$(BIN)/pytest -n 2 tests/arm $(ARGS)
 

@@ -90,7 +90,7 @@ def _check_here(file: Path | None) -> Iterator[Finding]:
     try:
         yield from check_host(load_config(file) if file else None)
     except ConfigError as error:
-        yield failed("settings", str(error), "correct it; docs/configuration.md lists them all")
+        yield failed("settings", str(error), "correct it; docs/configuration.md lists the settings")
     for variable in ("CTXMEM_TLS_CERT", "CTXMEM_TLS_CA"):
         if name := os.environ.get(variable):
             yield check_certificates(Path(name))

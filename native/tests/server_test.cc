@@ -34,7 +34,7 @@ class ServerTest : public testing::Test {
 
   static Fd memory_file(int seals) {
     Fd file(memfd_create("test", MFD_ALLOW_SEALING));
-    EXPECT_EQ(ftruncate(file.get(), 4 * kBlock), 0);
+    EXPECT_EQ(ftruncate(file.get(), 64 * kKiB), 0);  // whole pages, for QEMU
     EXPECT_EQ(fcntl(file.get(), F_ADD_SEALS, seals), 0);
     return file;
   }

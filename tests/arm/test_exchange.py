@@ -9,7 +9,8 @@ from tests.arm import client
 from tests.support import PATIENCE
 from tests.support.trial import Trial
 
-ARM = Path(__file__).parents[2] / "build/arm-python"
+ARM = Path(__file__).parents[2] / "build/arm"
+PYTHON = (ARM / "python").resolve()
 
 
 @pytest.fixture(params=[4096, 65536])
@@ -25,7 +26,7 @@ def test_an_arm_client_and_an_x86_client_share_blocks(
     for name, value in trial.env("tenants/alpha").items():
         monkeypatch.setenv(name, value)
     assert client.visit(node.address, transport, "x86_64") == []
-    command = [ARM / f"python-{page}", client.__file__, node.address, transport, "aarch64"]
+    command = [ARM / f"run-{page}", PYTHON, client.__file__, node.address, transport, "aarch64"]
     said = subprocess.check_output(command, text=True, timeout=PATIENCE)
     assert said.split() == ["aarch64", str(page), "x86_64"]
     assert client.visit(node.address, transport, "x86_64") == ["x86_64", "aarch64"]
@@ -37,9 +38,13 @@ def test_an_arm_node_and_an_x86_node_open_the_same_flash(start_node, tmp_path, p
     assert client.visit(x86.address, "tcp", "x86_64") == []
     assert x86.terminate() == 0
 
-    arm = start_node(*flags, python=ARM / f"python-{page}")
+    arm = start_node(*flags, wrapper=[ARM / f"run-{page}"], python=PYTHON)
     assert client.visit(arm.address, "tcp", "aarch64") == ["x86_64"]
-    assert client.visit(arm.address, "shm", "aarch64") == ["x86_64", "aarch64"]
+    # No kernel has two page sizes, as this client and a node with 64K pages would need.
+    assert client.visit(arm.address, "shm" if page == 4096 else "tcp", "aarch64") == [
+        "x86_64",
+        "aarch64",
+    ]
     assert arm.terminate() == 0
 
     assert client.visit(x86.start().address, "tcp", "x86_64") == ["x86_64", "aarch64"]

@@ -44,6 +44,7 @@ def systemd():
         "SYSTEMD_GENERATOR_PATH": "/nonexistent",
     }
     command = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    command += ["--propagation=shared"]  # as on a host; credentials are mounted through it
     command += ["/lib/systemd/systemd", "--system", "--unit=basic.target"]
     with subprocess.Popen(command, env=env) as outer:
         eventually(Path("/run/systemd/journal/stdout").exists)

@@ -42,11 +42,15 @@ def test_it_serves(systemd, mover):
         assert client.transport == mover
 
 
-def test_the_acceptance_command_passes(systemd):
+def test_the_acceptance_command_faults_only_the_guests_file_system(systemd):
     env = [f"{name}={value}" for name, value in trial.env("admin").items()]
     flags = "--strict", "--json", "--tenant-token-file", SETTINGS / "alpha.token"
-    done = systemd.run("env", *env, "/usr/local/bin/ctxmem", "doctor", *flags)
-    checks = {one["check"] for one in json.loads(done.stdout)["findings"] if one["node"] == ADDRESS}
+    done = systemd.run("env", *env, "/usr/local/bin/ctxmem", "doctor", *flags, check=False)
+    findings = json.loads(done.stdout)["findings"]
+    faulted = {one["check"] for one in findings if one["verdict"] != "ok"}
+    assert faulted <= {"direct I/O"}  # tmpfs has it only since Linux 6.6
+    assert done.returncode == len(faulted)
+    checks = {one["check"] for one in findings if one["node"] == ADDRESS}
     assert {"rdma", "GID", "MTU", "memlock", "flash tier", "certificate"} <= checks
 
 
