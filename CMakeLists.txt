@@ -83,6 +83,9 @@ add_library(ctxmem_core STATIC ${core_sources})
 target_include_directories(ctxmem_core PUBLIC native)
 target_compile_options(ctxmem_core PUBLIC -Wall -Wextra $<$<BOOL:${CTXMEM_STRICT}>:-Werror>)
 target_link_libraries(ctxmem_core PUBLIC Threads::Threads OpenSSL::SSL ${CMAKE_DL_LIBS})
+# A libstdc++ built for an old glibc, as conda's is, converts each wait to the wall clock. A wait
+# without end then overflows, and spins with its lock held.
+target_compile_definitions(ctxmem_core PUBLIC _GLIBCXX_USE_PTHREAD_COND_CLOCKWAIT=1)
 
 if(CTXMEM_TESTS)
   if(CMAKE_CROSSCOMPILING)
@@ -96,6 +99,7 @@ if(CTXMEM_TESTS)
   endif()
   file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cc)
   add_executable(native_tests ${test_sources})
+  target_compile_options(native_tests PRIVATE -O1) # the core is what needs a release's flags
   target_link_libraries(native_tests PRIVATE ctxmem_core GTest::gtest_main)
   return()
 endif()

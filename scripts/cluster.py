@@ -69,7 +69,7 @@ class Cluster:
     def describe(self) -> str:
         trial = shlex.quote(str(self._trial))
         return (
-            f"\nThree nodes with TLS serve {' and '.join(TENANTS)}, and each replays made-up agents.\n\n"
+            f"\nThree nodes with TLS serve {' and '.join(TENANTS)}, and their made-up agents.\n\n"
             f"  export PATH={shlex.quote(str(Path(sys.executable).parent))}:$PATH\n"
             f"  . {trial}/admin.env\n"
             "  ctxmem top\n"

@@ -119,5 +119,5 @@ def _without_rdma(cause: str) -> Finding:
             "and give this process /dev/infiniband"
         )
     else:
-        remedy = 'load the NIC\'s RDMA driver, such as mlx5_ib; a node without such a NIC can set rdma = "off"'
+        remedy = 'load its driver, such as mlx5_ib; a node with no RDMA NIC can set rdma = "off"'
     return warning("RDMA", f"other hosts are reached by TCP: {cause}", remedy)

@@ -4,6 +4,9 @@ import dataclasses
 import multiprocessing
 
 import torch
+from prometheus_client import REGISTRY
+
+from ctxmem.connectors import meter
 
 
 def spoil_pages(driver):
@@ -15,6 +18,11 @@ def _spoil(worker):
         cache = getattr(layer, "kv_cache", ())
         for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
             tensor.untyped_storage().fill_(0x41)  # about 12, as float32 or bfloat16
+
+
+def connector_blocks(_):
+    samples = (s for family in REGISTRY.collect() for s in family.samples if s.name == meter.NAME)
+    return {"/".join(s.labels[name] for name in meter.LABELS): s.value for s in samples}
 
 
 def used_pages(driver):

@@ -9,7 +9,9 @@ import socket
 import subprocess
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from ctxmem.connectors import meter
 from tests.engines.support import MODEL, ROOT, engine_env, environment
 from tests.engines.vllm.direct import connector, holdings
 from tests.engines.vllm.harness import BLOCK, ON_CPU, PATIENCE, download
@@ -37,6 +39,16 @@ class Server:
             answer = response.read()
         assert response.status == 200, answer
         return json.loads(answer)
+
+    def blocks(self, call):
+        """How many the connector has moved, by the server's metrics."""
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE)
+        with contextlib.closing(connection):
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        wanted = {"call": call, "transport": "shm", "outcome": "ok"}.items()
+        samples = (s for family in families for s in family.samples if s.name == meter.NAME)
+        return sum(sample.value for sample in samples if wanted <= sample.labels.items())
 
     def chat(self, messages, **body):
         body |= {"temperature": 0, "max_tokens": 16, "ignore_eos": True, "return_token_ids": True}
@@ -95,3 +107,5 @@ def test_a_server_and_another_process_reuse_each_others_blocks(server, launcher,
     assert (hit.tokens, hit.cached) == (tokens, reusable[0])
     assert miss.cached == 0
     assert server.chat(second) == (miss.tokens, reusable[1])
+    assert server.blocks("load") == reusable[1] // BLOCK
+    assert server.blocks("save") >= blocks

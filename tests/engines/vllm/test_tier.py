@@ -74,6 +74,16 @@ def test_a_fresh_engine_reuses_every_full_block(start_tiered, uncached, blocks):
     assert (warm.cached, warm.tokens) == (9 * BLOCK, right)
 
 
+@pytest.mark.slow
+def test_its_blocks_are_in_vllms_metrics(start_tiered, blocks):
+    engine, prompt = start_tiered(disable_log_stats=False), blocks(4)
+    engine.answer(prompt)
+    assert from_the_node(engine, prompt).cached == 4 * BLOCK
+    engine.answer(blocks(0))  # vLLM collects them with each step
+    counted = engine.call("probes.connector_blocks")
+    assert (counted["save/shm/ok"], counted["load/shm/ok"]) == (4, 4)
+
+
 def test_the_nodes_bytes_decide_the_answer(engine, tier_node, blocks):
     prompt = blocks(3)
     purge(tier_node, tenant="default")
