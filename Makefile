@@ -34,13 +34,16 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
-	test-wheels dist cluster cluster-stop cluster-tools
+	test-wheels bench-record poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
 
 demo: build ## Prefill a real model in one process and answer from the cache in another
 	$(BIN)/python examples/demo.py
+
+poc: build ## Play TRACES=FOLDER through vLLM on the CPU: alone, with DRAM, and with flash
+	$(BIN)/python -m bench.poc $(TRACES) $(ARGS)
 
 cluster: build cluster-tools ## Start etcd, S3, three nodes with TLS, Prometheus and traffic here
 	@$(BIN)/python -m scripts.cluster start $(ARGS)
@@ -135,8 +138,8 @@ lint: build ## Run ruff, mypy, shellcheck, clang-format and clang-tidy
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	@echo clang-tidy; echo $(filter %.cc,$(CORE_FILES)) | xargs -n 1 -P $(JOBS) \
-		$(BIN)/clang-tidy --quiet -p $(BUILD) --extra-arg=-Wno-error \
+	@echo clang-tidy; ls -S $(BUILD)/CMakeFiles/*/Unity/*.cxx | xargs -n 1 -P $(JOBS) \
+		$(BIN)/clang-tidy --quiet --config-file .clang-tidy -p $(BUILD) --extra-arg=-Wno-error \
 		--extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument
 
 format: $(VENV)/.requirements ## Format the Python and the C++
@@ -169,6 +172,9 @@ bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance 
 
 bench-metrics: build ## Measure what scraping and an idle node cost
 	$(BIN)/python -m bench.metrics $(ARGS)
+
+bench-record: build ## Measure what `ctxmem record` adds to a first token
+	$(BIN)/python -m bench.record $(ARGS)
 
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)

@@ -82,6 +82,15 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
+def start(for_journal: bool) -> None:
+    """For a process of our own."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(Logfmt(for_journal))
+    handler.addFilter(RateLimit())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.captureWarnings(True)
+
+
 def limited(name: str) -> logging.Logger:
     """For what may go wrong with every request, in a process whose handlers are not ours."""
     logger = logging.getLogger(name)

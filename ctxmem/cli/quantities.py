@@ -1,7 +1,8 @@
-"""Option types for sizes, rates, durations and other numbers."""
+"""Option types for sizes, rates, durations, other numbers and URLs."""
 
 import re
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 import click
 
@@ -34,6 +35,16 @@ def duration(text: str) -> float:
         return parse_duration(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from error
+
+
+def url(text: str) -> str:
+    """Of an OpenAI-compatible endpoint, with /v1 or without."""
+    parts = urlsplit(text.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in text:
+        raise click.BadParameter("it must be a URL such as http://127.0.0.1:8000, without secrets")
+    if parts.port == 0:  # reading it raises ValueError for one that is no port
+        raise click.BadParameter("its port is 0")
+    return text.strip().rstrip("/").removesuffix("/v1")
 
 
 def between(low: float, high: float = LARGEST) -> Callable[[str], float]:

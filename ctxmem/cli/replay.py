@@ -1,4 +1,4 @@
-"""`ctxmem replay`: what a trace hits, in the simulator or on running nodes."""
+"""`ctxmem replay`: what a trace hits, in the simulator, on running nodes or in an engine."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ from ctxmem.cli import quantities, workload
 from ctxmem.cli.options import credential_options, json_option
 from ctxmem.cli.progress import progress
 from ctxmem.cli.remote import call, node_status, warn_of
+from ctxmem.cli.replay_engine import ENGINE_ONLY, engine_options, replay_on_engine
 from ctxmem.cli.workload import Options, refuse
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.workload.replay import live, page, report, simulation
@@ -29,6 +30,7 @@ SIMULATED_TOKEN_BYTES = 128 << 10  # an 8B model with GQA, in bfloat16
 
 _SIMULATED_ONLY = ("capacity_blocks", "flash_blocks", "policy", "link_bandwidth", "flash_bandwidth")
 _LIVE_ONLY = ("node", "transport", "time_scale")
+_NOT_FOR_ENGINES = ("simulate", "node", "transport", "block_bytes", "engines", "hbm_blocks")
 _GRANULE = 64  # a node rounds each block up to a multiple of this
 
 
@@ -66,21 +68,22 @@ _GRANULE = 64  # a node rounds each block up to a multiple of this
     type=quantities.size,
     help="A block's size.  [default: 4KiB live, and 128KiB a token simulated]",
 )
+@engine_options
 @workload.workload_options
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also write a report with plots, which takes further simulations.",
-)
+@click.option("--html", type=workload.OUTPUT_PATH, help="Also write a report with plots.")
 @json_option
 def replay(paths: Sequence[Path], html: Path | None, as_json: bool, **options: Any) -> None:
     """Play a weka (AgentX), Mooncake or Bailian trace, and report what hits.
 
-    Each PATH is a file or a folder, plain or compressed. Without --simulate, the trace is played
-    against running nodes, where it evicts cached blocks as real traffic would.
+    Each PATH is a file or a folder, plain or compressed. With --engine, the trace goes through that
+    engine, and the report is of its speed. With neither that nor --simulate, it is played against
+    running nodes, where it evicts cached blocks as real traffic would.
     """
-    if html and not html.parent.is_dir():
-        raise click.UsageError(f"--html: there is no folder {html.parent}")
+    workload.check_folders(html=html, out=options["out"])
+    if options["engine"]:
+        refuse([*_SIMULATED_ONLY, *_NOT_FOR_ENGINES], "has no effect with --engine")
+        return replay_on_engine(paths, options, html, as_json)
+    refuse(ENGINE_ONLY, "needs --engine")
     trace, setup, outcome, summary = (_simulated if options["simulate"] else _live)(paths, options)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(summary), indent=2))
@@ -89,12 +92,7 @@ def replay(paths: Sequence[Path], html: Path | None, as_json: bool, **options: A
     if html:
         with progress("Simulating other capacities", simulation.CURVE_POINTS) as advance:
             curve = simulation.capacity_curve(trace, setup, advance)
-        try:
-            html.write_text(
-                page.render(summary, timeline(trace, outcome), curve), "utf-8", "replace"
-            )
-        except OSError as error:
-            raise click.FileError(str(html), error.strerror) from error
+        html.write_text(page.render(summary, timeline(trace, outcome), curve), "utf-8", "replace")
 
 
 def _simulated(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:

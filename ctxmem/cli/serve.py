@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
+from ctxmem import logs
 from ctxmem.addresses import DEFAULT_ADDRESS
 from ctxmem.errors import Error
-from ctxmem.logs import Logfmt, RateLimit
 from ctxmem.node import systemd
 
 log = logging.getLogger(__name__)
@@ -82,11 +82,7 @@ def serve(file: Path | None, **flags: object) -> None:
 
 
 def _start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(Logfmt(systemd.stderr_is_journal()))
-    handler.addFilter(RateLimit())
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
-    logging.captureWarnings(True)
+    logs.start(systemd.stderr_is_journal())
     threading.excepthook = lambda death: log.error(
         "the %s thread has died", death.thread and death.thread.name, exc_info=death.exc_value
     )

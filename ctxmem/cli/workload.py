@@ -23,8 +23,9 @@ Options = Mapping[str, Any]
 MAX_BLOCKS = 2**30
 BLOCKS = click.IntRange(0, MAX_BLOCKS)
 TRACE_PATH = click.Path(exists=True, path_type=Path)
+OUTPUT_PATH = click.Path(dir_okay=False, writable=True, path_type=Path)
 TRACE_OPTIONS = (
-    *("sessions", "seed", "lanes", "max_gap", "block_tokens"),
+    *("sessions", "turns", "seed", "lanes", "max_gap", "block_tokens"),
     *("policy", "hints", "engines", "hbm_blocks", "routing"),
 )
 
@@ -37,7 +38,10 @@ _OPTIONS = [
         type=click.IntRange(1, 10**6),
         help=f"Play only this many.  [default: all, or {generator.SESSIONS} generated]",
     ),
-    click.option("--seed", type=click.IntRange(0), default=0, help="Of --generate and --routing."),
+    click.option("--turns", type=click.IntRange(1), help="Play only so many of each session's."),
+    click.option(
+        "--seed", type=click.IntRange(0, 2**32), default=0, help="Of all that is drawn at random."
+    ),
     click.option(
         "--lanes",
         type=click.IntRange(1, 4096),
@@ -124,7 +128,9 @@ def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
             options["seed"],
             options["block_tokens"] or generator.BLOCK_TOKENS,
         )
-    trace = schedule.schedule(recording, options["lanes"], options["max_gap"], options["sessions"])
+    trace = schedule.schedule(
+        recording, options["lanes"], options["max_gap"], options["sessions"], options["turns"]
+    )
     if options["hints"] and not trace.hint.any():
         click.echo("Warning: the trace does not say why its turns end, so no hints.", err=True)
     tokens_per_id = trace.input_tokens.sum() / trace.blocks.sum()
@@ -135,6 +141,13 @@ def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
             err=True,
         )
     return trace, source
+
+
+def check_folders(**outputs: Path | None) -> None:
+    """Before the work, not after it."""
+    for option, file in outputs.items():
+        if file and not file.parent.is_dir():
+            raise click.UsageError(f"--{option}: there is no folder {file.parent}")
 
 
 def print_report(introduction: Sequence[str], tables: Sequence[Table]) -> None:

@@ -1,14 +1,12 @@
 """Why a namespace never hits."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from ctxmem.doctor.differences import are_parts_of_one_engine, contrast, differences
 from ctxmem.doctor.findings import ok, warning
 from ctxmem.doctor.trips import MODEL
 from ctxmem.v1 import control_pb2 as pb
-
-_RANK = re.compile(r"\d+(?=/\d)")  # the 1 of tp=1/2
 
 
 @dataclass
@@ -24,30 +22,9 @@ class _Space:
         """The model, whatever its revision, and whether it came from a hub or a folder."""
         return self.identity.model.partition("@")[0].rpartition("/")[2].lower()
 
-    def is_part_of_same_engine(self, other: "_Space") -> bool:
-        """Another rank or cache group, which never shares blocks with this one."""
-        ours, theirs = self.identity, other.identity
-        split_alike = _RANK.sub("", ours.shard) == _RANK.sub("", theirs.shard)
-        return split_alike and (ours.shard, ours.group) != (theirs.shard, theirs.group)
-
     def differences(self, other: "_Space") -> list[str]:
-        ours, theirs = self._fields(), other._fields()
-        names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-        # An engine's digest differs whenever a setting does, and says nothing beside one.
-        if len(names) > 1 and "layout" in names and any(n.startswith("layout.") for n in ours):
-            names.remove("layout")
-        return [f"{n} is {ours.get(n, '')!r} here and {theirs.get(n, '')!r} there" for n in names]
-
-    def _fields(self) -> dict[str, object]:
-        """A text such as `a=1,b=2` counts as a field for each setting."""
-        fields: dict[str, object] = {"tenant": self.tenant}
-        for name in (field.name for field in self.identity.DESCRIPTOR.fields):
-            fields[name] = value = getattr(self.identity, name)
-            if name in ("layout", "shard"):
-                parts = [part.partition("=") for part in value.split(",")]
-                fields |= {f"{name}.{key}": text for key, equals, text in parts if equals}
-                fields[name] = ",".join(key for key, equals, _ in parts if not equals)
-        return fields
+        tenants = [contrast("tenant", self.tenant, other.tenant)] * (self.tenant != other.tenant)
+        return tenants + differences(self.identity, other.identity)
 
 
 def explain(listed: Iterable[pb.NamespaceUsage]) -> Iterator[pb.Finding]:
@@ -73,7 +50,7 @@ def _explain_one(space: _Space, spaces: list[_Space]) -> pb.Finding:
         if other is not space
         and other.blocks
         and other.family == space.family
-        and not space.is_part_of_same_engine(other)
+        and not are_parts_of_one_engine(space.identity, other.identity)
     ]
     if near:
         near.sort(key=len)

@@ -8,7 +8,7 @@ import numpy as np
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.client.arguments import KEY_BYTES, Keys
-from ctxmem.client.identity import Identity, tenant_of, tenant_suffix
+from ctxmem.client.identity import DEFAULT_TENANT, Identity, tenant_of, tenant_suffix
 from ctxmem.client.keys import salt_digest
 from ctxmem.client.session import Action, as_pin_seconds, as_session
 from ctxmem.cluster.drain import Drain
@@ -24,6 +24,7 @@ from ctxmem.v1 import control_pb2 as pb
 
 MAX_LOOKUP_KEYS = 131_072
 MAX_LOCATE_KEYS = 1024
+MAX_TURNS = 1000
 PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
 
 _REASONS = {pb.HintRequest.TOOL_CALL: Action.TOOL_CALL, pb.HintRequest.PERSON: Action.PERSON}
@@ -200,6 +201,27 @@ class Control:
         for finding in response.findings:
             finding.node = self._node
         return response
+
+    def ListTurns(self, request: pb.ListTurnsRequest, caller: Caller) -> pb.ListTurnsResponse:
+        if bool(request.session) == bool(request.ends):
+            raise UsageError("give either a session or ends")
+        tenant = self._scope(caller, request.tenant) or DEFAULT_TENANT
+        rows = self._store.turns(tenant_suffix(tenant), request.session, list(request.ends))
+        turns = [
+            pb.Turn(
+                unix_ms=unix_ms,
+                identity=_identity(space),
+                end=end,
+                asked_blocks=asked,
+                found_blocks=found,
+                reason=reason if found < asked else "",
+                late_blocks=late,
+                lost_blocks=lost,
+                node=self._node,
+            )
+            for space, unix_ms, end, asked, found, late, lost, reason in rows[-MAX_TURNS:]
+        ]
+        return pb.ListTurnsResponse(turns=turns)
 
     def _steer(self, caller: Caller, session: str, action: Action) -> int:
         as_session(session)

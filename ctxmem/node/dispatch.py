@@ -25,7 +25,9 @@ _WATCHERS = Role.TENANT | Role.MONITOR | Role.ADMIN
 _QUICK = ("Lookup", "Prefetch", "Pin", "Demote", "Release", "Hint")
 _WHO_MAY = {
     **dict.fromkeys(("GetNodeInfo", "GetStatus", "GetClusterStatus"), _WATCHERS),
-    **dict.fromkeys(("ListNamespaces", "ListBlocks", "Locate"), Role.TENANT | Role.ADMIN),
+    **dict.fromkeys(
+        ("ListNamespaces", "ListBlocks", "Locate", "ListTurns"), Role.TENANT | Role.ADMIN
+    ),
     **dict.fromkeys(_QUICK, Role.TENANT),
     **dict.fromkeys(("Purge", "Drain", "Forget", "Diagnose"), Role.ADMIN),
 }

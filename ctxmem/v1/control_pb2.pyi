@@ -217,6 +217,24 @@ class ListNamespacesResponse(_message.Message):
     total: int
     def __init__(self, namespaces: _Optional[_Iterable[_Union[NamespaceUsage, _Mapping]]] = ..., total: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
 
+class ListTurnsRequest(_message.Message):
+    __slots__ = ["ends", "session", "tenant"]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ends: _containers.RepeatedScalarFieldContainer[int]
+    session: str
+    tenant: str
+    def __init__(self, session: _Optional[str] = ..., ends: _Optional[_Iterable[int]] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class ListTurnsResponse(_message.Message):
+    __slots__ = ["missed", "turns"]
+    MISSED_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    missed: _containers.RepeatedCompositeFieldContainer[Missed]
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    def __init__(self, turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
+
 class LocateRequest(_message.Message):
     __slots__ = ["keys", "selector", "tenant"]
     KEYS_FIELD_NUMBER: _ClassVar[int]
@@ -461,3 +479,25 @@ class TierUsage(_message.Message):
     capacity_bytes: int
     stored_bytes: int
     def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ["asked_blocks", "end", "found_blocks", "identity", "late_blocks", "lost_blocks", "node", "reason", "unix_ms"]
+    ASKED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    FOUND_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    LATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    UNIX_MS_FIELD_NUMBER: _ClassVar[int]
+    asked_blocks: int
+    end: int
+    found_blocks: int
+    identity: Identity
+    late_blocks: int
+    lost_blocks: int
+    node: str
+    reason: str
+    unix_ms: int
+    def __init__(self, unix_ms: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., end: _Optional[int] = ..., asked_blocks: _Optional[int] = ..., found_blocks: _Optional[int] = ..., reason: _Optional[str] = ..., late_blocks: _Optional[int] = ..., lost_blocks: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...

@@ -42,6 +42,20 @@ nb::dict interests(Store& store) {
   return by_space;
 }
 
+nb::list turns(Store& store, const std::string& tenant, const std::string& session,
+               const std::vector<uint64_t>& ends) {
+  const auto found = [&] {
+    const nb::gil_scoped_release released;
+    return store.turns(tenant, session, ends);
+  }();
+  nb::list list;
+  for (const auto& [space, turn] : found) {
+    list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.found,
+                               turn.late, turn.lost, kFateNames[static_cast<size_t>(turn.next)]));
+  }
+  return list;
+}
+
 auto latencies(const Server& server) {
   const auto read = [](const Latency& latency) {
     return std::pair(latency.counts(), static_cast<double>(latency.total_ns()) / 1e9);
@@ -150,6 +164,7 @@ void bind_node(nb::module_& module) {
       .def("tenant_counters", &Store::tenant_counters, WithoutGil())
       .def("lookup", call_with_keys<uncounted_lookup>)
       .def("interests", interests)
+      .def("turns", turns)
       .def("prefetch", call_with_keys<&Store::prefetch>)
       .def(
           "flush",

@@ -5,7 +5,7 @@
 namespace ctxmem {
 namespace {
 
-constexpr size_t kWindowBytes = 8 * kMiB;
+constexpr size_t kParcelBytes = 8 * kMiB;
 
 uint64_t hash_of(const wire::Endpoint& name) {
   uint64_t hash = 0;
@@ -37,7 +37,7 @@ Courier::Courier(const std::string& space, Steady::time_point deadline, Durabili
       durability_(durability),
       going_(std::move(going)),
       block_bytes_(wire::Namespace::decode(wire::Namespace::without_tenant(space)).block_bytes),
-      window_(std::clamp<size_t>(kWindowBytes / block_bytes_, 1, wire::kMaxTransferKeys)) {}
+      window_(std::clamp<size_t>(kParcelBytes / block_bytes_, 1, wire::kMaxTransferKeys)) {}
 
 bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
   for (uint32_t first = 0;;) {

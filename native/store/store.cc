@@ -31,6 +31,7 @@ Store::Store(const Settings& settings, Clock clock)
                settings.remembered_departures),
       holds_(catalog_, settings.pin_quota),
       prefetch_on_lookup_(settings.prefetch_on_lookup),
+      keeps_diary_(settings.remembered_departures > 0),
       ttl_ms_(settings.ttl_ms) {}
 
 void Store::allow(const std::map<std::string, Allowance>& tenants) {
@@ -131,6 +132,7 @@ Lease Store::read(std::string_view space, Keys keys, Millis patience, const Port
       lease.add(entry.stored() ? Status::kBusy : Status::kMissing);
     }
   }
+  if (keeps_diary_) note_failed_read(space, keys, lease.statuses());
   lock.unlock();
   if (portion.length > 0) lease.narrow(portion.offset, portion.length);
   return lease;

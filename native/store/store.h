@@ -25,7 +25,7 @@ class Store {
     uint64_t ttl_ms = 0;  // for puts that give none; 0: for ever
     uint64_t pin_quota = 0;
     Tenants::NameIn tenant_of = [](std::string_view) { return std::string_view(); };
-    size_t remembered_departures = 0;
+    size_t remembered_departures = 0;  // with none, it keeps no diary either
   };
   using Clock = std::function<uint64_t()>;  // milliseconds, never going back
   using Counters = std::map<std::string, uint64_t>;
@@ -96,6 +96,10 @@ class Store {
 
   std::vector<Group> groups();
   Interests interests();
+  // The lookups of that session, and those that ended as one of `ends` did, with their namespaces.
+  std::vector<std::pair<std::string, Diary::Turn>> turns(std::string_view tenant,
+                                                         const std::string& session,
+                                                         std::vector<uint64_t> ends);
   // A name with a dot is one part of the figure before the dot.
   Counters counters();
   std::map<std::string, Counters> tenant_counters();
@@ -115,6 +119,8 @@ class Store {
   std::vector<Fate> seek_prefix(std::string_view space, Keys keys, bool to_the_end);
   std::vector<Fate> seek_each(std::string_view space, Keys keys);
   void note_interest(std::string_view space, size_t asked, size_t found);
+  void note_turn(std::string_view space, Keys keys, std::span<const Fate> fates);
+  void note_failed_read(std::string_view space, Keys keys, std::span<const Status> statuses);
   std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
   ChainId chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
                         uint64_t now_ms);
@@ -161,6 +167,7 @@ class Store {
   Faults faults_{catalog_};
   Holds holds_;
   bool prefetch_on_lookup_;
+  bool keeps_diary_;
   uint64_t ttl_ms_;
   bool open_ = true;
   size_t leases_ = 0;  // that hold a claim

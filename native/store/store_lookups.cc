@@ -77,6 +77,7 @@ std::vector<Fate> Store::seek_prefix(std::string_view space, Keys keys, bool to_
   }
   catalog_.chains.answered(chain, found, keys.subspan(found));
   note_interest(space, keys.size(), found);
+  note_turn(space, keys, fates);
   wake_readers();
   return fates;
 }
@@ -95,6 +96,7 @@ std::vector<Fate> Store::seek_each(std::string_view space, Keys keys) {
   const size_t found = std::ranges::count_if(fates, is_hit);
   catalog_.chains.answered(chain, found, keys.subspan(leading_hits(fates)));
   note_interest(space, keys.size(), found);
+  note_turn(space, keys, fates);
   return fates;
 }
 

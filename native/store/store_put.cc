@@ -36,6 +36,9 @@ Reservation Store::reserve(const Put& put, Millis patience) {
     if (reservation.label_.ttl_ms == 0) reservation.label_.ttl_ms = fallback;
   }
   reservation.receipt_.losses = dirty_.losses();
+  if (!put.label.session.empty()) {
+    account.diary.note_put(put.keys, SessionName{tenant, put.label.session}.hash());
+  }
   // A waiter holds nothing, so waiters cannot block each other.
   for (;;) {
     if (!open_) {

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 
+#include "store/diary.h"
 #include "store/index.h"
 
 namespace ctxmem {
@@ -62,6 +63,7 @@ struct Usage {
 
 struct Account : Usage {
   Interests interests;  // the most recent
+  Diary diary;
 };
 
 // The tenants' accounts. The default tenant's name is empty. Not thread-safe.

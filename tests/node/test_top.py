@@ -13,6 +13,8 @@ from ctxmem.cluster.activity import activity
 from tests.support import PATIENCE, run_cli
 from tests.tiers.support import BLOCK, get, namespace, put
 
+HEEDING = ("env", "--default-signal=INT")  # which a job in the background ignores
+
 
 def reading(**nodes):
     listed = [
@@ -82,7 +84,7 @@ def test_in_a_terminal_it_outlasts_an_outage_and_ends_on_ctrl_c(busy_node):
     ]
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120", "LINES": "40"}
     with (
-        subprocess.Popen(command, stdout=screen, env=env) as top,
+        subprocess.Popen([*HEEDING, *command], stdout=screen, env=env) as top,
         os.fdopen(terminal, "rb", 0) as out,
     ):
         os.close(screen)

@@ -106,6 +106,7 @@ def test_through_each_grpc_call(node, model):
         *(("ListBlocks", {"selectors": [selector]}) for selector in selectors),
         *(("Locate", {"selector": selector}) for selector in selectors),
         ("Locate", {"keys": keys.tobytes()}),
+        ("ListTurns", {"session": model}),
         ("GetStatus", {}),
         ("GetClusterStatus", {}),
     ]
@@ -123,7 +124,9 @@ def test_through_each_grpc_call(node, model):
     before = view()
     with connect(node, "alpha") as client:
         cache = open_cache(client, model)
+        assert cache.lookup(keys) == 0
         put(cache, keys, session=model, salt=model)
+        assert call(node, "alpha", "ListTurns", session=model).turns
         assert client.flush()
         assert view() == before
         assert call(node, "alpha", "Lookup", **by_keys).blocks == 3

@@ -1,14 +1,13 @@
 """The report's plots, as SVG. Colours come from the page's style, by class."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from ctxmem.workload.plots import BOTTOM, LEFT, RIGHT, TOP, across, axes, svg, up
 from ctxmem.workload.replay.simulation import CurvePoint
 from ctxmem.workload.replay.summary import Interval
 from ctxmem.workload.tables import duration, percent
 
-_WIDTH, _HEIGHT = 860, 340
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 824, 14, 286
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200)
 _MAX_TIME_TICKS = 8
 
@@ -21,30 +20,30 @@ def capacity_chart(curve: Sequence[CurvePoint], capacity: int, hit_rate: float) 
     low, high = (math.log(point.capacity_blocks) for point in (curve[0], curve[-1]))
 
     def x(blocks: int) -> float:
-        return _across((math.log(blocks) - low) / (high - low) if high > low else 0.5)
+        return across((math.log(blocks) - low) / (high - low) if high > low else 0.5)
 
     top = min(math.ceil(5 * max(hit_rate, *(point.optimum for point in curve), 0.01)) / 5, 1)
     marks = []
     for name, label in CURVES.items():
         rates = [(point.capacity_blocks, getattr(point, name)) for point in curve]
-        points = " ".join(f"{x(blocks):.1f},{_up(rate / top):.1f}" for blocks, rate in rates)
+        points = " ".join(f"{x(blocks):.1f},{up(rate / top):.1f}" for blocks, rate in rates)
         marks.append(f'<polyline class="{name}" points="{points}"/>')
         marks += [
-            f'<circle class="{name}" cx="{x(blocks):.1f}" cy="{_up(rate / top):.1f}" r="3.5">'
+            f'<circle class="{name}" cx="{x(blocks):.1f}" cy="{up(rate / top):.1f}" r="3.5">'
             f"<title>{label}, {blocks:,} blocks: {percent(rate)}</title></circle>"
             for blocks, rate in rates
         ]
     marks.append(
-        f'<circle class="run" cx="{x(capacity):.1f}" cy="{_up(hit_rate / top):.1f}" r="8">'
+        f'<circle class="run" cx="{x(capacity):.1f}" cy="{up(hit_rate / top):.1f}" r="8">'
         f"<title>This replay: {percent(hit_rate)}</title></circle>"
     )
     ticks = [(x(point.capacity_blocks), f"{point.capacity_blocks:,}") for point in curve]
-    axes = _axes(ticks, "Node capacity in blocks", lambda part: f"{top * part:.0%}", "Hit rate")
-    return _svg("Hit rate against capacity", [*axes, *marks])
+    frame = axes(ticks, "Node capacity in blocks", lambda part: f"{top * part:.0%}", "Hit rate")
+    return svg("Hit rate against capacity", [*frame, *marks])
 
 
 def tiers_chart(timeline: Sequence[Interval], seconds: float) -> str:
-    marks, width = [], (_RIGHT - _LEFT) / len(timeline)
+    marks, width = [], (RIGHT - LEFT) / len(timeline)
     for number, interval in enumerate(timeline):
         hits = vars(interval.hits)
         below = 0.0
@@ -54,39 +53,13 @@ def tiers_chart(timeline: Sequence[Interval], seconds: float) -> str:
             share = count / interval.blocks
             below += share
             marks.append(
-                f'<rect class="{name}" x="{_LEFT + number * width + 0.5:.1f}" y="{_up(below):.1f}" '
-                f'width="{width - 1:.1f}" height="{share * (_BOTTOM - _TOP):.1f}"><title>'
+                f'<rect class="{name}" x="{LEFT + number * width + 0.5:.1f}" y="{up(below):.1f}" '
+                f'width="{width - 1:.1f}" height="{share * (BOTTOM - TOP):.1f}"><title>'
                 f"{TIERS[name]}, from {duration(interval.start_seconds)}: {count:,} blocks"
                 "</title></rect>"
             )
     days = 86_400 * math.ceil(seconds / 86_400 / _MAX_TIME_TICKS)
     step = next((step for step in _TIME_STEPS if seconds <= step * _MAX_TIME_TICKS), days)
-    ticks = [(_across(at / seconds), duration(at)) for at in range(step, int(seconds) + 1, step)]
-    axes = _axes([(_LEFT, "0"), *ticks], "Trace time", "{:.0%}".format, "Share of blocks")
-    return _svg("Tiers over time", [*axes, *marks])
-
-
-def _across(part: float) -> float:
-    return _LEFT + part * (_RIGHT - _LEFT)
-
-
-def _up(part: float) -> float:
-    return _BOTTOM - part * (_BOTTOM - _TOP)
-
-
-def _axes(
-    ticks: Sequence[tuple[float, str]], x_title: str, y_label: Callable[[float], str], y_title: str
-) -> list[str]:
-    marks = [f'<text x="{x:.1f}" y="{_BOTTOM + 20}">{label}</text>' for x, label in ticks]
-    for part in (0, 0.25, 0.5, 0.75, 1):
-        y = _up(part)
-        marks.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y}" y2="{y}"/>')
-        marks.append(f'<text class="y" x="{_LEFT - 8}" y="{y + 4}">{y_label(part)}</text>')
-    marks.append(f'<text x="{_across(0.5)}" y="{_HEIGHT - 8}">{x_title}</text>')
-    marks.append(f'<text transform="translate(12 {_up(0.5)}) rotate(-90)">{y_title}</text>')
-    return marks
-
-
-def _svg(title: str, marks: Sequence[str]) -> str:
-    opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}">'
-    return "\n".join([opening, *marks, "</svg>"])
+    ticks = [(across(at / seconds), duration(at)) for at in range(step, int(seconds) + 1, step)]
+    frame = axes([(LEFT, "0"), *ticks], "Trace time", "{:.0%}".format, "Share of blocks")
+    return svg("Tiers over time", [*frame, *marks])

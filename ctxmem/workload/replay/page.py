@@ -1,39 +1,12 @@
-"""A replay's report as one HTML file, with no script and nothing to fetch."""
+"""A replay's report as a page."""
 
-from collections.abc import Mapping, Sequence
-from html import escape
+from collections.abc import Sequence
 
+from ctxmem.workload.pages import legend, page, table_markup
 from ctxmem.workload.replay import charts, report
 from ctxmem.workload.replay.simulation import CurvePoint
 from ctxmem.workload.replay.summary import Interval, Summary
 from ctxmem.workload.tables import Table, percent
-
-_STYLE = """
-:root { color-scheme: light dark; --ink: #1c2330; --soft: #5b6575; --rule: #d9dee6; --page: #fff; }
-@media (prefers-color-scheme: dark) {
-  :root { --ink: #e6e9ef; --soft: #9aa4b5; --rule: #343c4a; --page: #151922; }
-}
-body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--page);
-  max-width: 860px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere; }
-h1 { font-size: 1.6rem; } h2 { font-size: 1.15rem; margin: 2.2rem 0 0.4rem; }
-.note, .legend { color: var(--soft); font-size: 0.88rem; margin: 0.4rem 0; }
-.tables { display: grid; gap: 1.6rem 3rem; margin-top: 1.6rem;
-  grid-template-columns: repeat(auto-fit, minmax(min(340px, 100%), 1fr)); }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
-th, td { border-bottom: 1px solid var(--rule); padding: 0.25rem 0 0.25rem 0.8rem;
-  text-align: right; overflow-wrap: normal; }
-th:first-child, td:first-child { padding-left: 0; text-align: left; overflow-wrap: anywhere; }
-svg text { fill: var(--soft); font-size: 13px; text-anchor: middle; }
-svg text.y { text-anchor: end; } svg line { stroke: var(--rule); }
-polyline { fill: none; stroke: var(--colour); stroke-width: 2.5; }
-polyline.optimum { stroke-dasharray: 6 5; } circle, rect { fill: var(--colour); }
-circle.run { fill: none; stroke: var(--ink); stroke-width: 2; }
-.legend span { margin-right: 1.2rem; white-space: nowrap; }
-.legend span::before { content: "\\25A0\\A0"; color: var(--colour); }
-.legend .run::before { content: "\\25EF\\A0"; color: var(--ink); }
-.adaptive, .dram { --colour: #2b7bd6; } .lru, .flash { --colour: #e08a1e; }
-.hbm { --colour: #1b9e77; } .optimum { --colour: var(--soft); } .missed { --colour: var(--rule); }
-"""
 
 
 def render(summary: Summary, timeline: Sequence[Interval], curve: Sequence[CurvePoint]) -> str:
@@ -47,36 +20,16 @@ def render(summary: Summary, timeline: Sequence[Interval], curve: Sequence[Curve
     curve_note = "Simulated, with the whole capacity as DRAM. The optimum knows the future"
     curve_note += ", and pools all HBM with the node." if summary.setup.engines.hbm_blocks else "."
     parts = [
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>ctxmem replay: {escape(summary.trace.source)}</title>",
-        f"<style>{_STYLE}</style>",
-        f"<h1>ctxmem replay: {percent(summary.hit_rate)} of blocks hit</h1>",
-        *(f"<p>{escape(paragraph)}</p>" for paragraph in paragraphs),
-        '<div class="tables">',
-        *map(_table, report.tables(summary)),
-        "</div>",
         "<h2>Hit rate against capacity</h2>",
-        _legend(charts.CURVES | {"run": "This replay"}),
+        legend(charts.CURVES | {"run": "This replay"}),
         charts.capacity_chart(curve, summary.setup.capacity_blocks, summary.hit_rate),
-        _table(Table(["Blocks", "Adaptive", "LRU", "Offline optimum"], curve_rows, curve_note)),
+        table_markup(
+            Table(["Blocks", "Adaptive", "LRU", "Offline optimum"], curve_rows, curve_note)
+        ),
         "<h2>Tiers over time</h2>",
-        _legend(charts.TIERS),
+        legend(charts.TIERS),
         charts.tiers_chart(timeline, summary.trace.seconds),
-        "</html>\n",
     ]
-    return "\n".join(parts)
-
-
-def _table(table: Table) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    rows = "\n".join([row("th", table.headings), *(row("td", cells) for cells in table.rows)])
-    note = f'<p class="note">{escape(table.note)}</p>' if table.note else ""
-    return f"<section><table>\n{rows}\n</table>{note}</section>"
-
-
-def _legend(labels: Mapping[str, str]) -> str:
-    keys = "".join(f'<span class="{name}">{label}</span> ' for name, label in labels.items())
-    return f'<p class="legend">{keys}</p>'
+    title = f"ctxmem replay: {summary.trace.source}"
+    heading = f"ctxmem replay: {percent(summary.hit_rate)} of blocks hit"
+    return page(title, heading, paragraphs, report.tables(summary), parts)

@@ -1,6 +1,7 @@
 """The weka (AgentX), Mooncake and Bailian formats."""
 
 import abc
+import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from hashlib import sha256
@@ -34,6 +35,8 @@ class _Fields(BaseModel):
 class _WekaSession(_Fields):
     id: str | None = None
     block_size: Annotated[int, Field(ge=1, le=2**20), NUMBER] | None = None
+    hash_id_scope: str | None = None
+    started_at: Time | None = None
     requests: list[Any]
 
 
@@ -50,6 +53,8 @@ class _WekaRequest(_Fields):
     model: str | None = None
     stop: str | None = None
     api_time: Time | None = None
+    cached: Tokens | None = None
+    preamble_id: Annotated[int, Field(ge=0, lt=2**63), NUMBER] = 0
 
 
 class _MooncakeRequest(_Fields):
@@ -96,7 +101,7 @@ class Reader(abc.ABC):
 
 
 class WekaReader(Reader):
-    """A record is a session, with a clock and ids of its own."""
+    """A record is a session, with a clock and ids of its own unless it says otherwise."""
 
     format, usual_block_tokens = "weka", 64
 
@@ -104,6 +109,7 @@ class WekaReader(Reader):
         super().__init__(block_tokens)
         self._file_names: list[str] = []
         self._models: set[str] = set()
+        self._all_dated, self._global_ids = True, False
 
     def read_file(self, name: str, records: Iterator[Record]) -> None:
         sessions: list[Session] = []
@@ -117,8 +123,10 @@ class WekaReader(Reader):
         digests = [sha256(n.encode(errors="surrogatepass")).digest() for n in self._file_names]
         order = sorted(range(len(digests)), key=digests.__getitem__)
         sessions = [self._sessions[number] for number in order]
+        if self._all_dated:
+            sessions.sort(key=lambda session: min((t.time_ms for t in session.turns), default=0))
         return Recording(
-            self.format, self._block_tokens, self._forest, sessions, self._models, False
+            self.format, self._block_tokens, self._forest, sessions, self._models, self._all_dated
         )
 
     def _session(self, record: Record, default_name: str) -> Session:
@@ -128,9 +136,14 @@ class WekaReader(Reader):
             cause = f"{size}, but earlier sessions have {self._block_tokens}"
             raise record.error(cause, ["block_size"])
         self._block_tokens = size
-        self._forest.new_scope()
+        were_global, self._global_ids = self._global_ids, fields.hash_id_scope == "global"
+        if not (were_global and self._global_ids):
+            self._forest.new_scope()
+        self._all_dated &= fields.started_at is not None
+        start = to_ms(fields.started_at or 0)
         turns = self._turns(record, fields.requests, ["requests"], began=0.0)
-        return Session(fields.id or default_name, list(turns))
+        dated = [turn._replace(time_ms=start + turn.time_ms) for turn in turns]
+        return Session(fields.id or default_name, dated)
 
     def _turns(
         self, record: Record, entries: list[Any], at: Location, began: float
@@ -158,7 +171,13 @@ class WekaReader(Reader):
                 to_ms(offset + fields.t), leaf, fields.input_tokens, fields.output_tokens
             )
             hint = _HINTS.get(fields.stop or "", Hint.NONE)
-            yield turn._replace(hint=hint, response_ms=to_ms(fields.api_time or 0))
+            yield turn._replace(
+                hint=hint,
+                response_ms=to_ms(fields.api_time or 0),
+                model=zlib.crc32((fields.model or "").encode(errors="replace")),
+                cached_tokens=-1 if fields.cached is None else fields.cached,
+                preamble=fields.preamble_id,
+            )
 
 
 class MooncakeReader(Reader):

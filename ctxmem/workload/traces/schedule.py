@@ -23,14 +23,18 @@ def schedule(
     lanes: int = LANES,
     max_gap: float = MAX_GAP_SECONDS,
     sessions: int | None = None,
+    most_turns: int | None = None,
 ) -> Trace:
-    """Plays the first `sessions`, or all.
+    """Plays the first `sessions`, or all, each for its first `most_turns`, or all.
 
     Those with clocks of their own queue for lanes, with their gaps capped at `max_gap` seconds.
     Those with a shared clock keep their times, and their lanes only bound a live replay.
     """
     played = [session for session in recording.sessions if session.turns][:sessions]
-    turns = [np.array(sorted(s.turns, key=lambda turn: turn.time_ms), np.int64) for s in played]
+    turns = [
+        np.array(sorted(one.turns, key=lambda turn: turn.time_ms)[:most_turns], np.int64)
+        for one in played
+    ]
     if recording.shared_clock:
         session_lanes = [number % lanes for number in range(len(played))]
     else:

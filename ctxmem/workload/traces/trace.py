@@ -32,6 +32,10 @@ class Turn(NamedTuple):
     hint: int = Hint.NONE
     response_ms: int = 0
     order: int = 0  # breaks ties in time, before the order of sessions does
+    model: int = 0  # a checksum of its name
+    # Only `ctxmem record` writes these two.
+    cached_tokens: int = -1  # as the engine reported them
+    preamble: int = 0  # a hash of the system prompt and the tools
 
 
 @dataclass
@@ -72,6 +76,9 @@ class Trace:
     output_tokens: Counts
     hint: Counts
     response_ms: Counts
+    model: Counts
+    cached_tokens: Counts
+    preamble: Counts
     session: Counts
     lane: Counts
     pause_ms: Counts  # since the session's previous request, or 0
@@ -101,6 +108,16 @@ class Trace:
             blocks[start:end] = np.arange(first, leaf + 1)
             end, leaf = start, int(self.parent[first])
         return blocks
+
+    @cached_property
+    def reusable_blocks(self) -> Counts:
+        """How much of each request an earlier one had: what a cache without limit would hit."""
+        seen, counts = np.zeros(len(self.parent), np.bool_), np.zeros(len(self), np.int64)
+        for request, leaf in enumerate(self.leaf.tolist()):
+            chain = self.chain(leaf)
+            counts[request] = np.count_nonzero(seen[chain])
+            seen[chain[counts[request] :]] = True
+        return counts
 
     def share(self, blocks: Counts) -> float:
         """Of all the blocks that the requests ask for."""

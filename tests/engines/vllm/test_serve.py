@@ -3,32 +3,26 @@
 import contextlib
 import http.client
 import json
-import os
-import signal
-import socket
-import subprocess
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ctxmem.connectors import meter
-from tests.engines.support import MODEL, ROOT, engine_env, environment
+from tests.engines.support import MODEL, ROOT
 from tests.engines.vllm.direct import connector, holdings
-from tests.engines.vllm.harness import BLOCK, ON_CPU, PATIENCE, download
+from tests.engines.vllm.harness import BLOCK, PATIENCE, download
+from tests.engines.vllm.server import serving
 from tests.support import eventually, run_cli
+from tests.workload.endpoint import Recorder, send
 
 pytestmark = pytest.mark.slow
 
-FLAGS = (
-    f"--host 127.0.0.1 --served-model-name tested --block-size {BLOCK} --dtype float32 "
-    "--enforce-eager --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 268435456 "
-    "--max-model-len 1024 --max-num-seqs 2 --enable-prompt-tokens-details"
-).split()
+FLAGS = ("--kv-cache-memory-bytes=268435456", "--max-model-len=1024", "--max-num-seqs=2")
 
 
 class Server:
     def __init__(self, port):
-        self._port = port
+        self._port, self.url = port, f"http://127.0.0.1:{port}"
 
     def post(self, path, **body):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE)
@@ -60,31 +54,9 @@ class Server:
 @pytest.fixture
 def server(node, tmp_path):
     printed = run_cli("connect", "vllm", "--node", node.address, "--json").stdout
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [engine_env("vllm") / "bin/vllm", "serve", download(MODEL), "--port", str(port)]
-    log = tmp_path / "log"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, *FLAGS, *json.loads(printed)["args"]],
-            cwd=tmp_path,
-            env=environment("vllm", **ON_CPU, HF_HUB_OFFLINE="1", PYTHONHASHSEED="17"),
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-
-    def serving():
-        assert process.poll() is None, log.read_text()
-        return "Application startup complete" in log.read_text()
-
-    try:
-        eventually(serving, PATIENCE)
+    flags = *FLAGS, *json.loads(printed)["args"]
+    with serving(tmp_path / "log", *flags, PYTHONHASHSEED="17") as port:
         yield Server(port)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 def question(page):
@@ -109,3 +81,24 @@ def test_a_server_and_another_process_reuse_each_others_blocks(server, launcher,
     assert server.chat(second) == (miss.tokens, reusable[1])
     assert server.blocks("load") == reusable[1] // BLOCK
     assert server.blocks("save") >= blocks
+
+
+def test_a_timestamp_is_found_in_a_recording_and_live(server, node, tmp_path):
+    recorder, (rules,) = Recorder(tmp_path / "trace", server.url), question("cluster.md")
+    dialogue = [{"role": "user", "content": "Hello"}]
+    for second in range(3):
+        system = f"{rules['content'][:500]} It is 12:00:0{second}. {rules['content'][500:]}"
+        body = {"model": "tested", "messages": [{"role": "system", "content": system}, *dialogue]}
+        body |= {"max_tokens": 2, "stream": True, "stream_options": {"include_usage": True}}
+        body["kv_transfer_params"] = {"ctxmem_session": "stamped"}
+        assert (
+            send(recorder.url, body, Content_Type="application/json").read().endswith(b"[DONE]\n\n")
+        )
+        dialogue += [{"role": "assistant", "content": "Yes?"}, {"role": "user", "content": "Hm"}]
+    assert recorder.stop() == {"requests": 3, "sessions": 1, "left_out": {}}
+    for where in ([recorder.folder], ["--node", node.address, "--session", "stamped"]):
+        turns = json.loads(run_cli("explain", "--json", *where).stdout)["turns"]
+        assert [turn["reason"] for turn in turns] == ["new", "diverged", "diverged"]
+
+    done = run_cli("replay", recorder.folder, "--engine", server.url, "--json")
+    assert json.loads(done.stdout)["summary"]["answered"] == 3

@@ -1,0 +1,99 @@
+"""What a request to /completions or /chat/completions has in it, and its tokens."""
+
+import json
+import logging
+import urllib.error
+import urllib.request
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, model_validator
+from typing_extensions import Self
+
+TOKENIZE_SECONDS = 60
+
+_PREAMBLE_ROLES = ("system", "developer")
+_FOR_TOKENIZE = {
+    *("model", "prompt", "messages", "tools", "chat_template", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+}
+
+Tokens = NDArray[np.uint32]
+
+log = logging.getLogger(__name__)
+
+
+class Request(BaseModel, extra="allow"):
+    model: str = ""
+    messages: list[dict[str, Any]] | None = None
+    tools: Any = None
+    prompt: str | list[int] | None = None  # a batch of prompts is refused
+    cache_salt: str | None = None
+    prompt_cache_key: str | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _has_a_prompt(self) -> Self:
+        if (self.messages is None) == (self.prompt is None):
+            raise ValueError("it needs either messages or a prompt")
+        return self
+
+    @property
+    def session(self) -> object:
+        return (self.kv_transfer_params or {}).get("ctxmem_session") or self.prompt_cache_key
+
+    @property
+    def preamble(self) -> bytes:
+        system = [one for one in self.messages or () if one.get("role") in _PREAMBLE_ROLES]
+        return canonical([system, self.tools])
+
+    @property
+    def dialogue(self) -> list[bytes]:
+        return [canonical(m) for m in self.messages or () if m.get("role") not in _PREAMBLE_ROLES]
+
+
+def canonical(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True).encode(errors="surrogatepass")
+
+
+class Tokenizer:
+    """Asks the endpoint, whose chat template and tokenizer are the ones that count."""
+
+    def __init__(self, upstream: str | None) -> None:
+        """Without one, four bytes stand for a token."""
+        self._upstream = upstream
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
+
+    def tokens(self, request: Request, authorization: str | None) -> Tokens:
+        """Raises OSError, ValueError or another of the scribe's expected errors."""
+        if isinstance(request.prompt, list):
+            return np.array(request.prompt, np.uint32)
+        if self._upstream:
+            try:
+                return self._ask(request, authorization)
+            except urllib.error.HTTPError as error:
+                if error.code not in (404, 405):
+                    raise
+                log.warning("the endpoint has no /tokenize, so four bytes stand for a token")
+                self._upstream = None
+        if request.prompt is None:
+            text = b"".join(map(canonical, [request.tools, *(request.messages or ())]))
+        else:
+            text = request.prompt.encode(errors="surrogatepass")
+        return np.frombuffer(text, np.uint32, len(text) // 4)
+
+    def _ask(self, request: Request, authorization: str | None) -> Tokens:
+        body = json.dumps(request.model_dump(include=_FOR_TOKENIZE, exclude_unset=True)).encode()
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": authorization} if authorization else {}
+        question = urllib.request.Request(f"{self._upstream}/tokenize", body, headers)
+        with self._opener.open(question, timeout=TOKENIZE_SECONDS) as answer:
+            return np.array(json.load(answer)["tokens"], np.uint32)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would take the caller's key along."""
+
+    def redirect_request(self, *_: object, **__: object) -> None:
+        return None

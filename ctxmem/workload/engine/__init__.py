@@ -1,0 +1,1 @@
+"""Playing a trace through a real engine, and comparing such runs."""

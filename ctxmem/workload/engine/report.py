@@ -1,0 +1,92 @@
+"""Runs side by side: as text, as a table and as a page. Each is compared with the first."""
+
+from collections.abc import Callable, Sequence
+
+from ctxmem.workload.engine.chart import waits_chart
+from ctxmem.workload.engine.runs import Run
+from ctxmem.workload.pages import page
+from ctxmem.workload.replay.summary import RESUMED_AFTER_SECONDS
+from ctxmem.workload.tables import Table, duration, number, percent
+
+_ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "ttft_mean_seconds": ("Time to first token, mean", duration),
+    "ttft_p50_seconds": ("p50", duration),
+    "ttft_p90_seconds": ("p90", duration),
+    "ttft_p99_seconds": ("p99", duration),
+    "worst_resumed_ttft_seconds": ("Worst resumed turn", duration),
+    "output_tokens_per_s": ("Output tokens/s", number),
+    "total_tokens_per_s": ("Total tokens/s", number),
+    "recomputed_share": ("Prompt tokens recomputed", percent),
+    "floor_share": ("The trace's floor", percent),
+    "cost_per_million_tokens": ("Cost per million tokens", number),
+}
+
+
+def ratios(run: Run, base: Run) -> dict[str, float]:
+    """Empty unless both did all of the same work."""
+    if not (run.whole and base.whole and _same_work(run, base)):
+        return {}
+    ours, theirs = vars(run.summary), vars(base.summary)
+    known = [name for name in _ROWS if ours[name] is not None and theirs[name]]
+    return {name: ours[name] / theirs[name] for name in known if name != "floor_share"}
+
+
+def introduction(runs: Sequence[Run]) -> list[str]:
+    paragraphs = []
+    for run in runs:
+        work = (
+            f"{run.planned_requests:,} requests of {run.source} to {run.model}, with lengths at "
+            f"{run.length_scale:g} and pauses at {1 / run.time_scale:.3g} of the trace's"
+        )
+        if run is runs[0]:
+            paragraphs.append(f"{work}.")
+        elif not _same_work(run, runs[0]):
+            paragraphs.append(f"{run.label} did other work, so it has no ratios: {work}.")
+    return paragraphs + [f"{run.label}: {caveat}" for run in runs for caveat in _caveats(run)]
+
+
+def table(runs: Sequence[Run]) -> Table:
+    summaries, changes = [run.summary for run in runs], [ratios(run, runs[0]) for run in runs]
+    rows = [
+        ["Requests answered", *(f"{summary.answered:,}" for summary in summaries)],
+        ["Time taken", *(duration(run.wall_seconds) for run in runs)],
+    ]
+    for name, (title, show) in _ROWS.items():
+        values = [getattr(summary, name) for summary in summaries]
+        cells = ["-" if value is None else show(value) for value in values]
+        for column, change in enumerate(changes[1:], 1):
+            cells[column] += f" ({change[name]:.2f}x)" if name in change else ""
+        rows.append([title, *cells])
+    note = (
+        f"A resumed turn comes {RESUMED_AFTER_SECONDS} s or more after its session's previous one, "
+        "in the trace. The floor is what a cache without limit would recompute, in pages of "
+        f"{runs[0].page_tokens} tokens."
+    )
+    return Table(["", *(run.label for run in runs)], rows, note)
+
+
+def render(runs: Sequence[Run]) -> str:
+    title = f"ctxmem: {' against '.join(run.label for run in runs)}"
+    plot = ["<h2>Time to first token</h2>", waits_chart(runs)]
+    return page(title, title, introduction(runs), [table(runs)], plot)
+
+
+def _same_work(run: Run, other: Run) -> bool:
+    return (run.workload, run.time_scale) == (other.workload, other.time_scale)
+
+
+def _caveats(run: Run) -> list[str]:
+    summary, caveats = run.summary, []
+    if len(run.answers) < run.planned_requests:
+        caveats.append(f"it was cut short after {len(run.answers):,} requests.")
+    for outcome, count in summary.failures.items():
+        cause = next(one.cause for one in run.answers if one.outcome == outcome)
+        caveats.append(f"{count:,} requests count as endless waits, {outcome}: {cause}")
+    if summary.answered and summary.recomputed_share is None:
+        caveats.append(
+            "the engine reports no cached tokens. Start vLLM with "
+            "--enable-prompt-tokens-details, or SGLang with --enable-cache-report."
+        )
+    elif summary.floor_share and (summary.recomputed_share or 0) < 0.9 * summary.floor_share:
+        caveats.append("it is well below the floor, so a cache was warm. Give another --seed.")
+    return caveats

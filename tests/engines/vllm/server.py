@@ -1,0 +1,45 @@
+"""`vllm serve` on the CPU."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+
+from tests.engines.support import MODEL, engine_env, environment
+from tests.engines.vllm.harness import BLOCK, ON_CPU, PATIENCE, download
+from tests.support import eventually
+
+FLAGS = (
+    f"--host 127.0.0.1 --served-model-name tested --block-size {BLOCK} --dtype float32 "
+    "--enforce-eager --gpu-memory-utilization 0.05 --enable-prompt-tokens-details"
+).split()
+
+
+@contextlib.contextmanager
+def serving(log, *flags, **variables):
+    """Yields its port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [engine_env("vllm") / "bin/vllm", "serve", download(MODEL), "--port", str(port)]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, *FLAGS, *flags],
+            cwd=log.parent,
+            env=environment("vllm", **ON_CPU | {"HF_HUB_OFFLINE": "1"} | variables),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+    def started():
+        assert process.poll() is None, log.read_text()
+        return "Application startup complete" in log.read_text()
+
+    try:
+        eventually(started, PATIENCE)
+        yield port
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
