@@ -27,7 +27,6 @@ from tests.engines.vllm.server import serving
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # SmolLM2-135M in float32
 LEAST_PRESSURE = 3  # the working set over the engine's cache
 DRAM_SHARE = 0.4  # of the working set
-TIME_SCALE = 20
 CASES = ("vLLM alone", "DRAM", "DRAM and flash", "Without prefetch")
 # What vendors of such a tier publish, as ratios to the engine alone.
 TARGETS = {
@@ -54,7 +53,7 @@ def working_set(trace: Trace) -> float:
     return float((last - first).sum() / len(trace))
 
 
-def plan_for(traces: Path | None, sessions: int, turns: int, longest: int) -> Plan:
+def plan_for(traces: Path | None, sessions: int, turns: int, longest: int, time_scale: int) -> Plan:
     """Scales the longest request to `longest` tokens, and gives the engine just room for it."""
     if traces:
         recording = files.read_trace(files.trace_files([traces]))
@@ -72,7 +71,7 @@ def plan_for(traces: Path | None, sessions: int, turns: int, longest: int) -> Pl
     if live < LEAST_PRESSURE * engine_tokens:
         raise click.ClickException(f"that is under {LEAST_PRESSURE}x; give more --sessions")
     flags = {"sessions": sessions, "lanes": sessions, "turns": turns, "length-scale": scale}
-    flags |= {"time-scale": TIME_SCALE, "page-tokens": BLOCK, "price": 1}
+    flags |= {"time-scale": time_scale, "page-tokens": BLOCK, "price": 1}
     named = [f"--{name}={value}" for name, value in flags.items()]
     return Plan(
         [str(traces or "--generate"), *named], engine_tokens, int(DRAM_SHARE * live * TOKEN_BYTES)
@@ -133,11 +132,14 @@ def load_times(counters: dict[str, dict[str, float]]) -> Table:
 @click.option("--sessions", type=click.IntRange(1), default=28, help="All run at once.")
 @click.option("--turns", type=click.IntRange(2), default=10, help="Of each session.")
 @click.option("--longest", type=click.IntRange(64, 8000), default=1024, help="Tokens of a request.")
+@click.option("--time-scale", type=click.IntRange(1), default=20, help="Divides the pauses.")
 @click.option("--out", type=click.Path(resolve_path=True, path_type=Path), default="build/poc")
-def main(traces: Path | None, sessions: int, turns: int, longest: int, out: Path) -> None:
+def main(
+    traces: Path | None, sessions: int, turns: int, longest: int, time_scale: int, out: Path
+) -> None:
     """Play TRACES, or else made-up agents, through SmolLM2-135M on vLLM's CPU backend."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers end too
-    plan = plan_for(traces, sessions, turns, longest)
+    plan = plan_for(traces, sessions, turns, longest, time_scale)
     out.mkdir(parents=True, exist_ok=True)
     counters = {case: play(case, plan, out) for case in CASES}
     saved = [out / f"{case}.json" for case in CASES]

@@ -31,7 +31,7 @@ def first_token_ms(connection: http.client.HTTPConnection, body: bytes) -> float
 
 @click.command()
 @click.option(
-    "--pairs", type=click.IntRange(2), default=100, show_default=True, help="Of requests."
+    "--pairs", type=click.IntRange(2), default=300, show_default=True, help="Of requests."
 )
 def main(pairs: int) -> None:
     """Ask a stand-in endpoint directly and through the recorder, in turns."""
@@ -49,13 +49,13 @@ def main(pairs: int) -> None:
                     each.append(first_token_ms(connection, body))
         finally:
             counts = recorder.stop()
-    added = [through - alone for alone, through in zip(*times, strict=True)]
     click.echo(f"{WORDS:,} tokens in {len(body):,} bytes; {counts['requests']} of {pairs} recorded")
-    click.echo(f"Direct: {statistics.median(times[0]):.2f} ms")
-    click.echo(
-        f"The recorder adds {statistics.median(added):.2f} ms, "
-        f"and {statistics.quantiles(added, n=10)[-1]:.2f} at p90 (target 5)"
-    )
+    for percent in (50, 90, 99):
+        alone, through = (statistics.quantiles(each, n=100)[percent - 1] for each in times)
+        click.echo(
+            f"p{percent}: {alone:.1f} ms directly and {through:.1f} through the recorder, "
+            f"{through - alone:.1f} more (target 5)"
+        )
 
 
 if __name__ == "__main__":

@@ -94,7 +94,11 @@ std::vector<Fate> Store::seek_each(std::string_view space, Keys keys) {
                                                 : catalog_.fate_of(ids[i], stamp, keys[i], now);
   }
   const size_t found = std::ranges::count_if(fates, is_hit);
-  catalog_.chains.answered(chain, found, keys.subspan(leading_hits(fates)));
+  const size_t prefix = leading_hits(fates);
+  size_t budget = prefetch_on_lookup_ ? faults_.prefetch_budget() : 0;
+  for (const EntryId id : std::span(ids).first(prefix)) faults_.wish(id, budget);
+  wake_readers();
+  catalog_.chains.answered(chain, found, keys.subspan(prefix));
   note_interest(space, keys.size(), found);
   note_turn(space, keys, fates);
   return fates;

@@ -34,10 +34,13 @@ def test_a_lookup_promotes_its_prefix_and_nothing_is_written_again(rig):
     assert rig["flash_written_bytes_total"] == 0
 
 
-def test_exists_promotes_nothing(rig):
+def test_exists_promotes_the_leading_blocks_and_a_peek_none(rig):
     keys = rig.start().store(8)
-    assert rig.start().cache.exists(keys).all()
+    assert rig.start().cache.exists(keys, peek=True).all()
     assert loaded(rig) == 0
+    keys[5] ^= 1
+    assert rig.cache.exists(keys).sum() == 7
+    assert loaded(rig) == 5
 
 
 def test_with_prefetch_off_only_the_call_promotes(rig):
