@@ -106,16 +106,16 @@ def _render(view: View) -> Group:
     if problem := view.get("problem"):
         return Group(Text(f"{printable(problem)}; trying on", "red"))
     asked = view["asked_blocks"]
-    headline = (
-        f"Hit rate {_share(view['hit_rate'])} of {asked:,} blocks   "
-        f"get {_rate(view['get_bytes_per_s'])}   put {_rate(view['put_bytes_per_s'])}   "
-        f"{view['saved_tokens_per_s']:,.0f} tokens/s saved"
-    )
+    hit_rate = f"Hit rate {_share(view['hit_rate'])} of {asked:,} blocks"
+    saved = f"{view['saved_tokens_per_s']:,.0f} tokens/s saved"
     away = [printable(f"{one['node']}: {one['cause']}") for one in view["missed"]]
     return Group(
-        Text(headline, "bold"),
+        Text(f"{hit_rate}, {saved}", "bold"),
         Text(f"Hits    {_shares(view['hits'], asked)}"),
         Text(f"Misses  {_shares(view['misses'], asked)}"),
+        Text(
+            f"Moved   get {_rate(view['get_bytes_per_s'])}   put {_rate(view['put_bytes_per_s'])}"
+        ),
         _nodes_table(view["nodes"]),
         *(Text(line, "red") for line in away),
         _sessions_table(view["sessions"]),
@@ -153,7 +153,8 @@ def _sessions_table(sessions: list[View] | None) -> Table | Text:
 def _table(texts: list[str], figures: list[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in texts:
-        table.add_column(heading, overflow="ellipsis")
+        # Names of sessions often differ only at their ends.
+        table.add_column(heading, overflow="fold" if heading == "Session" else "ellipsis")
     for heading in figures:
         table.add_column(heading, justify="right", no_wrap=True)
     return table

@@ -6,7 +6,6 @@ from html import escape
 
 from ctxmem.workload.engine.runs import Run, waits
 from ctxmem.workload.plots import LEFT, TOP, across, axes, svg, up
-from ctxmem.workload.tables import duration
 
 _COLOURS = ("#8a93a3", "#e08a1e", "#2b7bd6", "#1b9e77", "#b0489c")
 _STYLE = (
@@ -26,7 +25,7 @@ def waits_chart(runs: Sequence[Run]) -> str:
     def x(log: float) -> float:
         return across((log - low) / (high - low))
 
-    ticks = [(x(power), duration(10.0**power)) for power in range(low, high + 1)]
+    ticks = [(x(power), f"{10.0**power:g} s") for power in range(low, high + 1)]
     marks = [_STYLE, *axes(ticks, "Time to first token", "{:.0%}".format, "Requests within it")]
     for number, (run, answered) in enumerate(zip(runs, logs, strict=True)):
         colour, step = _COLOURS[number % len(_COLOURS)], 1 + len(answered) // _MAX_POINTS

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+from aiohttp.http_exceptions import HttpProcessingError
 
 from ctxmem.errors import ConnectError, UsageError
 from ctxmem.workload.engine.prompts import Prompts
@@ -129,7 +130,7 @@ class Player:
             answer.outcome, answer.cause = "timed out", f"not done in {self._target.timeout:g} s"
         except aiohttp.ClientConnectorError as error:
             answer.outcome, answer.cause = "unreachable", str(error)
-        except (aiohttp.ClientError, ValueError) as error:
+        except (aiohttp.ClientError, HttpProcessingError, ValueError) as error:
             answer.outcome, answer.cause = "failed", f"its answer broke off: {error}"[:300]
         return answer
 

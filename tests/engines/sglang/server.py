@@ -15,7 +15,8 @@ import requests
 
 from tests.engines.inside import ctxmem_json, free_port
 from tests.engines.sglang.models import VOCABULARY
-from tests.support import PATIENCE, eventually
+from tests.engines.support import MODEL
+from tests.support import PATIENCE, eventually, run_python
 
 PAGE = 16
 ADMIN_KEY = "test"
@@ -23,7 +24,7 @@ START_SECONDS = 400
 
 CPU_FLAGS = f"""
     --device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch
-    --grammar-backend none --skip-tokenizer-init --skip-server-warmup --disable-overlap-schedule
+    --grammar-backend none --skip-server-warmup --disable-overlap-schedule
     --max-total-tokens 4096 --max-running-requests 8 --page-size {PAGE}
     --disable-custom-all-reduce --hicache-io-backend direct --hicache-mem-layout page_first_direct
 """.split()
@@ -36,6 +37,15 @@ class Answer(NamedTuple):
 
 def new_prompt(seed, length=330):
     return random.Random(seed).choices(range(3, VOCABULARY), k=length)
+
+
+def download(*patterns):
+    """The folder of the trained model, with those of its files."""
+    fetch = f"print(snapshot_download({MODEL!r}, allow_patterns={list(patterns)!r}))"
+    online = {"HF_HUB_OFFLINE": "0"}
+    done = run_python("-c", f"from huggingface_hub import snapshot_download; {fetch}", env=online)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
 
 
 def connect_flags(address, *options, **settings):
@@ -77,9 +87,11 @@ class Launcher:
 
 class Server:
     def __init__(self, launcher, model, *flags):
+        """Without --tokenizer-path among the flags, it takes and gives only token ids."""
+        flags += ("--skip-tokenizer-init",) * ("--tokenizer-path" not in flags)
         port = free_port()
         self._launcher = launcher
-        self._url = f"http://127.0.0.1:{port}"
+        self.url = f"http://127.0.0.1:{port}"
         self._http = requests.Session()
         self._http.trust_env = False
         self._http.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
@@ -110,7 +122,7 @@ class Server:
         return Path(self._log.name).read_text()
 
     def call(self, method, path, **body):
-        return self._http.request(method, self._url + path, json=body, timeout=PATIENCE)
+        return self._http.request(method, self.url + path, json=body, timeout=PATIENCE)
 
     def generate(self, prompt, new_tokens=12, **more):
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}

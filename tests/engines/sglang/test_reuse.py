@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.engines.sglang.models import FLAGS, save_adapter
-from tests.engines.sglang.server import PAGE, connect_flags, new_prompt, next_turn
+from tests.engines.sglang.server import PAGE, connect_flags, download, new_prompt, next_turn
 from tests.engines.support import MODEL
-from tests.support import run_python
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -34,10 +33,7 @@ def test_a_fresh_server_reuses_every_full_page(kind, ranks, model, server, node)
 
 
 def test_a_trained_model_from_the_hub(server, node):
-    fetch = f"snapshot_download({MODEL!r}, allow_patterns=['config.json', 'model.safetensors'])"
-    online = {"HF_HUB_OFFLINE": "0"}
-    done = run_python("-c", f"from huggingface_hub import snapshot_download; {fetch}", env=online)
-    assert done.returncode == 0, done.stderr
+    download("config.json", "model.safetensors")
     flags, prompt = connect_flags(node.address), new_prompt(1)
     with server(MODEL, *flags) as writer:
         cold = writer.answer(prompt)
