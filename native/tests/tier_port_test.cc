@@ -81,7 +81,7 @@ TEST_F(TierPortTest, AFailedLoadKeepsTheColdCopyAndADamagedOneDoesNot) {
   put_cold(keys);
   EXPECT_EQ(read_while_loading(keys, TierPort::Outcome::kFailed).statuses()[0],
             Status::kUnreadable);
-  EXPECT_EQ(store.presence(keys), "1");
+  EXPECT_EQ(store.peek(kSpace, keys)[0], Status::kOk);  // exists() would start the next load
   EXPECT_EQ(read_while_loading(keys, TierPort::Outcome::kDamaged).statuses()[0],
             Status::kUnreadable);
   EXPECT_EQ(store.presence(keys), "0");
