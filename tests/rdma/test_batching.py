@@ -39,8 +39,9 @@ def test_many_blocks_cost_few_doorbells_and_no_staging(shared_node, client, cach
                 f"{requests} work requests, {moved} bytes, {staged} staged"
             )
         assert 1 <= doorbells <= BLOCKS // 64
-        # Neighbours share a work request; blocks that lie apart cannot.
-        assert requests <= BLOCKS // 16 if stride == 1 else requests >= BLOCKS
+        # Neighbours share a work request, at least 16 of them however the arena has scattered
+        # them, and a read follows each window's writes. Blocks that lie apart cannot share.
+        assert requests <= BLOCKS // 16 + doorbells if stride == 1 else requests >= BLOCKS
         assert moved == size
         assert staged == 0
 
