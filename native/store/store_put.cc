@@ -117,7 +117,7 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
     if (block.id() != kNoEntry) {
       index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
-      if (!duplicate && dirty_.admits(reserved_bytes_ + size)) {
+      if (!duplicate && dirty_.admits(reserved_bytes_)) {
         over_quota = !catalog_.fit_quota(tenant, size);
         if (!over_quota) run = catalog_.allocate(tenant, size);
       }

@@ -24,8 +24,8 @@ Steady::time_point WriteBehind::stalls_at() const {
   return moving() ? progress_ + kPutsWait : Steady::time_point::max();
 }
 
-bool WriteBehind::admits(uint64_t incoming) {
-  const auto fits = [&] { return bytes_ == 0 || bytes_ + incoming <= cap(); };
+bool WriteBehind::admits(uint64_t reserved) {
+  const auto fits = [&] { return bytes_ == 0 || bytes_ + reserved < cap(); };
   if (fits()) return true;
   blocking_ = moving();
   if (blocking_) return false;

@@ -28,8 +28,10 @@ class WriteBehind {
   bool enabled() const { return enabled_; }
   void set_writable(bool writable);
 
-  // Whether `incoming` more bytes may be reserved. It drops blocks if the tiers have stalled.
-  bool admits(uint64_t incoming);
+  // Whether one more block may be reserved. It drops blocks if the tiers have stalled. The block's
+  // size does not count, or small blocks would take all the room as it comes, and starve a large
+  // one.
+  bool admits(uint64_t reserved);
   // True if a writer should wake.
   bool push(EntryId id);
 

@@ -126,6 +126,12 @@ TEST_F(TierPortTest, PutsGoOnWhileNoTierCanBeWritten) {
   EXPECT_GT(port.counters().at("unwritten_blocks_total"), 0U);
 }
 
+TEST_F(TierPortTest, ALargeBlockGetsInWheneverASmallOneWould) {
+  ASSERT_EQ(store.put_others(kBlocks / 2 - 1), kBlocks / 2 - 1);
+  EXPECT_EQ(store.begin(keys_from(1, 2), {.size = 4 * kBlock}).count(), 1U);
+  EXPECT_EQ(store.begin(keys_from(1, 2)).count(), 1U);
+}
+
 TEST_F(TierPortTest, BlocksOfAnOfflineSegmentMissUntilItReturns) {
   const auto keys = keys_from(1, 2);
   put_cold(keys);
