@@ -66,6 +66,8 @@ class Tombstones:
         body = data[: -_CRC.size]
         if not body.startswith(_MAGIC) or data[-_CRC.size :] != _CRC.pack(zlib.crc32(body)):
             raise ValueError("its checksum is wrong")
-        if (version := _HEAD.unpack_from(body)[1]) != _VERSION:
+        if len(body) >= _HEAD.size and (version := _HEAD.unpack_from(body)[1]) != _VERSION:
             raise Error(f"its tombstones have format {version}, from a later release of ctxmem")
+        if len(body) % _ENTRY.size != _HEAD.size:
+            raise ValueError("it ends inside an entry")
         return sum(self._add(*entry) for entry in _ENTRY.iter_unpack(body[_HEAD.size :])) > 0

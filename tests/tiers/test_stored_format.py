@@ -10,6 +10,7 @@ import pytest
 
 import ctxmem
 from ctxmem.index.database import Database
+from ctxmem.index.tombstones import Tombstones
 from ctxmem.tiers.compression import Codec
 from tests.tiers.disks import WatchedDisk, files_in
 from tests.tiers.fixtures.generate import BLOCK_BYTES, SESSIONS, SIZES, chain
@@ -67,3 +68,10 @@ def test_a_later_format_is_refused_and_left_alone(rig, what):
     with pytest.raises(ctxmem.Error, match="format 2, from a later release"):
         rig.start(WatchedDisk())
     assert before.items() <= files_in(rig.flash).items()
+
+
+@pytest.mark.parametrize("rest", [b"", b"\1", b"\1\0" + bytes(23)])
+def test_tombstones_that_end_early_are_damaged_despite_their_checksum(rest):
+    body = b"CTXMEMTS" + rest
+    with pytest.raises(ValueError, match="ends inside"):
+        Tombstones().merge(body + zlib.crc32(body).to_bytes(4, "little"))
