@@ -23,11 +23,11 @@ class EtcdProcess:
 
     def start(self):
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(self._command, stdout=log, stderr=log)
-        eventually(lambda: "serving" in self._log.read_text() or self._process.poll() is not None)
-        assert self._process.poll() is None, self._log.read_text()
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
+        eventually(lambda: "serving" in self._log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self._log.read_text()
         return self
 
     def kill(self):
-        self._process.kill()
-        self._process.wait(PATIENCE)
+        self.process.kill()
+        self.process.wait(PATIENCE)

@@ -114,19 +114,19 @@ class Proxy(http.server.ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, server):
-        super().__init__((HOST, 0), _Handler)
+    def __init__(self, server, host=HOST):
+        super().__init__((host, 0), _Handler)
         self.target, self.mode = server.port, "up"
         self.url = f"s3://{BUCKET}/{secrets.token_hex(8)}"
         self.requests = []  # of method, path and Range header
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://{HOST}:{self.server_port}",
+            "AWS_ENDPOINT_URL": f"http://{host}:{self.server_port}",
             "AWS_ACCESS_KEY_ID": KEY_ID,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_REGION": "us-east-1",
             "AWS_EC2_METADATA_DISABLED": "true",
             # obstore ignores the line above, and would ask this address if it had no credentials.
-            "AWS_METADATA_ENDPOINT": f"http://{HOST}:{self.server_port}",
+            "AWS_METADATA_ENDPOINT": f"http://{host}:{self.server_port}",
         }
 
     def server_bind(self):

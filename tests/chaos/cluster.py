@@ -1,0 +1,93 @@
+"""Three small nodes with every tier, each on a host and a drive of its own, with etcd and S3."""
+
+import contextlib
+import re
+
+import ctxmem
+from ctxmem.client.client import open_client
+from ctxmem.cluster.remote import Remote
+from ctxmem.v1 import control_pb2 as pb
+from tests.hosts.etcd import PORT, EtcdProcess
+from tests.hosts.network import HUB, Network, run
+from tests.support import PATIENCE, NodeProcess, s3
+from tests.support.trial import Trial
+
+DRAM, FLASH, OBJECT = 8 << 20, 16 << 20, 32 << 20
+SETTINGS = f"lease = 2\nstall_timeout = 2\ndrain_timeout = 2\nobject_size = {OBJECT}\n"
+
+
+class Cluster:
+    """It needs a network and a mount namespace of its own."""
+
+    def __init__(self, directory, tls):
+        self.directory, self.tls = directory, tls
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            network = stack.enter_context(contextlib.closing(Network()))
+            *hosts, keeper = (network.add_host() for _ in range(4))
+            self.trial = Trial(
+                self.directory / "trial",
+                *("--tenants", "alpha,beta,witness", "--etcd", f"{keeper.ip}:{PORT}"),
+                *("--nodes", ",".join(f"{host.ip}:7420" for host in hosts)),
+            )
+            settings = self.trial.directory / "etcd/etcd.yaml"
+            self.etcd = EtcdProcess(self._folder("etcd"), keeper, settings).start()
+            stack.callback(self.etcd.kill)
+            server = stack.enter_context(s3.S3Server(self._folder("s3")))
+            self.bucket = stack.enter_context(s3.Proxy(server, HUB))
+            self.nodes = [self._add_node(n, host, stack) for n, host in enumerate(hosts, 1)]
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def _folder(self, name):
+        (self.directory / name).mkdir()
+        return self.directory / name
+
+    def _add_node(self, number, host, stack):
+        folder, drive = self._folder(f"node{number}"), self._folder(f"drive{number}")
+        run("mount", "-t", "tmpfs", "-o", f"size={2 * FLASH}", "drive", drive)
+        stack.callback(run, "umount", drive)
+        config = self.trial.config(number).replace(
+            "[tenants.alpha]", '[tenants.alpha]\nquota="12M"'
+        )
+        if not self.tls:
+            config = re.sub(r"\[tls\]\n(.+\n)+", "", config)
+        flags = ("--dram", str(DRAM), "--flash", f"{drive}/flash:{FLASH}")
+        flags += ("--object", f"{self.bucket.url}-{number}")
+        environment = (f"{name}={value}" for name, value in self.bucket.environment.items())
+        wrapper = [*host.wrapper, "env", *environment]
+        node = NodeProcess(folder, flags, SETTINGS + config, f"{host.ip}:7420", wrapper)
+        node.name, node.host, node.drive = f"node{number}", host, drive
+        stack.callback(node.kill)
+        return node.start()
+
+    def credentials(self, holder):
+        given = self.trial.credentials(holder)
+        return type(given)(given.token, given.tls if self.tls else None)
+
+    def connect_to(self, node, tenant):
+        """A client of that node alone."""
+        credentials = self.credentials(f"tenants/{tenant}")
+        return open_client(node.address, "tcp", credentials, PATIENCE, follow=False)
+
+    def call(self, node, method, request, reply):
+        return Remote(node.address, self.credentials("admin")).call(
+            method, request, reply, PATIENCE
+        )
+
+    def counters(self, node):
+        """Empty while it does not answer."""
+        with contextlib.suppress(ctxmem.ConnectError):
+            return dict(self.call(node, "GetStatus", pb.GetStatusRequest(), pb.NodeStatus).counters)
+        return {}
+
+    def is_well(self):
+        def is_well(counters):
+            failing = any(value for name, value in counters.items() if name.endswith("_failing"))
+            return counters.get("cluster_members") == len(self.nodes) and not failing
+
+        return all(is_well(self.counters(node)) for node in self.nodes)

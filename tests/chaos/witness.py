@@ -1,0 +1,79 @@
+"""A tenant that holds too little to be evicted, and so can check what must stay or go."""
+
+import collections
+import contextlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import ctxmem
+from ctxmem.v1 import control_pb2 as pb
+from tests.chaos.cluster import DRAM
+from tests.support import contents, eventually, new_keys
+from tests.support.conversations import is_whole, open_cache
+
+BLOCK, CHAIN = 4096, 4
+TTL, CHECKED_FOR = 300, 120
+
+
+class Witness:
+    def __init__(self, cluster, rng):
+        self._cluster, self._rng = cluster, rng
+        self._flushed = {node: collections.deque() for node in cluster.nodes}  # of time and keys
+        self._purged, self._doomed = [], None
+        self.counts = collections.Counter()
+
+    @contextlib.contextmanager
+    def _cache(self, node):
+        with self._cluster.connect_to(node, "witness") as client:
+            yield client, open_cache(client, "witness", BLOCK)
+
+    def store(self, session):
+        """On each node, a chain to keep and a copy of one to purge."""
+        self._doomed = session, new_keys(CHAIN, self._rng)
+        chains = [new_keys(CHAIN, self._rng) for _ in self._flushed]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._store_on, self._flushed, chains))
+
+    def _store_on(self, node, keys):
+        session, doomed = self._doomed
+        with self._cache(node) as (client, cache):
+            cache.put(doomed, contents(doomed, BLOCK), session=session)
+            cache.put(keys[:2], contents(keys[:2], BLOCK), ttl=TTL)  # so two are duplicates
+            if cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all() and client.flush():
+                assert is_whole(cache, keys), f"promise 4: {node.name} lacks what it took"
+                self._flushed[node].append((time.monotonic(), keys))
+
+    def excuse(self, node):
+        self._flushed[node].clear()
+
+    def purge(self, node):
+        """Whether every node has erased the session."""
+        request = pb.PurgeRequest(selector=pb.Selector(session=self._doomed[0]), wait_seconds=2)
+        with contextlib.suppress(ctxmem.ConnectError):
+            reply = self._cluster.call(node, "Purge", request, pb.PurgeResponse)
+            return not reply.failures and not reply.missed
+        return False
+
+    def check(self, purged):
+        """The faults have ended. `purged` is what the purge among them returned."""
+        eventually(lambda: purged or self.purge(self._cluster.nodes[0]))
+        self._purged.append(self._doomed[1])
+        self.counts["purges"] += 1
+        for node, flushed in self._flushed.items():
+            while flushed and flushed[0][0] < time.monotonic() - CHECKED_FOR:
+                flushed.popleft()
+            with self._cache(node) as (_, cache):
+                back = cache.exists(np.concatenate(self._purged), peek=True)
+                assert not back.any(), f"promise 5: {node.name} has purged blocks"
+                for _, keys in flushed:
+                    assert is_whole(cache, keys), f"promise 5: {node.name} lost flushed blocks"
+            self.counts["flushed chains found"] += len(flushed)
+
+    def check_back_pressure(self, node):
+        """A put of twice the DRAM waits for flash, and does not fail."""
+        with self._cluster.connect_to(node, "beta") as client:
+            cache, keys = open_cache(client, "flood", DRAM // 64), new_keys(128, self._rng)
+            result = cache.put(keys, contents(keys, cache.block_bytes), chain=False)
+        assert result.ok.all(), f"promise 7: {node.name} refused a large put: {result.status}"
