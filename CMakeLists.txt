@@ -3,6 +3,7 @@ project(ctxmem LANGUAGES NONE)
 
 option(CTXMEM_STRICT "Make warnings errors, and require the verbs header" OFF)
 option(CTXMEM_TESTS "Build native_tests instead of the Python module" OFF)
+option(CTXMEM_FUZZ "Build the fuzzers instead of the Python module; needs Clang" OFF)
 set(CTXMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")
 
 # The leading spaces keep CMake from wrapping the command.
@@ -60,7 +61,7 @@ if(CTXMEM_SANITIZE)
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cc)
-list(FILTER core_sources EXCLUDE REGEX "^native/(bindings|tests)/")
+list(FILTER core_sources EXCLUDE REGEX "^native/(bindings|fuzz|tests)/")
 
 # Only the header is needed: the library is loaded at run time, by hosts that have it.
 check_compiles("#include <infiniband/verbs.h>\nint main() {}" CTXMEM_HAS_VERBS)
@@ -97,6 +98,17 @@ target_link_libraries(ctxmem_core PUBLIC Threads::Threads OpenSSL::SSL ${CMAKE_D
 # A libstdc++ built for an old glibc, as conda's is, converts each wait to the wall clock. A wait
 # without end then overflows, and spins with its lock held.
 target_compile_definitions(ctxmem_core PUBLIC _GLIBCXX_USE_PTHREAD_COND_CLOCKWAIT=1)
+
+if(CTXMEM_FUZZ)
+  target_compile_options(ctxmem_core PUBLIC -fsanitize=fuzzer-no-link -Wno-deprecated-declarations)
+  file(GLOB fuzzers CONFIGURE_DEPENDS native/fuzz/*.cc)
+  foreach(source IN LISTS fuzzers)
+    cmake_path(GET source STEM name)
+    add_executable(fuzz_${name} ${source})
+    target_link_libraries(fuzz_${name} PRIVATE ctxmem_core -fsanitize=fuzzer)
+  endforeach()
+  return()
+endif()
 
 if(CTXMEM_TESTS)
   if(CMAKE_CROSSCOMPILING)

@@ -1,0 +1,65 @@
+// A client's lane, given any answers. It must stay inside the caller's buffer.
+#include <future>
+
+#include "client/lane.h"
+#include "fuzz/inventor.h"
+#include "fuzz/loopback.h"
+
+using namespace ctxmem;
+using namespace ctxmem::wire;
+
+static void ask_something(Lane& lane, uint8_t choice) {
+  const std::vector<Key> keys(3);
+  const std::vector<uint32_t> sizes(keys.size(), kFuzzBlock);
+  std::vector<std::byte> buffer(keys.size() * kFuzzBlock);
+  const Layout layout{{{address_of(buffer.data()), kFuzzBlock, kFuzzBlock}}, {}};
+  switch (choice) {
+    case 0:
+    case 1:
+      return static_cast<void>(lane.get({"", 0, keys, {}, {choice, kFuzzBlock}}, layout, 0));
+    case 2:
+      return static_cast<void>(
+          lane.fill(lane.reserve({"", 0, {}, true, {}, keys, sizes}), sizes, layout, 0));
+    default:
+      const Frame frame = receive_frame(lane.socket());
+      [&]<typename... Replies>(Replies...) {
+        (..., (frame.type == Replies::kType ? void(frame.as<Replies>()) : void()));
+      }(Prefix{}, Presence{}, Fates{}, wire::Footing{}, Lineage{}, Members{}, Flushed{}, Steered{});
+  }
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  Inventor input(data, size);
+  const bool local = input.ConsumeBool();
+  std::vector<uint8_t> questions(input.below(8));
+  for (uint8_t& question : questions) question = input.below(4);
+  std::vector<std::byte> stream;
+  if (input.seldom()) {
+    input.add_frame<Welcome>(stream);
+  } else {
+    Welcome welcome;
+    welcome.version = kNewestVersion;
+    stream = encode(welcome);
+  }
+  while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
+    input.add_frame<Blocks, PutState, Done, Prefix, Presence, Fates, wire::Footing, Lineage,
+                    Members, Flushed, Steered, Error>(stream);
+  }
+
+  const Address address = loopback(local).local_address();
+  auto node = std::async(std::launch::async, [&] {
+    Socket socket = accept_next(local);
+    socket.send(stream);
+    shutdown(socket.fd(), SHUT_WR);
+    return socket;
+  });
+  ClientLedger ledger;
+  try {
+    Lane lane(address, {}, {}, ledger);
+    for (const uint8_t question : questions) ask_something(lane, question);
+    node.get();
+  } catch (const Broken&) {
+    return 0;  // the one way for a lane to fail
+  }
+  return 0;
+}
