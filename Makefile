@@ -8,6 +8,9 @@ PIP := $(BIN)/python -m pip install --quiet
 JOBS := $(shell nproc)
 
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
+# So that the build folders share what they compile alike.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
@@ -19,13 +22,14 @@ ENGINE_TESTS := test-vllm test-sglang test-lmcache test-dynamo
 
 OLDEST_PYTHON := 3.10
 NEWEST_PYTHON := 3.14
+FUZZ_SECONDS ?= 600
 # Tests wait a good deal, so one more than there are cores.
 PARALLEL := -n $(shell echo $$(($(JOBS) < 7 ? $(JOBS) + 1 : 8)))
 OWN_NETWORK := unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user)
 
 SHELL_FILES := .ci/run deploy/install $(shell find scripts -type f -perm -u+x)
 CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
-CORE_FILES := $(filter-out native/tests/%,$(CXX_FILES))
+CORE_FILES := $(filter-out native/fuzz/% native/tests/%,$(CXX_FILES))
 CMAKE_FILES := CMakeLists.txt $(shell find native -name CMakeLists.txt -o -name '*.cmake')
 python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
 
@@ -34,7 +38,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
-	test-wheels bench-record poc dist cluster cluster-stop cluster-tools
+	test-wheels test-chaos test-threads fuzz bench-load bench-record poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -69,6 +73,18 @@ test-native: packages ## Run the C++ tests under ASan and UBSan
 	cmake --build build/asan -j $(JOBS)
 	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/asan/native_tests --gtest_brief=1
 
+# Without address randomisation, since this ThreadSanitizer cannot cope with that of newer kernels.
+test-threads: packages ## Run the C++ tests under ThreadSanitizer
+	@scripts/apt-install libgtest-dev
+	cmake -S . -B build/tsan -G Ninja --log-level=WARNING -DCTXMEM_TESTS=ON -DCTXMEM_SANITIZE=thread
+	cmake --build build/tsan -j $(JOBS)
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/native_tests --gtest_brief=1
+
+fuzz: build ## Fuzz each parser for FUZZ_SECONDS (600); ARGS names some of them
+	@scripts/apt-install clang-19 libclang-rt-19-dev
+	@$(PIP) atheris
+	scripts/fuzz $(FUZZ_SECONDS) $(ARGS)
+
 test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
 	@scripts/apt-install openssl
 	@scripts/conda-tool seaweedfs seaweedfs
@@ -79,6 +95,12 @@ test-hosts: build ## Run clusters with etcd across network namespaces, and parti
 	@scripts/conda-tool etcd etcd
 	@scripts/conda-tool seaweedfs seaweedfs
 	$(OWN_NETWORK) $(BIN)/pytest tests/hosts $(ARGS)
+
+test-chaos: build ## Check the promises on a cluster that is made to fail; ARGS=--help
+	@scripts/apt-install iproute2 nftables
+	@scripts/conda-tool etcd etcd
+	@scripts/conda-tool seaweedfs seaweedfs
+	$(OWN_NETWORK) --mount $(BIN)/python -m tests.chaos $(ARGS)
 
 # The system's pyverbs loads only in the Python version that it was built for.
 test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE guest (Debian amd64)
@@ -92,8 +114,8 @@ test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE
 
 rdma-guest: build
 	scripts/link-pyverbs $(VENV)
-	scripts/softroce-vm $(BIN)/pytest --transport rdma tests/client tests/rdma \
-		tests/cluster/test_movers.py tests/security/test_isolation.py $(ARGS)
+	scripts/softroce-vm env TEST_PATIENCE=300 $(BIN)/pytest --timeout 900 --transport rdma -k rdma \
+		tests/client tests/rdma tests/cluster/test_movers.py tests/security/test_isolation.py $(ARGS)
 
 test-engines: $(ENGINE_TESTS) ## Run the connectors in the real engines, or one: make test-vllm
 
@@ -172,6 +194,9 @@ bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance 
 
 bench-metrics: build ## Measure what scraping and an idle node cost
 	$(BIN)/python -m bench.metrics $(ARGS)
+
+bench-load: build ## Measure how time and memory grow with clients, conversations and tokens
+	$(BIN)/python -m bench.load $(ARGS)
 
 bench-record: build ## Measure what `ctxmem record` adds to a first token
 	$(BIN)/python -m bench.record $(ARGS)

@@ -1,7 +1,8 @@
+import os
 import time
 
-# Seconds after which a wait has failed. Long enough for an emulated guest on a busy host.
-PATIENCE = 90.0
+# Seconds after which a wait has failed. An emulated guest is given more.
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 90))
 
 
 def eventually(predicate, timeout=PATIENCE):
