@@ -2,11 +2,9 @@
 
 import dataclasses
 import itertools
-import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -18,12 +16,11 @@ from ctxmem.connectors.vllm.admissions import Admissions
 from ctxmem.connectors.vllm.announcer import Announcer
 from ctxmem.connectors.vllm.groups import Group, Kind, kind_of, known_prefix, longest_hit
 from ctxmem.connectors.vllm.hints import Hints
-from ctxmem.connectors.vllm.keys import adapter_id, media_is_hashed
 from ctxmem.connectors.vllm.lookups import Lookups
 from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step
 from ctxmem.connectors.vllm.options import Options
 from ctxmem.connectors.vllm.saves import Saves
-from ctxmem.connectors.vllm.tracked import Tracked
+from ctxmem.connectors.vllm.tracked import Tracked, Tracker
 from ctxmem.logs import limited
 
 log = limited("ctxmem.requests")
@@ -51,13 +48,13 @@ class Scheduler:
         self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
         self._lookups = Lookups(self._groups)
         self._hints = Hints(self._client)
-        self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
+        self._tracker = Tracker(config, self._groups, config.num_prefill_lookahead_tokens)
         self._requests: dict[str, Tracked | None] = {}  # None: it goes without the cache
         self._loads: list[Load] = []
         self._admissions = Admissions(manager, self._groups[0].block_tokens)
         self._steps = itertools.count()
         self._in_doubt = False
-        self._epoch, self._outdated = "", False
+        self._outdated = False
 
     def on_new_request(self, request: Any) -> None:
         tracked = self._track(request)
@@ -67,7 +64,7 @@ class Scheduler:
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many more tokens can be loaded. None: ask again."""
         tracked = self._track(request)
-        if tracked and tracked.adapter_contents and not tracked.adapter_contents.done():
+        if tracked and tracked.hashing_its_adapter:
             return None
         if not tracked or not self._ready(tracked) or tracked.fruitless_loads >= _MAX_LOADS:
             return 0
@@ -119,7 +116,7 @@ class Scheduler:
             if saving and (tracked := self._requests.get(request_id)):
                 self.saves.take_states(tracked, offers)
         self._lookups.new_step()
-        return Step(next(self._steps), self._epoch, loads, self.saves.take_unsent())
+        return Step(next(self._steps), self._tracker.epoch, loads, self.saves.take_unsent())
 
     def on_output(self, output: Any) -> None:
         self._admissions.settle(output.invalid_block_ids)
@@ -134,7 +131,7 @@ class Scheduler:
             self.announcer.lost(keys)
             if loading := self._requests.get(request_id):
                 loading.doubt_the_node()
-        if self._epoch in report.outdated_epochs and not self._outdated:
+        if self._tracker.epoch in report.outdated_epochs and not self._outdated:
             log.warning("the weights have changed: ctxmem is off until the connector is reset")
             self._forget_everything()
             self._outdated = True
@@ -160,37 +157,28 @@ class Scheduler:
 
     def reset(self) -> None:
         """A reset often comes with new weights, and nothing says which: so share no more."""
-        log.warning("the connector was reset: from now on this engine's blocks are its own")
+        self._tracker.stop_sharing("the connector was reset")
         self._forget_everything()
-        self._epoch, self._outdated = secrets.token_hex(16), False
+        self._outdated = False
 
     def close(self) -> None:
         self.announcer.close()
         self._hints.close()
-        self._adapter_hasher.shutdown(wait=False, cancel_futures=True)
+        self._tracker.close()
         self._client.close()
 
     def _track(self, request: Any) -> Tracked | None:
         if request.request_id not in self._requests:
-            tracked = None
-            if not self._outdated and (not request.mm_features or media_is_hashed(self._config)):
-                lora, lookahead = request.lora_request, self._config.num_prefill_lookahead_tokens
-                contents = self._adapter_hasher.submit(adapter_id, lora) if lora else None
-                tracked = Tracked(request, self._groups, self._epoch, lookahead, contents)
+            tracked = None if self._outdated else self._tracker.track(request)
             self._requests[request.request_id] = tracked
         return self._requests[request.request_id]
 
     def _ready(self, tracked: Tracked) -> bool:
-        """Derives the keys. A request for which that fails goes without the cache."""
-        try:
-            for group in self._groups:
-                tracked.keys(group, tracked.nameable_tokens // group.block_tokens)
-        except (ctxmem.Error, OSError) as error:
-            log.warning("request %s is not cached: %s", tracked.request.request_id, error)
-            self.counts["uncached_requests"] += 1
-            self._requests[tracked.request.request_id] = None
-            return False
-        return True
+        if tracked.derive_keys():
+            return True
+        self.counts["uncached_requests"] += 1
+        self._requests[tracked.request.request_id] = None
+        return False
 
     def _awaits_prefill(self, tracked: Tracked, hit: int) -> bool:
         """A prefill engine answers while its last blocks are still on their way to the node."""

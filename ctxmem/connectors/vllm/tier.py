@@ -1,10 +1,8 @@
 """A node as a secondary tier of vLLM's tiered offloading, below its pool in host memory."""
 
 import itertools
-import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,16 +28,12 @@ from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.vllm.announcer import Announcer
 from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.hints import Hints
-from ctxmem.connectors.vllm.keys import adapter_id, media_is_hashed
 from ctxmem.connectors.vllm.lookups import Lookups
 from ctxmem.connectors.vllm.messages import Blocks, Handshake
 from ctxmem.connectors.vllm.pool import pool_groups
-from ctxmem.connectors.vllm.tracked import Tracked
+from ctxmem.connectors.vllm.tracked import Tracked, Tracker
 from ctxmem.connectors.vllm.transfers import Transfer
 from ctxmem.connectors.vllm.updates import Updates
-from ctxmem.logs import limited
-
-log = limited("ctxmem.requests")
 
 # True while CtxmemOffloadingConnector has vLLM build its tiers.
 BUILDING = ContextVar("building", default=False)
@@ -96,12 +90,10 @@ class CtxmemTier(SecondaryTierManager):
         self._pool = ctxmem.Pages([self._client.register(np.asarray(primary_kv_view))])
         self.updates = Updates()
         self._hints = Hints(self._client)
-        self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
         self._groups: list[Group] = []
         self._requests: dict[str, _Request] = {}  # the others go without the node
         self._jobs: list[_Job] = []
         self._transfers = 0
-        self._epoch = ""
 
     # For the connector
 
@@ -114,32 +106,29 @@ class CtxmemTier(SecondaryTierManager):
     ) -> None:
         if self._groups:  # vLLM repeats the handshake on waking up
             return
-        spec, self._config = self._offloading_spec, config
+        spec = self._offloading_spec
         self._groups += pool_groups(self._client, spec, kv_cache_config, manager, handshakes)
         self._lookups = Lookups(self._groups)
+        # No lookahead: vLLM itself drops the last chunk of a draft model's hit.
+        self._tracker = Tracker(config, self._groups, lookahead=0)
         self.announcer = Announcer(
             config, self._groups, spec.tokens_per_hash, spec.blocks_per_chunk
         )
 
     def track(self, request: Any) -> None:
-        if request.mm_features and not media_is_hashed(self._config):
-            return
-        lora = request.lora_request
-        contents = self._adapter_hasher.submit(adapter_id, lora) if lora else None
-        # No lookahead: vLLM itself drops the last chunk of a draft model's hit.
-        tracked = Tracked(request, self._groups, self._epoch, 0, contents)
-        self._requests[request.request_id] = _Request(tracked)
-        if not lora and self._derive_keys(request.request_id):
-            self._lookups.start(tracked)
+        if tracked := self._tracker.track(request):
+            self._requests[request.request_id] = _Request(tracked)
+            if not request.lora_request and self._derive_keys(request.request_id):
+                self._lookups.start(tracked)
 
     def stop_sharing(self, reason: str) -> None:
-        log.warning("%s: from now on this engine's blocks are its own", reason)
+        self._tracker.stop_sharing(reason)
         for request_id in list(self._requests):
             self._forget(request_id)
         for job in self._jobs:
             job.request = None
         self.announcer.lost(None)
-        self._epoch, self.updates.weights_changed = secrets.token_hex(16), False
+        self.updates.weights_changed = False
 
     # For vLLM
 
@@ -240,8 +229,8 @@ class CtxmemTier(SecondaryTierManager):
         self.drain_jobs()
         if self._groups:
             self.announcer.close()
+            self._tracker.close()
         self._hints.close()
-        self._adapter_hasher.shutdown(wait=False, cancel_futures=True)
         self._client.close()
         # vLLM cannot unmap the pool while anything views it.
         self._jobs.clear()
@@ -252,14 +241,9 @@ class CtxmemTier(SecondaryTierManager):
         request = self._requests.get(request_id)
         if request is None or request.has_keys:
             return request
-        tracked = request.tracked
-        if tracked.adapter_contents and not tracked.adapter_contents.done():
+        if request.tracked.hashing_its_adapter:
             return None
-        try:
-            for group in self._groups:  # at least one, so that a bad salt shows now
-                tracked.keys(group, max(1, tracked.nameable_tokens // group.block_tokens))
-        except (ctxmem.Error, OSError) as error:
-            log.warning("request %s is not cached: %s", request_id, error)
+        if not request.tracked.derive_keys():
             self._forget(request_id)
             return None
         request.has_keys = True

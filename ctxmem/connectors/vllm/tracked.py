@@ -1,18 +1,24 @@
-"""What the scheduler's half knows of one request."""
+"""What the scheduler's half of either connector knows of a request."""
 
+import secrets
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem.client.arguments import MAX_TEXT_BYTES, Keys
+from ctxmem.client.keys import salt_digest
 from ctxmem.client.session import HINTS
 from ctxmem.connectors.vllm.groups import Group
-from ctxmem.connectors.vllm.keys import Chain
+from ctxmem.connectors.vllm.keys import Chain, adapter_id, media_is_hashed
 from ctxmem.connectors.vllm.messages import Adapter
+from ctxmem.errors import Error
+from ctxmem.logs import limited
+
+log = limited("ctxmem.requests")
 
 
 class Tracked:
@@ -30,7 +36,7 @@ class Tracked:
         self.session = _session(self.params.get("ctxmem_session"))
         self.hint = next((hint for hint in HINTS if hint == self.params.get("ctxmem_hint")), None)
         self.adapter_contents = adapter_contents
-        self._epoch, self._lookahead = epoch, lookahead
+        self._groups, self._epoch, self._lookahead = groups, epoch, lookahead
         self._chains: dict[int, Chain] = {}
         # By group: the blocks that the node had when last asked, and the next one to save.
         self.stored: list[NDArray[np.bool_]] = [np.zeros(0, np.bool_) for _ in groups]
@@ -51,6 +57,10 @@ class Tracked:
         return Adapter(lora.lora_name, lora.lora_int_id, self.adapter_contents.result())
 
     @property
+    def hashing_its_adapter(self) -> bool:
+        return self.adapter_contents is not None and not self.adapter_contents.done()
+
+    @property
     def nameable_tokens(self) -> int:
         """Blocks up to here have keys. A streaming session may yet take back what it sampled."""
         request = self.request
@@ -65,10 +75,44 @@ class Tracked:
             self._chains[group.block_tokens] = chain
         return self._chains[group.block_tokens].keys(blocks)
 
+    def derive_keys(self) -> bool:
+        """False if it can have none, and so must go without the cache."""
+        try:
+            salt_digest(self.request.cache_salt or "")  # a bad one shows before a block is full
+            for group in self._groups:
+                self.keys(group, self.nameable_tokens // group.block_tokens)
+        except (Error, OSError) as error:
+            log.warning("request %s is not cached: %s", self.request.request_id, error)
+            return False
+        return True
+
     def doubt_the_node(self) -> None:
         """Offers every block again; the node takes only those that it lacks."""
         self.stored = [flags[:0] for flags in self.stored]
         self.next_to_save = [0 for _ in self.next_to_save]
+
+
+class Tracker:
+    def __init__(self, config: Any, groups: Sequence[Group], lookahead: int) -> None:
+        self._config, self._groups, self._lookahead = config, groups, lookahead
+        self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
+        self.epoch = ""
+
+    def track(self, request: Any) -> Tracked | None:
+        """None if its media have no names that another engine would agree on."""
+        if request.mm_features and not media_is_hashed(self._config):
+            return None
+        lora = request.lora_request
+        contents = self._adapter_hasher.submit(adapter_id, lora) if lora else None
+        return Tracked(request, self._groups, self.epoch, self._lookahead, contents)
+
+    def stop_sharing(self, reason: str) -> None:
+        """Later requests get keys that no other engine has."""
+        log.warning("%s: from now on this engine's blocks are its own", reason)
+        self.epoch = secrets.token_hex(16)
+
+    def close(self) -> None:
+        self._adapter_hasher.shutdown(wait=False, cancel_futures=True)
 
 
 def _session(value: object) -> str | None:
