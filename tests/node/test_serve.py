@@ -10,6 +10,7 @@ from ctxmem.cli.remote import call
 from ctxmem.node.config import load_config
 from ctxmem.node.node import Node
 from ctxmem.v1 import control_pb2 as pb
+from tests.client.common import assert_hits, new_cache, store
 from tests.support import PATIENCE, eventually, run_cli
 from tests.support.wire import Wire
 
@@ -82,6 +83,15 @@ def test_the_other_ports_are_the_next_two_unless_they_are_taken():
 def test_a_named_rdma_device_must_work(tmp_path):
     (tmp_path / "node.toml").write_text('rdma = ["absent0"]')
     assert refusal("--config", tmp_path / "node.toml").startswith("Error: rdma: ")
+
+
+def test_it_serves_without_the_verbs_library(start_node, tmp_path):
+    (tmp_path / "libibverbs.so.1").touch()  # the loader stops at it, and so finds no real one
+    node = start_node(wrapper=["env", f"LD_LIBRARY_PATH={tmp_path}"])
+    assert "RDMA is off: no verbs library" in node.log()
+    with ctxmem.connect(node.address, "tcp", timeout=PATIENCE) as client:
+        cache = new_cache(client)
+        assert_hits(cache, store(cache, 2))
 
 
 def test_a_bad_setting_is_one_line():
