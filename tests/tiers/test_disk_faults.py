@@ -301,7 +301,8 @@ def test_a_drive_that_is_emptied_under_a_running_node(rig, disk):
     new = put(rig.cache, 4)
     covered = rig.client.flush()
     rig.get(old)
-    eventually(lambda: rig.get(old).all() or rig["flash_blocks"] <= len(new))
+    # Those that are still in DRAM are written again.
+    eventually(lambda: rig.get(old).sum() + len(new) >= rig["flash_blocks"])
     assert rig.start(disk).get(new).all() or not covered
     assert_heals(rig, disk, old)
 

@@ -34,6 +34,12 @@ def chat(name, turns, system=SYSTEM, **more):
     return {"model": "m", "messages": [{"role": "system", "content": system}, *messages], **more}
 
 
+def status_of(url, body):
+    response = send(url, body)
+    response.read()  # a client that leaves before the answer's first byte is not recorded
+    return response.status
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_requests_and_answers_pass_unchanged(endpoint, start, stream):
     body, path = chat("a", 1, stream=stream), "/v1/chat/completions?x=%2F%zz&x=2"
@@ -129,7 +135,7 @@ def test_what_it_cannot_parse_passes_all_the_same(start):
 
 def test_a_full_disk_costs_only_the_trace_its_end(start):
     recorder = start(wrapper=["prlimit", "--fsize=1000"])
-    assert [send(recorder.url, chat("a", turn)).status for turn in range(1, 7)] == [200] * 6
+    assert [status_of(recorder.url, chat("a", turn)) for turn in range(1, 7)] == [200] * 6
     counts = recorder.stop()
     (session,) = recorder.sessions()
     assert 0 < len(session["requests"]) == counts["requests"] < 6
@@ -140,7 +146,7 @@ def test_traffic_outlasts_the_scribe(start):
     recorder = start()
     (scribe,) = psutil.Process(recorder.process.pid).children()
     scribe.kill()
-    assert [send(recorder.url, chat("a", turn)).status for turn in (1, 2, 3)] == [200] * 3
+    assert [status_of(recorder.url, chat("a", turn)) for turn in (1, 2, 3)] == [200] * 3
 
 
 def test_explain_finds_a_timestamp_in_the_system_prompt(start):
