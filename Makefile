@@ -135,8 +135,8 @@ test-arm: build ## Run the native tests on Arm under QEMU, and exchange blocks w
 test-wheels: $(VENV)/.requirements ## Run the Python tests on the oldest and the newest Python
 	@scripts/apt-install openssl
 	@scripts/conda-tool seaweedfs seaweedfs
-	scripts/test-wheel $(OLDEST_PYTHON) $(PARALLEL) $(ARGS)
-	scripts/test-wheel $(NEWEST_PYTHON) $(PARALLEL) $(ARGS)
+	scripts/test-wheel $(OLDEST_PYTHON) $(PARALLEL) --transport shm $(ARGS)
+	scripts/test-wheel $(NEWEST_PYTHON) $(PARALLEL) --transport tcp $(ARGS)
 
 test-deploy: build cluster-tools ## Check `make cluster`, the dashboard, the alerts and the manifests
 	@scripts/apt-install iproute2 openssl systemd

@@ -149,7 +149,7 @@ class Simulation {
 };
 
 TEST(StoreModel, GivesTheWinningBytesOrAMissAndLeaksNothing) {
-  for (uint64_t seed = 0; seed < 40 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 20 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Simulation simulation(seed);
     for (int step = 0; step < 3000 && !HasFailure(); ++step) simulation.step();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <random>
 #include <vector>
 
@@ -32,12 +33,14 @@ class Random {
 inline Key key_of(uint64_t number) { return std::bit_cast<Key>(std::array<uint64_t, 2>{number}); }
 
 inline std::vector<std::byte> payload_of(uint64_t seed, size_t size) {
-  std::vector<std::byte> bytes(size);
+  std::vector<std::byte> bytes(round_up(size, sizeof(uint64_t)));
   uint64_t state = seed * 0x9e3779b97f4a7c15;
-  for (std::byte& byte : bytes) {
+  for (std::byte *at = bytes.data(), *end = at + bytes.size(); at < end; at += sizeof state) {
     state = state * 6364136223846793005 + 1442695040888963407;
-    byte = static_cast<std::byte>(state >> 56);
+    const uint64_t word = state ^ (state >> 32);
+    std::memcpy(at, &word, sizeof word);
   }
+  bytes.resize(size);
   return bytes;
 }
 

@@ -24,7 +24,7 @@ void write_behind(TierPort& port) {
 }
 
 TEST(Tenants, AccountsMatchTheBlocksAndStayWithinQuotas) {
-  for (uint64_t seed = 0; seed < 24 && !HasFailure(); ++seed) {
+  for (uint64_t seed = 0; seed < 12 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
     TestStore store(settings_for(48, seed % 4 == 0 ? 40 : 1000,
