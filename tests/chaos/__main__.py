@@ -47,7 +47,7 @@ def rounds(rng, targets):
 
 
 def play(chosen, rng, cluster, witness):
-    """Returns whether a purge in the middle of the faults reached every node."""
+    """Returns the obstacles of a purge in the middle of the faults."""
     length, purger = rng.choices(LENGTHS, ODDS)[0], rng.choice(cluster.nodes)
     told = (f"{fault.name} {getattr(target, 'name', '')}".strip() for fault, target in chosen)
     print(f"  {length} s: {', '.join(told)}", flush=True)
@@ -61,14 +61,14 @@ def play(chosen, rng, cluster, witness):
     with ThreadPoolExecutor(len(chosen)) as pool:
         strikes = [pool.submit(strike, *one, rng.random()) for one in chosen]
         time.sleep(rng.uniform(0, 0.2))
-        purged = witness.purge(purger)
+        obstacles = witness.purge(purger, wait_seconds=2)
         for one in strikes:
             one.result()
     for fault, target in chosen:
         for node in cluster.nodes:
             if fault.may_lose_blocks and target in (node, cluster.bucket):
                 witness.excuse(node)
-    return purged
+    return obstacles
 
 
 def run(options, cluster, crowds):
@@ -86,12 +86,12 @@ def run(options, cluster, crowds):
     for number, chosen in zip(itertools.count(1), rounds(rng, targets)):
         print(f"round {number} at {time.monotonic() - start:.0f} s,", end="")
         witness.store(f"doomed-{number}")
-        purged = play(chosen, rng, cluster, witness)
+        obstacles = play(chosen, rng, cluster, witness)
         faults.update(fault.name for fault, _ in chosen)
         for crowd in crowds:
             crowd.check()
         eventually(cluster.is_well)
-        witness.check(purged)
+        witness.check(obstacles)
         if number % ROUNDS_A_REST:
             continue
         for crowd in crowds:

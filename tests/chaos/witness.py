@@ -10,7 +10,7 @@ import numpy as np
 import ctxmem
 from ctxmem.v1 import control_pb2 as pb
 from tests.chaos.cluster import DRAM
-from tests.support import contents, eventually, new_keys
+from tests.support import PATIENCE, contents, new_keys
 from tests.support.conversations import is_whole, open_cache
 
 BLOCK, CHAIN = 4096, 4
@@ -48,17 +48,22 @@ class Witness:
     def excuse(self, node):
         self._flushed[node].clear()
 
-    def purge(self, node):
-        """Whether every node has erased the session."""
-        request = pb.PurgeRequest(selector=pb.Selector(session=self._doomed[0]), wait_seconds=2)
-        with contextlib.suppress(ctxmem.ConnectError):
+    def purge(self, node, wait_seconds):
+        """Returns what has kept the session from being erased on every node."""
+        selector = pb.Selector(session=self._doomed[0])
+        request = pb.PurgeRequest(selector=selector, wait_seconds=wait_seconds)
+        try:
             reply = self._cluster.call(node, "Purge", request, pb.PurgeResponse)
-            return not reply.failures and not reply.missed
-        return False
+        except ctxmem.ConnectError as error:
+            return [str(error)]
+        return [*reply.failures, *(f"{one.node}: {one.cause}" for one in reply.missed)]
 
-    def check(self, purged):
-        """The faults have ended. `purged` is what the purge among them returned."""
-        eventually(lambda: purged or self.purge(self._cluster.nodes[0]))
+    def check(self, obstacles):
+        """The faults have ended. `obstacles` is what the purge among them returned."""
+        give_up = time.monotonic() + PATIENCE
+        while obstacles:
+            assert time.monotonic() < give_up, f"promise 5: a purge never ends: {obstacles}"
+            obstacles = self.purge(self._cluster.nodes[0], wait_seconds=30)
         self._purged.append(self._doomed[1])
         self.counts["purges"] += 1
         for node, flushed in self._flushed.items():
