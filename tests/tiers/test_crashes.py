@@ -60,7 +60,7 @@ def test_power_cuts_one_after_another(rig, seed, full):
         promises.flushed.add("old")
         rig.stop()
     for cut in range(64):
-        if cut >= 16 and promises.purged:  # where a cut falls depends on the threads too
+        if cut >= 16 and promises.flushed and promises.purged:  # the threads move the cuts too
             break
         step = rng.randrange(1, 150 if full else 10 + 8 * cut)
         disk = PowerDisk([rig.flash, rig.object, rig.state], rig.state / "index", rng, step)
