@@ -99,12 +99,8 @@ def test_a_bad_setting_is_one_line():
 
 
 def test_it_raises_its_descriptor_limit(start_node):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
-    try:
-        node = start_node()
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    node = start_node(wrapper=["prlimit", "--nofile=512:"])
     assert resource.prlimit(node.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
 
 

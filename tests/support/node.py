@@ -8,9 +8,8 @@ import re
 import select
 import signal
 import subprocess
-import sys
 
-from tests.support.processes import run_cli
+from tests.support.processes import run_cli, start_cli
 from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import Wire
 
@@ -21,7 +20,7 @@ class NodeProcess:
     def __init__(
         self, directory, flags=(), config=None, address="127.0.0.1:0", wrapper=(), python=None
     ):
-        self.address, self._python = address, [*wrapper, python or sys.executable]
+        self.address, self._wrapper, self._python = address, wrapper, python
         self.process = None
         self.state = directory / "state"
         self._log = directory / "log"
@@ -43,20 +42,13 @@ class NodeProcess:
         assert not self.running
         self._metrics_port = None
         with self._log.open("a") as log:
-            self.process = subprocess.Popen(
-                [
-                    *self._python,
-                    "-m",
-                    "ctxmem",
-                    "serve",
-                    "--listen",
-                    self.address,
-                    *self._flags,
-                ],
+            self.process = start_cli(
+                *("serve", "--listen", self.address, *self._flags),
+                wrapper=self._wrapper,
+                python=self._python,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                text=True,
             )
         spoke = select.select([self.process.stdout], [], [], PATIENCE)[0]
         line = self.process.stdout.readline() if spoke else ""

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from tests.support.waiting import PATIENCE
+from tests.support.warm import WarmCommand
 
 
 def run_python(*args, env=None):
@@ -19,8 +20,22 @@ def run_python(*args, env=None):
     )
 
 
+def start_cli(*args, wrapper=(), python=None, **options):
+    """Like Popen. With a wrapper or another Python, the interpreter is a fresh one."""
+    if not wrapper and not python:
+        return WarmCommand(list(map(str, args)), text=True, **options)
+    command = [*wrapper, python or sys.executable, "-m", "ctxmem", *args]
+    return subprocess.Popen(list(map(str, command)), text=True, **options)
+
+
 def run_cli(*args, env=None):
-    return run_python("-m", "ctxmem", *args, env=env)
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with start_cli(*args, env=os.environ | (env or {}), **pipes) as process:
+        try:
+            output = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,10 @@ import http.server
 import json
 import signal
 import subprocess
-import sys
 import threading
 import zlib
 
-from tests.support import PATIENCE
+from tests.support import PATIENCE, start_cli
 
 
 def tokens_of(body):
@@ -129,10 +128,9 @@ def send(url, body, path="/v1/chat/completions", **headers):
 class Recorder:
     def __init__(self, folder, engine, *flags, wrapper=()):
         self.folder = folder
-        command = [*wrapper, sys.executable, "-m", "ctxmem", "record", folder, "--engine", engine]
-        command += ["--listen", "127.0.0.1:0", "--json", *flags]
+        command = ["record", folder, "--engine", engine, "--listen", "127.0.0.1:0", "--json"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self.process = subprocess.Popen(list(map(str, command)), text=True, **pipes)
+        self.process = start_cli(*command, *flags, wrapper=wrapper, **pipes)
         self.url = self.process.stderr.readline().split()[-1]
 
     def stop(self):
