@@ -31,6 +31,21 @@ __attribute__((target("avx512f"))) void stream_avx512(std::byte* to, const std::
   }
 }
 
+// A core of Skylake's family has few streaming stores in flight, and ordinary ones queue apart.
+// Half of each is a sixth faster there than either.
+__attribute__((target("avx512f"))) void stream_half(std::byte* to, const std::byte* from,
+                                                    size_t size, const std::byte* next) {
+  const size_t half = size / 2;
+  for (size_t at = 0; at < half; at += kLine) {
+    prefetch(from, at, half, next);
+    prefetch(from + half, at, half, pointer_at(address_of(next) + half));
+    prefetch(to, at, half, to + size);
+    _mm512_store_si512(to + at, _mm512_loadu_si512(from + at));
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + half + at),
+                        _mm512_loadu_si512(from + half + at));
+  }
+}
+
 // A load stalls behind a store to the same offset in another page, which is where a target just
 // ahead of its source puts it. Loading a whole group first is seven times faster then, on Zen 2.
 void stream_sse2(std::byte* to, const std::byte* from, size_t size, const std::byte* next) {
@@ -47,6 +62,13 @@ void stream_sse2(std::byte* to, const std::byte* from, size_t size, const std::b
   }
 }
 
+auto best_stream() {
+  if (!__builtin_cpu_supports("avx512f")) return stream_sse2;
+  const bool skylake = __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
+                       __builtin_cpu_is("cooperlake");
+  return skylake ? stream_half : stream_avx512;
+}
+
 }  // namespace
 
 Copier::~Copier() {
@@ -55,7 +77,7 @@ Copier::~Copier() {
 
 void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool streaming,
                   const std::byte* next) {
-  static const auto kStream = __builtin_cpu_supports("avx512f") ? stream_avx512 : stream_sse2;
+  static const auto kStream = best_stream();
   if (!streaming || size < kGroup) {
     std::memcpy(to, from, size);
     return;
