@@ -58,6 +58,8 @@ def _stream() -> Iterator[Stream]:
         listener.accept()[0] as far,
     ):
         far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for end in (near, far):  # as ctxmem sets it on loopback, where it is faster
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 256 << 10)
         yield near, far
 
 

@@ -159,7 +159,7 @@ void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request
       Millis& timeout = socket.patience.timeout;
       timeout = std::max(timeout / 16, timeout - std::chrono::floor<Millis>(Steady::now() - sent));
     }
-    socket.linger();
+    socket.linger(Socket::kForReply);
     receive(at, lane);
   });
   if (!others_asked) ask_from(peers, at + 1, request, deadline, receive);

@@ -126,7 +126,7 @@ uint32_t Lane::patience_ms() const {
 }
 
 wire::Blocks Lane::receive_blocks(size_t asked, wire::Span span) {
-  if (asked * span.length <= kBriefBytes) socket_.linger();
+  if (asked * span.length <= kBriefBytes) socket_.linger(Socket::kForReply);
   auto reply = wire::receive<wire::Blocks>(socket_);
   expect_of_node(reply.statuses.size() <= asked && reply.sizes.size() == reply.statuses.size());
   for (size_t i = 0; i < reply.sizes.size(); ++i) {

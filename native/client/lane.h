@@ -40,7 +40,7 @@ class Lane {
   template <typename Reply, typename Request>
   Reply ask(const Request& request) {
     wire::send(socket_, request);
-    socket_.linger();
+    socket_.linger(Socket::kForReply);
     return wire::receive<Reply>(socket_);
   }
 

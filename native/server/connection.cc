@@ -73,7 +73,7 @@ bool Connection::serve() {
     do {
       brief_ = true;
       greeted_ ? dispatch(wire::receive_frame(socket_)) : greet();
-    } while (brief_ ? socket_.linger() : socket_.has_buffered());
+    } while (brief_ ? socket_.linger(Socket::kForRequest) : socket_.has_buffered());
     return true;
   } catch (const Refusal& refusal) {
     refuse(refusal);

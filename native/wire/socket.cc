@@ -20,7 +20,7 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kReadAhead = 512;
-constexpr std::chrono::microseconds kLinger{60};
+constexpr int kLoopbackBuffer = 256 * kKiB;
 
 [[noreturn]] void throw_broken(int error) { throw Broken(std::generic_category().message(error)); }
 
@@ -34,6 +34,13 @@ const sockaddr* raw(const Address& address) {
 
 Fd open_socket(const Address& address) {
   return Fd(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+// Within one host there is no link to fill, and bytes that wait in a large buffer leave the cache.
+void fit_buffer(const Socket& socket, const Address& peer) {
+  if (peer.family() != AF_UNIX && peer.ip() == socket.local_address().ip()) {
+    set_option(socket.fd(), SOL_SOCKET, SO_SNDBUF, kLoopbackBuffer);
+  }
 }
 
 // What is left to move of a list of ranges.
@@ -145,6 +152,7 @@ Socket Socket::connect(const Address& address, const Patience& patience) {
   socklen_t length = sizeof error;
   getsockopt(socket.fd(), SOL_SOCKET, SO_ERROR, &error, &length);
   if (error != 0) throw_broken(error);
+  fit_buffer(socket, address);
   return socket;
 }
 
@@ -158,8 +166,15 @@ Socket Socket::listen(const Address& address) {
 }
 
 std::optional<Socket> Socket::accept() const {
-  Fd accepted(accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-  if (accepted) return Socket(std::move(accepted));
+  Address peer;
+  peer.length = sizeof peer.storage;
+  Fd accepted(accept4(fd(), reinterpret_cast<sockaddr*>(&peer.storage), &peer.length,
+                      SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (accepted) {
+    Socket socket(std::move(accepted));
+    fit_buffer(socket, peer);
+    return socket;
+  }
   if (errno == EMFILE || errno == ENFILE || errno == ENOMEM) throw_errno("accept");
   return std::nullopt;
 }
@@ -308,8 +323,8 @@ bool Socket::readable() const {
   return has_buffered() || poll(&watched, 1, 0) > 0;
 }
 
-bool Socket::linger() {
-  const auto until = Steady::now() + kLinger;
+bool Socket::linger(std::chrono::microseconds longest) {
+  const auto until = Steady::now() + longest;
   while (!readable()) {
     if (Steady::now() > until) return false;
     sched_yield();

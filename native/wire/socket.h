@@ -73,7 +73,10 @@ class Socket {
     return buffered_from_ < buffered_to_ || (tls_ && tls_->has_buffered());
   }
   // Polls for a moment: an answer that is microseconds away comes sooner than a sleeper wakes.
-  bool linger();
+  bool linger(std::chrono::microseconds longest);
+  // A reply is sure to come, and may have to wait for the node to wake. A request may never come.
+  static constexpr std::chrono::microseconds kForReply{250};
+  static constexpr std::chrono::microseconds kForRequest{100};
   // Waits for `other` to become readable. Throws if this socket's peer hangs up first.
   void wait_beside(int other) const;
   // Makes every operation fail, also one that another thread is in.
