@@ -20,7 +20,7 @@ static std::optional<Buffer> decoded(codec::Format format, const Buffer& source,
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Inventor input(data, size);
   const auto format = input.ConsumeBool() ? codec::Format::kBf16 : codec::Format::kFp16;
-  const auto length = input.ConsumeIntegralInRange<size_t>(0, 20 * kKiB);
+  const auto length = input.ConsumeIntegralInRange<size_t>(0, input.seldom() ? 20 * kKiB : kKiB);
   const auto room = input.ConsumeIntegralInRange<size_t>(0, 2 * length + 64);
   const auto damage = input.ConsumeIntegral<uint32_t>();
   const Buffer given = input.ConsumeRemainingBytes<std::byte>();

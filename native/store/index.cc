@@ -9,7 +9,7 @@ namespace ctxmem {
 
 Index::Index(size_t max_entries)
     : max_entries_(max_entries), seeds_{random_u64(), random_u64(), random_u64()}, slots_(1024) {
-  chunks_.push_back(std::make_unique<Entry[]>(kChunk));
+  chunks_.push_back(std::make_unique<Entry[]>(std::min(kChunk - 1, max_entries) + 1));
 }
 
 uint32_t Index::hash(SpaceId space, const Key& key) const {

@@ -27,7 +27,17 @@ const auto kEdges = []() noexcept {
 
 }  // namespace
 
-ReturnModel::ReturnModel() { learn({}, 0); }
+ReturnModel::ReturnModel() {
+  static const Row kUntaught = worth_of(hazard_of({}, prior()));
+  worth_.assign(kKinds, kUntaught);
+}
+
+ReturnModel::Hazard ReturnModel::prior() {
+  Hazard prior;
+  prior.ends.fill(kPriorChance);
+  prior.yield.fill(kPriorChance);
+  return prior;
+}
 
 uint32_t ReturnModel::bin_of(uint64_t age_ms) {
   const auto* const above = std::upper_bound(kEdges.begin(), kEdges.end() - 1, age_ms);
@@ -103,9 +113,6 @@ void ReturnModel::learn(const std::vector<Spell>& open, uint64_t now_ms) {
     tables[spell.kind].unfinished[bin_of(now_ms - spell.since_ms)] += weight(spell);
     tables[spell.kind].used = true;
   }
-  Hazard prior;
-  prior.ends.fill(kPriorChance);
-  prior.yield.fill(kPriorChance);
   for (uint32_t first = 0; first < kKinds; first += kKindsInFamily) {
     Table pooled;
     for (uint32_t kind = first; kind < first + kKindsInFamily; ++kind) {
@@ -115,7 +122,7 @@ void ReturnModel::learn(const std::vector<Spell>& open, uint64_t now_ms) {
         pooled.unfinished[bin] += tables[kind].unfinished[bin];
       }
     }
-    const Hazard family = hazard_of(pooled, prior);
+    const Hazard family = hazard_of(pooled, prior());
     const Row usual = worth_of(family);
     for (uint32_t kind = first; kind < first + kKindsInFamily; ++kind) {
       worth_[kind] = tables[kind].used ? worth_of(hazard_of(tables[kind], family)) : usual;

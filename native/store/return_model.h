@@ -60,11 +60,12 @@ class ReturnModel {
   };
 
   double weight(const Spell& spell) const;
+  static Hazard prior();
   static Hazard hazard_of(const Table& table, const Hazard& prior);
   static Row worth_of(const Hazard& hazard);
 
   std::vector<Table> tables_{kKinds};
-  std::vector<Row> worth_{kKinds};
+  std::vector<Row> worth_;
   uint64_t serial_ = 0;
   uint64_t learnt_at_ = 0;
   uint64_t scaled_at_ = 0;  // the serial that has the weight 1
