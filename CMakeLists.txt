@@ -123,7 +123,8 @@ if(CTXMEM_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS native/tests/*.cc)
   add_executable(native_tests ${test_sources})
   compile_by_folder(native_tests ${test_sources})
-  target_compile_options(native_tests PRIVATE -O1) # the core is what needs a release's flags
+  # The core is what needs a release's flags. With a sanitizer, more takes minutes to compile.
+  target_compile_options(native_tests PRIVATE $<IF:$<BOOL:${CTXMEM_SANITIZE}>,-O0,-O1>)
   target_link_libraries(native_tests PRIVATE ctxmem_core GTest::gtest_main)
   return()
 endif()
