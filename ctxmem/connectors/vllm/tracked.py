@@ -78,7 +78,8 @@ class Tracked:
     def derive_keys(self) -> bool:
         """False if it can have none, and so must go without the cache."""
         try:
-            salt_digest(self.request.cache_salt or "")  # a bad one shows before a block is full
+            if not self._chains:  # a bad salt shows before a block is full
+                salt_digest(self.request.cache_salt or "")
             for group in self._groups:
                 self.keys(group, self.nameable_tokens // group.block_tokens)
         except (Error, OSError) as error:
