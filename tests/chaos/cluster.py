@@ -5,6 +5,7 @@ import re
 
 import ctxmem
 from ctxmem.client.client import open_client
+from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
 from ctxmem.v1 import control_pb2 as pb
 from tests.hosts.etcd import PORT, EtcdProcess
@@ -67,7 +68,7 @@ class Cluster:
 
     def credentials(self, holder):
         given = self.trial.credentials(holder)
-        return type(given)(given.token, given.tls if self.tls else None)
+        return Credentials(given.token, given.tls if self.tls else None)
 
     def connect_to(self, node, tenant):
         """A client of that node alone."""

@@ -24,8 +24,7 @@ TIMEOUT = 0.5
 HUNG_SECONDS = 60
 # Longer than any fault lasts, so that a node that was frozen has woken.
 WATCHED_SECONDS = 8
-MOST_WATCHED = 6
-BUFFER_BYTES = 2 << 20
+BUFFERS, BUFFER_BYTES = 6, 2 << 20
 # A turn's mean. With more, the clients would do little but wait for the tiers.
 PUT_BYTES = 6 << 10
 CONVERSATIONS, ROOT_BLOCKS = 200, 4
@@ -62,7 +61,7 @@ class Talker:
         self.counts = collections.Counter()
         self.busy = threading.Lock()
         self.began = None
-        for count in range(MOST_WATCHED):
+        for count in range(BUFFERS):
             buffer = client.alloc(BUFFER_BYTES) if count % 3 else np.empty(BUFFER_BYTES, np.uint8)
             buffer[:] = POISON
             self._free.append(buffer)

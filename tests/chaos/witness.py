@@ -25,12 +25,12 @@ class Witness:
         self.counts = collections.Counter()
 
     @contextlib.contextmanager
-    def _cache(self, node):
-        with self._cluster.connect_to(node, "witness") as client:
+    def _cache(self, node, tenant="witness"):
+        with self._cluster.connect_to(node, tenant) as client:
             yield client, open_cache(client, "witness", BLOCK)
 
     def store(self, session):
-        """On each node, a chain to keep and a copy of one to purge."""
+        """On each node, a chain to keep and a copy of one to purge, which beta has too."""
         self._doomed = session, new_keys(CHAIN, self._rng)
         chains = [new_keys(CHAIN, self._rng) for _ in self._flushed]
         with ThreadPoolExecutor() as pool:
@@ -38,6 +38,8 @@ class Witness:
 
     def _store_on(self, node, keys):
         session, doomed = self._doomed
+        with self._cache(node, "beta") as (_, cache):
+            cache.put(doomed, contents(doomed, BLOCK), session=session)
         with self._cache(node) as (client, cache):
             cache.put(doomed, contents(doomed, BLOCK), session=session)
             cache.put(keys[:2], contents(keys[:2], BLOCK), ttl=TTL)  # so two are duplicates
@@ -69,9 +71,11 @@ class Witness:
         for node, flushed in self._flushed.items():
             while flushed and flushed[0][0] < time.monotonic() - CHECKED_FOR:
                 flushed.popleft()
+            for tenant in ("beta", "witness"):
+                with self._cache(node, tenant) as (_, cache):
+                    back = cache.exists(np.concatenate(self._purged), peek=True)
+                assert not back.any(), f"promise 5: {node.name} has purged blocks of {tenant}"
             with self._cache(node) as (_, cache):
-                back = cache.exists(np.concatenate(self._purged), peek=True)
-                assert not back.any(), f"promise 5: {node.name} has purged blocks"
                 for _, keys in flushed:
                     assert is_whole(cache, keys), f"promise 5: {node.name} lost flushed blocks"
             self.counts["flushed chains found"] += len(flushed)
