@@ -29,11 +29,11 @@ def connect(node: Node, transport: str = "auto") -> ctxmem.Client:
     return ctxmem.connect(node.address, transport, timeout=60)
 
 
-def converse(client: ctxmem.Client, name: str, turns: int, turn_tokens: int) -> None:
+def converse(client: ctxmem.Client, name: str, turn_tokens: int) -> None:
     cache = client.namespace("load", "uint8", BLOCK_TOKENS, BLOCK_BYTES)
-    keys = cache.keys(np.arange(turns * turn_tokens), salt=name)
+    keys = cache.keys(np.arange(TURNS * turn_tokens), salt=name)
     buffer = np.zeros((len(keys), BLOCK_BYTES), np.uint8)
-    for turn in range(1, turns + 1):
+    for turn in range(1, TURNS + 1):
         prompt = keys[: turn * turn_tokens // BLOCK_TOKENS]
         held = cache.lookup(prompt)
         loaded = cache.get(prompt[:held], buffer).ok
@@ -49,7 +49,7 @@ def measure(clients: int, conversations: int, turn_tokens: int) -> Figures:
         start = time.perf_counter()
         with ThreadPoolExecutor(clients) as pool:
             talks = [
-                pool.submit(converse, connected[n % clients], str(n), TURNS, turn_tokens)
+                pool.submit(converse, connected[n % clients], str(n), turn_tokens)
                 for n in range(conversations)
             ]
         seconds = time.perf_counter() - start
@@ -100,7 +100,7 @@ def beside_stopped_readers() -> Figures:
                 times.append(time.perf_counter() - start)
             return statistics.median(times) * 1e6
 
-        alone = median_get_us()
+        before = median_get_us()
         stopped = multiprocessing.get_context("fork").Process(target=stop_inside_gets, args=(node,))
         stopped.start()
         try:
@@ -110,7 +110,10 @@ def beside_stopped_readers() -> Figures:
                 raise MeasurementError("no client was stopped inside a get")
         finally:
             stopped.kill()
-        return {"alone": alone, "beside": beside}
+            stopped.join()
+        while node.counters()["pins"]:
+            time.sleep(0.05)
+        return {"before": before, "beside": beside, "after": median_get_us()}
 
 
 @click.command()
@@ -118,8 +121,8 @@ def beside_stopped_readers() -> Figures:
 def main(runs: int) -> None:
     """Measure a node at a load and at ten times that, and beside clients that stop reading."""
 
-    def median_of(measure_once: Callable[[], Figures]) -> Figures:
-        return command.medians({"": [measure_once() for _ in range(runs)]})[""]
+    def median_of(measure_once: Callable[[], Figures], times: int = runs) -> Figures:
+        return command.medians({"": [measure_once() for _ in range(times)]})[""]
 
     rows = []
     for name, growth in GROWTHS.items():
@@ -127,10 +130,10 @@ def main(runs: int) -> None:
         cells = (f"{usual[u]:.2f}, {tenfold[u]:.2f}: {tenfold[u] / usual[u]:.1f}x" for u in usual)
         rows.append([name, *cells])
     click.echo(markdown.table(["", "Seconds", "The node's added memory, MiB"], rows))
-    get = median_of(beside_stopped_readers)
+    get = median_of(beside_stopped_readers, 3 * runs)  # it is short, and latency swings
     click.echo(
-        f"A 64 KiB get takes {get['alone']:.0f} µs, and {get['beside']:.0f} µs "
-        f"beside {STOPPED_CLIENTS} clients that have stopped reading."
+        f"A 64 KiB get takes {get['beside']:.0f} µs beside {STOPPED_CLIENTS} clients that have "
+        f"stopped reading, {get['before']:.0f} µs before and {get['after']:.0f} µs after."
     )
 
 
