@@ -56,13 +56,13 @@ class Keeper:
 
     def check(self) -> None:
         """Finds out what works. Raises Error if the tier is not ours to use."""
-        volume, readable = self.volume, False
+        volume, readable, writable = self.volume, False, False
         volume.needs_check = False
         try:
             self.attachment.reconcile()
             readable = True
             self.attachment.tombstones.save()
-            volume.mark_healthy()
+            writable = True
         except OSError as error:
             volume.report(error, writing=True)
         finally:
@@ -70,7 +70,10 @@ class Keeper:
             own = [segment.id for segment in self._segments.all() if segment.volume is volume]
             self._segments.port.set_online(own, readable)
             self._next_check = time.monotonic() + PAUSE_SECONDS
-            self._health_changed()
+            with volume.changed:  # whoever sees it healthy may flush at once
+                if writable:
+                    volume.mark_healthy()
+                self._health_changed()
 
     def save_endurance(self) -> None:
         state = self.volume.endurance.state()

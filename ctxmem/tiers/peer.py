@@ -149,9 +149,9 @@ class PeerTier:
                 start, checked = self._forget_what_has_gone(start) or 1, time.monotonic()
 
     def _set_online(self, online: bool) -> None:
-        self.online = online
         self._port.set_online([SEGMENT], online)
         self._port.set_writable(online)
+        self.online = online  # last: whoever sees it may flush at once
 
     def _forget_what_has_gone(self, start: int) -> int:
         """The peer evicts without a word. Checks one stretch of the index, and returns the next."""

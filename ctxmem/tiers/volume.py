@@ -106,6 +106,11 @@ class Volume:
         return self._used
 
     @property
+    def failing(self) -> bool:
+        with self.changed:
+            return not self.writable
+
+    @property
     def pressed(self) -> bool:
         """Reclaim starts a little before writers would have to wait."""
         return self._free() < 4 * self._unit

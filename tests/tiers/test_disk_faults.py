@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -154,6 +155,32 @@ def test_a_failed_sync_is_never_a_true_flush(rig, disk):
     assert not rig.client.flush()
     assert rig["unwritten_blocks_total"] == 4
     assert_heals(rig, disk, keys)
+
+
+def test_a_drive_counts_as_well_again_only_once_the_store_knows(rig, disk):
+    rig.start(disk).store(1)
+    disk.fail("create write", rig.flash)
+    put(rig.cache, 1)
+    assert not rig.client.flush()
+    (keeper,) = rig.node._cold._keepers
+    publish, well_again, tell = keeper._health_changed, threading.Event(), threading.Event()
+
+    def paused():
+        if keeper.volume.writable:
+            well_again.set()
+            assert tell.wait(PATIENCE)
+        publish()
+
+    eventually(lambda: rig["flash_errors_total"] > 1)  # the keeper's own check has failed too
+    keeper._health_changed = paused
+    disk.heal()
+    assert well_again.wait(PATIENCE)
+    with ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(lambda: rig["flash_volumes_failing"])
+        told_too_soon = not wait([failing], timeout=0.1).not_done
+        tell.set()
+    assert not told_too_soon
+    rig.store(1)
 
 
 def test_a_disk_with_less_room_than_configured_keeps_the_newest_blocks(rig):
