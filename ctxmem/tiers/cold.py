@@ -33,7 +33,7 @@ SEGMENTS_PER_VOLUME = 64  # at least, since a few are always open or held back
 MAX_SEGMENT_BYTES = 256 << 20
 WRITERS_PER_VOLUME = 2
 MAX_READERS = 32
-BACKGROUND_NICENESS = 19
+BACKGROUND_NICENESS = 10  # a tenth of a busy core; with much less, flushes and purges time out
 JOIN_SECONDS = 5
 
 log = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class ColdTiers:
             volumes = [volume for volume in self.volumes if volume.kind == kind]
             counters[f"{kind}_capacity_bytes"] = sum(volume.capacity for volume in volumes)
             counters[f"{kind}_file_bytes"] = sum(volume.used for volume in volumes)
-            counters[f"{kind}_volumes_failing"] = sum(not volume.writable for volume in volumes)
+            counters[f"{kind}_volumes_failing"] = sum(volume.failing for volume in volumes)
         return counters
 
     def dwpd(self) -> float:
