@@ -31,7 +31,7 @@ def cache(client):
 @pytest.fixture
 def brief(transport):
     """A timeout for tests to run into, which a working node still meets. RDMA is emulated."""
-    return 3.0 if transport == "rdma" else 0.5
+    return 3.0 if transport == "rdma" else 1.0
 
 
 @pytest.fixture

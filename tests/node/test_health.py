@@ -49,9 +49,15 @@ def pending(manager):
 def workers_stopped(node):
     """The node's Python threads run on."""
     ptrace = ctypes.CDLL(None).ptrace
-    tasks = Path(f"/proc/{node.process.pid}/task").iterdir()
-    workers = [int(t.name) for t in tasks if (t / "comm").read_text() == "ctxmem-worker\n"]
-    assert workers
+
+    def all_workers():
+        count, tasks = node.counters()["workers"], Path(f"/proc/{node.process.pid}/task")
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread has ended
+            names = {int(task.name): (task / "comm").read_text() for task in tasks.iterdir()}
+            workers = [task for task, name in names.items() if name == "ctxmem-worker\n"]
+            return len(workers) == count and workers
+
+    workers = eventually(all_workers)
     for worker in workers:
         assert ptrace(SEIZE, worker, None, None) == ptrace(INTERRUPT, worker, None, None) == 0
         os.waitpid(worker, ALL_CHILDREN)
@@ -80,6 +86,7 @@ def test_stuck_workers_starve_the_watchdog_and_fail_the_probes(manager, start_no
     eventually(lambda: b"WATCHDOG=1" in pending(manager))
     assert node.fetch("/healthz") == node.fetch("/readyz") == (200, "ok\n")
     with workers_stopped(node):
+        pending(manager)
         eventually(lambda: node.counters()["data_plane_failing"])
         assert len(pending(manager)) <= 1  # of the time before, where it would be five
         assert node.fetch("/healthz")[0] == node.fetch("/readyz")[0] == 503

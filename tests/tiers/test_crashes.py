@@ -59,19 +59,21 @@ def test_power_cuts_one_after_another(rig, seed, full):
         promises.keys["old"] = rig.start(WatchedDisk(), **rig.with_object).store(850)
         promises.flushed.add("old")
         rig.stop()
-    for cut in range(64):
-        if cut >= 16 and promises.flushed and promises.purged:  # the threads move the cuts too
+    handed_down = not full
+    for cut in range(200):
+        # Where a cut falls depends on the threads too.
+        if cut >= 16 and promises.flushed and promises.purged and handed_down:
             break
         step = rng.randrange(1, 150 if full else 10 + 8 * cut)
         disk = PowerDisk([rig.flash, rig.object, rig.state], rig.state / "index", rng, step)
         rig.start(disk, **rig.with_object)
         promises.check(rig.cache)
+        handed_down = handed_down or rig["object_blocks"]
         work_until_the_cut(rig, disk, promises, rng)
         rig.stop()
         disk.restore()
     promises.check(rig.start(WatchedDisk()).cache)
-    assert promises.flushed and promises.purged
-    assert rig["object_blocks"] or not full
+    assert promises.flushed and promises.purged and handed_down
     assert rig.healthy()["damaged_blocks_total"] == 0
     assert not list(rig.object.glob("*.partial"))
 
