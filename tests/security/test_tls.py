@@ -213,7 +213,8 @@ def test_a_full_node_says_so_before_the_handshake(start_node, trial):
         trial.connect(node.address)
 
 
-def test_no_secret_reaches_the_log_or_the_status(tls_node, trial):
+def test_no_secret_reaches_the_log_or_the_status(start_node, trial):
+    tls_node = start_node(config=trial.config(etcd=False))  # a shared one's log may be silenced
     with pytest.raises(ctxmem.ConnectError) as caught:
         trial.connect(tls_node.address, token=trial.secrets()[0] + "x")
     eventually(lambda: "does not know that token" in tls_node.log())
