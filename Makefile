@@ -38,7 +38,8 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
-	test-wheels test-chaos test-threads fuzz bench-load bench-record poc dist cluster cluster-stop cluster-tools
+	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu \
+	poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -203,6 +204,10 @@ bench-record: build ## Measure what `ctxmem record` adds to a first token
 
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)
+
+bench-gpu: build ## On a GPU, measure copies beside pinned ones, and a reload beside a prefill
+	$(BIN)/python -m bench.gpu
+	$(BIN)/python -m bench.reload $(ARGS)
 
 bench-vllm: build $(VENV)/.bench ## Measure vLLM's time to first token beside its other connectors
 	$(BIN)/python -m bench.vllm $(ARGS)
