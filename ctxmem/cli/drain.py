@@ -32,6 +32,18 @@ def drain(node: str, to: str | None, cancel: bool, as_json: bool) -> None:
     action = Request.CANCEL if cancel else Request.START
     request = Request(action=action, to=split_addresses(to) if to else [])
     reply = call(node, "Drain", request, Response, WALK_SECONDS)
+    if not cancel:
+        reply = _follow(node, reply)
+    if as_json:
+        state = Response.State.Name(reply.state).lower()
+        click.echo(json.dumps({**as_plain(reply), "state": state}, indent=2))
+    if reply.state == Response.INCOMPLETE or (reply.state == Response.SERVING and not cancel):
+        raise click.ClickException(f"not drained: {reply.note or 'it was cancelled'}")
+    if not as_json:
+        click.echo(_summary(reply))
+
+
+def _follow(node: str, reply: pb.DrainResponse) -> pb.DrainResponse:
     with progress("Draining", 100) as advance:
         shown = 0
         while reply.state == Response.DRAINING:
@@ -40,13 +52,7 @@ def drain(node: str, to: str | None, cancel: bool, as_json: bool) -> None:
             percent = min(100, 100 * reply.chains_done // max(1, reply.chains))
             advance(percent - shown)
             shown = percent
-    if as_json:
-        state = Response.State.Name(reply.state).lower()
-        click.echo(json.dumps({**as_plain(reply), "state": state}, indent=2))
-    if reply.state == Response.INCOMPLETE or (reply.state == Response.SERVING and not cancel):
-        raise click.ClickException(f"not drained: {reply.note or 'it was cancelled'}")
-    if not as_json:
-        click.echo(_summary(reply))
+    return reply
 
 
 def _summary(reply: pb.DrainResponse) -> str:
