@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import signal
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -85,6 +86,11 @@ def lose_index(node, rng):
 
 @fault("node", may_lose_blocks=True)
 def freeze_node(node, rng):
+    # It stutters first. Else the freeze would hold nearly every turn at its lookup, not in a copy.
+    for _ in range(rng.randint(3, 8)):
+        with frozen(node.process):
+            time.sleep(0.05)
+        time.sleep(rng.uniform(0, 0.001))
     with frozen(node.process):
         yield
 
