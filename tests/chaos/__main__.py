@@ -105,11 +105,12 @@ def run(options, cluster, crowds):
         for crowd in crowds:
             crowd.go()
 
-    print(f"{faults.total():,} faults in {(time.monotonic() - start) / 60:.1f} minutes")
+    minutes = (time.monotonic() - start) / 60
+    print(f"{faults.total():,} faults in {minutes:.1f} minutes")
     for name, count in sorted((faults | counts | witness.counts).items()):
         print(f"{count:>16,} {name}")
     assert counts["blocks read"] and witness.counts["flushed chains found"], "nothing was checked"
-    footprints.check()
+    footprints.check(minutes)
 
 
 def main():

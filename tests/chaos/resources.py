@@ -10,6 +10,8 @@ from tests.support import eventually
 
 # What the last third of a run may have beyond the middle third. The first is for warming up.
 SLACK = {"MiB of memory": 16, "descriptors": 16, "mappings": 64}
+# A node's memory rises for some ten minutes before it levels off.
+LEAST_MINUTES = 30
 
 
 def check_at_rest(cluster, node):
@@ -38,8 +40,8 @@ class Footprints:
             mappings = Path(f"/proc/{process.pid}/maps").read_text().count("\n")
             samples.append((process.memory_info().rss >> 20, process.num_fds(), mappings))
 
-    def check(self):
-        """A run of a few rests is too short to tell."""
+    def check(self, minutes):
+        """A shorter run only prints its figures."""
         grown = []
         for holder, samples in self._samples.items():
             if not (third := len(samples) // 3):
@@ -49,4 +51,4 @@ class Footprints:
                 first, middle, last = map(statistics.median_low, parts)
                 print(f"{holder.name}, {what} in each third: {first}, {middle}, {last}")
                 grown += [f"{holder.name}'s {what}"] * (last > middle + SLACK[what])
-        assert not grown, f"promise 7: these keep growing: {grown}"
+        assert minutes < LEAST_MINUTES or not grown, f"promise 7: these keep growing: {grown}"
