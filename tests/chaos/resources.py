@@ -41,7 +41,7 @@ class Footprints:
             samples.append((process.memory_info().rss >> 20, process.num_fds(), mappings))
 
     def check(self, minutes):
-        """A shorter run only prints its figures."""
+        """A run of a few rests is too short to tell."""
         grown = []
         for holder, samples in self._samples.items():
             if not (third := len(samples) // 3):
@@ -50,5 +50,6 @@ class Footprints:
                 parts = series[:third], series[third:-third], series[-third:]
                 first, middle, last = map(statistics.median_low, parts)
                 print(f"{holder.name}, {what} in each third: {first}, {middle}, {last}")
-                grown += [f"{holder.name}'s {what}"] * (last > middle + SLACK[what])
-        assert minutes < LEAST_MINUTES or not grown, f"promise 7: these keep growing: {grown}"
+                settled = what != "MiB of memory" or minutes >= LEAST_MINUTES
+                grown += [f"{holder.name}'s {what}"] * (settled and last > middle + SLACK[what])
+        assert not grown, f"promise 7: these keep growing: {grown}"
