@@ -20,12 +20,14 @@ BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev libssl-dev nin
 RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86
 ENGINE_TESTS := test-vllm test-sglang test-lmcache test-dynamo
 
+RELEASE := c9fc04a
 OLDEST_PYTHON := 3.10
 NEWEST_PYTHON := 3.14
 FUZZ_SECONDS ?= 600
 # Tests wait a good deal, so one more than there are cores.
 PARALLEL := -n $(shell echo $$(($(JOBS) < 7 ? $(JOBS) + 1 : 8)))
 OWN_NETWORK := unshare --net $$([ $$(id -u) = 0 ] || echo --map-root-user)
+OWN_LOOPBACK := $(OWN_NETWORK) sh -c 'ip link set lo up && exec "$$@"' -
 
 SHELL_FILES := .ci/run deploy/install $(shell find scripts -type f -perm -u+x)
 CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
@@ -39,7 +41,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu \
-	poc dist cluster cluster-stop cluster-tools
+	test-release poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -97,6 +99,13 @@ test-hosts: build ## Run clusters with etcd across network namespaces, and parti
 	@scripts/conda-tool seaweedfs seaweedfs
 	$(OWN_NETWORK) $(BIN)/pytest tests/hosts $(ARGS)
 
+test-release: build ## Prove compatibility with the released commit, built from git history
+	@scripts/apt-install git iproute2 nftables openssl
+	@scripts/conda-tool etcd etcd
+	@scripts/conda-tool seaweedfs seaweedfs
+	scripts/build-release $(RELEASE)
+	$(OWN_LOOPBACK) $(BIN)/pytest tests/release $(ARGS)
+
 test-chaos: build ## Check the promises on a cluster that is made to fail; ARGS=--help
 	@scripts/apt-install iproute2 nftables
 	@scripts/conda-tool etcd etcd
@@ -144,7 +153,7 @@ test-deploy: build cluster-tools ## Check `make cluster`, the dashboard, the ale
 	@scripts/apt-unpack prometheus
 	@scripts/conda-tool compose docker-compose
 	@scripts/conda-tool kubernetes kubernetes-server kubernetes-client
-	$(OWN_NETWORK) sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/deploy $(ARGS)
+	$(OWN_LOOPBACK) $(BIN)/pytest tests/deploy $(ARGS)
 
 test-systemd: build ## Install the unit, and run it under systemd in the Soft-RoCE guest (as root)
 	@scripts/apt-install $(RDMA_PACKAGES) systemd

@@ -63,16 +63,16 @@ class NodeProcess:
         (node,) = json.loads(done.stdout)["nodes"]
         return node
 
-    def fetch(self, path):
+    def fetch(self, path, token=""):
         """The status and the text of a page of its HTTP port."""
         if self._metrics_port is None:
             with Wire(self.address) as wire:
-                self._metrics_port = wire.greet().metrics_port
+                self._metrics_port = wire.greet(token=token.encode()).metrics_port
         scraper = http.client.HTTPConnection(
             self.address.rpartition(":")[0], self._metrics_port, timeout=PATIENCE
         )
         with contextlib.closing(scraper):
-            scraper.request("GET", path)
+            scraper.request("GET", path, headers={"Authorization": f"Bearer {token}"})
             response = scraper.getresponse()
             return response.status, response.read().decode()
 

@@ -105,6 +105,9 @@ class Engine:
     def __exit__(self, *_):
         self.close()
 
+    def start(self, model, **arguments):
+        self._ask("start", arguments={**ARGUMENTS, "model": model, **arguments})
+
     def generate(self, prompts, settle=True, **options):
         """Runs the prompts together. Each is a list of tokens, or a dict with `tokens` in it."""
         prompts = [p if isinstance(p, dict) else {"tokens": p} for p in prompts]
@@ -210,12 +213,12 @@ class Launcher:
 
         `prepare` names functions to `call` before the engine is built.
         """
-        arguments = {**ARGUMENTS, "model": model or self.model(), **arguments}
+        model = model or self.model()
         with contextlib.ExitStack() as on_failure:
             engine = on_failure.enter_context(self.fork(env))
             for function in prepare:
                 engine.call(function)
-            engine._ask("start", arguments=arguments)
+            engine.start(model, **arguments)
             on_failure.pop_all()
         return engine
 

@@ -1,0 +1,1 @@
+"""Both compatibility promises, proven against a build of the released commit."""

@@ -1,0 +1,92 @@
+"""Each build's client and commands on the other's node, and both in one cluster."""
+
+import contextlib
+
+import pytest
+
+from tests.hosts.etcd import EtcdProcess
+from tests.hosts.network import Network
+from tests.release.builds import CURRENT, RELEASED
+from tests.support import eventually
+from tests.support.trial import Trial
+
+NAMES = [f"chat-{number}" for number in range(12)]
+
+
+@pytest.mark.parametrize("secured", [False, True], ids=["open", "tls"])
+def test_every_call_of_a_client(builds, secured, start_node, tmp_path):
+    client, server = builds
+    trial = Trial(tmp_path / "trial", "--mutual") if secured else None
+    config = trial and trial.config(etcd=False)
+    node = start_node("--flash", f"{tmp_path}/flash:64MiB", config=config, python=server.python)
+    for transport in ("shm", "tcp"):
+        env = trial and trial.env("tenants/alpha")
+        client.program("every_call", env, address=node.address, transport=transport)
+
+
+def test_commands(builds, start_node, tmp_path):
+    client, server = builds
+    node = start_node("--flash", f"{tmp_path}/flash:64MiB", python=server.python)
+    client.program("store", address=node.address, names=["kept", "gone"], flush=True)
+
+    def ask(*words):
+        return client.command(*words, "--node", node.address)
+
+    assert ask("status")["nodes"][0]["tiers"]["flash"]["blocks"] == 48
+    assert "kept" in str(ask("ls", "--session", "kept"))
+    assert "flash" in str(ask("locate", "--session", "kept"))
+    assert ask("purge", "--session", "gone") == {"blocks": 24, "failures": [], "missed": []}
+    for words in (("session", "pin", "kept", "--for", "1h"), ("top", "--once")):
+        client.run("-m", "ctxmem", *words, "--node", node.address)
+    assert client.program("whole", address=node.address, names=["kept", "gone"]) == ["kept"]
+
+
+def test_a_pool_node_in_front_of_the_other_build(builds, start_node, tmp_path):
+    front, behind = builds
+    backing = start_node("--flash", f"{tmp_path}/flash:64MiB", python=behind.python)
+    pool = start_node("--dram", "8MiB", "--demote-to", backing.address, python=front.python)
+    CURRENT.program("store", address=pool.address, names=NAMES, flush=True)
+    assert RELEASED.program("whole", address=pool.address, names=NAMES) == NAMES
+    pool.kill()
+    assert RELEASED.program("whole", address=backing.address, names=NAMES) == NAMES
+
+
+@pytest.fixture(scope="module")
+def network():
+    with contextlib.closing(Network()) as network:
+        yield network
+
+
+def test_a_mixed_cluster(builds, network, start_node, tmp_path):
+    """The first node, which coordinates, is of one build, and the others are of the other."""
+    one, other = builds
+    etcd = EtcdProcess(tmp_path, network.add_host()).start()
+
+    def add(build):
+        host = network.add_host()
+        flags = ("--insecure", "--etcd", etcd.url, "--flash", f"{tmp_path}/{host.ip}:256MiB")
+        where = {"address": f"{host.ip}:7420", "wrapper": host.wrapper}
+        return start_node(*flags, config="lease = 2", python=build.python, **where)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(etcd.kill)
+        first, second, third = add(one), add(other), add(other)
+        cluster = {"address": first.address, "nodes": 3}
+        one.program("store", **cluster, names=NAMES[:6], flush=True, replicas=2)
+        other.program("store", **cluster, names=NAMES[6:], flush=True)
+        assert all(node.counters()["blocks"] for node in (first, second, third))
+        for build in builds:
+            assert build.program("whole", **cluster, names=NAMES) == NAMES
+
+        # A purge that misses a node reaches it through etcd.
+        CURRENT.program("store", address=third.address, names=["doomed"], flush=True, replicas=2)
+        third.kill()
+        with pytest.raises(AssertionError, match="each purges as it returns"):
+            one.command("purge", "--node", first.address, "--session", "doomed")
+        third.start()
+        eventually(lambda: first.counters()["cluster_members"] == 3)
+        assert other.program("whole", **cluster, names=[*NAMES, "doomed"]) == NAMES
+
+        for node in (first, second):
+            assert other.command("drain", "--node", node.address)["state"] == "empty"
+        assert one.program("whole", **cluster, names=NAMES) == NAMES
