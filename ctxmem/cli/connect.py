@@ -77,7 +77,10 @@ def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
     """Environment variables for an engine that runs LMCache."""
     settings, module = _settings(node, weights_id), {"module_path": "ctxmem.connectors.lmcache"}
     if weights_id is None:
-        click.echo("LMCache does not tell a model's revision: name it with --weights-id.", err=True)
+        click.echo(
+            "Without --weights-id, chunks are shared only if the weights can be identified.",
+            err=True,
+        )
     if l2:
         adapter = {**module, "class_name": "CtxmemL2Adapter", "adapter_params": settings}
         _show(as_json, args=["--l2-adapter", _compact({"type": "plugin", **adapter})])

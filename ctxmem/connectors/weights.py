@@ -1,20 +1,40 @@
-"""Names a model by its weights, as a namespace's `model`."""
+"""Names the weights that lie at a path or under a hub name now."""
 
-import contextlib
-import fcntl
 import hashlib
-import logging
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+from ctxmem.connectors.digests import file_digest
 from ctxmem.errors import UsageError
-
-log = logging.getLogger("ctxmem")
 
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".npz", ".tensors"}
 _SETTINGS = ("*config.json", "params.json", "*.index.json", "*.py")
-_CHUNK_BYTES = 4 << 20
+
+
+class Source(NamedTuple):
+    """Where an engine is told to find weights."""
+
+    model: str  # a path, or a name on the hub
+    revision: str | None = None
+    cache_dir: str | None = None
+
+    @property
+    def pinned_commit(self) -> str | None:
+        """vLLM resolves a branch once, and attaches the commit that all its downloads then use."""
+        commit = getattr(self.revision, "resolved", self.revision) or ""
+        return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
+
+    def hub_ref(self) -> Path | None:
+        """The file in the hub's cache that says which commit the branch or tag was at."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        repository = f"models--{self.model.replace('/', '--')}"
+        caches = filter(None, (self.cache_dir, HF_HUB_CACHE))
+        refs = (Path(cache, repository, "refs", self.revision or "main") for cache in caches)
+        return next(filter(Path.is_file, refs), None)
 
 
 def model_id(model: str, revision: str | None = None, cache_dir: str | None = None) -> str:
@@ -24,69 +44,42 @@ def model_id(model: str, revision: str | None = None, cache_dir: str | None = No
     """
     path = Path(model).absolute()
     if not path.exists():
-        return f"{model}@{_hub_commit(model, revision, cache_dir)}"
-    # An engine in offline mode replaces a hub name with the path of its snapshot.
-    repository = path.parent.parent.name
-    if path.parent.name == "snapshots" and repository.startswith("models--"):
-        return f"{repository.removeprefix('models--').replace('--', '/')}@{path.name}"
+        return f"{model}@{_hub_commit(Source(model, revision, cache_dir))}"
+    if is_snapshot(path):
+        repository = path.parent.parent.name.removeprefix("models--")
+        return f"{repository.replace('--', '/')}@{path.name}"
     return f"{path.name}@{content_digest(path)}"
+
+
+def is_snapshot(path: Path) -> bool:
+    """An engine in offline mode replaces a hub name with the path of one commit's files."""
+    in_cache = path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--")
+    return in_cache and not path.is_symlink()
 
 
 def content_digest(path: Path) -> str:
     """Covers every byte of the weights, and of the settings and code beside them."""
-    files = [path] if path.is_file() else _model_files(path)
+    files = model_files(path)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        digests = pool.map(_file_digest, files)
+        digests = pool.map(file_digest, files)
         lines = [f"{f.relative_to(path)} {d}\n" for f, d in zip(files, digests, strict=True)]
     return hashlib.sha256(os.fsencode("".join(lines))).hexdigest()[:32]
 
 
-def _model_files(folder: Path) -> list[Path]:
-    weights = {file for file in folder.iterdir() if file.suffix in _WEIGHT_SUFFIXES}
+def model_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    weights = {file for file in path.iterdir() if file.suffix in _WEIGHT_SUFFIXES}
     if not weights:
-        raise UsageError(f"{folder} holds no weights: name them with the setting weights_id")
-    return sorted(weights.union(*map(folder.glob, _SETTINGS)))
+        raise UsageError(f"{path} holds no weights: name them with the setting weights_id")
+    return sorted(weights.union(*map(path.glob, _SETTINGS)))
 
 
-def _hub_commit(model: str, revision: str | None, cache_dir: str | None) -> str:
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-
-    with contextlib.suppress(HFValidationError):  # a URL, or a path that this host lacks
-        for folder in (cache_dir, None):
-            for name in ("config.json", "params.json", "adapter_config.json"):
-                found = try_to_load_from_cache(model, name, cache_dir=folder, revision=revision)
-                if isinstance(found, str):
-                    return Path(found).parent.name
+def _hub_commit(source: Source) -> str:
+    if commit := source.pinned_commit:
+        return commit
+    if ref := source.hub_ref():
+        return ref.read_text().strip()
     raise UsageError(
-        f"cannot tell which weights {model} has: name them with the setting weights_id"
+        f"cannot tell which weights {source.model} has: name them with the setting weights_id"
     )
-
-
-def _file_digest(file: Path) -> str:
-    """Remembered on disk, so that the ranks of one host and later starts hash a file once."""
-    facts = file.stat()
-    state = (facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns)
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ctxmem", "digests")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        memo = (folder / "-".join(map(str, state))).open("a+")
-    except OSError:  # containers often have a read-only home
-        return _hash(file)
-    with memo:
-        fcntl.flock(memo, fcntl.LOCK_EX)
-        memo.seek(0)
-        if len(digest := memo.read()) != 64:
-            digest = _hash(file)
-            memo.truncate(0)
-            memo.write(digest)
-        return digest
-
-
-def _hash(file: Path) -> str:
-    log.info("hashing %s to identify the weights", file)
-    digest = hashlib.sha256()
-    with file.open("rb") as source:
-        while chunk := source.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -16,6 +16,7 @@ from lmcache.v1.memory_management import MemoryObj
 
 from ctxmem.connectors.lmcache.chunks import Chunks, Form, Name
 from ctxmem.connectors.lmcache.tasks import Tasks
+from ctxmem.connectors.loading import unshared_id
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
 
@@ -28,10 +29,11 @@ class CtxmemL2Adapter(L2AdapterInterface):
     def __init__(self, params: dict[str, Any], l1_memory_desc: L1MemoryDesc | None = None) -> None:
         super().__init__()
         self._settings = Settings.read(params)
-        if self._settings.weights_id is None:
-            log.warning("without the setting weights_id, all weights of one name share chunks")
-        self._layout = f"lmcache/l2/{version('lmcache')}"
+        reason = "LMCache does not tell which weights they are, so give the setting weights_id"
+        model = self._settings.weights_id or unshared_id("its models", reason)
         self._client = export(self._settings.connect())
+        layout = f"lmcache/l2/{version('lmcache')}"
+        self._chunks = Chunks(self._client, model, layout, self._settings.ttl)
         if l1_memory_desc and (size := l1_memory_desc.stable_registration_size):
             self._client.register((ctypes.c_ubyte * size).from_address(l1_memory_desc.ptr))
         self._stores: Tasks[L2StoreResult] = Tasks("store")
@@ -52,7 +54,7 @@ class CtxmemL2Adapter(L2AdapterInterface):
 
     def submit_lookup_and_lock_task(self, keys: list[ObjectKey], group_layout_descs: object) -> int:
         return self._lookups.submit(
-            lambda: _bitmap(self._chunks(keys).exist(_names(keys))), Bitmap(len(keys))
+            lambda: _bitmap(self._chunks.exist(_names(keys))), Bitmap(len(keys))
         )
 
     def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
@@ -84,21 +86,16 @@ class CtxmemL2Adapter(L2AdapterInterface):
             tasks.close()
         self._client.close()
 
-    def _chunks(self, keys: Sequence[ObjectKey]) -> Chunks:
-        """A task is for one model, and each key names it again."""
-        model = self._settings.weights_id or (keys[0].model_name if keys else "")
-        return Chunks(self._client, model, self._layout, self._settings.ttl)
-
     def _store(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> L2StoreResult:
         # LMCache merges the chunks of unrelated prompts into one task.
-        stored = self._chunks(keys).put(_names(keys), objects, chain=False)
+        stored = self._chunks.put(_names(keys), objects, chain=False)
         sizes = [chunk.get_size() for chunk in compress(objects, stored)]
         if sizes:
             self._notify_keys_stored(list(compress(keys, stored)), sizes)
         return L2StoreResult(all(stored), sum(sizes))
 
     def _load(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> Bitmap:
-        chunks, names = self._chunks(keys), _names(keys)
+        chunks, names = self._chunks, _names(keys)
         forms = [
             form if form and _fits(form, Form.of(chunk)) else None
             for form, chunk in zip(chunks.forms(names), objects, strict=True)

@@ -18,9 +18,10 @@ from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
 import ctxmem
 from ctxmem.connectors.lmcache.chunks import Chunks, Form, Name
+from ctxmem.connectors.loading import loaded_id, noted_source, unshared_id
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
-from ctxmem.connectors.weights import model_id
+from ctxmem.connectors.vllm.sources import serves_adapters
 
 log = logging.getLogger("ctxmem")
 
@@ -36,7 +37,7 @@ class CtxmemRemoteConnector(RemoteConnector):
         metadata = local_cpu_backend.metadata
         super().__init__(config, metadata)
         settings = _settings(config.extra_config)
-        model = settings.weights_id or _weights(metadata.model_name)
+        model = _weights(metadata.model_name, settings.weights_id)
         self._allocator = local_cpu_backend
         self._client = export(settings.connect())
         self._chunks = Chunks(self._client, model, _layout(config, metadata), settings.ttl)
@@ -147,12 +148,13 @@ def _settings(extra: dict[str, Any]) -> Settings:
     return Settings.read(ours)
 
 
-def _weights(model_name: str) -> str:
+def _weights(model_name: str, weights_id: str | None) -> str:
+    if serves_adapters():
+        return unshared_id(model_name, "LMCache's keys do not tell LoRA adapters apart")
     try:
-        return model_id(model_name)
+        return weights_id or loaded_id(noted_source(model_name))
     except ctxmem.UsageError as error:
-        log.warning("%s; until then, all weights of that name share their chunks", error)
-        return model_name
+        return unshared_id(model_name, str(error))
 
 
 def _layout(config: Any, metadata: Any) -> str:

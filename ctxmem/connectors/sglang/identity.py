@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
 import sglang
@@ -18,8 +17,10 @@ from sglang.srt.runtime_context import get_context
 
 import ctxmem
 from ctxmem.connectors.layouts import described
+from ctxmem.connectors.loading import loaded_id
+from ctxmem.connectors.plugins import SGLANG_FILES, sglang_sources
 from ctxmem.connectors.sglang.pools import HostPool
-from ctxmem.connectors.weights import content_digest, model_id
+from ctxmem.connectors.weights import Source
 
 # Server arguments that count, as patterns of GROUP.NAME. Whole groups, so that a new argument
 # costs a miss rather than a wrong hit.
@@ -71,14 +72,6 @@ _IGNORED = (
 )
 # Variables that change which layers a rank has, or the order of the bytes in a page.
 _VARIABLES = ("SGLANG_PP_LAYER_PARTITION", "SGLANG_USE_HND_KVCACHE", "SGLANG_AITER_KV_CACHE_LAYOUT")
-# Arguments that name a file or folder, which counts by its contents.
-_FILES = ("quantization_param_path", "decrypted_config_file", "decrypted_draft_config_file")
-_MORE_WEIGHTS = (
-    "speculative_draft_model_path",
-    "modelopt_checkpoint_restore_path",
-    "kt_weight_path",
-    "uno_lora_path",
-)
 # With these formats, the weights in memory are the ones at the model's path.
 _FROM_FILES = {
     *("auto", "pt", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
@@ -96,22 +89,20 @@ class Identity:
         arguments = {name: context.config_leaf(name) for name in groups}
         _check_ranks(ranks, arguments)
         self._ranks = ranks
-        self.model = weights_id or _weights(arguments)
+        weights, others, adapters = sglang_sources(arguments.__getitem__)
+        self.model = weights_id or _weights(weights, arguments)
         self._engine = {
             "sglang": sglang.__version__,
             "arguments": {
                 name: value for name, value in arguments.items() if _counts(groups[name], name)
             },
             "files": {
-                name: content_digest(Path(arguments[name])) for name in _FILES if arguments[name]
+                name: _file_digest(arguments[name]) for name in SGLANG_FILES if arguments[name]
             },
-            "more_weights": {} if weights_id else _more_weights(arguments),
+            "more_weights": {} if weights_id else {n: loaded_id(s) for n, s in others.items()},
             # The page hash knows these by name and path, which outlive their contents. An adapter
             # that is loaded later gets a random id instead.
-            "adapters": sorted(
-                (adapter.lora_id, model_id(adapter.lora_path))
-                for adapter in arguments["lora_paths"] or ()
-            ),
+            "adapters": sorted((name, loaded_id(source)) for name, source in adapters.items()),
             "variables": [os.environ.get(name) for name in _VARIABLES],
             # The pools hold fp8 as bytes, and one --kv-cache-dtype names other formats on AMD.
             "fp8": [fp8_dtype, torch.version.hip is not None],
@@ -166,20 +157,15 @@ def _check_ranks(ranks: Any, arguments: dict[str, Any]) -> None:
         )
 
 
-def _weights(arguments: dict[str, Any]) -> str:
+def _weights(source: Source, arguments: dict[str, Any]) -> str:
     formats = {arguments["load_format"], arguments["speculative_draft_load_format"] or "auto"}
     if not formats <= _FROM_FILES or arguments["weight_cache_mode"] != "off":
         raise ctxmem.UsageError(
             "these weights are not read from the model's files: name them with the setting"
             " weights_id"
         )
-    return model_id(arguments["model_path"], arguments["revision"], arguments["download_dir"])
+    return loaded_id(source)
 
 
-def _more_weights(arguments: dict[str, Any]) -> dict[str, str]:
-    revisions = {"speculative_draft_model_path": arguments["speculative_draft_model_revision"]}
-    return {
-        name: model_id(arguments[name], revisions.get(name), arguments["download_dir"])
-        for name in _MORE_WEIGHTS
-        if arguments[name]
-    }
+def _file_digest(path: str) -> str:
+    return loaded_id(Source(path)).rpartition("@")[2]

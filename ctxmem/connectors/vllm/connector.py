@@ -75,7 +75,7 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
                 self._kv_cache_config,
                 self._options,
                 self._kv_cache_manager,
-                metadata.values(),
+                list(metadata.values()),
             )
 
     def on_new_request(self, request: Any) -> None:

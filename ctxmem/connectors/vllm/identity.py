@@ -15,7 +15,8 @@ from vllm.platforms import current_platform
 
 import ctxmem
 from ctxmem.connectors.layouts import described
-from ctxmem.connectors.weights import model_id
+from ctxmem.connectors.loading import loaded_id
+from ctxmem.connectors.vllm.sources import draft_of, source_of
 
 # Where a model was loaded from, and by what, has no bearing on its KV.
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
@@ -132,7 +133,7 @@ def _without_provenance(settings: Any) -> Any:
 def _weights(model: Any, load: Any) -> str:
     if load.load_format == "dummy":
         return f"dummy@{model.seed}"
-    return model_id(model.model_weights or model.model, model.revision, load.download_dir)
+    return loaded_id(source_of(model, load))
 
 
 def _architecture(config: VllmConfig) -> dict[str, object]:
@@ -149,14 +150,12 @@ def _architecture(config: VllmConfig) -> dict[str, object]:
 
 
 def _draft(config: VllmConfig, weights_id: str | None) -> object:
-    """Only a draft model keeps KV; n-gram speculation does not."""
-    speculation = config.speculative_config
-    if speculation is None or not (speculation.use_eagle() or speculation.uses_draft_model()):
+    if (draft := draft_of(config)) is None:
         return None
-    model = speculation.draft_model_config
+    model, load = draft
     return [
-        speculation.method,
-        weights_id or _weights(model, speculation.draft_load_config or config.load_config),
+        config.speculative_config.method,
+        weights_id or _weights(model, load),
         model.hf_config,
         model.quantization,
         config.num_prefill_lookahead_tokens,

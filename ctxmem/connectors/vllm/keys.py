@@ -1,6 +1,7 @@
 """A request's block keys. They owe nothing to vLLM's block hashes, its hash function or seed."""
 
 import hashlib
+import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,27 @@ import torch
 
 import ctxmem
 from ctxmem.client.arguments import KEY_BYTES, Keys
-from ctxmem.connectors.weights import content_digest, model_id
+from ctxmem.connectors.loading import Versions, verified_id, versions_of
+from ctxmem.connectors.weights import Source, content_digest, model_id
 
 
-def adapter_id(lora_request: Any) -> str:
-    """Names a LoRA adapter by its files, whatever it is called and wherever it lies."""
-    path = Path(lora_request.lora_path).expanduser()
-    contents = content_digest(path) if path.exists() else model_id(lora_request.lora_path)
+def adapter_source(lora_request: Any) -> Source:
+    return Source(os.path.expanduser(lora_request.lora_path))  # noqa: PTH111  it may be a hub name
+
+
+def adapter_id(lora_request: Any, before: Versions | None = None) -> str:
+    """Names a LoRA adapter by its files, whatever it is called and wherever it lies.
+
+    Raises ChangedError if they are no longer those of `before`.
+    """
+    source = adapter_source(lora_request)
+    contents = verified_id(source, versions_of(source) if before is None else before, _contents)
     return f"{contents}/3d" if lora_request.is_3d_lora_weight else contents
+
+
+def _contents(source: Source) -> str:
+    path = Path(source.model)
+    return content_digest(path) if path.exists() else model_id(source.model)
 
 
 def media_is_hashed(config: Any) -> bool:

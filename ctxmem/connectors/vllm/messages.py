@@ -1,8 +1,9 @@
 """What the scheduler and the workers tell each other, through vLLM."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -21,9 +22,14 @@ class Handshake(KVConnectorHandshakeMetadata):
     identities: dict[int, Identity]  # by cache group
 
 
+def loaded_alike(handshakes: Iterable[Handshake]) -> bool:
+    """Ranks that loaded different weights compute KV that belongs to none of them."""
+    engines = [identity.engine for each in handshakes for identity in each.identities.values()]
+    return len({(engine.weights, engine.draft) for engine in engines}) == 1
+
+
 class Adapter(NamedTuple):
-    name: str
-    number: int
+    request: Any  # vLLM's LoRARequest
     contents: str
 
 

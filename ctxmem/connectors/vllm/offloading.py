@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+    OffloadingConnectorMetadata,
+    OffloadingWorkerMetadata,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 
 from ctxmem.connectors.vllm.identity import Engine
@@ -23,6 +26,11 @@ from ctxmem.connectors.vllm.updates import Updates
 from ctxmem.errors import UsageError
 
 Sighting = tuple[str, int, str | None]  # an adapter's name, number and contents
+
+
+@dataclass
+class _Step(OffloadingConnectorMetadata):
+    adapters_to_read: list[Any] = field(default_factory=list)  # of LoRARequest
 
 
 @dataclass
@@ -48,6 +56,7 @@ class _Watch(Updates):
         self.sightings: list[Sighting] = []
 
     def saw_adapter(self, name: str, number: int, contents: str | None) -> None:
+        super().saw_adapter(name, number, contents)
         self.sightings.append((name, number, contents))
 
 
@@ -74,6 +83,7 @@ class CtxmemOffloadingConnector(OffloadingConnector):
         else:
             tiers = self.connector_scheduler.manager.secondary_tiers
             (self._tier,) = (tier for tier in tiers if isinstance(tier, CtxmemTier))
+            self._adapters_to_read: list[Any] = []
 
     # In the scheduler
 
@@ -86,7 +96,14 @@ class CtxmemOffloadingConnector(OffloadingConnector):
 
     def on_new_request(self, request: Any) -> None:
         self._tier.track(request)
+        if request.lora_request and self._tier.updates.awaits(request.lora_request):
+            self._adapters_to_read.append(request.lora_request)
         super().on_new_request(request)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        adapters, self._adapters_to_read = self._adapters_to_read, []
+        jobs = super().build_connector_meta(scheduler_output)
+        return _Step(**vars(jobs), adapters_to_read=adapters)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
@@ -114,6 +131,11 @@ class CtxmemOffloadingConnector(OffloadingConnector):
             number: identify(self._vllm_config, self._engine, group, tensors)
             for number, group, tensors in group_tensors(self._kv_cache_config, kv_caches)
         }
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        for lora_request in self._connector_metadata.adapters_to_read:
+            self._watch.read_ahead(self._vllm_config, lora_request)
+        super().start_load_kv(forward_context, **kwargs)
 
     def get_handshake_metadata(self) -> Handshake:
         return Handshake(self._identities)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -37,18 +36,20 @@ class Scheduler:
         kv_cache_config: Any,
         options: Options,
         manager: Any,
-        handshakes: Iterable[Handshake],
+        handshakes: list[Handshake],
     ) -> None:
         self._config, self._options, self._manager = config, options, manager
         self._client = options.connect()
-        self._groups = _groups(self._client, config, kv_cache_config, manager, list(handshakes))
+        self._groups = _groups(self._client, config, kv_cache_config, manager, handshakes)
         self.counts: Counter[str] = Counter()
         self.meter = Meter(self._client)
         self.saves = Saves(config, manager, self._groups, self.counts, self.meter)
         self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
         self._lookups = Lookups(self._groups)
         self._hints = Hints(self._client)
-        self._tracker = Tracker(config, self._groups, config.num_prefill_lookahead_tokens)
+        self._tracker = Tracker(
+            config, self._groups, handshakes, config.num_prefill_lookahead_tokens
+        )
         self._requests: dict[str, Tracked | None] = {}  # None: it goes without the cache
         self._loads: list[Load] = []
         self._admissions = Admissions(manager, self._groups[0].block_tokens)

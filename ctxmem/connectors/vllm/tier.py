@@ -110,7 +110,7 @@ class CtxmemTier(SecondaryTierManager):
         self._groups += pool_groups(self._client, spec, kv_cache_config, manager, handshakes)
         self._lookups = Lookups(self._groups)
         # No lookahead: vLLM itself drops the last chunk of a draft model's hit.
-        self._tracker = Tracker(config, self._groups, lookahead=0)
+        self._tracker = Tracker(config, self._groups, handshakes, lookahead=0)
         self.announcer = Announcer(
             config, self._groups, spec.tokens_per_hash, spec.blocks_per_chunk
         )
@@ -160,7 +160,9 @@ class CtxmemTier(SecondaryTierManager):
         fits = key in loads or len(loads) < self._offloading_spec.num_chunks
         chunk = self._chunk(key, 0, req_context, tracked)
         if chunk and _held(tracked, chunk) and fits and loads[key] < _MAX_LOADS:
-            return LookupResult.HIT if self.updates.may_load(tracked.adapter) else LookupResult.MISS
+            if tracked.adapter and self.updates.awaits(tracked.adapter.request):
+                return LookupResult.RETRY
+            return LookupResult.HIT if self.updates.allows(tracked.adapter) else LookupResult.MISS
         return LookupResult.MISS
 
     def submit_load(self, job_metadata: TransferJob) -> None:
@@ -178,7 +180,7 @@ class CtxmemTier(SecondaryTierManager):
             return
         tracked = job.request.tracked
         tracked.saves_under_way += 1
-        if not self.updates.may_save(tracked.adapter):
+        if not self.updates.allows(tracked.adapter):
             return
         wanted = [c for c in self._chunks(job_metadata, tracked) if not _held(tracked, c)]
         for run in self._runs(wanted):

@@ -14,7 +14,7 @@ from ctxmem.client.keys import salt_digest
 from ctxmem.client.session import HINTS
 from ctxmem.connectors.vllm.groups import Group
 from ctxmem.connectors.vllm.keys import Chain, adapter_id, media_is_hashed
-from ctxmem.connectors.vllm.messages import Adapter
+from ctxmem.connectors.vllm.messages import Adapter, Handshake, loaded_alike
 from ctxmem.errors import Error
 from ctxmem.logs import limited
 
@@ -53,8 +53,7 @@ class Tracked:
     def adapter(self) -> Adapter | None:
         if self.adapter_contents is None:
             return None
-        lora = self.request.lora_request
-        return Adapter(lora.lora_name, lora.lora_int_id, self.adapter_contents.result())
+        return Adapter(self.request.lora_request, self.adapter_contents.result())
 
     @property
     def hashing_its_adapter(self) -> bool:
@@ -94,10 +93,14 @@ class Tracked:
 
 
 class Tracker:
-    def __init__(self, config: Any, groups: Sequence[Group], lookahead: int) -> None:
+    def __init__(
+        self, config: Any, groups: Sequence[Group], handshakes: Sequence[Handshake], lookahead: int
+    ) -> None:
         self._config, self._groups, self._lookahead = config, groups, lookahead
         self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
         self.epoch = ""
+        if not loaded_alike(handshakes):
+            self.stop_sharing("the ranks cannot tell that they have loaded the same weights")
 
     def track(self, request: Any) -> Tracked | None:
         """None if its media have no names that another engine would agree on."""

@@ -3,19 +3,28 @@
 vLLM tells a connector of neither, so the methods that make such changes are wrapped.
 """
 
+import contextlib
+import copy
 import functools
+import logging
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ctxmem.connectors.vllm.keys import adapter_id
+from ctxmem.connectors.loading import versions_of
+from ctxmem.connectors.vllm.keys import adapter_id, adapter_source
 from ctxmem.connectors.vllm.messages import Adapter
+from ctxmem.connectors.vllm.sources import adapter_manager
 from ctxmem.errors import Error
 
+log = logging.getLogger("ctxmem")
+
 _MAX_ADAPTER_NAMES = 1 << 17
+_MAX_READ_AHEAD = 16
 _CHANGING_WEIGHTS = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
 
 _watches: "weakref.WeakSet[Updates]" = weakref.WeakSet()
+_read_ahead: dict[tuple[str, int, str], Any] = {}  # adapters that vLLM has yet to ask for
 
 
 class Updates:
@@ -26,26 +35,38 @@ class Updates:
         _wrap_vllm()
         _watches.add(self)
 
-    def may_load(self, adapter: Adapter | None) -> bool:
-        """An adapter that is not in memory yet is about to be read from the same files."""
-        return self._agrees(adapter, if_unseen=adapter.contents if adapter else None)
+    def allows(self, adapter: Adapter | None) -> bool:
+        """Whether the worker computes with the weights and the adapter that the keys name."""
+        if self.weights_changed or adapter is None:
+            return not self.weights_changed
+        labels = adapter.request.lora_name, adapter.request.lora_int_id
+        return all(self._contents.get(label) == adapter.contents for label in labels)
 
-    def may_save(self, adapter: Adapter | None) -> bool:
-        return self._agrees(adapter, if_unseen=None)
+    def awaits(self, lora_request: Any) -> bool:
+        """Whether no worker has read that adapter yet."""
+        labels = {lora_request.lora_name, lora_request.lora_int_id}
+        return len(self._contents) < _MAX_ADAPTER_NAMES and not labels <= self._contents.keys()
+
+    def read_ahead(self, config: Any, lora_request: Any) -> None:
+        """Reads an adapter before its KV is loaded. vLLM would read it only afterwards, by when
+        its files may hold other weights."""
+        if not self.awaits(lora_request):
+            return
+        manager, source = adapter_manager(config), adapter_source(lora_request)
+        before = versions_of(source)
+        with contextlib.suppress(Exception):  # vLLM reports a bad adapter when it reads it itself
+            # A copy, since the tensors are mapped from the files and would follow a write to them.
+            _read_ahead[_place(lora_request)] = copy.deepcopy(manager._load_adapter(lora_request))
+        if len(_read_ahead) > _MAX_READ_AHEAD:
+            del _read_ahead[next(iter(_read_ahead))]
+        if self.awaits(lora_request) or (before and versions_of(source) != before):
+            self.saw_adapter(lora_request.lora_name, lora_request.lora_int_id, None)
 
     def saw_adapter(self, name: str, number: int, contents: str | None) -> None:
         for label in (name, number):
             if label in self._contents or len(self._contents) < _MAX_ADAPTER_NAMES:
                 same = self._contents.get(label, contents) == contents
                 self._contents[label] = contents if same else None
-
-    def _agrees(self, adapter: Adapter | None, if_unseen: str | None) -> bool:
-        if self.weights_changed or adapter is None:
-            return not self.weights_changed
-        if len(self._contents) >= _MAX_ADAPTER_NAMES:
-            if_unseen = None
-        labels = (adapter.name, adapter.number)
-        return all(self._contents.get(label, if_unseen) == adapter.contents for label in labels)
 
 
 @functools.cache
@@ -71,10 +92,15 @@ def _changing_weights(method: Callable[..., Any]) -> Callable[..., Any]:
 def _reading_adapter(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(manager: Any, lora_request: Any) -> Any:
-        before = _contents(lora_request)
+        adapter = _read_ahead.pop(_place(lora_request), None)
+        if adapter is not None and not lora_request.load_inplace:
+            return adapter
+        before = versions_of(adapter_source(lora_request))
         adapter = method(manager, lora_request)
-        contents = _contents(lora_request)
-        if before not in (None, contents):  # the files changed while they were being read
+        try:
+            contents = adapter_id(lora_request, before)
+        except (Error, OSError) as error:
+            log.warning("the adapter %s is not cached: %s", lora_request.lora_name, error)
             contents = None
         for watch in _watches:
             watch.saw_adapter(lora_request.lora_name, lora_request.lora_int_id, contents)
@@ -83,9 +109,5 @@ def _reading_adapter(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _contents(lora_request: Any) -> str | None:
-    """None also for an adapter from the hub that is yet to be downloaded."""
-    try:
-        return adapter_id(lora_request)
-    except (Error, OSError):
-        return None
+def _place(lora_request: Any) -> tuple[str, int, str]:
+    return lora_request.lora_name, lora_request.lora_int_id, lora_request.lora_path

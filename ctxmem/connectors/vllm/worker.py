@@ -11,7 +11,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.groups import Kind
 from ctxmem.connectors.vllm.identity import Engine
-from ctxmem.connectors.vllm.messages import Handshake, Load, Report, Save, Step
+from ctxmem.connectors.vllm.messages import Adapter, Handshake, Load, Report, Save, Step
 from ctxmem.connectors.vllm.options import Options
 from ctxmem.connectors.vllm.shard import Shard, group_tensors
 from ctxmem.connectors.vllm.steps import Steps
@@ -64,7 +64,7 @@ class Worker:
             self._start_layer_loads(loads)
             return
         for load in loads:
-            allowed = self._updates.may_load(load.adapter)
+            allowed = self._may_load(load.adapter)
             transfers = self._loads[load.request_id] = []
             for blocks in load.blocks:
                 if shard := self._shards.get(blocks.group):
@@ -94,7 +94,7 @@ class Worker:
                 session=save.session,
                 ttl=self._options.ttl,
             )
-            allowed = self._steps.intact() and self._updates.may_save(save.adapter)
+            allowed = self._steps.intact() and self._updates.allows(save.adapter)
             if not allowed:
                 self.meter.drop("save", len(save.blocks.pages))
             self._saves[save.number] = Transfer(save.blocks, put if allowed else None)
@@ -152,10 +152,15 @@ class Worker:
             for request_id, adapter, (blocks,) in loads:
                 pages = layer.pages.select(blocks.pages)
                 get = partial(shard.cache.submit_get, blocks.keys, pages, span=layer.span)
-                allowed = self._updates.may_load(adapter)
+                allowed = self._may_load(adapter)
                 transfers.append((request_id, Transfer(blocks, get if allowed else None)))
         for name in unhooked:
             self._finish_layer(name)
+
+    def _may_load(self, adapter: Adapter | None) -> bool:
+        if adapter:
+            self._updates.read_ahead(self._config, adapter.request)
+        return self._updates.allows(adapter)
 
     def _finish_layer(self, name: str) -> None:
         for request_id, transfer in self._layer_loads.pop(name, ()):

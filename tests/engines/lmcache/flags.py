@@ -5,12 +5,18 @@ import json
 from tests.engines.inside import ctxmem_json
 from tests.support import PATIENCE
 
+WEIGHTS = "org/model"
 # A busy machine must not turn a hit into a miss.
 _PATIENT = {"timeout": PATIENCE}
 
 
+def _naming(options):
+    """No engine has loaded the model, so its weights need a name."""
+    return options or ("--weights-id", WEIGHTS)
+
+
 def remote_variables(address, *options, **settings):
-    env = ctxmem_json("connect", "lmcache", "--node", address, *options)["env"]
+    env = ctxmem_json("connect", "lmcache", "--node", address, *_naming(options))["env"]
     more = {f"remote_storage_plugin.ctxmem.{k}": v for k, v in (_PATIENT | settings).items()}
     extra = json.dumps(json.loads(env["LMCACHE_EXTRA_CONFIG"]) | more)
     # Without a local cache, every hit comes from the node.
@@ -19,7 +25,9 @@ def remote_variables(address, *options, **settings):
 
 
 def l2_flags(address, *options, **settings):
-    flag, text = ctxmem_json("connect", "lmcache", "--l2", "--node", address, *options)["args"]
+    flag, text = ctxmem_json("connect", "lmcache", "--l2", "--node", address, *_naming(options))[
+        "args"
+    ]
     adapter = json.loads(text)
     adapter["adapter_params"] |= _PATIENT | settings
     return [flag, json.dumps(adapter)]

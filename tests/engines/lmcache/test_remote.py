@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from ctxmem.connectors.lmcache.chunks import Chunks
+from ctxmem.connectors.loading import note_before_loading
+from ctxmem.connectors.weights import Source
 from tests.engines.inside import purge
 from tests.engines.lmcache.engine import CHUNK, Engine, new_prompt
 from tests.engines.lmcache.flags import remote_variables
@@ -74,13 +76,32 @@ def test_another_identity_misses(change, start_engine):
     assert writer.retrieve(PROMPT) == len(PROMPT)
 
 
-def test_new_weights_in_the_same_folder_miss(start_engine, tmp_path, monkeypatch):
+def test_chunks_are_shared_only_under_the_weights_that_were_loaded(
+    start_engine, tmp_path, monkeypatch
+):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    (tmp_path / "model.safetensors").write_bytes(b"old")
-    store(start_engine(model_name=str(tmp_path)), PROMPT)
-    assert start_engine(model_name=str(tmp_path)).retrieve(PROMPT) == len(PROMPT)
-    (tmp_path / "model.safetensors").write_bytes(b"newer")
-    assert start_engine(model_name=str(tmp_path)).retrieve(PROMPT) == 0
+
+    def start(loaded, then=None):
+        file = tmp_path / "model.safetensors"
+        file.write_bytes(loaded)
+        note_before_loading(Source(str(tmp_path)))
+        if then:
+            file.write_bytes(then)
+        return start_engine(model_name=str(tmp_path), settings={"weights_id": None})
+
+    store(start(b"old"), PROMPT)
+    assert start(b"old").retrieve(PROMPT) == len(PROMPT)
+    store(start(b"old", then=b"newer"), PROMPT)
+    assert start(b"newer").retrieve(PROMPT) == 0
+
+
+def test_weights_that_are_unknown_are_not_shared(start_engine, caplog):
+    unnamed = {"settings": {"weights_id": None}}
+    writer = start_engine(**unnamed)
+    store(writer, PROMPT)
+    assert writer.retrieve(PROMPT) == len(PROMPT)
+    assert start_engine(**unnamed).retrieve(PROMPT) == 0
+    assert "shares no blocks of org/model" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["absent", "killed", "frozen"])

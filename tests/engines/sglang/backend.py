@@ -13,6 +13,7 @@ from sglang.srt.mem_cache.pool_host import dsa, mamba, mha
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.runtime_context import get_context
 
+from ctxmem.connectors.plugins import note_sglang_sources
 from tests.engines.sglang.server import connect_flags
 
 PAGE = 64
@@ -101,6 +102,7 @@ def new_backend(node, pool, *, ranks=None, settings=None, **arguments):
     name = flags[flags.index("--hicache-storage-backend") + 1]
     with get_context().override_server_args(**arguments) as as_typed:
         msgspec.Struct.__setattr__(as_typed, "hicache_storage_backend", name)
+        note_sglang_sources()  # as the plug-in does before a server loads its weights
         backend = StorageBackendFactory.create_backend(name, config, pool)
     backend.register_mem_pool_host(pool)
     return backend

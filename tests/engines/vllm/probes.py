@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+from pathlib import Path
 
 import torch
 from prometheus_client import REGISTRY
@@ -235,3 +236,16 @@ def scale_the_keys(_):
         layer._k_scale.fill_(2.0)
 
     Attention.process_weights_after_loading = scaling
+
+
+def move_link_after_loading(_, link, target):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    load = Worker.load_model
+
+    def load_and_move(*args, **kwargs):
+        load(*args, **kwargs)
+        Path(link).unlink()
+        Path(link).symlink_to(target)
+
+    Worker.load_model = load_and_move

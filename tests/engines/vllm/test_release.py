@@ -2,11 +2,9 @@
 
 import pytest
 
-from tests.engines.vllm import direct, tiering
 from tests.engines.vllm.harness import BLOCK
+from tests.engines.vllm.tiering import CONNECTORS
 from tests.release.builds import release_folder
-
-CONNECTORS = {"direct": direct.connector, "tier": lambda node: tiering.ctxmem_tier(node.address)}
 
 
 @pytest.mark.parametrize("kind", CONNECTORS)

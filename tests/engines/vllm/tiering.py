@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 
+from tests.engines.vllm import direct
 from tests.support import run_cli
 
 # vLLM's own copies between the KV cache and the host pool need CUDA.
@@ -21,6 +22,9 @@ def ctxmem_tier(address, pool="8MiB", settings=None, **offloading):
     extra.update(ON_CPU, **offloading)
     extra["secondary_tiers"][0].update(settings or {}, address=address)
     return config
+
+
+CONNECTORS = {"direct": direct.connector, "tier": lambda node: ctxmem_tier(node.address)}
 
 
 def forget(engine, poison=True):
