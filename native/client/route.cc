@@ -1,5 +1,7 @@
 #include "client/route.h"
 
+#include "wire/peer.h"
+
 namespace ctxmem {
 
 std::shared_ptr<rdma::Device> ClientCommons::device(const std::string& name) {
@@ -33,7 +35,7 @@ Route::Route(const Address& address, const std::string& host, ClientCommons& com
     }
   };
   explanation_ = "tcp";
-  attempt(Transport::kShm, "shm", [&] { try_shm(); });
+  attempt(Transport::kShm, "shm", [&] { try_shm(first.socket()); });
   attempt(Transport::kRdma, "rdma", [&] { try_rdma(first.socket().local_address().ip()); });
   for (const Nic& nic : nics_) explanation_.append(" ").append(nic.path.describe());
   if (settings.transport != Transport::kAuto) {
@@ -44,9 +46,15 @@ Route::Route(const Address& address, const std::string& host, ClientCommons& com
   }
 }
 
-void Route::try_shm() {
+void Route::try_shm(const Socket& greeted) {
   const Address local = Address::local(welcome_.shm_socket);
   try {
+    // A released node's ticket is good for anyone, so it must not go to a stranger with that name.
+    const Socket unproven = Socket::connect(local, {settings_.timeout});
+    if ((!settings_.token.empty() || settings_.tls) && !same_peer(greeted, unproven)) {
+      throw Refusal(Refusal::kTransport,
+                    "the Unix socket is not held by the process that answered");
+    }
     dial(local, nullptr, {settings_.timeout});
   } catch (const Refusal&) {
     throw;

@@ -47,7 +47,7 @@ class Route {
     rdma::Path path;
   };
 
-  void try_shm();
+  void try_shm(const Socket& greeted);
   void try_rdma(const wire::Gid& source);
   std::unique_ptr<Lane> dial(const Address& address, const Nic* nic, const Patience& patience);
 

@@ -10,7 +10,7 @@
 
 namespace ctxmem {
 
-std::shared_ptr<const Mapping> SharedFiles::map(const Fd& file) {
+std::shared_ptr<const Mapping> SharedFiles::map(const Fd& file, const std::string& tenant) {
   // Touching a page that its owner has cut off, or one that hugetlbfs cannot back, is a SIGBUS.
   const int seals = fcntl(file.get(), F_GET_SEALS);
   struct statfs kind{};
@@ -26,11 +26,15 @@ std::shared_ptr<const Mapping> SharedFiles::map(const Fd& file) {
 
   std::unique_lock lock(mutex_);
   const std::pair identity(facts.st_dev, facts.st_ino);
-  if (auto known = mapped_[identity].lock()) return known;
+  Mapped& mapped = by_tenant_[tenant];
+  std::erase_if(mapped, [](const auto& entry) { return entry.second.expired(); });
+  if (auto known = mapped[identity].lock()) return known;
+  if (mapped.size() > kMaxMappings / tenants_) {
+    throw Refusal(Refusal::kLimit, "the tenant has as many shared regions as it may");
+  }
   auto mapping = std::make_shared<const Mapping>(Mapping::reserve(size));
   map_file(mapping->bytes(), file.get(), 0, MAP_SHARED);
-  mapped_[identity] = mapping;
-  std::erase_if(mapped_, [](const auto& entry) { return entry.second.expired(); });
+  mapped[identity] = mapping;
   lock.unlock();
   // Pages that the client has not paid for stay absent.
   if (static_cast<size_t>(facts.st_blocks) * 512 >= size) populate(mapping->bytes());
@@ -41,7 +45,7 @@ void ShmMover::share(const wire::Share& share, const Fd& file) {
   if (regions_.size() >= wire::kMaxRegions) {
     throw Refusal(Refusal::kLimit, "more than 4,096 shared regions on one connection");
   }
-  regions_[share.handle] = {files_.map(file), share.staging};
+  regions_[share.handle] = {files_.map(file, tenant_), share.staging};
 }
 
 void ShmMover::copy(std::span<const Move> moves, bool to_client) const {

@@ -1,7 +1,6 @@
 #include "server/connection.h"
 
 #include <algorithm>
-#include <system_error>
 
 namespace ctxmem {
 namespace {
@@ -57,11 +56,7 @@ std::vector<Move> next_part(RangeCursor& payload, const wire::Frame& frame) {
 }  // namespace
 
 Connection::Connection(Socket socket, Services& services)
-    : socket_(std::move(socket)), services_(services) {
-  if (socket_.local_address().family() == AF_UNIX) {
-    mover_ = std::make_unique<ShmMover>(services.files);
-  }
-}
+    : socket_(std::move(socket)), services_(services) {}
 
 bool Connection::serve() {
   const auto refuse = [this](const Refusal& refusal) {
@@ -84,8 +79,8 @@ bool Connection::serve() {
     ++services_.stalls;
     services_.journal.write(Journal::kWarning, "dropped a client that stalled inside a request");
   } catch (const Broken&) {
-    return false;  // the usual way for a client to leave
-  } catch (const std::system_error& error) {
+    return false;                          // the usual way for a client to leave
+  } catch (const std::exception& error) {  // the system is out of memory or descriptors
     refuse({Refusal::kLimit, error.what()});
   }
   return false;
@@ -176,7 +171,7 @@ void Connection::dispatch(const wire::Frame& frame) {
 }
 
 void Connection::greet() {
-  const bool local = mover_ != nullptr;
+  const bool local = socket_.local_address().family() == AF_UNIX;
   const auto tls = local ? nullptr : services_.tls.get();
   const bool exposed = tls && !socket_.start_tls(*tls);
   // Read even so: closing with bytes unread would reset the connection, and lose our answer.
@@ -191,13 +186,22 @@ void Connection::greet() {
                                          std::to_string(wire::kOldestVersion) + " to " +
                                          std::to_string(wire::kNewestVersion));
   }
-  pass_ = local ? services_.gate.admit_by_ticket(hello.token) : services_.gate.admit(hello.token);
+  pass_ = local ? services_.gate.admit_by_ticket(hello.token, unix_peer(socket_))
+                : services_.gate.admit(hello.token);
   greeted_ = true;
-  welcome.shm_ticket = pass_.holder->ticket;
+  welcome.shm_ticket = local ? hello.token : new_ticket(tls != nullptr);
+  if (local) mover_ = std::make_unique<ShmMover>(services_.files, pass_.holder->grant.tenant);
   welcome.shm_proof = pass_.holder->proof;
   welcome.reaches_blocks = pass_.holder->grant.role != Grant::Role::kOperator;
   welcome.members = services_.members.get();
   wire::send(socket_, welcome);
+}
+
+std::string Connection::new_ticket(bool over_tls) const {
+  const Gate::Holder& holder = *pass_.holder;
+  if (services_.gate.open() && !over_tls) return Gate::ticket(holder, Gate::kAnyProcess);
+  const bool needed = holder.grant.role != Grant::Role::kOperator;
+  return Gate::ticket(holder, needed ? tcp_peer(socket_) : std::nullopt);
 }
 
 void Connection::trace(const wire::Trace& request) {

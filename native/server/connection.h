@@ -68,6 +68,7 @@ class Connection {
  private:
   void dispatch(const wire::Frame& frame);
   void greet();
+  std::string new_ticket(bool over_tls) const;
   template <typename Request>
   Request checked(const wire::Frame& frame, size_t max_keys);
   void trace(const wire::Trace& request);

@@ -68,6 +68,9 @@ void Server::stop() {
 }
 
 void Server::restrict_to(const std::map<std::string, Grant>& by_digest) {
+  std::set<std::string> tenants;
+  for (const auto& [digest, grant] : by_digest) tenants.insert(grant.tenant);
+  services_.files.set_tenants(tenants.size());
   services_.gate.restrict_to(by_digest);
   turn_out_strangers();
 }

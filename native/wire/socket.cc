@@ -332,12 +332,25 @@ bool Socket::linger(std::chrono::microseconds longest) {
   return true;
 }
 
+void Socket::wait_for_hang_up() const {
+  shutdown(fd(), SHUT_WR);
+  pollfd watched{fd(), POLLRDHUP, 0};
+  while (poll(&watched, 1, -1) <= 0) continue;
+}
+
 void Socket::interrupt() const { shutdown(fd(), SHUT_RDWR); }
 
 Address Socket::local_address() const {
   Address address;
   address.length = sizeof address.storage;
   getsockname(fd(), reinterpret_cast<sockaddr*>(&address.storage), &address.length);
+  return address;
+}
+
+Address Socket::peer_address() const {
+  Address address;
+  address.length = sizeof address.storage;
+  getpeername(fd(), reinterpret_cast<sockaddr*>(&address.storage), &address.length);
   return address;
 }
 

@@ -79,10 +79,13 @@ class Socket {
   static constexpr std::chrono::microseconds kForRequest{100};
   // Waits for `other` to become readable. Throws if this socket's peer hangs up first.
   void wait_beside(int other) const;
+  // Says that we will send no more, and waits for however long the peer takes to close its end.
+  void wait_for_hang_up() const;
   // Makes every operation fail, also one that another thread is in.
   void interrupt() const;
 
   Address local_address() const;
+  Address peer_address() const;
   int fd() const { return fd_.get(); }
 
   Patience patience;

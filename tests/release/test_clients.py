@@ -1,14 +1,19 @@
 """Each build's client and commands on the other's node, and both in one cluster."""
 
 import contextlib
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.hosts.etcd import EtcdProcess
-from tests.hosts.network import Network
+from tests.hosts.network import Network, run
 from tests.release.builds import CURRENT, RELEASED
-from tests.support import eventually
+from tests.security.support import tenants, token
+from tests.support import PATIENCE, eventually, wire
 from tests.support.trial import Trial
+from tests.support.wire import Type, Wire
 
 NAMES = [f"chat-{number}" for number in range(12)]
 
@@ -90,3 +95,30 @@ def test_a_mixed_cluster(builds, network, start_node, tmp_path):
         for node in (first, second):
             assert other.command("drain", "--node", node.address)["state"] == "empty"
         assert one.program("whole", **cluster, names=NAMES) == NAMES
+
+
+def test_the_ticket_of_a_released_client_on_another_host_is_worthless(network, start_node):
+    """A tenant with a process on both hosts poses as the Unix socket, and shows what it is sent."""
+    host = network.add_host()
+    node = start_node(
+        config=tenants(alpha="", beta=""), address=f"{host.ip}:7420", wrapper=host.wrapper
+    )
+    with Wire(node.address) as beta:
+        name = b"\0" + beta.greet(token=token("beta").encode()).shm_socket
+    with (
+        socket.create_server(name, family=socket.AF_UNIX) as impostor,
+        ThreadPoolExecutor() as pool,
+    ):
+        impostor.settimeout(PATIENCE)
+        victim = pool.submit(
+            RELEASED.program, "store", address=node.address, names=["a"], token=token("alpha")
+        )
+        with Wire(impostor.accept()[0]) as caught:
+            hello = wire.frame(Type.HELLO, caught.expect(Type.HELLO))
+            show = (
+                f"import socket; s = socket.socket(socket.AF_UNIX); s.connect({name!r});"
+                f"s.send({hello!r}); print(s.recv(4096))"
+            )
+            answer = run(*host.wrapper, sys.executable, "-c", show)
+        victim.result()
+    assert "does not know that token" in answer

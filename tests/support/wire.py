@@ -29,6 +29,7 @@ class Welcome(NamedTuple):
     metrics_port: int
     rdma: bool
     shm_socket: bytes
+    shm_ticket: bytes
 
 
 _WELCOME = struct.Struct("<HQHHH?H")
@@ -55,9 +56,10 @@ def hello(oldest=1, newest=1, more=b"", token=b""):
     return frame(Type.HELLO, struct.pack("<HH", oldest, newest) + text(token) + more)
 
 
-def welcome(version=1, more=b""):
-    alone = bytes(4) + b"\1" + bytes(14)  # no ticket, proof, name, backing node or members
-    return frame(Type.WELCOME, _WELCOME.pack(version, 1, 1, 0, 0, False, 0) + alone + more)
+def welcome(version=1, more=b"", shm_socket=b"", shm_ticket=b""):
+    start = _WELCOME.pack(version, 1, 1, 0, 0, False, len(shm_socket)) + shm_socket
+    alone = bytes(2) + b"\1" + bytes(14)  # no proof, name, backing node or members
+    return frame(Type.WELCOME, start + text(shm_ticket) + alone + more)
 
 
 def lookup(space, keys):
@@ -122,7 +124,8 @@ class Wire:
         self.send(hello(*args, **options))
         body = self.expect(Type.WELCOME)
         *fields, name_bytes = _WELCOME.unpack_from(body)
-        return Welcome(*fields, body[_WELCOME.size :][:name_bytes])
+        name, rest = body[_WELCOME.size :][:name_bytes], body[_WELCOME.size + name_bytes :]
+        return Welcome(*fields, name, rest[2:][: int.from_bytes(rest[:2], "little")])
 
     def refusal(self):
         """The code and the message of an ERROR frame."""

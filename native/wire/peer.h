@@ -1,0 +1,27 @@
+// Which process of this host is at the other end of a socket, as the kernel knows it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+
+#include "wire/socket.h"
+
+namespace ctxmem {
+
+struct PeerProcess {
+  uid_t uid = 0;
+  pid_t pid = 0;  // 0 if we may not see it, as with another user's process or another container's
+};
+
+// Of a connected Unix socket.
+PeerProcess unix_peer(const Socket& socket);
+
+// Nothing if the other end of the TCP connection is not in this network namespace. It searches
+// the descriptors of that user's processes, which takes milliseconds.
+std::optional<PeerProcess> tcp_peer(const Socket& socket);
+
+// Whether `local` leads to the process that `tcp` leads to, as far as we may see.
+bool same_peer(const Socket& tcp, const Socket& local);
+
+}  // namespace ctxmem
