@@ -64,15 +64,19 @@ def open_client(
     follow: bool = True,
 ) -> "Client":
     """Unless it is to `follow`, it leaves the rest of the cluster alone."""
-    native = _native.Client(
-        [parse_address(one) for one in split_addresses(address)],
-        TRANSPORTS.index(transport),
-        credentials.token,
-        credentials.native_tls(),
-        as_seconds(timeout, "timeout"),
-        [parse_rdma_device(device) for device in rdma_devices],
-        follow,
-    )
+    endpoints = [parse_address(one) for one in split_addresses(address)]
+    try:
+        native = _native.Client(
+            endpoints,
+            TRANSPORTS.index(transport),
+            credentials.token,
+            credentials.native_tls(),
+            as_seconds(timeout, "timeout"),
+            [parse_rdma_device(device) for device in rdma_devices],
+            follow,
+        )
+    except _native.Failure as error:
+        raise ConnectError(f"cannot start the client's threads: {error}") from None
     connection = Connection(native)
     if failure := native.first_failure():
         reason, denied = failure[0].decode(errors="replace"), failure[1]

@@ -51,6 +51,19 @@ void become_background_thread(const char* name) {
   pthread_setname_np(pthread_self(), name);
 }
 
+std::thread background_thread(const char* name, std::function<void()> work) {
+  return std::thread([name, work = std::move(work)] {
+    become_background_thread(name);
+    for (;;) {
+      try {
+        return work();
+      } catch (const std::exception&) {
+        std::this_thread::sleep_for(Millis(100));
+      }
+    }
+  });
+}
+
 Fd::~Fd() {
   if (fd_ >= 0) close(fd_);
 }

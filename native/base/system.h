@@ -2,7 +2,9 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "base/bytes.h"
@@ -21,6 +23,10 @@ uint64_t random_u64();
 
 // Names the calling thread, and leaves signals to the interpreter's main thread.
 void become_background_thread(const char* name);
+
+// Runs `work` on such a thread until it returns. If the system runs out of something meanwhile and
+// `work` throws, it starts again after a pause. Throws std::system_error if no thread can be made.
+std::thread background_thread(const char* name, std::function<void()> work);
 
 class Fd {
  public:

@@ -33,6 +33,15 @@ Call::Leg& Call::leg_to(const std::shared_ptr<Link>& link) {
   return known != legs_.end() ? *known : legs_.emplace_back(link);
 }
 
+// A node's failures end in Link::with_lane. What is left is this process running out of memory.
+void Call::or_miss(const auto& step) {
+  try {
+    step();
+  } catch (const std::exception&) {
+    stop(Status::kUnavailable);
+  }
+}
+
 void Call::run(Fleet& fleet, const std::function<void()>& entered) {
   std::unique_lock lock(mutex_);
   if (done_ || mending_) return;
@@ -41,14 +50,15 @@ void Call::run(Fleet& fleet, const std::function<void()>& entered) {
   lock.unlock();
   if (entered) entered();
   std::call_once(planned_, [&] {
-    if (going()) plan(fleet);
+    if (going()) or_miss([&] { plan(fleet); });
   });
-  work_off_legs(arrival);
+  or_miss([&] { work_off_legs(arrival); });
   lock.lock();
   if (runners_ > 1) return static_cast<void>(--runners_);
   mending_ = true;
   lock.unlock();
-  const Status for_the_rest = mend(fleet);
+  Status for_the_rest = Status::kUnavailable;
+  or_miss([&] { for_the_rest = mend(fleet); });
   lock.lock();
   --runners_;
   finish(for_the_rest);

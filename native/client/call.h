@@ -83,6 +83,7 @@ class Call {
   std::vector<uint32_t> sizes_;
 
  private:
+  void or_miss(const auto& step);
   void work_off_legs(size_t first);
   Status mend(Fleet& fleet);
   void finish(Status for_the_rest);

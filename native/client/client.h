@@ -19,7 +19,7 @@ class Client {
 
   void submit(const std::shared_ptr<Call>& call) {
     const bool lookup = dynamic_cast<LookupCall*>(call.get()) != nullptr;
-    (lookup ? lookups_ : transfers_).enlist(call, width_of(*call));
+    if (!(lookup ? lookups_ : transfers_).enlist(call, width_of(*call))) call->run(fleet);
   }
 
   // Shares or registers memory now, so that no transfer has to.

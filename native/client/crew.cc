@@ -1,5 +1,7 @@
 #include "client/crew.h"
 
+#include <system_error>
+
 namespace ctxmem {
 namespace {
 
@@ -20,22 +22,30 @@ Crew::~Crew() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Crew::enlist(const std::shared_ptr<Call>& call, size_t runners) {
-  if (runners == 0) return;
+bool Crew::enlist(const std::shared_ptr<Call>& call, size_t runners) try {
+  if (runners == 0) return true;
   const size_t lanes = fleet_.lanes();
   std::unique_lock lock(mutex_);
   taken_.wait(lock, [&] { return queue_.size() < kMaxQueued; });
-  while (threads_.size() < lanes) {
-    running_.emplace_back();
-    threads_.emplace_back([this, number = threads_.size()] { work(number); });
+  running_.resize(std::max(running_.size(), lanes));
+  threads_.reserve(lanes);
+  try {
+    while (threads_.size() < lanes) {
+      threads_.push_back(
+          background_thread("ctxmem-lane", [this, number = threads_.size()] { work(number); }));
+    }
+  } catch (const std::system_error&) {
+    if (threads_.empty()) return false;
   }
   queue_.push_back({call, runners});
   lock.unlock();
   for (size_t i = 0; i < runners; ++i) queued_.notify_one();
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 void Crew::work(size_t number) {
-  become_background_thread("ctxmem-lane");
   std::unique_lock lock(mutex_);
   for (;;) {
     queued_.wait(lock, [&] { return closing_ || !queue_.empty(); });

@@ -15,8 +15,9 @@ class Crew {
   // Cancels what is queued or running.
   ~Crew();
 
-  // Has up to `runners` threads join the call. Waits while the queue is full.
-  void enlist(const std::shared_ptr<Call>& call, size_t runners);
+  // Has up to `runners` threads join the call. Waits while the queue is full. False if the
+  // system gives it no thread.
+  bool enlist(const std::shared_ptr<Call>& call, size_t runners);
 
  private:
   struct Ticket {

@@ -1,6 +1,7 @@
 #include "client/fleet.h"
 
 #include <set>
+#include <system_error>
 
 namespace ctxmem {
 namespace {
@@ -16,7 +17,7 @@ Fleet::Fleet(ClientSettings settings) : commons_(std::move(settings)) {
   }
   given_ = links_.size();
   publish();
-  follower_ = std::thread([this] { follow(); });
+  follower_ = background_thread("ctxmem-fleet", [this] { follow(); });
 }
 
 Fleet::~Fleet() {
@@ -53,7 +54,6 @@ std::optional<Fleet::Failure> Fleet::first_failure() {
 }
 
 void Fleet::follow() {
-  become_background_thread("ctxmem-fleet");
   const auto woken = [&] { return stale_ || closing_; };
   for (Lock lock(mutex_);; lock.lock()) {
     if (retired_.empty()) {
@@ -64,7 +64,12 @@ void Fleet::follow() {
     if (closing_) return;
     stale_ = false;
     lock.unlock();
-    if (commons_.settings.follow) adopt_members();
+    try {
+      if (commons_.settings.follow) adopt_members();
+    } catch (const std::system_error& error) {
+      ledger().journal.write(Journal::kWarning,
+                             std::string("going without a node: ") + error.what());
+    }
     publish();
     std::erase_if(retired_, [](const auto& link) { return link.use_count() == 1; });
   }

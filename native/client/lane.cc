@@ -210,10 +210,12 @@ wire::Blocks Lane::get_by_plan(wire::Get request, const Layout& layout, size_t f
     wire::Blocks reply = receive_blocks(count, request.span);
     ledger_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
-  } catch (const Broken&) {
+  } catch (const std::exception&) {
     // The node may be frozen, and write when it thaws.
     queue_pair_.reset();
-    if (transport_ == Transport::kShm) AddressMap::instance().revoke(plan.direct());
+    if (transport_ == Transport::kShm && !AddressMap::instance().revoke(plan.direct())) {
+      socket_.wait_for_hang_up();  // late, but with no write behind the caller's back
+    }
     throw;
   }
 }

@@ -15,7 +15,7 @@ Link::Link(wire::Endpoint endpoint, ClientCommons& commons, std::function<void()
     : endpoint_(std::move(endpoint)),
       commons_(commons),
       on_change_(std::move(changed)),
-      keeper_([this] { keep(); }) {}
+      keeper_(background_thread("ctxmem-link", [this] { keep(); })) {}
 
 Link::~Link() {
   begin_closing();
@@ -71,6 +71,9 @@ Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lan
     } catch (const Broken& error) {
       lose(route, error);
       if (started) break;
+    } catch (const std::exception& error) {  // this process is out of memory or descriptors
+      commons_.ledger.journal.write(Journal::kWarning, error.what());
+      break;
     }
   }
   return Status::kUnavailable;
@@ -104,7 +107,6 @@ void Link::lose(const std::shared_ptr<Route>& route, const Broken& why) {
 }
 
 void Link::keep() {
-  become_background_thread("ctxmem-link");
   Lock lock(mutex_);
   while (!closing_) {
     if (!route_) reconnect(lock);
@@ -132,7 +134,7 @@ void Link::reconnect(Lock& lock) {
     route = Address::try_each(endpoint_.host, endpoint_.port, [&](const Address& address) {
       return std::make_shared<Route>(address, endpoint_.host, commons_);
     });
-  } catch (const Broken& error) {
+  } catch (const std::exception& error) {
     const auto* refusal = dynamic_cast<const Refusal*>(&error);
     denied = refusal != nullptr && refusal->code() == Refusal::kDenied;
     failure = endpoint_.text() + ": " + error.what();

@@ -6,9 +6,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <system_error>
 
-#include "base/check.h"
+#include "base/ranges.h"
 
 namespace ctxmem {
 namespace {
@@ -18,15 +17,10 @@ constexpr size_t kHugePage = 2 * kMiB;
 
 std::atomic<uint32_t> next_region_number = 1;
 
-// Keeps the pages' contents, and ends their sharing.
-void make_private(Bytes pages) {
-  void* copy =
-      mmap(nullptr, pages.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  check(copy != MAP_FAILED);
-  std::memcpy(copy, pages.data(), pages.size());
-  check(mremap(copy, pages.size(), pages.size(), MREMAP_MAYMOVE | MREMAP_FIXED, pages.data()) !=
-        MAP_FAILED);
-}
+// Each range that moves to a new file splits a mapping in three. The kernel allows a process 65,530
+// mappings and often 1,024 descriptors, and most of those must be left to the engine.
+constexpr size_t kMaxBackings = 4096;
+constexpr size_t kMaxNewFiles = 64;
 
 }  // namespace
 
@@ -103,14 +97,13 @@ AddressMap& AddressMap::instance() {
 }
 
 AddressMap::AddressMap() {
+  for (Mapping& spare : spare_) spare = Mapping::reserve(page_size());
   // Were the pages to stay shared, two forked workers would overwrite each other's blocks.
   const auto in_child = [] {
     // Leaked, since the registrations are the parent's.
     const auto* inherited = new auto(std::exchange(instance().by_end_, {}));
     for (const auto& [end, backing] : *inherited) {
-      const int file = backing.region->file().get();
-      if (file < 0) continue;
-      map_file({pointer_at(backing.begin), end - backing.begin}, file, backing.offset, MAP_PRIVATE);
+      if (backing.region && backing.region->file()) instance().map_privately(backing);
     }
     instance().mutex_.unlock();
   };
@@ -129,29 +122,59 @@ Backing AddressMap::find_locked(uintptr_t address) const {
           next == by_end_.end() ? UINTPTR_MAX : next->second.begin, nullptr};
 }
 
-void AddressMap::revoke(std::span<const Bytes> ranges) {
-  size_t total = 0;
-  for (const Bytes range : ranges) total += range.size();
-  if (total == 0) return;
-  std::shared_ptr<Region> fresh;
-  try {
-    fresh = Region::shared(total);
-  } catch (const std::system_error&) {
-    fresh = nullptr;  // out of descriptors: the pages become private, and are staged from now on
-  }
+bool AddressMap::revoke(std::span<const Bytes> ranges) noexcept {
   const std::lock_guard lock(mutex_);
-  uint64_t offset = 0;
-  for (const Bytes range : ranges) {
-    if (fresh) {
-      std::memcpy(fresh->bytes().data() + offset, range.data(), range.size());
-      check(mmap(range.data(), range.size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
-                 fresh->file().get(), static_cast<off_t>(offset)) != MAP_FAILED);
-    } else {
-      make_private(range);
-    }
-    replace(address_of(range.data()), address_of(range.data()) + range.size(), fresh, offset);
-    offset += range.size();
+  return ranges.empty() || move_to_new_file(ranges) ||
+         std::ranges::all_of(ranges, [this](Bytes range) { return make_private(range); });
+}
+
+// The better way, since the pages can be shared again.
+bool AddressMap::move_to_new_file(std::span<const Bytes> ranges) {
+  std::erase_if(new_files_, [](const auto& file) { return file.expired(); });
+  if (by_end_.size() + 2 * ranges.size() > kMaxBackings || new_files_.size() >= kMaxNewFiles) {
+    return false;
   }
+  try {
+    const auto fresh = Region::shared(RangeCursor(ranges).left());
+    new_files_.push_back(fresh);
+    uint64_t offset = 0;
+    for (const Bytes range : ranges) {
+      std::memcpy(fresh->bytes().data() + offset, range.data(), range.size());
+      map_file(range, fresh->file().get(), offset, MAP_SHARED);
+      replace(address_of(range.data()), address_of(range.data()) + range.size(), fresh, offset);
+      offset += range.size();
+    }
+    return true;
+  } catch (const std::exception&) {
+    return false;  // the process is out of descriptors, mappings or memory
+  }
+}
+
+// This takes no new mapping or descriptor, but the backings that the range touches are staged from
+// now on. Their other pages go on following the file until the caller writes to them, so transfers
+// that are under way there finish as usual.
+bool AddressMap::make_private(Bytes range) {
+  const uintptr_t end = address_of(range.data()) + range.size();
+  auto touched = by_end_.upper_bound(address_of(range.data()));
+  for (; touched != by_end_.end() && touched->second.begin < end; ++touched) {
+    Backing& backing = touched->second;
+    if (backing.region && !map_privately(backing)) return false;
+    backing.region.reset();
+  }
+  volatile std::byte* pages = range.data();
+  for (size_t at = 0; at < range.size(); at += page_size()) pages[at] = std::byte{pages[at]};
+  return true;
+}
+
+bool AddressMap::map_privately(const Backing& backing) {
+  const auto attempt = [&] {
+    return mmap(pointer_at(backing.begin), backing.end - backing.begin, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, backing.region->file().get(),
+                static_cast<off_t>(backing.offset)) != MAP_FAILED;
+  };
+  if (attempt()) return true;
+  spare_ = {};
+  return attempt();
 }
 
 void AddressMap::replace(uintptr_t begin, uintptr_t end, const std::shared_ptr<Region>& region,
@@ -159,10 +182,10 @@ void AddressMap::replace(uintptr_t begin, uintptr_t end, const std::shared_ptr<R
   for (uintptr_t at = begin; at < end;) {
     const Backing old = find_locked(at);
     const uintptr_t stop = std::min(end, old.end);
-    if (old.region) {
+    if (old.owner != 0) {
       by_end_.erase(old.end);
       if (old.begin < at) by_end_[at] = {old.begin, at, old.region, old.offset, old.owner};
-      if (region) by_end_[stop] = {at, stop, region, offset + (at - begin), old.owner};
+      by_end_[stop] = {at, stop, region, offset + (at - begin), old.owner};
       if (stop < old.end) {
         by_end_[old.end] = {stop, old.end, old.region, old.offset + (stop - old.begin), old.owner};
       }
@@ -193,7 +216,7 @@ Memory::Memory(Bytes owned_by_caller, const std::shared_ptr<const DmaBuf>& dma_b
   for (uintptr_t at = address_of(bytes_.data()); at < end;) {
     const Backing known = map.find_locked(at);
     const uintptr_t stop = std::min({end, known.end, at + wire::kMaxRegionBytes});
-    if (!known.region) {
+    if (known.owner == 0) {
       const Bytes piece(pointer_at(at), stop - at);
       map.by_end_[stop] = {at, stop, std::make_shared<Region>(piece, dma_buf), 0, id_};
     }

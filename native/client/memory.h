@@ -64,7 +64,7 @@ struct Backing {
   uintptr_t end = 0;
   std::shared_ptr<Region> region;  // null: memory that must be staged
   uint64_t offset = 0;             // of `begin` in the region
-  uint64_t owner = 0;
+  uint64_t owner = 0;              // the Memory that it is part of; 0 for a gap
 };
 
 // Thread-safe. A forked child starts with none, and sees what was shared as copy-on-write.
@@ -75,19 +75,25 @@ class AddressMap {
   // The backing that holds `address`, or the gap that does.
   Backing find(uintptr_t address);
 
-  // Moves these whole pages, with their contents, onto a new file. A node that still writes to
-  // the old one then reaches nothing that the caller can see.
-  void revoke(std::span<const Bytes> ranges);
+  // Takes these whole pages, with their contents, away from a node that may still write to them.
+  // False if the system has not allowed that.
+  bool revoke(std::span<const Bytes> ranges) noexcept;
 
  private:
   friend class Memory;
   AddressMap();
   Backing find_locked(uintptr_t address) const;
+  bool move_to_new_file(std::span<const Bytes> ranges);
+  bool make_private(Bytes range);
+  bool map_privately(const Backing& backing);
   void replace(uintptr_t begin, uintptr_t end, const std::shared_ptr<Region>& region,
                uint64_t offset);
 
   std::mutex mutex_;
   std::map<uintptr_t, Backing> by_end_;
+  std::vector<std::weak_ptr<Region>> new_files_;
+  // Given up when the process is at its limit of mappings, where even a replacement is refused.
+  std::array<Mapping, 2> spare_;
 };
 
 // An entry in the AddressMap, for as long as this lives.

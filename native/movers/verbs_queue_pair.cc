@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "base/check.h"
 #include "movers/verbs_library.h"
 
 namespace ctxmem::rdma {
@@ -14,10 +13,14 @@ constexpr uint32_t kPsnMask = 0xffffff;
 constexpr uint8_t kAckTimeout = 14;
 constexpr uint8_t kRetries = 6;
 
-// If the queue pair outlived its handle, the NIC could write to memory that is in use again.
-int destroy_or_abort(ibv_qp* queue_pair) {
-  check(Library::get().destroy_qp(queue_pair) == 0);
-  return 0;
+// The NIC must not go on writing to memory that is in use again. Destroying fails with EIO once the
+// device has been reset or removed, and the kernel has then ended its queue pairs itself. One that
+// survives for another reason is stopped by its error state, and leaked.
+int destroy_or_stop(ibv_qp* queue_pair) {
+  if (Library::get().destroy_qp(queue_pair) == 0) return 0;
+  auto state = zeroed<ibv_qp_attr>();
+  state.qp_state = IBV_QPS_ERR;
+  return Library::get().modify_qp(queue_pair, &state, IBV_QP_STATE);
 }
 
 class VerbsQueuePair final : public QueuePair {
@@ -146,7 +149,7 @@ class VerbsQueuePair final : public QueuePair {
     shape.cap.max_send_wr = static_cast<uint32_t>(limits_.depth);
     shape.cap.max_send_sge = static_cast<uint32_t>(limits_.scatters);
     shape.cap.max_recv_wr = shape.cap.max_recv_sge = 1;
-    return own(verbs_.create_qp(domain_->pd.get(), &shape), destroy_or_abort,
+    return own(verbs_.create_qp(domain_->pd.get(), &shape), destroy_or_stop,
                "cannot make a queue pair");
   }
 

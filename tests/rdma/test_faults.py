@@ -1,11 +1,17 @@
 """A transfer that fails ends its own lane and nothing else."""
 
+import os
+from pathlib import Path
 from random import randbytes
 
 import pytest
 
+import ctxmem
+from tests.client.common import BLOCK, assert_exact_or_missing, new_cache, store
 from tests.rdma.lane import MALFORMED, OK, TRANSPORT, WANTED, NodeError
 from tests.rdma.verbs import REMOTE_WRITE
+from tests.support import PATIENCE
+from tests.support.processes import exit_status, forked
 
 FAULTS = {
     "wrong-rkey": lambda segment: segment._replace(rkey=segment.rkey ^ 1),
@@ -53,3 +59,21 @@ def test_segments_must_cover_misses_too(lane, space):
     with pytest.raises(NodeError) as raised:
         lane.get(space, space.keys(range(4)), [target.segment()])
     assert raised.value.code == MALFORMED
+
+
+def test_a_device_whose_calls_all_fail_does_not_kill_the_client(shared_node, transport):
+    """As after a NIC's reset. Soft-RoCE cannot be removed while in use, so its file is replaced."""
+
+    def engine():
+        with ctxmem.connect(shared_node.address, transport, timeout=PATIENCE) as client:
+            cache = new_cache(client)
+            keys = store(cache, 2)
+            files = {int(fd.name): fd.resolve() for fd in Path("/proc/self/fd").iterdir()}
+            devices = [fd for fd, file in files.items() if file.name.startswith("uverbs")]
+            assert devices
+            for fd in devices:
+                os.dup2(os.open(os.devnull, os.O_RDWR), fd)
+            assert_exact_or_missing(cache, keys, client.alloc(2 * BLOCK))
+
+    with forked(engine) as process:
+        assert exit_status(process) == 0
