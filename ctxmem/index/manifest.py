@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ctxmem import _native
 from ctxmem.client.identity import tenant_of
 
 # As native/store/tier_port.h lays it out.
@@ -54,8 +55,21 @@ class Manifest:
 
     @property
     def weight(self) -> int:
-        """In the unit of TierPort.live_bytes."""
-        return int(self.rows["length"].sum()) + self.rows.nbytes
+        """In the unit of TierPort.live_bytes, where each record has its origin's whole overhead."""
+        return int(self._record_bytes().sum() + self._origin_overheads().sum())
+
+    def packed_bytes(self) -> NDArray[np.int64]:
+        """What each record takes if written in this order, where neighbours share an origin."""
+        changes = np.diff(self.rows["origin"].astype(np.int64), prepend=-1) != 0
+        packed: NDArray[np.int64] = self._record_bytes() + self._origin_overheads() * changes
+        return packed
+
+    def _record_bytes(self) -> NDArray[np.int64]:
+        return self.rows["length"].astype(np.int64) + _native.ROW_OVERHEAD
+
+    def _origin_overheads(self) -> NDArray[np.int64]:
+        names = (len(o.space) + len(o.session) + len(o.salt) for o in self.origins)
+        return np.fromiter(map(_native.origin_overhead, names), np.int64).take(self.rows["origin"])
 
     def select(self, which: NDArray[Any] | slice) -> "Manifest":
         """A copy with only those rows, and only the origins that they name."""

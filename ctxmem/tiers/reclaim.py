@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ctxmem.index.manifest import Manifest
-from ctxmem.tiers.buffers import Buffer, Scratch
+from ctxmem.tiers.buffers import ALIGNMENT, Buffer, Scratch
 from ctxmem.tiers.cipher import DamagedError
 from ctxmem.tiers.format import read_records, records_of
 from ctxmem.tiers.log import MAX_EXTENT_BLOCKS, Log
@@ -20,6 +22,8 @@ from ctxmem.tiers.worth import Worth, as_worth
 NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
 # At most this much of a segment stays on flash when the rest is handed down.
 KEPT_SHARE = 0.5
+MAX_REWRITTEN = 32
+LEAST_SEGMENT_BYTES = 3 * ALIGNMENT  # a header, an extent and a footer
 UPLOAD_CHUNK = 8 << 20
 WAIT_FOR_ROOM_SECONDS = 10
 
@@ -41,17 +45,21 @@ class Reclaimer:
         sealed = self._segments.sealed_on(self._volume)
         if not sealed:
             return False
-        live = np.array(self._port.live_bytes([segment.id for segment in sealed]))
-        weights = np.array([max(1, segment.weight) for segment in sealed])
-        emptiest = int((live / weights).argmin())
-        if live[emptiest] <= NEARLY_DEAD * weights[emptiest]:
-            self.rewrite(sealed[emptiest])
+        # Padding counts as dead, or a tenant that flushes tiny blocks would fill the volume with it
+        # at the cost of the others' blocks.
+        sizes = np.array([segment.size for segment in sealed])
+        packing = [min(s.size, s.packed_bytes) / max(1, s.weight) for s in sealed]
+        live = np.array(self._port.live_bytes([segment.id for segment in sealed])) * packing
+        if batch := self._worth_rewriting(sealed, live, NEARLY_DEAD):
+            self.rewrite(*batch)
         elif self._below is not None:
             # A stale segment cannot go down whole, and so would make no room.
             oldest = min(sealed, key=lambda segment: (segment.stale, segment.serial))
             self._hand_down(oldest, self._below, stopping)
-        elif live.sum() <= FULL_ENOUGH * weights.sum():
-            self.rewrite(sealed[emptiest])
+        elif live.sum() <= FULL_ENOUGH * sizes.sum() and (
+            batch := self._worth_rewriting(sealed, live, FULL_ENOUGH)
+        ):
+            self.rewrite(*batch)
         elif all(volume.pressed or not volume.writable for volume in self._siblings):
             # In log order a chain's head would go first, so the store picks what goes.
             return self._port.trim(self._volume.segment_bytes // 4) > 0
@@ -59,12 +67,28 @@ class Reclaimer:
             return False
         return True
 
-    def rewrite(self, segment: Segment, may_evict: bool = True) -> bool:
-        """Keeps what is live, and deletes the file. False if that would evict, and it may not."""
-        manifest = self.manifest(segment)
-        kept = self._keep(segment, self._segments.tombstones.surviving(segment.serial, manifest))
-        if kept or may_evict:
-            self._delete(segment, manifest)
+    def _worth_rewriting(
+        self, sealed: list[Segment], live: NDArray[np.float64], at_most: float
+    ) -> list[Segment]:
+        """The emptiest segments. Small ones go together, since one alone may shrink no further."""
+        sizes = np.array([segment.size for segment in sealed])
+        order = (live / sizes).argsort(kind="stable")
+        order = order[live[order] <= at_most * sizes[order]]
+        # One segment is held back for the copies.
+        fitting = live[order].cumsum() <= FULL_ENOUGH * self._volume.segment_bytes
+        for batch in (order[fitting][:MAX_REWRITTEN], *order[:, None]):
+            kept = live[batch].sum()
+            if sizes[batch].sum() > kept + (LEAST_SEGMENT_BYTES if kept else 0):
+                return [sealed[i] for i in batch]
+        return []
+
+    def rewrite(self, *batch: Segment, may_evict: bool = True) -> bool:
+        """Keeps what is live, and deletes the files. False if that would evict, and it may not."""
+        manifests = {segment: self.manifest(segment) for segment in batch}
+        surviving = self._segments.tombstones.surviving
+        kept = self._keep({s: surviving(s.serial, manifest) for s, manifest in manifests.items()})
+        for segment in batch if kept or may_evict else ():
+            self._delete(segment, manifests[segment])
         return kept or may_evict
 
     def _hand_down(self, segment: Segment, below: Volume, stopping: threading.Event) -> None:
@@ -72,13 +96,12 @@ class Reclaimer:
         surviving = self._segments.tombstones.surviving(segment.serial, manifest)
         whole = surviving is manifest and not segment.stale
         if not whole:
-            self._keep(segment, surviving)
+            self._keep({segment: surviving})
         elif self._volume.endurance.admits_from() == Worth.LIVE:
             # Records lie in the order of their puts, so chain heads come first.
             wanted = manifest.select(self._survey(segment, manifest) == Worth.WANTED)
-            self._keep(
-                segment, wanted.select(wanted.rows["length"].cumsum() <= KEPT_SHARE * segment.size)
-            )
+            fitting = wanted.rows["length"].cumsum() <= KEPT_SHARE * segment.size
+            self._keep({segment: wanted.select(fitting)})
         if whole and self._port.live_bytes([segment.id])[0]:
             with below.changed:
                 below.changed.wait_for(
@@ -147,26 +170,38 @@ class Reclaimer:
     def _survey(self, segment: Segment, manifest: Manifest) -> Buffer:
         return as_worth(self._port.survey(segment.id, manifest.origins, manifest.row_bytes))
 
-    def _keep(self, segment: Segment, manifest: Manifest) -> bool:
+    def _keep(self, manifests: dict[Segment, Manifest]) -> bool:
         """Copies the live records. False if the volume could not take them all.
 
         They point to their copies only once those are durable.
         """
-        manifest = manifest.select(self._survey(segment, manifest) != Worth.DEAD)
-        if not len(manifest) or not self._volume.writable:
-            return not len(manifest)
+        parts = [
+            (segment, part)
+            for segment, manifest in manifests.items()
+            for part in _split(
+                manifest.select(self._survey(segment, manifest) != Worth.DEAD),
+                self.log.extent_bytes,
+            )
+        ]
+        if not parts or not self._volume.writable:
+            return not parts
         copies, complete = [], False
         with contextlib.suppress(NoRoomError):
-            for part in _split(manifest, self.log.extent_bytes):
-                with self.log.lock:  # what a purge hides from now on lands before its tombstone
-                    old, payloads = self._read(segment, part)
-                    if len(old):
-                        new = old.select(slice(None))
-                        copies.append((old, self.log.append(new, iter(payloads)), new))
+            for segment, part in parts:
+                old, payloads = self._read(segment, part)
+                if not len(old):
+                    continue
+                with self.log.lock:
+                    with self.log.choosing(old, sum(len(payload) for _, payload in payloads)):
+                        live = self._survey(segment, old) != Worth.DEAD
+                    if live.any():
+                        old, new = old.select(live), old.select(live)
+                        target = self.log.append(new, itertools.compress(payloads, live))
+                        copies.append((segment, old, target, new))
             complete = True
         with self.log.lock:
             self.log.sync()
-            for old, target, new in copies:
+            for segment, old, target, new in copies:
                 if target.removed or (target.sealed and target.loose is not None):
                     raise OSError("the copies were lost")  # a purge's seal of the log has failed
                 offsets = np.ascontiguousarray(new.rows["offset"])
@@ -205,7 +240,7 @@ class Reclaimer:
 
 
 def _split(manifest: Manifest, extent_bytes: int) -> Iterator[Manifest]:
-    ends, first = manifest.rows["size"].cumsum(), 0
+    ends, first = manifest.packed_bytes().cumsum(), 0
     while first < len(manifest):
         last = int(ends.searchsorted(extent_bytes + (ends[first - 1] if first else 0), "right"))
         last = min(max(last, first + 1), first + MAX_EXTENT_BLOCKS)

@@ -33,7 +33,9 @@ class Segment:
     header: Header
     volume: "Volume"
     size: int
-    weight: int = 0  # of all its records, live or not
+    # Of all its records, live or not: as the store weighs them, and as a rewrite would pack them.
+    weight: int = 0
+    packed_bytes: int = 0
     sealed: bool = False
     stale: bool = False  # to be rewritten and deleted, whatever the space
     doubted: bool = False  # to be checked against the tombstones
@@ -49,6 +51,10 @@ class Segment:
     @property
     def name(self) -> str:
         return segment_name(self.serial)
+
+    def count(self, records: Manifest) -> None:
+        self.weight += records.weight
+        self.packed_bytes += int(records.packed_bytes().sum())
 
     def read(self, scratch: Scratch, offset: int, length: int) -> Buffer:
         volume = self.volume

@@ -131,7 +131,7 @@ void bind_node(nb::module_& module) {
       .def(
           "__init__",
           [](Store* self, size_t capacity, size_t max_blocks, bool prefetch,
-             const std::string& policy, double ttl, uint64_t pin_quota) {
+             const std::string& policy, double ttl, uint64_t pin_quota, uint64_t max_name_bytes) {
             new (self) Store({capacity,
                               max_blocks,
                               prefetch,
@@ -139,12 +139,13 @@ void bind_node(nb::module_& module) {
                               static_cast<uint64_t>(millis_of(ttl).count()),
                               pin_quota,
                               wire::Namespace::tenant_in,
-                              kRememberedDepartures},
+                              kRememberedDepartures,
+                              max_name_bytes},
                              steady_unix_clock());
           },
           nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
           nb::arg("policy") = "adaptive", nb::arg("ttl") = 0, nb::arg("pin_quota") = 0,
-          WithoutGil())
+          nb::arg("max_name_bytes") = UINT64_MAX, WithoutGil())
       .def(
           "steer",
           [](Store& store, const std::string& tenant, const std::string& session, uint8_t action,
@@ -154,6 +155,11 @@ void bind_node(nb::module_& module) {
             return std::pair(reply.status == Status::kOk, reply.blocks);
           },
           WithoutGil())
+      .def("unpin",
+           [](Store& store, const std::optional<std::string>& tenant,
+              const std::optional<nb::bytes>& session) {
+             store.unpin(tenant, session ? std::optional(string_of(*session)) : std::nullopt);
+           })
       .def("allow", allow)
       .def("set_open", &Store::set_open, WithoutGil())
       .def("roll", roll)

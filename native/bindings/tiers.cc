@@ -129,7 +129,9 @@ void bind_mirror(nb::class_<TierPort>& port) {
                self.relocate(from, view, to, span_of(offsets));
              });
            })
-      .def("trim", &TierPort::trim, WithoutGil())
+      .def(
+          "trim", [](TierPort& self, uint64_t stored_bytes) { return self.trim(stored_bytes); },
+          WithoutGil())
       .def("purge",
            [](TierPort& self, const std::optional<nb::bytes>& session,
               const std::optional<nb::bytes>& salt, const std::vector<nb::bytes>& spaces) {
@@ -161,6 +163,8 @@ void bind_mirror(nb::class_<TierPort>& port) {
 }  // namespace
 
 void bind_tiers(nb::module_& module) {
+  module.def("origin_overhead", origin_overhead);
+  module.attr("ROW_OVERHEAD") = kRowOverhead;
   bind_batch(module);
   nb::class_<TierPort> port(module, "TierPort");
   port.def(nb::init<Store&>(), nb::keep_alive<1, 2>());

@@ -30,7 +30,8 @@ std::unique_ptr<Store> Simulator::make_store(size_t blocks, Policy policy) {
   const Store::Settings settings{.capacity = std::min(blocks, 2 * forest_.size() + 2) * kBlockBytes,
                                  .max_blocks = forest_.size() + 2,
                                  .prefetch_on_lookup = false,
-                                 .retention = {.policy = policy}};
+                                 .retention = {.policy = policy},
+                                 .verify_duplicates = false};
   return std::make_unique<Store>(settings, [this] { return now_ms_; });
 }
 
@@ -117,7 +118,7 @@ int64_t Simulator::write_behind() {
     flash_->written(*batch, kSegment, batch->rows);
     written += std::ssize(batch->rows);
     on_flash_ += batch->rows.size();
-    if (on_flash_ > flash_blocks_) on_flash_ -= flash_->trim(on_flash_ - flash_blocks_);
+    if (on_flash_ > flash_blocks_) on_flash_ -= flash_->trim(UINT64_MAX, on_flash_ - flash_blocks_);
   }
   return written;
 }

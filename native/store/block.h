@@ -67,6 +67,12 @@ struct Label {
   auto operator<=>(const Label&) const = default;
 };
 
+// What a segment takes to name a namespace and a label of that many bytes in all. They are written
+// in hex, in their extent's manifest and again in the footer (docs/storage.md).
+constexpr uint64_t origin_overhead(size_t name_bytes) { return 2 * (2 * name_bytes + 48); }
+// The same for a block's row.
+constexpr uint64_t kRowOverhead = 2 * uint64_t{64};
+
 struct Put {
   std::string_view space;  // the encoded namespace, and behind it the tenant's name
   Label label;

@@ -10,23 +10,27 @@ constexpr size_t kSlackDivisor = 64;
 
 }  // namespace
 
-Catalog::Catalog(size_t capacity, size_t max_entries, Chains::Settings retention,
-                 Tenants::NameIn tenant_of, size_t remembered_departures)
+Catalog::Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes,
+                 Chains::Settings retention, Tenants::NameIn tenant_of,
+                 size_t remembered_departures)
     : arena(capacity),
-      index(max_entries),
-      chains(std::move(retention), capacity,
-             [this](const Rank& rank) {
-               dram_.set_rank(rank);
-               cold_.set_rank(rank);
-             }),
       tenants(std::move(tenant_of), capacity),
-      departures(remembered_departures) {}
+      index(max_entries),
+      chains(
+          std::move(retention), capacity,
+          [this](const Rank& rank) {
+            dram_.set_rank(rank);
+            cold_.set_rank(rank);
+          },
+          [this](std::string_view space) { return tenants.of_space(space); }),
+      departures(remembered_departures),
+      max_name_bytes_(max_name_bytes) {}
 
 EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label) {
   EntryId id = index.find(space, key);
   if (id == kNoEntry) {
     while (index.room() == 0) {
-      if (!free_an_entry(tenant)) return kNoEntry;
+      if (!free_an_entry(tenant, &Usage::entries)) return kNoEntry;
     }
     id = index.create(space, key, label);
     index[id].tenant = tenant;
@@ -117,7 +121,8 @@ void Catalog::charge(EntryId id, int sign) {
   owner.bytes += bytes;
   owner.dram_blocks += entry.resident ? sign : 0;
   owner.dram_bytes += entry.resident ? bytes : 0;
-  owner.cold_bytes += entry.cold.member ? bytes : 0;
+  if (entry.resident) owner.dram_footprint += sign * Arena::footprint(entry.size);
+  if (entry.cold.member) owner.cold_footprint += sign * (entry.size + cold_overhead_of(entry));
 }
 
 void Catalog::note_departure(EntryId id, Fate why) {
@@ -174,6 +179,7 @@ void Catalog::count_location(const Entry& entry, int sign) {
   segment.blocks += sign;
   segment.bytes += sign * int64_t{entry.size};
   segment.stored_bytes += sign * int64_t{entry.location.length};
+  segment.overhead += sign * cold_overhead_of(entry);
 }
 
 void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) {

@@ -34,9 +34,10 @@ class Catalog {
     uint64_t blocks = 0;
     uint64_t bytes = 0;
     uint64_t stored_bytes = 0;
+    uint64_t overhead = 0;
   };
 
-  Catalog(size_t capacity, size_t max_entries, Chains::Settings retention,
+  Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes, Chains::Settings retention,
           Tenants::NameIn tenant_of, size_t remembered_departures);
 
   // Whether the block can be had. If it has expired it is dropped.
@@ -75,12 +76,40 @@ class Catalog {
     return index[id].cold.member && segments.at(index[id].location.segment).online;
   }
 
+  bool is_on_peer(EntryId id) const {
+    return index[id].cold.member && segments.at(index[id].location.segment).tier == Tier::kPeer;
+  }
+
   bool expire_if_due(EntryId id, uint64_t now_ms) {
     const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
     if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms || index[id].held) return false;
     ++account(id).traffic.expired;
     drop(id, Fate::kExpired);
     return true;
+  }
+
+  // These keep a name while a batch is worked on. It is charged to the tenant for as long as any
+  // entry has it.
+  Interner<std::string>::Hold hold_space(TenantId tenant, std::string_view space) {
+    return {index.spaces, std::string(space), &tenants[tenant].name_bytes, name_cost(space.size())};
+  }
+  Interner<TenantLabel>::Hold hold_label(TenantId tenant, const Label& label) {
+    return {index.labels,
+            {label, tenant},
+            &tenants[tenant].name_bytes,
+            name_cost(label.session.size())};
+  }
+  // A short name counts as a part of its entries.
+  static uint64_t name_cost(size_t bytes) { return bytes - std::min<size_t>(bytes, 64); }
+
+  uint64_t origin_overhead_of(const Entry& entry) const {
+    const Label& label = index.labels[entry.label];
+    return origin_overhead(index.spaces[entry.space].size() + label.session.size() +
+                           label.salt.size());
+  }
+  // At most: the blocks of one extent that have one origin share its names.
+  uint64_t cold_overhead_of(const Entry& entry) const {
+    return kRowOverhead + origin_overhead_of(entry);
   }
 
   // The key's entry, pinned, and made if need be; kNoEntry if the index is full of what must stay.
@@ -95,7 +124,8 @@ class Catalog {
 
   // Evicts as needed. Nothing if all that is left must stay.
   std::optional<Arena::Run> allocate(TenantId tenant, size_t size);
-  // Drops the tenant's blocks until `size` more bytes fit its quota. False if they cannot.
+  // Drops the tenant's blocks until `size` more bytes fit its quota, and so do its entries and
+  // names. Also keeps all tenants' names within their limit. False if that cannot be done.
   bool fit_quota(TenantId tenant, size_t size);
   void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms);
   // Hides the block at once. Transfers that have pinned it finish first.
@@ -113,16 +143,17 @@ class Catalog {
 
   void set_location(EntryId id, const Location& location, uint8_t codec);
   void clear_location(EntryId id, Fate why);
-  // Gives up the cold copies of the leaves least worth keeping. Returns the stored bytes freed.
-  uint64_t trim(uint64_t stored_bytes);
+  // Gives up the cold copies of the leaves least worth keeping. It stops at that many bytes of
+  // segments, or blocks, and returns the blocks.
+  uint64_t trim(uint64_t stored_bytes, uint64_t max_blocks);
 
   Account& account(EntryId id) { return tenants[index[id].tenant]; }
   const Totals& totals() const { return totals_; }
 
   Arena arena;
+  Tenants tenants;
   Index index;
   Chains chains;
-  Tenants tenants;
   Departures departures;
   std::unordered_map<SegmentId, Segment> segments;
 
@@ -131,7 +162,7 @@ class Catalog {
   EntryId cold_victim(TenantId tenant, bool own_put);
   EntryId dram_victim(TenantId tenant, bool own_put);
   bool evict_one(TenantId taker);
-  bool free_an_entry(TenantId taker);
+  bool free_an_entry(TenantId taker, uint64_t Usage::* use);
   void evict(EntryId id);
   void note_departure(EntryId id, Fate why);
   // Called with -1 before a change of where the block lies, and with 1 after it.
@@ -142,6 +173,7 @@ class Catalog {
   void detach_if_unordered(EntryId id);
   void collect(EntryId id);
 
+  uint64_t max_name_bytes_;
   LeafLru dram_{index, &Entry::dram};
   LeafLru cold_{index, &Entry::cold};
   Totals totals_;

@@ -5,6 +5,11 @@ namespace ctxmem {
 
 using Verdict = LeafLru::Verdict;
 
+// An entry with its hash slot and a short label of its own, roughly.
+constexpr uint64_t kEntryCost = 256;
+// So that the smallest quota still holds a few blocks with the longest names.
+constexpr uint64_t kLeastMetadata = 64 * kKiB;
+
 EntryId Catalog::cold_victim(TenantId tenant, bool own_put) {
   const auto judge = [](const Entry& entry) {
     return entry.pins == 0 && entry.cold.children == 0 ? Verdict::kGoes : Verdict::kStays;
@@ -31,18 +36,19 @@ void Catalog::evict(EntryId id) {
 bool Catalog::evict_one(TenantId taker) {
   // Without a cold tier an evicted block is lost, so nobody takes from a tenant with less.
   const EntryId id = tenants.take_fairly(
-      [](const Account& account) { return account.dram_bytes + account.reserved_bytes; },
+      [](const Account& account) { return account.dram_footprint + account.reserved_bytes; },
       segments.empty() ? std::optional(taker) : std::nullopt,
       [&](TenantId tenant) { return dram_victim(tenant, tenant == taker); });
   if (id != kNoEntry) evict(id);
   return id != kNoEntry;
 }
 
-bool Catalog::free_an_entry(TenantId taker) {
+bool Catalog::free_an_entry(TenantId taker, uint64_t Usage::* use) {
   bool cold = false;
   const EntryId id =
-      tenants.take_fairly([](const Account& account) { return account.entries; }, taker,
+      tenants.take_fairly([use](const Account& account) { return account.*use; }, taker,
                           [&](TenantId tenant) {
+                            if (tenants[tenant].*use == 0) return kNoEntry;
                             const EntryId coldest = cold_victim(tenant, tenant == taker);
                             cold = coldest != kNoEntry;
                             return cold ? coldest : dram_victim(tenant, tenant == taker);
@@ -57,7 +63,16 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
   const Account& owner = tenants[tenant];
   const uint64_t quota = owner.allowance.quota;
   if (quota > 0 && size > quota) return false;
-  while (quota > 0 && owner.bytes + owner.reserved_bytes + size > quota) {
+  while (index.spaces.total_cost() + index.labels.total_cost() > max_name_bytes_) {
+    if (free_an_entry(tenant, &Usage::name_bytes)) continue;
+    if (owner.name_bytes > owner.part_of(max_name_bytes_)) return false;
+    break;
+  }
+  const auto over_quota = [&] {
+    return owner.bytes + owner.reserved_bytes + size > quota ||
+           owner.entries * kEntryCost + owner.name_bytes > std::max(quota, kLeastMetadata);
+  };
+  while (quota > 0 && over_quota()) {
     // A cold leaf may have children that are only in DRAM.
     EntryId id = cold_victim(tenant, true);
     if (id == kNoEntry || index[id].has_children()) id = dram_victim(tenant, true);
@@ -69,18 +84,18 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
   return true;
 }
 
-uint64_t Catalog::trim(uint64_t stored_bytes) {
-  uint64_t freed = 0;
-  while (freed < stored_bytes) {
-    const EntryId id =
-        tenants.take_fairly([](const Account& account) { return account.cold_bytes; }, std::nullopt,
-                            [&](TenantId tenant) { return cold_victim(tenant, false); });
+uint64_t Catalog::trim(uint64_t stored_bytes, uint64_t max_blocks) {
+  uint64_t blocks = 0;
+  for (uint64_t freed = 0; freed < stored_bytes && blocks < max_blocks; ++blocks) {
+    const EntryId id = tenants.take_fairly(
+        [](const Account& account) { return account.cold_footprint; }, std::nullopt,
+        [&](TenantId tenant) { return cold_victim(tenant, false); });
     if (id == kNoEntry) break;
-    freed += index[id].location.length;
+    freed += index[id].location.length + cold_overhead_of(index[id]);
     ++totals_.trimmed;
     clear_location(id, Fate::kEvicted);
   }
-  return freed;
+  return blocks;
 }
 
 }  // namespace ctxmem

@@ -37,10 +37,11 @@ uint32_t first_turn_kind(size_t new_blocks) {
 
 }  // namespace
 
-Chains::Chains(Settings settings, uint64_t dram_bytes, Publish publish)
+Chains::Chains(Settings settings, uint64_t dram_bytes, Publish publish, TenantOf tenant_of)
     : settings_(std::move(settings)),
       dram_bytes_(dram_bytes),
       publish_(std::move(publish)),
+      tenant_of_(std::move(tenant_of)),
       seed_(random_u64()) {
   chains_.reserve(kChainSlots);
   chains_.resize(kFirstChainSlot);
@@ -101,8 +102,9 @@ Chains::Chain& Chains::create(std::string_view space) {
   if (id < kChainSlots) {
     chains_.emplace_back();
   } else {
-    Chain& oldest = chains_[by_recency_.front()];
-    by_recency_.pop_front();
+    auto& most = *std::ranges::max_element(by_recency_, {}, &std::list<uint32_t>::size);
+    Chain& oldest = chains_[most.front()];
+    most.pop_front();
     for (const Anchor anchor : {kTip, kBeforeTip, kMiddle, kCursor}) set_anchor(oldest, anchor, 0);
     unhinted_.erase({oldest.history.session, slot_of(oldest.id)});
     model_.abandon(oldest.spell, now_ms_);
@@ -113,7 +115,10 @@ Chains::Chain& Chains::create(std::string_view space) {
   chain.id = id;
   chain.space = std::hash<std::string_view>{}(space);
   chain.recurrent = settings_.is_recurrent(space);
-  chain.place = by_recency_.insert(by_recency_.end(), slot_of(id));
+  chain.tenant = static_cast<uint32_t>(tenant_of_(space));
+  if (chain.tenant >= by_recency_.size()) by_recency_.resize(chain.tenant + 1);
+  auto& own = by_recency_[chain.tenant];
+  chain.place = own.insert(own.end(), slot_of(id));
   return chain;
 }
 
@@ -125,7 +130,8 @@ void Chains::end_spells(Chain& chain, double yield) {
 void Chains::begin_spell(Chain& chain, uint32_t kind) {
   chain.spell = model_.begin(kind, now_ms_);
   chain.serial = ++serial_;
-  by_recency_.splice(by_recency_.end(), by_recency_, chain.place);
+  auto& own = by_recency_[chain.tenant];
+  own.splice(own.end(), own, chain.place);
   if (chain.history.session != 0) unhinted_.emplace(chain.history.session, slot_of(chain.id));
 }
 
@@ -146,7 +152,7 @@ Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Key
   const auto log_gap = std::log2(static_cast<float>(now_ms_ - old.spell.since_ms + 1));
   end_spells(old, static_cast<double>(match.at + 1) / static_cast<double>(depth));
   if (++returns_ == kLeastReturns) {
-    for (const uint32_t slot : by_recency_) publish(chains_[slot]);
+    for (const Chain& chain : std::span(chains_).subspan(kFirstChainSlot)) publish(chain);
   }
   usual_log_gap_ +=
       (log_gap - usual_log_gap_) / static_cast<double>(std::min(returns_, kUsualGapReturns));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <list>
 #include <set>
@@ -15,8 +16,9 @@ namespace ctxmem {
 // blocks have gone, and says which is least worth keeping. Not thread-safe.
 //
 // It sees only keys and times. A chain is known by the hashes of a few of its keys, its anchors.
-// The table is bounded; the chain that has been idle for longest makes way, and its blocks are
-// then the first to go. Under the `lru` policy every call gives kNoChain.
+// The table is bounded; of the tenant that has the most chains, the one that has been idle for
+// longest makes way, and its blocks are then the first to go. Under the `lru` policy every call
+// gives kNoChain.
 class Chains {
  public:
   struct Settings {
@@ -25,8 +27,9 @@ class Chains {
     std::function<bool(std::string_view)> is_recurrent = [](std::string_view) { return false; };
   };
   using Publish = std::function<void(const Rank&)>;
+  using TenantOf = std::function<size_t(std::string_view space)>;
 
-  Chains(Settings settings, uint64_t dram_bytes, Publish publish);
+  Chains(Settings settings, uint64_t dram_bytes, Publish publish, TenantOf tenant_of);
 
   // A request for these keys has arrived. No chain is made for one that finds nothing at all.
   ChainId ask(std::string_view space, Keys keys, bool any_stored, uint64_t now_ms);
@@ -52,7 +55,7 @@ class Chains {
   // The chain to lose a block; or kNoChain if the put under way is a rival, and worth less than
   // any.
   ChainId least(const std::set<Rank>& ranking, bool put_is_rival);
-  size_t size() const { return by_recency_.size(); }
+  size_t size() const { return chains_.size() - kFirstChainSlot; }
 
  private:
   using Spell = ReturnModel::Spell;
@@ -70,6 +73,7 @@ class Chains {
   struct Chain {
     ChainId id = kNoChain;
     uint64_t space = 0;
+    uint32_t tenant = 0;
     bool recurrent = false;
     uint32_t length = 0;
     History history;
@@ -118,6 +122,7 @@ class Chains {
   Settings settings_;
   uint64_t dram_bytes_;
   Publish publish_;
+  TenantOf tenant_of_;
   ReturnModel model_;
   uint64_t seed_;
   ChainId declinable_ = kNoChain;  // during a put
@@ -126,8 +131,8 @@ class Chains {
   uint64_t returns_ = 0;
   uint64_t put_bytes_ = 0;
   double usual_log_gap_ = 0;
-  std::vector<Chain> chains_;       // by slot; never reallocated
-  std::list<uint32_t> by_recency_;  // slots, oldest first
+  std::vector<Chain> chains_;                   // by slot; never reallocated
+  std::deque<std::list<uint32_t>> by_recency_;  // each tenant's slots, oldest first
   std::unordered_map<uint64_t, uint32_t> slot_by_anchor_;
   std::set<std::pair<uint64_t, uint32_t>> unhinted_;  // session and slot, used since its last hint
 };

@@ -22,16 +22,18 @@ bool Faults::begin(EntryId id, size_t cap) {
 bool Faults::demand(EntryId id) {
   if (catalog_.index[id].loading) return true;
   if (!begin(id, catalog_.arena.capacity() / 4)) return false;
-  queues_of(id).demanded.push_back(id);
+  queues_of(id).demanded.push_back({id, 0});
   return true;
 }
 
 bool Faults::queue_wish(EntryId id) {
   Entry& entry = catalog_.index[id];
   if (entry.loading || entry.wished) return true;
-  if (wishes() >= kMaxWishes) return false;
+  Account& account = catalog_.account(id);
+  if (account.wishes >= account.part_of(kMaxWishes)) return false;
+  ++account.wishes;
   entry.wished = true;
-  queues_of(id).wished.push_back(id);
+  queues_of(id).wished.push_back({id, static_cast<TenantId>(entry.tenant)});
   return true;
 }
 
@@ -43,10 +45,10 @@ bool Faults::waiting(Tier tier) const {
 Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
   Queues& queues = queues_[static_cast<size_t>(tier)];
   Taken taken{{}, !queues.demanded.empty()};
-  std::deque<EntryId>& queue = taken.demanded ? queues.demanded : queues.wished;
+  std::deque<Item>& queue = taken.demanded ? queues.demanded : queues.wished;
   for (size_t bytes = 0; !queue.empty() && bytes < max_bytes && taken.ids.size() < max_blocks;
        queue.pop_front()) {
-    const EntryId id = queue.front();
+    const auto [id, tenant] = queue.front();
     Entry& entry = catalog_.index[id];
     if (!taken.demanded) {
       const bool needed = entry.wished && entry.named && !entry.resident && !entry.loading &&
@@ -54,6 +56,7 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
       const bool begun = needed && begin(id, catalog_.arena.capacity() / 8);
       if (needed && !begun && busy()) break;  // until a load has finished
       entry.wished = false;
+      --catalog_.tenants[tenant].wishes;
       if (!begun) continue;
       entry.prefetched = true;
       ++prefetched_;

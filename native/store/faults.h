@@ -37,7 +37,7 @@ class Faults {
   Taken take(Tier tier, size_t max_bytes, size_t max_blocks);
   // Each taken block ends in one of these two.
   void finish(EntryId id, bool filled);
-  void retry(EntryId id) { queues_of(id).demanded.push_front(id); }
+  void retry(EntryId id) { queues_of(id).demanded.push_front({id, 0}); }
 
   bool waiting(Tier tier) const;
   bool busy() const { return bytes_ > 0; }
@@ -50,9 +50,13 @@ class Faults {
   uint64_t prefetched() const { return prefetched_; }
 
  private:
+  struct Item {
+    EntryId id;
+    TenantId tenant;  // that a wish counts against, even if the entry has become another's
+  };
   struct Queues {
-    std::deque<EntryId> demanded;  // loading
-    std::deque<EntryId> wished;    // not pinned, so each is checked again when its turn comes
+    std::deque<Item> demanded;  // loading
+    std::deque<Item> wished;    // not pinned, so each is checked again when its turn comes
   };
 
   Queues& queues_of(EntryId id);

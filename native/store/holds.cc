@@ -35,13 +35,15 @@ bool Holds::set(const SessionName& session, std::span<const EntryId> blocks, uin
       catalog_.tenants[session.tenant].pinned_bytes - (old != holds_.end() ? old->second.bytes : 0);
   for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index[id].size);
   if (!allows(session.tenant, wanted)) return false;
-  if (old == holds_.end() && holds_.size() == kMaxSessions) return false;
+  Account& account = catalog_.tenants[session.tenant];
+  if (old == holds_.end() && account.pinned_sessions >= account.part_of(kMaxSessions)) return false;
   Hold hold;
   hold.until_ms = until_ms;
   for (const EntryId id : blocks) add(hold, id);
   end(session);
   holds_.emplace(session, std::move(hold));
   by_expiry_.emplace(until_ms, session);
+  ++account.pinned_sessions;
   return true;
 }
 
@@ -64,6 +66,7 @@ void Holds::extend(const SessionName& session, EntryId id) {
 void Holds::end(std::map<SessionName, Hold>::iterator hold) {
   for (const EntryId id : hold->second.blocks) remove(hold->second, id);
   by_expiry_.erase({hold->second.until_ms, hold->first});
+  --catalog_.tenants[hold->first.tenant].pinned_sessions;
   holds_.erase(hold);
 }
 

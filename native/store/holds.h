@@ -23,7 +23,8 @@ class Holds {
  public:
   static constexpr size_t kMaxSessions = 65536;
 
-  // Each tenant has its share of the quota. A block is charged once for each session that holds it.
+  // Each tenant has its share of the quota, and of kMaxSessions. A block is charged once for each
+  // session that holds it.
   Holds(Catalog& catalog, uint64_t quota) : catalog_(catalog), quota_(quota) {}
 
   // Replaces the session's hold. False, with nothing changed, if the quota does not allow it.
@@ -31,6 +32,12 @@ class Holds {
   // A new block joins its session's hold, if there is one and the quota allows.
   void extend(const SessionName& session, EntryId id);
   void end(const SessionName& session);
+  void end_if(const auto& matches) {
+    for (auto hold = holds_.begin(); hold != holds_.end();) {
+      const auto here = hold++;
+      if (matches(here->first)) end(here);
+    }
+  }
   void end_expired(uint64_t now_ms);
   // Frees the blocks that were dropped while held.
   void remove_dropped();

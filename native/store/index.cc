@@ -103,10 +103,11 @@ void Index::relabel(EntryId id, LabelId label) {
   join_label(id, label);
 }
 
-std::vector<EntryId> Index::of_session(const std::string& session) const {
+std::vector<EntryId> Index::of_session(TenantId tenant, const std::string& session) const {
   std::vector<EntryId> ids;
-  for (auto at = labels.all().lower_bound(Label{session, "", 0});
-       at != labels.all().end() && at->first.session == session; ++at) {
+  for (auto at = labels.all().lower_bound(TenantLabel{{session, "", 0}, tenant});
+       at != labels.all().end() && at->first.tenant == tenant && at->first.session == session;
+       ++at) {
     if (at->second >= latest_by_label_.size()) continue;
     for (EntryId id = latest_by_label_[at->second]; id != kNoEntry; id = (*this)[id].earlier) {
       ids.push_back(id);

@@ -17,6 +17,17 @@ using TenantId = uint16_t;
 constexpr EntryId kNoEntry = 0;
 constexpr TenantId kMaxTenants = 1 << 13;
 
+// Each tenant pays for its own labels, so two share none.
+struct TenantLabel : Label {
+  TenantId tenant = 0;
+
+  auto operator<=>(const TenantLabel& other) const {
+    return std::tie(tenant, session, salt, ttl_ms) <=>
+           std::tie(other.tenant, other.session, other.salt, other.ttl_ms);
+  }
+  bool operator==(const TenantLabel&) const = default;
+};
+
 // An entry's place in one eviction order; see LeafLru.
 struct LruNode {
   EntryId older = kNoEntry;
@@ -90,7 +101,7 @@ class Index {
   void find_all(SpaceId space, Keys keys, EntryId* out) const;
 
   // The entries that were first put with this session, oldest first within each label.
-  std::vector<EntryId> of_session(const std::string& session) const;
+  std::vector<EntryId> of_session(TenantId tenant, const std::string& session) const;
 
   // Requires room() > 0, and that the key is absent.
   EntryId create(SpaceId space, const Key& key, LabelId label);
@@ -104,7 +115,7 @@ class Index {
   EntryId end() const { return end_; }
 
   Interner<std::string> spaces;
-  Interner<Label> labels;
+  Interner<TenantLabel> labels;
 
  private:
   static constexpr size_t kChunk = 16384;

@@ -20,7 +20,8 @@ class Interner {
   // Keeps a value while a batch is being worked on.
   class Hold {
    public:
-    Hold(Interner& table, const T& value) : table_(table), id_(table.acquire(value)) {}
+    Hold(Interner& table, const T& value, uint64_t* account, uint64_t cost)
+        : table_(table), id_(table.acquire(value, account, cost)) {}
     Hold(const Hold&) = delete;
     Hold& operator=(const Hold&) = delete;
     ~Hold() { table_.release(id_); }
@@ -37,7 +38,8 @@ class Interner {
     return found == ids_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  Id acquire(const T& value) {
+  // A value that is new adds `cost` to `account` for as long as it stays.
+  Id acquire(const T& value, uint64_t* account, uint64_t cost) {
     if (const auto known = find(value)) return share(*known);
     if (unused_.empty()) {
       unused_.push_back(static_cast<Id>(slots_.size()));
@@ -45,7 +47,9 @@ class Interner {
     }
     const Id id = unused_.back();
     unused_.pop_back();
-    slots_[id] = {ids_.emplace(value, id).first, 1};
+    slots_[id] = {ids_.emplace(value, id).first, account, static_cast<uint32_t>(cost), 1};
+    *account += cost;
+    total_cost_ += cost;
     return id;
   }
 
@@ -57,23 +61,29 @@ class Interner {
   void release(Id id) {
     check(slots_[id].holders > 0);
     if (--slots_[id].holders > 0) return;
+    *slots_[id].account -= slots_[id].cost;
+    total_cost_ -= slots_[id].cost;
     ids_.erase(slots_[id].value);
     unused_.push_back(id);
   }
 
   const T& operator[](Id id) const { return slots_[id].value->first; }
   const auto& all() const { return ids_; }
+  uint64_t total_cost() const { return total_cost_; }
 
  private:
   using Ids = std::map<T, Id, std::less<>>;
   struct Slot {
     typename Ids::iterator value;
+    uint64_t* account = nullptr;
+    uint32_t cost = 0;
     uint32_t holders = 0;
   };
 
   Ids ids_;
   std::vector<Slot> slots_;
   std::vector<Id> unused_;
+  uint64_t total_cost_ = 0;
 };
 
 }  // namespace ctxmem

@@ -27,10 +27,11 @@ void Lease::narrow(uint32_t offset, uint32_t length) {
 
 Store::Store(const Settings& settings, Clock clock)
     : clock_(std::move(clock)),
-      catalog_(settings.capacity, settings.max_blocks, settings.retention, settings.tenant_of,
-               settings.remembered_departures),
+      catalog_(settings.capacity, settings.max_blocks, settings.max_name_bytes, settings.retention,
+               settings.tenant_of, settings.remembered_departures),
       holds_(catalog_, settings.pin_quota),
       prefetch_on_lookup_(settings.prefetch_on_lookup),
+      verify_duplicates_(settings.verify_duplicates),
       keeps_diary_(settings.remembered_departures > 0),
       ttl_ms_(settings.ttl_ms) {}
 

@@ -9,6 +9,7 @@
 #include "store/faults.h"
 #include "store/holds.h"
 #include "store/lease.h"
+#include "store/scoped_pin.h"
 #include "store/write_behind.h"
 
 namespace ctxmem {
@@ -26,6 +27,9 @@ class Store {
     uint64_t pin_quota = 0;
     Tenants::NameIn tenant_of = [](std::string_view) { return std::string_view(); };
     size_t remembered_departures = 0;  // with none, it keeps no diary either
+    uint64_t max_name_bytes = UINT64_MAX;
+    // Whether a put of a block that has only a cold copy loads that copy before it says ok.
+    bool verify_duplicates = true;
   };
   using Clock = std::function<uint64_t()>;  // milliseconds, never going back
   using Counters = std::map<std::string, uint64_t>;
@@ -78,6 +82,9 @@ class Store {
   SessionReply steer(const std::string& session, SessionAction action, uint64_t duration_ms = 0,
                      std::string_view tenant = {});
 
+  // Ends the pins of that tenant, or of all, on that session, or on all.
+  void unpin(const std::optional<std::string>& tenant, const std::optional<std::string>& session);
+
   // Waits up to `patience` for transfers and write-behind to give back space.
   Reservation reserve(const Put& put, Millis patience);
   void commit(Reservation& reservation);
@@ -127,12 +134,15 @@ class Store {
   std::vector<EntryId> with_ancestors(std::span<const EntryId> ids, uint64_t now_ms);
   size_t promote(std::span<const EntryId> heads_first, uint64_t now_ms);
   void wake_readers();
+  void load_duplicates(const Put& put, Lock& lock, Steady::time_point give_up,
+                       std::deque<ScopedPin>& pins);
   ChainId chain_of_put(const Put& put, TenantId tenant);
   void reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
                     Reservation& out);
   void refuse(const Put& put, size_t count, Rebuff why, Reservation& out);
   bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
   void persist(EntryId id);
+  void persist_duplicate(EntryId id);
   void claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved);
   void unreserve(const Lease::Claim& claim);
   void release(const Lease::Claims& claims);
@@ -167,6 +177,7 @@ class Store {
   Faults faults_{catalog_};
   Holds holds_;
   bool prefetch_on_lookup_;
+  bool verify_duplicates_;
   bool keeps_diary_;
   uint64_t ttl_ms_;
   bool open_ = true;

@@ -1,5 +1,4 @@
 // The Store's write path: reserve, commit, flush.
-#include "store/scoped_pin.h"
 #include "store/store.h"
 
 namespace ctxmem {
@@ -45,17 +44,39 @@ Reservation Store::reserve(const Put& put, Millis patience) {
       refuse(put, put.keys.size(), Rebuff::kDraining, reservation);
       break;
     }
+    std::deque<ScopedPin> loaded;
+    load_duplicates(put, lock, give_up, loaded);
     const bool last_try = Steady::now() >= give_up;
     // While write-behind moves, running out of patience only means "ask again".
     const ChainId chain = chain_of_put(put, tenant);
     reserve_some(put, tenant, chain, last_try && !dirty_.moving(), reservation);
     catalog_.chains.end_put(chain, put, reservation.count());
+    loaded.clear();
     if (reservation.count() > 0 || put.keys.empty() || last_try) break;
     to_write_.notify_all();
     changed_.wait_until(lock, std::min(give_up, dirty_.stalls_at()));
   }
   reservation.receipt_.ticket = dirty_.last_ticket();
   return reservation;
+}
+
+// A cold copy may have been damaged, or evicted by the node behind this one, without a word. Only
+// reading it shows that the put's own bytes are not needed.
+void Store::load_duplicates(const Put& put, Lock& lock, Steady::time_point give_up,
+                            std::deque<ScopedPin>& pins) {
+  if (!verify_duplicates_ || catalog_.segments.empty()) return;
+  const uint64_t now = clock_();
+  for (const EntryId id : find_all(put.space, put.keys)) {
+    const Entry& entry = catalog_.index[id];
+    if (!catalog_.available(id, now) || entry.resident || entry.suspect) continue;
+    if (!faults_.demand(id)) break;
+    catalog_.pin(id);
+    pins.emplace_back(catalog_, id);
+  }
+  if (pins.empty()) return;
+  wake_readers();
+  const auto loading = [&](const ScopedPin& pin) { return catalog_.index[pin.id()].loading; };
+  changed_.wait_until(lock, give_up, [&] { return std::ranges::none_of(pins, loading); });
 }
 
 ChainId Store::chain_of_put(const Put& put, TenantId tenant) {
@@ -88,17 +109,17 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
                          Reservation& out) {
   Traffic& traffic = catalog_.tenants[tenant].traffic;
   Index& index = catalog_.index;
-  const Interner<std::string>::Hold space(index.spaces, std::string(put.space));
-  std::optional<Interner<Label>::Hold> label(std::in_place, index.labels, out.label_);
+  const auto space = catalog_.hold_space(tenant, put.space);
+  if (put.chain && put.parent && out.label_.salt.empty()) {
+    const EntryId above = index.find(space.id(), *put.parent);
+    if (above != kNoEntry) out.label_.salt = index.labels[index[above].label].salt;
+  }
+  const auto label = catalog_.hold_label(tenant, out.label_);
   const auto pin = [&](const Key& key) {
-    return catalog_.pin_or_create(tenant, space.id(), key, label->id());
+    return catalog_.pin_or_create(tenant, space.id(), key, label.id());
   };
   const uint64_t now = clock_();
   ScopedPin parent(catalog_, put.chain && put.parent ? pin(*put.parent) : kNoEntry);
-  if (parent.id() != kNoEntry && out.label_.salt.empty()) {
-    out.label_.salt = index.labels[index[parent.id()].label].salt;
-    label.emplace(index.labels, out.label_);  // the next put may inherit it before we commit
-  }
 
   bool over_quota = false;
   for (size_t i = 0; i < put.keys.size(); ++i) {
@@ -109,22 +130,23 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
       continue;
     }
     const EntryId known = index.find(space.id(), put.keys[i]);
-    const bool duplicate = catalog_.use(known, chain, now) && !index[known].suspect;
+    const bool present = catalog_.use(known, chain, now) && !index[known].suspect;
+    const bool duplicate = present && (index[known].resident || !verify_duplicates_);
     // Its cold copy is out of reach.
-    if (!duplicate && index[known].stored()) catalog_.drop(known, Fate::kTierDown);
+    if (!present && index[known].stored()) catalog_.drop(known, Fate::kTierDown);
     const ScopedPin block(catalog_, pin(put.keys[i]));
     std::optional<Arena::Run> run;
     if (block.id() != kNoEntry) {
       index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
-      if (!duplicate && dirty_.admits(reserved_bytes_)) {
+      if (!present && dirty_.admits(reserved_bytes_)) {
         over_quota = !catalog_.fit_quota(tenant, size);
         if (!over_quota) run = catalog_.allocate(tenant, size);
       }
     }
     if (duplicate) {
       ++traffic.duplicates;
-      persist(block.id());
+      persist_duplicate(block.id());
       out.add(Status::kOk);
     } else if (run) {
       claim(out, block.id(), size, run);
@@ -142,7 +164,7 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
   if (out.count() > 0 || put.keys.empty()) return;
   const Rebuff lack = space_may_come() ? Rebuff::kBusy : Rebuff::kFull;
   refuse(put, put.keys.size(), over_quota ? Rebuff::kQuota : lack, out);
-  if (parent.id() != kNoEntry) {
+  if (parent.id() != kNoEntry && catalog_.fit_quota(tenant, 0)) {
     leave_stand_in(catalog_, parent, chain, [&] { return pin(put.keys.back()); });
   }
 }
@@ -152,7 +174,8 @@ void Store::commit(Reservation& reservation) {
   {
     const Lock lock(mutex_);
     const uint64_t now = clock_();
-    const Interner<Label>::Hold label(catalog_.index.labels, reservation.label_);
+    const TenantId tenant = catalog_.index[reservation.claims_->list.front().id].tenant;
+    const auto label = catalog_.hold_label(tenant, reservation.label_);
     for (Lease::Claim& claim : reservation.claims_->list) {
       const Entry& entry = catalog_.index[claim.id];
       Traffic& traffic = catalog_.account(claim.id).traffic;
@@ -170,7 +193,7 @@ void Store::commit(Reservation& reservation) {
         traffic.stored_bytes += claim.size;
       }
       persist(claim.id);
-      holds_.extend({static_cast<TenantId>(entry.tenant), reservation.label_.session}, claim.id);
+      holds_.extend({tenant, reservation.label_.session}, claim.id);
     }
     reservation.receipt_.ticket = dirty_.last_ticket();
   }
@@ -181,6 +204,13 @@ void Store::commit(Reservation& reservation) {
 void Store::persist(EntryId id) {
   if (!dirty_.enabled() || catalog_.index[id].dirty || catalog_.has_cold_copy(id)) return;
   if (dirty_.push(id)) to_write_.notify_one();
+}
+
+// The node behind this one may have evicted its copy, so it is offered the block again.
+void Store::persist_duplicate(EntryId id) {
+  if (catalog_.index[id].resident && catalog_.is_on_peer(id))
+    catalog_.clear_location(id, Fate::kEvicted);
+  persist(id);
 }
 
 Store::Flushed Store::flush(uint64_t ticket, Millis patience) {

@@ -41,6 +41,16 @@ size_t Store::prefetch(std::string_view space, Keys keys) {
   return promote(with_ancestors(find_all(space, keys), now), now);
 }
 
+void Store::unpin(const std::optional<std::string>& tenant,
+                  const std::optional<std::string>& session) {
+  const Lock lock(mutex_);
+  const auto id = tenant ? std::optional(catalog_.tenants.named(*tenant)) : std::nullopt;
+  holds_.end_if([&](const SessionName& name) {
+    return id.value_or(name.tenant) == name.tenant && (!session || session == name.name);
+  });
+  changed_.notify_all();
+}
+
 SessionReply Store::steer(const std::string& session, SessionAction action, uint64_t duration_ms,
                           std::string_view tenant) {
   const Lock lock(mutex_);
@@ -56,8 +66,7 @@ SessionReply Store::steer(const std::string& session, SessionAction action, uint
     holds_.end(name);
     changed_.notify_all();
   }
-  std::vector<EntryId> blocks = catalog_.index.of_session(session);
-  std::erase_if(blocks, [&](EntryId id) { return catalog_.index[id].tenant != name.tenant; });
+  std::vector<EntryId> blocks = catalog_.index.of_session(name.tenant, session);
   switch (action) {
     case SessionAction::kPrefetch:
       return {Status::kOk, promote(with_ancestors(blocks, now), now)};

@@ -55,13 +55,23 @@ struct Usage {
   uint64_t bytes = 0;
   uint64_t dram_blocks = 0;
   uint64_t dram_bytes = 0;
-  uint64_t cold_bytes = 0;
+  uint64_t dram_footprint = 0;  // as the arena rounds them
+  uint64_t cold_footprint = 0;  // with what a segment records of each
+  uint64_t name_bytes = 0;      // see Catalog::name_cost
+  uint64_t pinned_sessions = 0;
+  uint64_t wishes = 0;
   uint64_t reserved_bytes = 0;
   uint64_t pinned_bytes = 0;
   Traffic traffic;
 };
 
 struct Account : Usage {
+  // Its share of a table with `slots` for all tenants. One with no share still gets a few.
+  uint64_t part_of(uint64_t slots) const {
+    return std::max(slots / 1024,
+                    static_cast<uint64_t>(allowance.share * static_cast<double>(slots)));
+  }
+
   Interests interests;  // the most recent
   Diary diary;
 };

@@ -112,7 +112,7 @@ class TierPort {
   void set_online(std::span<const SegmentId> segments, bool online);
   // Blocks that still have their cold copy there lose it.
   void remove_segments(std::span<const SegmentId> segments);
-  // What each would take to rewrite, in bytes.
+  // Of each, the live records' bytes, with the most that naming each of them takes.
   std::vector<uint64_t> live_bytes(std::span<const SegmentId> segments);
 
   // Makes records known. Of two copies of a block, the later one counts.
@@ -122,7 +122,7 @@ class TierPort {
   // Points live records to their copies; with `to` 0 they are given up.
   void relocate(SegmentId from, ManifestView manifest, SegmentId to,
                 std::span<const uint32_t> offsets);
-  uint64_t trim(uint64_t stored_bytes);
+  uint64_t trim(uint64_t stored_bytes, uint64_t max_blocks = UINT64_MAX);
 
   // Hides the blocks, zeroes their DRAM, and returns how many there were.
   uint64_t purge(const Selector& selector);

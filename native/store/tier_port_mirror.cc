@@ -64,9 +64,8 @@ std::vector<uint64_t> TierPort::live_bytes(std::span<const SegmentId> segments) 
   std::vector<uint64_t> bytes;
   for (const SegmentId id : segments) {
     const auto found = catalog_.segments.find(id);
-    bytes.push_back(found == catalog_.segments.end()
-                        ? 0
-                        : found->second.stored_bytes + found->second.blocks * sizeof(Row));
+    bytes.push_back(
+        found == catalog_.segments.end() ? 0 : found->second.stored_bytes + found->second.overhead);
   }
   return bytes;
 }
@@ -75,10 +74,10 @@ void TierPort::adopt(SegmentId segment, ManifestView manifest) {
   for_each_run(manifest, [&](size_t first, size_t last) {
     const Origin& origin = manifest.origins[manifest.rows[first].origin];
     const Lock lock(store_.mutex_);
-    const Interner<std::string>::Hold space(catalog_.index.spaces, origin.space);
-    const Interner<Label>::Hold label(catalog_.index.labels, origin.label);
-    const uint64_t now = store_.clock_();
     const TenantId tenant = catalog_.tenants.of_space(origin.space);
+    const auto space = catalog_.hold_space(tenant, origin.space);
+    const auto label = catalog_.hold_label(tenant, origin.label);
+    const uint64_t now = store_.clock_();
     for (const Row& row : manifest.rows.subspan(first, last - first)) {
       const bool expired = origin.label.ttl_ms > 0 && row.used_ms + origin.label.ttl_ms <= now;
       if (!expired && row.size > 0 && Arena::footprint(row.size) <= catalog_.arena.capacity()) {
@@ -147,9 +146,9 @@ void TierPort::relocate(SegmentId from, ManifestView manifest, SegmentId to,
   });
 }
 
-uint64_t TierPort::trim(uint64_t stored_bytes) {
+uint64_t TierPort::trim(uint64_t stored_bytes, uint64_t max_blocks) {
   const Lock lock(store_.mutex_);
-  return catalog_.trim(stored_bytes);
+  return catalog_.trim(stored_bytes, max_blocks);
 }
 
 uint64_t TierPort::purge(const Selector& selector) {

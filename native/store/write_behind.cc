@@ -44,7 +44,7 @@ bool WriteBehind::push(EntryId id) {
   // It may have a copy on a tier that is out of reach.
   catalog_.clear_location(id, Fate::kTierDown);
   entry.dirty = true;
-  bytes_ += entry.size;
+  bytes_ += Arena::footprint(entry.size);
   queued_bytes_ += entry.size;
   queue_.push_back({++last_ticket_, id});
   return queue_.size() == 1 || worthwhile() != was_worthwhile;
@@ -53,11 +53,17 @@ bool WriteBehind::push(EntryId id) {
 std::vector<WriteBehind::Item> WriteBehind::take(size_t max_bytes, size_t max_blocks) {
   std::vector<Item> taken;
   blocking_ = false;
+  size_t overhead = 0;  // long names would otherwise make an extent of tiny blocks a huge one
+  const Entry* last = nullptr;
   for (size_t bytes = 0; !queue_.empty() && taken.size() < max_blocks; queue_.pop_front()) {
-    const uint32_t size = catalog_.index[queue_.front().id].size;
-    if (bytes > 0 && bytes + size > max_bytes) break;
-    bytes += size;
-    queued_bytes_ -= size;
+    const Entry& entry = catalog_.index[queue_.front().id];
+    const bool same_origin =
+        last != nullptr && last->space == entry.space && last->label == entry.label;
+    overhead += kRowOverhead + (same_origin ? 0 : catalog_.origin_overhead_of(entry));
+    if (bytes > 0 && std::max(bytes + entry.size, overhead) > max_bytes) break;
+    last = &entry;
+    bytes += entry.size;
+    queued_bytes_ -= entry.size;
     taken.push_back(queue_.front());
   }
   if (!taken.empty()) taken_.insert(taken.front().ticket);
@@ -90,7 +96,7 @@ void WriteBehind::remove_dropped() {
 void WriteBehind::release(EntryId id) {
   Entry& entry = catalog_.index[id];
   losses_ += entry.named && !entry.cold.member ? 1 : 0;
-  bytes_ -= entry.size;
+  bytes_ -= Arena::footprint(entry.size);
   entry.dirty = false;
   catalog_.unpin(id);
 }

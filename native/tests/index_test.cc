@@ -10,8 +10,9 @@ namespace {
 TEST(Index, AgreesWithAMapWhileItGrowsAndChurns) {
   constexpr uint64_t kKeys = 20'000;
   Index index(2 * kKeys);
-  const std::array spaces{index.spaces.acquire("a"), index.spaces.acquire("b")};
-  const LabelId label = index.labels.acquire({});
+  uint64_t cost = 0;
+  const std::array spaces{index.spaces.acquire("a", &cost, 0), index.spaces.acquire("b", &cost, 0)};
+  const LabelId label = index.labels.acquire({}, &cost, 0);
   std::array<std::vector<EntryId>, 2> model{std::vector(kKeys, kNoEntry),
                                             std::vector(kKeys, kNoEntry)};
   size_t size = 0;
@@ -44,8 +45,9 @@ TEST(Index, AgreesWithAMapWhileItGrowsAndChurns) {
 
 TEST(Index, AnUnnamedEntryLivesBesideItsSuccessor) {
   Index index(2);
-  const SpaceId space = index.spaces.acquire("a");
-  const LabelId label = index.labels.acquire({});
+  uint64_t cost = 0;
+  const SpaceId space = index.spaces.acquire("a", &cost, 0);
+  const LabelId label = index.labels.acquire({}, &cost, 0);
   const EntryId first = index.create(space, key_of(1), label);
   index.unname(first);
   EXPECT_EQ(index.find(space, key_of(1)), kNoEntry);
@@ -56,12 +58,13 @@ TEST(Index, AnUnnamedEntryLivesBesideItsSuccessor) {
 }
 
 TEST(Index, ForgetsNamespacesAndLabelsWithTheirLastEntry) {
+  uint64_t cost = 0;
   Index index(1);
   EntryId id = kNoEntry;
   {
-    const Interner<std::string>::Hold space(index.spaces, "a");
-    const Interner<Label>::Hold before(index.labels, {"before", "", 0});
-    const Interner<Label>::Hold after(index.labels, {"after", "", 0});
+    const Interner<std::string>::Hold space(index.spaces, "a", &cost, 1);
+    const Interner<TenantLabel>::Hold before(index.labels, {{"before", "", 0}}, &cost, 1);
+    const Interner<TenantLabel>::Hold after(index.labels, {{"after", "", 0}}, &cost, 1);
     id = index.create(space.id(), key_of(1), before.id());
     index.relabel(id, after.id());
   }

@@ -144,7 +144,7 @@ TEST_F(TierPortTest, BlocksOfAnOfflineSegmentMissUntilItReturns) {
 TEST_F(TierPortTest, TrimTakesAChainsTailFirst) {
   const auto keys = keys_from(1, 4);
   put_cold(keys);
-  EXPECT_EQ(port.trim(2 * kBlock), 2 * kBlock);
+  EXPECT_EQ(port.trim(2 * kBlock), 2U);
   EXPECT_EQ(store.presence(keys), "1100");
 }
 

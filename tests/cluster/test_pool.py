@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.support import contents, eventually, new_keys, run_cli
+from ctxmem.client.client import open_client
+from ctxmem.client.credentials import Credentials
+from ctxmem.cluster.remote import Remote
+from ctxmem.v1 import control_pb2 as pb
+from tests.support import PATIENCE, contents, eventually, new_keys, run_cli
 from tests.support.conversations import (
     BLOCK,
     ask,
@@ -93,3 +97,28 @@ def test_either_node_can_be_drained(pool, backing, connect):
     assert ask("drain", "--node", pool.address)["state"] == "empty"
     later = put(open_cache(client), new_keys(4))
     assert count_whole(open_cache(connect(backing)), [*chains, later]) == 21
+
+
+@pytest.mark.parametrize("left_in_dram", [True, False])
+def test_a_duplicate_that_the_node_behind_has_lost_is_stored_again(
+    start_node, backing, left_in_dram
+):
+    pool = start_node("--dram", "16MiB", "--demote-to", backing.address)
+    front, behind = (
+        open_client(n.address, "auto", Credentials(), PATIENCE, follow=False)
+        for n in (pool, backing)
+    )
+    with front, behind:
+        cache = open_cache(front)
+        for number in range(3):  # the pool node's own check, once a second, may come first in one
+            keys = put(cache, new_keys(8), session=f"lost-{number}")
+            assert front.flush()
+            if not left_in_dram:
+                front.session(f"lost-{number}").demote()
+            request = pb.PurgeRequest(selector=pb.Selector(session=f"lost-{number}"))
+            Remote(backing.address, Credentials()).call(
+                "Purge", request, pb.PurgeResponse, PATIENCE, ["*"]
+            )
+            put(cache, keys)
+            assert front.flush()
+            assert is_whole(open_cache(behind), keys) and is_whole(cache, keys)
