@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import ctxmem
+from ctxmem.text import printable
 
 # Each is a function of that name in the module of that name.
 COMMANDS = (
@@ -49,12 +50,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ctxmem.Error as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
         except BrokenPipeError:
             raise  # click ends quietly, as after `| head`
         except OSError as error:
             cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
-            raise click.ClickException(cause or str(error)) from error
+            raise click.ClickException(printable(cause or str(error))) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

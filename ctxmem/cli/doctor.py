@@ -15,7 +15,7 @@ from click.core import ParameterSource
 
 import ctxmem
 from ctxmem.cli.options import json_option, node_option
-from ctxmem.cli.output import as_plain, printable
+from ctxmem.cli.output import as_plain
 from ctxmem.cli.remote import WALK_SECONDS, call, cluster_status, describe
 from ctxmem.client.credentials import Credentials, read_tokens
 from ctxmem.doctor import hits, trips
@@ -23,6 +23,7 @@ from ctxmem.doctor.findings import failed, ok, warning
 from ctxmem.doctor.host import check_certificates, check_host
 from ctxmem.errors import DeniedError
 from ctxmem.node.config import ConfigError, load_config
+from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.v1.control_pb2 import Finding
 

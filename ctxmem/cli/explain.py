@@ -8,9 +8,9 @@ import click
 
 from ctxmem.cli import quantities, workload
 from ctxmem.cli.options import json_option, node_option
-from ctxmem.cli.output import printable
 from ctxmem.cli.progress import progress
 from ctxmem.cli.remote import WALK_SECONDS, call, warn_of
+from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.workload.explain import live, recorded
 from ctxmem.workload.explain.turns import Explained

@@ -5,6 +5,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from ctxmem.text import printable
+
 
 def as_plain(value: Any) -> Any:
     """Not protobuf's own JSON, which writes 64-bit integers as strings and bytes as base64."""
@@ -30,18 +32,13 @@ def print_table(texts: list[str], figures: list[str], rows: Sequence[Sequence[st
     for heading in figures:
         table.add_column(heading, justify="right", no_wrap=True)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(
+            *(Text(f"{cell:,}" if isinstance(cell, int) else printable(cell)) for cell in row)
+        )
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # one line a row, for grep
     console.print(table)
-
-
-def printable(cell: str | int) -> str:
-    """Clients choose names, so they may hold markup or terminal escapes."""
-    if isinstance(cell, int):
-        return f"{cell:,}"
-    return cell if cell.isprintable() else repr(cell)[1:-1]
 
 
 def where_columns(listed: Sequence[Any]) -> list[str]:

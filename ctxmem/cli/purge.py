@@ -5,12 +5,14 @@ import json
 import click
 
 from ctxmem.cli.options import json_option, node_option, one_selector, selector_options
-from ctxmem.cli.output import as_plain, printable
-from ctxmem.cli.remote import call
+from ctxmem.cli.output import as_plain
+from ctxmem.cli.remote import WALK_SECONDS, call
+from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 
 # The node may first wait for other purges, and for drives that hang.
 SLACK_SECONDS = 120
+MAX_MATCHES = 5
 ROUNDS = 4  # the node and then the others, twice if blocks are on the move
 
 
@@ -37,9 +39,38 @@ def purge(node: str, wait: int, as_json: bool, **chosen: str | None) -> None:
     report = {name: as_plain(getattr(reply, name)) for name in ("blocks", "failures", "missed")}
     click.echo(json.dumps(report, indent=2) if as_json else f"Purged {reply.blocks:,} blocks.")
     problems = [f"not erased yet on {'; '.join(reply.failures)}"] if reply.failures else []
+    if (
+        selector.model
+        and not reply.blocks
+        and (near := _near_matches(node, selector.model, tenant))
+    ):
+        problems.append(f"no model is named {selector.model}; did you mean {' or '.join(near)}?")
     if reply.missed:
         nodes = ", ".join(f"{one.node} ({one.cause})" for one in reply.missed)
         outlook = "each purges as it returns" if reply.recorded else "purge again when it is back"
         problems.append(f"missed {nodes}; {outlook}")
     if problems:
         raise click.ClickException(printable("; ".join(problems)))
+
+
+def _near_matches(node: str, model: str, tenant: str) -> list[str]:
+    """Stored models that `model` is a part of, or that differ from it only in case.
+
+    Another revision is no match: a purge that is repeated finds nothing, and must succeed.
+    """
+    listed = call(
+        node, "ListNamespaces", pb.ListNamespacesRequest(), pb.ListNamespacesResponse, WALK_SECONDS
+    )
+    stored = {
+        one.identity.model for one in listed.namespaces if one.blocks and tenant in ("", one.tenant)
+    }
+    typed = model.casefold()
+
+    def is_near(other: str) -> bool:
+        name, _, revision = other.casefold().partition("@")
+        wanted_name, _, wanted_revision = typed.partition("@")
+        short_commit = len(revision) >= 32 and revision.startswith(wanted_revision)
+        same_name = wanted_name in (name, name.rpartition("/")[2])
+        return same_name and (wanted_revision in ("", revision) or short_commit)
+
+    return sorted(filter(is_near, stored - {model}))[:MAX_MATCHES]

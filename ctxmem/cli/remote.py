@@ -6,11 +6,12 @@ import click
 from google.protobuf.message import Message
 
 from ctxmem.addresses import format_address, split_addresses
-from ctxmem.cli.output import as_plain, printable
+from ctxmem.cli.output import as_plain
 from ctxmem.client.credentials import Credentials
 from ctxmem.cluster import gather
 from ctxmem.cluster.remote import Remote, Reply
 from ctxmem.errors import ConnectError, UsageError
+from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 
 GREETING_SECONDS = 5.0

@@ -2,10 +2,8 @@
 
 import faulthandler
 import logging
-import os
 import signal
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -14,6 +12,7 @@ from ctxmem import logs
 from ctxmem.addresses import DEFAULT_ADDRESS
 from ctxmem.errors import Error
 from ctxmem.node import systemd
+from ctxmem.node.signals import Signals
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +52,8 @@ log = logging.getLogger(__name__)
 )
 def serve(file: Path | None, **flags: object) -> None:
     """Run a node until SIGTERM or SIGINT. SIGHUP reloads tenants, tokens and certificates."""
-    wait_for_signal = _catch(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     _start_logging()
+    signals = Signals()
 
     from ctxmem.node.config import load_config
     from ctxmem.node.node import Node
@@ -62,9 +61,10 @@ def serve(file: Path | None, **flags: object) -> None:
     given = {name: value for name, value in flags.items() if value not in (False, ())}
     with Node(load_config(file, **given)) as node:
         serving = f"STATUS=Serving on {node.address}"
+        signals.started()
         click.echo(f"ctxmem ready on {node.address}")
         systemd.notify("READY=1", serving)
-        while (received := wait_for_signal()) == signal.SIGHUP:
+        while (received := signals.wait()) == signal.SIGHUP:
             systemd.notify("RELOADING=1")
             log.info("reading the settings again")
             try:
@@ -87,13 +87,3 @@ def _start_logging() -> None:
         "the %s thread has died", death.thread and death.thread.name, exc_info=death.exc_value
     )
     faulthandler.enable()  # a watchdog's SIGABRT then shows where each thread was
-
-
-def _catch(*signals: signal.Signals) -> Callable[[], signal.Signals]:
-    """Return a wait for the first of them. The pipe hears one that lands on any thread."""
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in signals:
-        signal.signal(number, lambda number, frame: None)
-    return lambda: signal.Signals(os.read(reader, 1)[0])

@@ -16,11 +16,11 @@ from rich.text import Text
 
 import ctxmem
 from ctxmem.cli.options import json_option, node_option
-from ctxmem.cli.output import printable
 from ctxmem.cli.remote import WALK_SECONDS, call, node_status
 from ctxmem.cluster.activity import activity
 from ctxmem.errors import DeniedError
 from ctxmem.sizes import format_size
+from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 
 SESSIONS = 10

@@ -12,6 +12,7 @@ from click.core import ParameterSource
 from ctxmem.cli import quantities
 from ctxmem.cli.output import print_table
 from ctxmem.cli.progress import progress
+from ctxmem.text import printable
 from ctxmem.workload.replay.outcome import Engines
 from ctxmem.workload.replay.simulation import POLICIES, Bandwidths
 from ctxmem.workload.tables import Table
@@ -160,5 +161,5 @@ def print_report(introduction: Sequence[str], tables: Sequence[Table]) -> None:
 
 
 def _print_paragraph(text: str, indent: str = "") -> None:
-    text = text if text.isprintable() else repr(text)[1:-1]
+    text = printable(text)
     click.echo(textwrap.fill(text, _TEXT_WIDTH, initial_indent=indent, subsequent_indent=indent))

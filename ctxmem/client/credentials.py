@@ -1,5 +1,6 @@
 """Tokens and certificates: from arguments, or else from the environment."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from ctxmem import _native
 from ctxmem.errors import UsageError
+from ctxmem.files import read_small
 
 PathLike = str | os.PathLike[str]
 
@@ -33,6 +35,9 @@ class Tls:
             raise UsageError("a TLS certificate and its key go together")
 
     def _context(self, for_node: bool = False) -> _native.Tls:
+        for file in filter(None, (self.ca, self.cert, self.key)):
+            with contextlib.suppress(OSError):  # OpenSSL's message says which role the file has
+                read_small(file)
         files = (os.fsencode(file or "") for file in (self.ca, self.cert, self.key))
         try:
             return _native.Tls(for_node, *files)

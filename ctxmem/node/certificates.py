@@ -9,6 +9,7 @@ from cryptography import x509
 
 from ctxmem.client.credentials import Tls
 from ctxmem.errors import UsageError
+from ctxmem.files import read_small
 from ctxmem.node.config import ConfigError, TlsFiles, TlsSettings
 
 # Python's gRPC cannot set a lowest version. This list is only for TLS 1.2, and its one suite
@@ -41,9 +42,11 @@ class Certificates:
 def read(file: Path) -> list[x509.Certificate]:
     """Raises ConfigError."""
     try:
-        return x509.load_pem_x509_certificates(file.read_bytes())
+        return x509.load_pem_x509_certificates(read_small(file))
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from error
+    except UsageError as error:
+        raise ConfigError(str(error)) from error
     except ValueError as error:
         raise ConfigError(f"{file} holds no certificate in PEM") from error
 

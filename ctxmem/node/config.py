@@ -24,7 +24,8 @@ from pydantic_core import ErrorDetails
 from typing_extensions import Self
 
 from ctxmem.addresses import DEFAULT_ADDRESS
-from ctxmem.errors import Error
+from ctxmem.errors import Error, UsageError
+from ctxmem.files import read_small
 from ctxmem.node import machine, systemd, values
 from ctxmem.node.values import Address, Drive, Rdma
 from ctxmem.sizes import format_size
@@ -36,6 +37,7 @@ else:
 
 MIN_DRAM = 1 << 20
 MAX_TENANTS = 1024
+MAX_NESTING, MAX_DOTS, MAX_TEXT = 8, 256, 4096
 # A systemd credential of one of these names takes the place of that setting.
 CREDENTIALS = ("key_file", "tls.key", "etcd_tls.key", "peers.token_file")
 
@@ -153,6 +155,11 @@ class Config(_Table):
         return self.dram // 4 if self.pin_quota is None else self.pin_quota
 
     @property
+    def max_name_bytes(self) -> int:
+        """For the parts of sessions' and namespaces' names beyond their first 64 bytes."""
+        return max(4 << 20, min(self.capacity // 8, self.max_blocks * 32))
+
+    @property
     def key_path(self) -> Path:
         return self.key_file or self.state / "master.key"
 
@@ -261,19 +268,43 @@ def _check_directories(config: Config) -> None:
 
 def _read(file: Path) -> dict[str, object]:
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        text = read_small(file).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UsageError as error:
+        raise ConfigError(str(error)) from error
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+    # The parser takes quadratic time and memory over the parts of a dotted key, which has one line.
+    if any(line.count(".") > MAX_DOTS for line in text.split("\n")):
+        raise ConfigError(f"{file}: a line has more than {MAX_DOTS:,} dots")
     try:
-        return tomllib.loads(text)
+        written = tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{file}: nested more than {MAX_NESTING} deep") from None
     except tomllib.TOMLDecodeError as error:
         # The line shows the setting, as in the commonest slip: dram = 64G, without quotes.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
         where = f" in {line[:80]!r}" if line and not _near_secrets(text) else ""
         raise ConfigError(f"{file} is not valid TOML: {error}{where}") from error
+    except ValueError:
+        raise ConfigError(f"{file}: a number has more than 64 bits") from None
+    _check_values(written, file)
+    return written
+
+
+def _check_values(value: object, file: Path, depth: int = 0) -> None:
+    """Refuses what is too deep or too long to be quoted in a message."""
+    if depth > MAX_NESTING:
+        raise ConfigError(f"{file}: nested more than {MAX_NESTING} deep")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise ConfigError(f"{file}: a number has more than 64 bits")
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        raise ConfigError(f"{file}: a text has more than {MAX_TEXT:,} characters")
+    if isinstance(value, dict | list):
+        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_values(inner, file, depth + 1)
 
 
 def _near_secrets(text: str) -> bool:

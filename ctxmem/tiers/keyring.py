@@ -10,6 +10,7 @@ import stat
 import threading
 from pathlib import Path
 
+from ctxmem.files import read_small
 from ctxmem.tiers.base import TierError
 from ctxmem.tiers.disk import Disk, make_directory, opened, replace_file
 
@@ -79,7 +80,7 @@ def _id(key: bytes) -> bytes:
 
 def _read(path: Path) -> list[bytes]:
     try:
-        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        text = read_small(path).decode("utf-8-sig", errors="replace")
     except FileNotFoundError:
         return []
     except OSError as error:

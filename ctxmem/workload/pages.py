@@ -1,8 +1,9 @@
 """A report as one HTML file, with no script and nothing to fetch."""
 
+import html
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
 
+from ctxmem.text import printable
 from ctxmem.workload.tables import Table
 
 _STYLE = """
@@ -31,6 +32,10 @@ circle.run { fill: none; stroke: var(--ink); stroke-width: 2; }
 .adaptive, .dram { --colour: #2b7bd6; } .lru, .flash { --colour: #e08a1e; }
 .hbm { --colour: #1b9e77; } .optimum { --colour: var(--soft); } .missed { --colour: var(--rule); }
 """
+
+
+def escape(text: str) -> str:
+    return html.escape(printable(text))
 
 
 def page(

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import mmap
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,16 +18,39 @@ import pydantic
 from pydantic_core import PydanticCustomError
 
 from ctxmem.errors import UsageError
+from ctxmem.sizes import format_size
 
 Location = Sequence[str | int]  # keys and indices that lead to a value
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
-DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
-    ".bz2": bz2.open,
-    ".gz": gzip.open,
-    ".xz": lzma.open,
-    ".zst": lambda path: io.BufferedReader(io.BytesIO(cramjam.zstd.decompress(path.read_bytes()))),
+MAX_VALUE_BYTES = 1 << 30  # of a line, or of a file that is one value
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+def _open_zstd(path: Path, limit: int) -> io.BufferedReader:
+    """The library decompresses only whole files, so here the limit is the file's."""
+    if path.stat().st_size > limit:
+        raise _TooLargeError
+    with mmap.mmap(-1, limit + 1) as room:  # only the pages that are written take memory
+        try:
+            size = cramjam.zstd.decompress_into(path.read_bytes(), room)
+        except cramjam.DecompressionError as error:
+            if "whole buffer" in str(error):  # how it says that the room ran out
+                raise _TooLargeError from None
+            raise
+        return io.BufferedReader(io.BytesIO(room[:size]))
+
+
+DECOMPRESSORS: dict[str, Callable[[Path, int], Any]] = {
+    ".bz2": lambda path, _: bz2.open(path),  # noqa: SIM115
+    ".gz": lambda path, _: gzip.open(path),  # noqa: SIM115
+    ".xz": lambda path, _: lzma.open(path),  # noqa: SIM115
+    ".zst": _open_zstd,
 }
+_NOT_TEXT = f"not text; a compressed file's name must end in {', '.join(DECOMPRESSORS)}"
 _UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error, cramjam.DecompressionError)
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
@@ -76,36 +100,48 @@ class Record:
         return UsageError(f"{self.path}, line {line}: {label}{cause}")
 
 
-def read_records(path: Path, rewrite: Callable[[str], str] = str) -> Iterator[Record]:
+def read_records(
+    path: Path, rewrite: Callable[[str], str] = str, limit: int = MAX_VALUE_BYTES
+) -> Iterator[Record]:
     """The values of a JSON or JSON Lines file; an array gives its items.
 
     `rewrite` sees the text before it is parsed, and must keep its length.
     """
     try:
-        with DECOMPRESSORS.get(path.suffix, _open_plain)(path) as stream:
-            encoding = json.detect_encoding(stream.peek(4))
+        with DECOMPRESSORS.get(path.suffix, _open_plain)(path, limit) as stream:
+            encoding = json.detect_encoding(start := stream.peek(1000))
+            if "\0" in start[:1000].decode(encoding, errors="replace"):
+                raise UsageError(f"{path}, line 1: {_NOT_TEXT}")
             with io.TextIOWrapper(stream, encoding, errors="replace") as lines:
-                for number, line in enumerate(lines, start=1):
+                for number, line in enumerate(iter(lambda: _read(lines.readline, limit), ""), 1):
                     try:
                         records = list(_split(path, rewrite(line), number))
                     except json.JSONDecodeError as error:
-                        following = lines.readline()
+                        following = _read(lines.readline, limit)
                         if not _is_cut_short(error) or _are_both_records(line, following):
                             raise _syntax_error(path, error, number) from None
                         # The value goes on, so this is no file of one value a line.
-                        rest = rewrite(line + following + lines.read())
+                        rest = rewrite(line + following + _read(lines.read, limit))
                         yield from _split_rest(path, rest, number)
                     else:
                         yield from records
     except _UNREADABLE as error:
         raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    except _TooLargeError:
+        raise UsageError(f"{path}: a JSON value may take at most {format_size(limit)}") from None
     except RecursionError:
         raise UsageError(f"{path}: its JSON is nested too deeply") from None
     except ValueError as error:  # a number with thousands of digits
-        raise UsageError(f"{path}: {error}") from error
+        raise UsageError(f"{path}: a number has too many digits") from error
 
 
-def _open_plain(path: Path) -> io.BufferedReader:
+def _read(read: Callable[[int], str], limit: int) -> str:
+    if len(text := read(limit + 1)) > limit:
+        raise _TooLargeError
+    return text
+
+
+def _open_plain(path: Path, _limit: int) -> io.BufferedReader:
     return path.open("rb")
 
 
@@ -136,7 +172,7 @@ def _syntax_error(path: Path, error: json.JSONDecodeError, first_line: int) -> U
     if text.startswith("version https://git-lfs"):
         cause = "this is a Git LFS pointer; `git lfs pull` fetches the file itself"
     elif "\0" in text[:1000] or "\ufffd" in text[:16]:
-        cause = f"not text; a compressed file's name must end in {', '.join(DECOMPRESSORS)}"
+        cause = _NOT_TEXT
     elif _is_cut_short(error):
         cause = "the JSON is cut short"
     else:

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
+from ctxmem.text import printable
 from tests.support import run_cli
 from tests.workload.support import (
     agent_sessions,
@@ -113,7 +114,8 @@ def test_the_html_report_stands_alone_and_keeps_a_traces_text_as_text(tmp_path):
     page = Page(html.read_text())
     assert not {"script", "img", "b", "link"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
-    assert name in page.texts and any(model in text for text in page.texts)
+    assert printable(name) in page.texts and any(printable(model) in text for text in page.texts)
+    assert not any("\x1b" in text for text in page.texts)
     assert (page.tags.count("svg"), page.tags.count("polyline")) == (2, 3)
     lru = simulated(path, 32, "--policy", "lru")["hit_rate"]
     assert f"LRU, 32 blocks: {lru:.2%}" in page.texts

@@ -11,6 +11,8 @@ from ctxmem.workload.records import NUMBER, Location, Record, read_records
 Count = Annotated[int, Field(ge=1, le=2**30), NUMBER]
 Index = Annotated[int, Field(ge=0, le=2**30), NUMBER]
 
+MAX_CONFIG_BYTES = 16 << 20  # a quantized model's may list every one of its tensors
+
 _TEXT_MODEL_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
 # These make some layers' caches differ in ways that are not modelled.
 _UNMODELLED_KEYS = (
@@ -115,7 +117,7 @@ class ConfigFile:
 
     def __init__(self, path: Path) -> None:
         path = path / "config.json" if path.is_dir() else path
-        records = read_records(path)
+        records = read_records(path, limit=MAX_CONFIG_BYTES)
         if (record := next(records, None)) is None:
             raise UsageError(f"{path} is empty")
         if second := next(records, None):

@@ -1,0 +1,18 @@
+"""Small files that users name: settings, keys and certificates."""
+
+import os
+from pathlib import Path
+
+from ctxmem.errors import UsageError
+from ctxmem.sizes import format_size
+
+MAX_BYTES = 1 << 20
+
+
+def read_small(file: str | os.PathLike[str], limit: int = MAX_BYTES) -> bytes:
+    """Raises OSError, or UsageError if it is larger than `limit`, as a model's weights would be."""
+    with Path(file).open("rb") as opened:
+        data = opened.read(limit + 1)
+    if len(data) > limit:
+        raise UsageError(f"{file} is larger than {format_size(limit)}, the limit for such a file")
+    return data
