@@ -97,6 +97,7 @@ test-hosts: build ## Run clusters with etcd across network namespaces, and parti
 	@scripts/apt-install iproute2 nftables
 	@scripts/conda-tool etcd etcd
 	@scripts/conda-tool seaweedfs seaweedfs
+	@scripts/apt-unpack etcd-server forky
 	$(OWN_NETWORK) $(BIN)/pytest tests/hosts $(ARGS)
 
 test-release: build ## Prove compatibility with the released commit, built from git history

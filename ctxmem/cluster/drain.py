@@ -37,7 +37,7 @@ class Drain:
         self,
         store: _native.Store,
         connect: Callable[[Sequence[str]], _native.Client],
-        erase: Callable[[], None],
+        erase: Callable[[], object],
         persistent: bool,
         moving: threading.Lock,
     ) -> None:

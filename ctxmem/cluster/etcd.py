@@ -24,9 +24,11 @@ class Entry(NamedTuple):
     revision: int
 
 
-class Listing(NamedTuple):
-    entries: list[Entry]  # oldest first
-    total: int  # of all keys under the prefix, however old
+class Position(NamedTuple):
+    """Where a store's history stands. One that is restored from a snapshot goes back."""
+
+    cluster: str
+    revision: int
 
 
 class Etcd:
@@ -41,10 +43,13 @@ class Etcd:
     def grant(self, seconds: int) -> str:
         return str(self._post("lease/grant", TTL=seconds)["ID"])
 
-    def renew(self, lease: str) -> tuple[bool, int]:
-        """Whether the lease was still alive, and the store's revision."""
+    def renew(self, lease: str) -> tuple[bool, Position]:
+        """Whether the lease was still alive, and where the store stands."""
         result = self._post("lease/keepalive", ID=lease)["result"]
-        return int(result.get("TTL", 0)) > 0, int(result["header"]["revision"])
+        header = result["header"]
+        return int(result.get("TTL", 0)) > 0, Position(
+            header["cluster_id"], int(header["revision"])
+        )
 
     def revoke(self, lease: str) -> None:
         self._post("lease/revoke", ID=lease)
@@ -55,8 +60,15 @@ class Etcd:
     def delete(self, key: str) -> bool:
         return "deleted" in self._post("kv/deleterange", key=_encode(key.encode()))
 
-    def list(self, prefix: str, after_revision: int = 0) -> Listing:
-        reply = self._post("kv/range", **_range(prefix), min_mod_revision=after_revision + 1)
+    def summary(self, prefix: str) -> object:
+        """Changes whenever the set of keys under the prefix does. The answer is short."""
+        newest = {"sort_target": "MOD", "sort_order": "DESCEND", "limit": 1, "keys_only": True}
+        reply = self._post("kv/range", **_range(prefix), **newest)
+        return reply.get("count"), reply.get("kvs")
+
+    def list(self, prefix: str) -> list[Entry]:
+        """Oldest first."""
+        reply = self._post("kv/range", **_range(prefix))
         entries = [
             Entry(
                 base64.b64decode(pair["key"]).decode(errors="replace").removeprefix(prefix),
@@ -65,7 +77,7 @@ class Etcd:
             )
             for pair in reply.get("kvs", ())
         ]
-        return Listing(sorted(entries, key=lambda e: e.revision), int(reply.get("count", 0)))
+        return sorted(entries, key=lambda entry: entry.revision)
 
     def changes(self, prefix: str) -> Iterator[None]:
         """Yields once it watches, and then on each change. It ends on silence or a failure."""

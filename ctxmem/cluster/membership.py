@@ -3,16 +3,19 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ctxmem.addresses import parse_address
-from ctxmem.cluster.etcd import Etcd, EtcdError
+from ctxmem.cluster.etcd import Etcd, EtcdError, Position
 from ctxmem.cluster.purge_log import PurgeLog
 from ctxmem.errors import UsageError
 
 MAX_MEMBERS = 256
 RENEW_SECONDS = 1.0
+# A restored store may have come back to the very revision that a node saw last.
+REFRESH_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +42,11 @@ class Membership:
         changed: Callable[[View], None],
     ) -> None:
         self._etcd, self._prefix, self._address = etcd, prefix, address
-        self._lease_seconds, self._purges, self._changed = lease_seconds, purges, changed
+        self._lease_seconds, self.purges, self._changed = lease_seconds, purges, changed
         self._lock = threading.Lock()
         self._lease: str | None = None
-        self._revision = 0
+        self._position: Position | None = None
+        self._refreshed_at = 0.0
         self._wake, self._stopping = threading.Event(), threading.Event()
         self.view = View((address,))
         self.problem: str | None = None
@@ -50,7 +54,7 @@ class Membership:
     def look(self) -> None:
         """Before the node serves: learns the members, and the purges that it has missed."""
         with self._lock, self._guard():
-            self._refresh()
+            self._adopt(*self._read())
 
     def join(self) -> None:
         if self.problem is None:  # or the start would wait for etcd a second time
@@ -87,25 +91,41 @@ class Membership:
             if self._stopping.is_set():
                 return
             with self._guard():
-                alive, revision = self._etcd.renew(self._lease) if self._lease else (False, 0)
-                if not alive:
-                    self._register()
-                if not alive or revision != self._revision:
-                    self._refresh()
-                    self._revision = revision
-                self._purges.publish()
+                alive, now = self._etcd.renew(self._lease) if self._lease else (False, None)
+                last, due = self._position, self._refreshed_at + REFRESH_SECONDS
+                restored = bool(now and last and (now.cluster != last.cluster or now < last))
+                unsure = self.problem or self.purges.behind or time.monotonic() > due
+                if not alive or now != last or unsure:
+                    self._refresh(lease_alive=alive, restored=restored)
+                    self._position, self._refreshed_at = now, time.monotonic()
+                self.purges.publish()
 
-    def _register(self) -> None:
-        self._lease = None
-        self._purges.rewind()  # etcd may be a new one, whose revisions start again
-        lease = self._etcd.grant(self._lease_seconds)
+    def _register(self, lease_alive: bool, lost_keys: bool) -> None:
+        if lost_keys:
+            # The others' keys are lost too. If a node that is away dropped off the roster, a purge
+            # would neither reach it nor be kept for it.
+            log.warning("etcd has lost keys of this cluster; writing them again")
+            for address in (*self.view.members, *self.view.absent):
+                self._etcd.put(f"{self._prefix}roster/{address}")
+        if not (lease_alive and self._lease):
+            self._lease = self._etcd.grant(self._lease_seconds)
         self._etcd.put(f"{self._prefix}roster/{self._address}")
-        self._etcd.put(f"{self._prefix}members/{self._address}", lease=lease)
-        self._lease = lease
+        self._etcd.put(f"{self._prefix}members/{self._address}", lease=self._lease)
 
-    def _refresh(self) -> None:
-        self._purges.catch_up()
-        members, roster = (set(self._addresses(folder)) for folder in ("members/", "roster/"))
+    def _refresh(self, lease_alive: bool, restored: bool) -> None:
+        members, roster = self._read()
+        if restored or not lease_alive or self._address not in members & roster:
+            self._register(
+                lease_alive, restored or bool(self._lease and self._address not in roster)
+            )
+            members, roster = self._read()
+        self._adopt(members, roster)
+
+    def _read(self) -> tuple[set[str], set[str]]:
+        return set(self._addresses("members/")), set(self._addresses("roster/"))
+
+    def _adopt(self, members: set[str], roster: set[str]) -> None:
+        self.purges.catch_up(all_present=roster <= members)
         others = sorted(members - {self._address})
         if len(others) >= MAX_MEMBERS:
             log.warning("etcd lists more than %d nodes; the rest are left out", MAX_MEMBERS)
@@ -119,7 +139,7 @@ class Membership:
         self._changed(view)
 
     def _addresses(self, folder: str) -> Iterator[str]:
-        for entry in self._etcd.list(self._prefix + folder).entries:
+        for entry in self._etcd.list(self._prefix + folder):
             with contextlib.suppress(UsageError):  # not a key of ours
                 parse_address(entry.name)
                 yield entry.name

@@ -2,44 +2,52 @@
 
 import logging
 import threading
-from collections import deque
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from ctxmem.cluster.etcd import Entry, Etcd
 from ctxmem.errors import Error
-from ctxmem.tiers.disk import Disk, replace_file
+from ctxmem.tiers.disk import Disk, make_directory, replace_file
 from ctxmem.v1 import control_pb2 as pb
 
 KEPT = 10_000
+# By then every member has read a purge, so a node need not be able to publish it again.
+SPREAD_SECONDS = 600
 
 log = logging.getLogger(__name__)
 
 
 class PurgeLog:
-    """Thread-safe. The calls that reach etcd raise EtcdError.
+    """Thread-safe. The calls that reach etcd raise EtcdError, and are for one thread at a time.
 
     A purge applied twice would take the blocks that were put in between, so a node remembers the
-    ids of those it has applied: in `file`, if it has blocks that outlive it.
+    ids of those it has applied. It also keeps the purges that it has to publish, for as long as a
+    node may need them: etcd may be away now, and may later be restored to a time before them.
     """
 
     def __init__(
         self,
         etcd: Etcd,
         prefix: str,
-        file: Path | None,
-        apply: Callable[[pb.PurgeRequest | None], None],
+        state: Path,
+        persistent: bool,
+        apply: Callable[[pb.PurgeRequest | None], bool],
         is_empty: Callable[[], bool],
     ) -> None:
-        """`apply(None)` purges everything."""
-        self._etcd, self._folder, self._file = etcd, f"{prefix}purges/", file
+        """`apply` says whether the purge is durable. Given None, it purges everything."""
+        self._etcd, self._folder = etcd, f"{prefix}purges/"
         self._apply, self._is_empty = apply, is_empty
+        self._applied_file = state / "purges" if persistent else None
+        self._outbox_file = state / "purge-outbox"
         self._lock = threading.Lock()
-        self._applied = dict.fromkeys(_read_ids(file))  # oldest first
-        self._unpublished: deque[pb.PurgeRequest] = deque(maxlen=KEPT)
-        self._revision = 0
+        self._applied = dict.fromkeys(_read_lines(self._applied_file))  # oldest first
+        self._outbox = {one.id: one for one in _requests_in(self._outbox_file)}
+        self._published_at: dict[str, float] = {}  # of those in the outbox that etcd has
+        self._summary: object = None
+        self.behind = False  # a purge has yet to be made durable here
 
     def note_applied(self, *ids: str) -> None:
         with self._lock:
@@ -48,60 +56,105 @@ class PurgeLog:
                 self._applied[one] = None
             for oldest in list(self._applied)[: -2 * KEPT]:
                 del self._applied[oldest]
-            if self._file:
-                try:
-                    replace_file(Disk(), self._file, ["\n".join(self._applied).encode()])
-                except OSError as error:
-                    log.warning(
-                        "cannot write %s, so a restart may purge again: %s", self._file, error
-                    )
+            _write_lines(self._applied_file, self._applied, "a restart may purge again")
 
     def add(self, request: pb.PurgeRequest) -> None:
-        """It reaches etcd with the next `publish` that works."""
-        self._unpublished.append(request)
+        """It reaches etcd with the next `publish` that works, also after a restart."""
+        with self._lock:
+            self._outbox[request.id] = request
+            self._remove(list(self._outbox)[:-KEPT])
 
     def publish(self) -> None:
-        """By one thread at a time."""
-        if not self._unpublished:
-            return
-        while self._unpublished:
-            request = self._unpublished[0]
+        with self._lock:
+            due = [one for id, one in self._outbox.items() if id not in self._published_at]
+        for request in due:
             self._etcd.put(self._folder + request.id, request.SerializeToString())
-            self._unpublished.popleft()
-        for entry in self._etcd.list(self._folder).entries[:-KEPT]:
+            self._published_at[request.id] = time.monotonic()
+        for entry in self._etcd.list(self._folder)[:-KEPT] if due else ():
             self._etcd.delete(self._folder + entry.name)
 
-    def rewind(self) -> None:
-        self._revision = 0
+    def catch_up(self, all_present: bool) -> None:
+        """It goes by ids, since revisions start again in a store that is new or restored."""
+        summary = self._etcd.summary(self._folder)
+        if summary != self._summary or self.behind:
+            entries = self._etcd.list(self._folder)
+            self.behind = not self._apply_new(entries)
+            self._note_listed({entry.name for entry in entries})
+            self._summary = summary
+        long_ago = time.monotonic() - SPREAD_SECONDS
+        with self._lock:
+            if all_present and (
+                spread := [i for i, at in self._published_at.items() if at < long_ago]
+            ):
+                self._remove(spread)
 
-    def catch_up(self) -> None:
-        """By one thread at a time."""
-        entries, count = self._etcd.list(self._folder, self._revision)
-        if not entries:
-            return
+    def _apply_new(self, entries: list[Entry]) -> bool:
+        """False if one is not durable yet. It then stays new, and is applied again."""
         new = [entry for entry in entries if entry.name not in self._applied]
-        if len(new) >= max(count, KEPT) and not self._is_empty():
+        if len(new) >= max(len(entries), KEPT) and not self._is_empty():
             log.warning("this node has missed more purges than etcd keeps; purging everything")
-            self._apply(None)
-        for entry in new:
-            if not self._is_empty():
-                self._apply_entry(entry)
-        self.note_applied(*(entry.name for entry in entries))
-        self._revision = entries[-1].revision
+            failed = set() if self._apply(None) else {entry.name for entry in new}
+        else:
+            failed = {e.name for e in new if not (self._is_empty() or self._apply_entry(e))}
+        if len(failed) < len(new):
+            self.note_applied(*(entry.name for entry in entries if entry.name not in failed))
+        return not failed
 
-    def _apply_entry(self, entry: Entry) -> None:
+    def _apply_entry(self, entry: Entry) -> bool:
         try:
-            self._apply(pb.PurgeRequest.FromString(entry.value))
+            durable = self._apply(pb.PurgeRequest.FromString(entry.value))
         except (DecodeError, Error) as error:
             log.warning("cannot apply %r in etcd: %s", self._folder + entry.name, error)
-        else:
+            return True
+        if durable:
             log.info("applied a purge that this node had missed")
+        else:
+            log.warning("cannot record a purge that this node had missed; trying on")
+        return durable
+
+    def _note_listed(self, listed: set[str]) -> None:
+        """What etcd lacks is published again, unless newer purges have pushed it out."""
+        with self._lock:
+            for one in self._outbox.keys() & listed:
+                self._published_at.setdefault(one, time.monotonic())
+            lost = self._published_at.keys() - listed
+            if lost and len(listed) >= KEPT:
+                self._remove(lost)
+            for one in lost:
+                self._published_at.pop(one, None)
+
+    def _remove(self, ids: Iterable[str]) -> None:
+        """Also saves the outbox. The caller has the lock."""
+        for one in ids:
+            self._outbox.pop(one, None)
+            self._published_at.pop(one, None)
+        lines = (request.SerializeToString().hex() for request in self._outbox.values())
+        _write_lines(self._outbox_file, lines, "a restart may lose a purge that etcd lacks")
 
 
-def _read_ids(file: Path | None) -> list[str]:
+def _requests_in(file: Path) -> list[pb.PurgeRequest]:
+    try:
+        return [pb.PurgeRequest.FromString(bytes.fromhex(line)) for line in _read_lines(file)]
+    except (DecodeError, ValueError):
+        raise Error(
+            f"{file} is damaged; delete it, and repeat any purge that missed a node"
+        ) from None
+
+
+def _read_lines(file: Path | None) -> list[str]:
     try:
         return file.read_text(errors="replace").split() if file else []
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise Error(f"cannot read {file}: {error.strerror}") from error
+
+
+def _write_lines(file: Path | None, lines: Iterable[str], otherwise: str) -> None:
+    if file is None:
+        return
+    try:
+        make_directory(Disk(), file.parent)
+        replace_file(Disk(), file, ["\n".join(lines).encode()])
+    except OSError as error:
+        log.warning("cannot write %s, so %s: %s", file, otherwise, error.strerror)

@@ -27,6 +27,7 @@ class Tombstones:
         self._lock = threading.Lock()
         self._serials: dict[bytes, int] = {}
         self.latest = 0
+        self.changes = 0
 
     def add(self, selector: Selector, serial: int) -> None:
         self._add(selector.digest, serial)
@@ -37,6 +38,7 @@ class Tombstones:
             if is_news:
                 self._serials[digest] = serial
                 self.latest = max(self.latest, serial)
+                self.changes += 1
             return is_news
 
     def surviving(self, serial: int, manifest: Manifest) -> Manifest:

@@ -166,9 +166,13 @@ class Control:
             raise UsageError(f"wait_seconds is at most {MAX_PURGE_WAIT_SECONDS}")
         wait = request.wait_seconds or PURGE_WAIT_SECONDS
         selector = self._selector(request.selector, caller, request.tenant)
-        blocks, failures = self._inventory.purge(selector, wait)
-        if self._neighbours.purges and request.id:
-            self._neighbours.purges.note_applied(request.id)
+        blocks, (durable, failures) = self._inventory.purge(selector, wait)
+        if (membership := self._neighbours.membership) and request.id:
+            if durable:
+                membership.purges.note_applied(request.id)
+            # While etcd is away, every node keeps the purge, in case its coordinator never returns.
+            if not durable or (caller.forwarded and membership.problem):
+                membership.purges.add(request)
         if self._neighbours.clustered:
             failures = [f"{self._node}, {failure}" for failure in failures]
         moving = self._drain.closed or bool(self._neighbours.backing)

@@ -9,6 +9,7 @@ from ctxmem.doctor.findings import failed, ok, warning
 from ctxmem.doctor.host import check_host
 from ctxmem.node.config import Config
 from ctxmem.node.neighbours import Neighbours
+from ctxmem.tiers.bucket import Bucket
 from ctxmem.tiers.buffers import Scratch
 from ctxmem.tiers.volume import Volume
 from ctxmem.v1.control_pb2 import Finding, NodeInfo
@@ -58,7 +59,10 @@ class Diagnosis:
         config = self._config()
         yield from self._check_state(config)
         yield from check_host(config)
-        yield from map(_probe, self._volumes)
+        for volume in self._volumes:
+            yield _probe(volume)
+            if isinstance(volume.tier, Bucket) and volume.writable:
+                yield _check_versioning(volume.tier)
 
     def _check_state(self, config: Config) -> Iterator[Finding]:
         counters, neighbours = self._counters(), self._neighbours
@@ -71,6 +75,12 @@ class Diagnosis:
         if (membership := neighbours.membership) and membership.problem:
             remedy = "check that etcd runs, and the settings etcd and etcd_tls"
             yield failed("etcd", membership.problem, remedy)
+        elif membership and membership.purges.behind:
+            remedy = "check that the state directory can be written"
+            yield failed("purges", "a purge that this node had missed is not recorded yet", remedy)
+        elif membership and (absent := membership.view.absent):
+            remedy = "start them, or run `ctxmem forget` for those that will not return"
+            yield warning("etcd", f"{', '.join(absent)} may hold blocks, and have no lease", remedy)
         elif membership:
             yield ok("etcd", f"it lists {len(membership.view.members)} member(s)")
         if counters.get("peer_failing"):
@@ -93,3 +103,15 @@ def _probe(volume: Volume) -> Finding:
     if received != sent:
         return failed(check, f"{tier.name} returned other bytes than it was given", "replace it")
     return ok(check, f"{tier.name} took and returned a block in {time.monotonic() - began:.3f} s")
+
+
+def _check_versioning(bucket: Bucket) -> Finding:
+    remedy = "turn off the bucket's versioning, and delete the versions that it has kept"
+    try:
+        versioned = bucket.keeps_deleted(PROBE_FILE)
+    except OSError as error:
+        return warning("versioning", f"{bucket.name}: cannot tell: {error.strerror}", remedy)
+    if versioned:
+        detail = f"{bucket.name} is versioned, so it keeps what a purge or reclaim deletes"
+        return warning("versioning", detail, remedy)
+    return ok("versioning", f"{bucket.name} keeps no old versions")

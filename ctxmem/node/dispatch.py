@@ -1,8 +1,10 @@
 """Takes a call from its token to its answer: checks the caller, and asks the whole cluster."""
 
+import contextlib
 import secrets
 import threading
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from google.protobuf.message import Message
@@ -40,7 +42,8 @@ class BusyError(Error):
 class Dispatcher:
     def __init__(self, control: Control, neighbours: Neighbours) -> None:
         self._control, self._neighbours = control, neighbours
-        self._gatherings = threading.Semaphore(MAX_GATHERINGS)
+        self._lock = threading.Lock()
+        self._gatherings: Counter[str] = Counter()  # by tenant; the operators' is empty
 
     def answer(
         self, method: str, request: Message, caller: Caller, token: str, skip: Collection[str]
@@ -72,19 +75,29 @@ class Dispatcher:
         def ask(address: str) -> Any:
             return Remote(address, credentials).call(method, request, type(own), timeout, ["*"])
 
-        if not self._gatherings.acquire(blocking=False):
-            raise BusyError(f"{MAX_GATHERINGS} calls are waiting for other nodes already")
-        try:
+        with self._gathering(caller.scope):
             replies, missed = gather.ask_each([a for a in others if a not in unasked], ask)
-        finally:
-            self._gatherings.release()
         missed += [pb.Missed(node=address, cause="its lease has ended") for address in unasked]
         return gather.merge([own, *replies], missed)
+
+    @contextlib.contextmanager
+    def _gathering(self, tenant: str) -> Iterator[None]:
+        """A tenant leaves at least as many places free as it has taken, so it locks nobody out."""
+        with self._lock:
+            free = MAX_GATHERINGS - self._gatherings.total()
+            if free <= (self._gatherings[tenant] if tenant else 0):
+                raise BusyError("too many calls are waiting for other nodes already")
+            self._gatherings[tenant] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._gatherings[tenant] -= 1
 
     def _purge(
         self, request: pb.PurgeRequest, caller: Caller, token: str, skip: Collection[str]
     ) -> pb.PurgeResponse:
-        membership, purges = self._neighbours.membership, self._neighbours.purges
+        membership = self._neighbours.membership
         request.id = secrets.token_hex(8)
         if membership:
             membership.step()  # a node may have joined this moment
@@ -95,13 +108,13 @@ class Dispatcher:
             skip = [*skip, *(one.node for one in missed)]
             reply = gather.merge([self._gather("Purge", request, caller, token, skip)], missed)
             reply.blocks += blocks
-        if membership and purges and (reply.missed or membership.problem):
-            purges.add(request)
+        if membership and (reply.missed or membership.problem):
+            membership.purges.add(request)
             membership.step()
             reply.recorded = membership.problem is None
             if membership.problem:
                 reply.failures.append(
                     f"etcd ({membership.problem}): nodes that are away learn of the purge "
-                    "only once this node reaches etcd again"
+                    "only once this node reaches etcd again, or another that has applied it"
                 )
         return reply

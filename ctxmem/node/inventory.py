@@ -10,10 +10,11 @@ import numpy as np
 
 from ctxmem import _native
 from ctxmem.client.arguments import Keys
-from ctxmem.client.identity import DEFAULT_TENANT, tenant_of
+from ctxmem.client.identity import DEFAULT_TENANT, tenant_of, tenant_suffix
 from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import Selector, selectors_of
 from ctxmem.tiers.cold import ColdTiers
+from ctxmem.tiers.purge import Outcome
 from ctxmem.tiers.tally import Tally
 from ctxmem.tiers.volume import Segment
 from ctxmem.tiers.worth import Worth, as_worth
@@ -92,8 +93,8 @@ class Inventory:
             places[Place(segment.volume.kind, segment.volume.tier.name)] += len(live)
         return +places
 
-    def purge(self, selector: Selector, wait: float) -> tuple[int, list[str]]:
-        """Returns how many blocks it hid, and the tiers that have not erased theirs."""
+    def purge(self, selector: Selector, wait: float) -> tuple[int, Outcome]:
+        """Returns how many blocks it hid, and how far the cold tiers have got."""
         hidden = []
 
         def hide() -> None:
@@ -108,18 +109,29 @@ class Inventory:
             hidden.append(self._port.purge(session or None, salt or None, spaces))
 
         hide()
+        self._unpin(selector)
         with self._moving:  # what was on its way has landed, where a second round finds it
             pass
-        failures = self._cold.purger.purge(selector, hide, wait) if self._cold else []
+        outcome = self._cold.purger.purge(selector, hide, wait) if self._cold else Outcome(True, [])
         self._tally.add("purged_blocks", sum(hidden))
-        return sum(hidden), failures
+        return sum(hidden), outcome
+
+    def _unpin(self, selector: Selector) -> None:
+        """A pin would otherwise keep a purged session's name, and its place among the pins."""
+        tenant = tenant_suffix(selector.tenant) if selector.tenant else None
+        if selector.field == "session":
+            self._store.unpin(tenant, selector.value)
+        elif selector.field == "tenant" and selector.tenant in ("", selector.value.decode()):
+            self._store.unpin(tenant_suffix(selector.value.decode()), None)
 
     def tenants(self) -> set[str]:
         return set(map(tenant_of, self._port.spaces()))
 
-    def purge_all(self, wait: float, configured: Iterable[str]) -> None:
-        for tenant in {DEFAULT_TENANT, *configured, *self.tenants()}:
-            self.purge(Selector("tenant", tenant.encode()), wait)
+    def purge_all(self, wait: float, configured: Iterable[str]) -> bool:
+        """Whether that is durable."""
+        tenants = {DEFAULT_TENANT, *configured, *self.tenants()}
+        outcomes = [self.purge(Selector("tenant", name.encode()), wait)[1] for name in tenants]
+        return all(outcome.durable for outcome in outcomes)
 
     def _live_records(self, selector: Selector) -> Iterator[tuple[Segment, Manifest]]:
         if self._cold is None:

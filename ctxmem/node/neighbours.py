@@ -30,7 +30,6 @@ class Neighbours:
         self.address = format_address(*self._own)
         self.clustered = bool(config.etcd or config.demote_to)
         self.membership: Membership | None = None
-        self.purges: PurgeLog | None = None
         self._publish(View((self.address,)))
 
     def configure(self, config: Config) -> None:
@@ -42,16 +41,15 @@ class Neighbours:
         self._etcd.tls = https
 
     def look_around(
-        self, apply: Callable[[pb.PurgeRequest | None], None], is_empty: Callable[[], bool]
+        self, apply: Callable[[pb.PurgeRequest | None], bool], is_empty: Callable[[], bool]
     ) -> None:
         config = self._config
         if not config.etcd:
             return
         prefix = f"/ctxmem/{config.cluster}/"
-        memory = config.state / "purges" if config.persistent else None
-        self.purges = PurgeLog(self._etcd, prefix, memory, apply, is_empty)
+        purges = PurgeLog(self._etcd, prefix, config.state, config.persistent, apply, is_empty)
         self.membership = Membership(
-            self._etcd, prefix, self.address, config.lease, self.purges, self._publish
+            self._etcd, prefix, self.address, config.lease, purges, self._publish
         )
         self.membership.look()
 

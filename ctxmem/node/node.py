@@ -176,12 +176,12 @@ class Node:
         elif self._config.tenants and self._config.exposed:
             log.warning("tokens and blocks cross the network in plain text; add [tls]")
 
-    def _apply_missed_purge(self, request: PurgeRequest | None) -> None:
-        """Blocks are hidden for good when it returns; the tiers go on erasing."""
+    def _apply_missed_purge(self, request: PurgeRequest | None) -> bool:
+        """Whether the blocks are hidden for good. The tiers go on erasing."""
         if request is None:
-            self._inventory.purge_all(0, self._config.tenants)
-        else:
-            self._inventory.purge(selector_of(request.selector, request.tenant), 0)
+            return self._inventory.purge_all(0, self._config.tenants)
+        _, outcome = self._inventory.purge(selector_of(request.selector, request.tenant), 0)
+        return outcome.durable
 
     def _join(self, stack: ExitStack) -> None:
         if membership := self._neighbours.membership:
@@ -210,6 +210,7 @@ class Node:
                 config.policy,
                 config.ttl or 0,
                 config.pin_quota_bytes,
+                config.max_name_bytes,
             )
         except (_native.Failure, MemoryError) as error:
             raise ConfigError(f"dram: cannot allocate {size}: {error}") from error

@@ -27,6 +27,7 @@ class TombstoneFile:
 
     def __init__(self, tier: Tier, segments: Segments) -> None:
         self._tier, self._segments, self._lock = tier, segments, threading.Lock()
+        self._saved = -1  # Tombstones.changes at the last write
 
     def merge(self, files: dict[str, int]) -> bool:
         """True if it had something new."""
@@ -43,10 +44,22 @@ class TombstoneFile:
     def save(self) -> None:
         """Writes it and reads it back, which also proves that the tier works."""
         with self._lock:
-            data = self._segments.tombstones.encode()
-            self._tier.write(tombstones.FILE_NAME, [data])
-            if self._tier.read(tombstones.FILE_NAME, 0, len(data), Scratch()).tobytes() != data:
-                raise OSError("it does not return what was written to it")
+            self._write()
+
+    def update(self) -> None:
+        """Purges that overlap share one write, since a bucket may take only one a second."""
+        needed = self._segments.tombstones.changes
+        with self._lock:
+            if self._saved < needed:
+                self._write()
+
+    def _write(self) -> None:
+        changes = self._segments.tombstones.changes
+        data = self._segments.tombstones.encode()
+        self._tier.write(tombstones.FILE_NAME, [data])
+        if self._tier.read(tombstones.FILE_NAME, 0, len(data), Scratch()).tobytes() != data:
+            raise OSError("it does not return what was written to it")
+        self._saved = changes
 
 
 class Attachment:
@@ -185,7 +198,7 @@ class Attachment:
         except OSError:
             segments.forget([segment])
             raise
-        segment.weight = manifest.weight
+        segment.count(manifest)
         with segments.adopting:
             surviving = segments.tombstones.surviving(segment.serial, manifest)
             segments.port.adopt(segment.id, surviving.origins, surviving.row_bytes)

@@ -4,9 +4,11 @@ import errno
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import TypeVar
 
 import numpy as np
 import obstore
@@ -16,15 +18,25 @@ from obstore.store import ObjectStore, from_url
 from ctxmem.tiers.base import TierError
 from ctxmem.tiers.buffers import Buffer, Scratch
 
+T = TypeVar("T")
+
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 SILENCE = timedelta(seconds=5)
 # The time that a request's body takes to go up counts as silence.
 UPLOAD_SILENCE = timedelta(seconds=20)
 SMALL_BYTES = 1 << 20
+THROTTLED_ATTEMPTS, THROTTLED_SECONDS = 5, 1
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
-_NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound")
+_NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound|InvalidBucketName")
+# S3 answers these with 400, although only new settings can help.
+_BAD_CREDENTIALS = re.compile(
+    r"ExpiredToken|InvalidToken|TokenRefreshRequired|AuthorizationHeaderMalformed|InvalidSecurity"
+)
+# S3 and Azure answer these with 403, although they pass once the host's clock is set.
+_WRONG_CLOCK = re.compile(r"RequestTimeTooSkewed|Request date header too (old|new)")
+_ERRNOS = {"404": errno.ENOENT, "416": errno.ERANGE, "429": errno.EAGAIN}
 
 
 class Bucket:
@@ -62,12 +74,26 @@ class Bucket:
         chunks = iter(chunks)
         first = next(chunks, b"")
         store = self._store if len(first) <= SMALL_BYTES else self._patient_store
+        if (second := next(chunks, None)) is None:
+            _paced(lambda: obstore.put(store, name, first, use_multipart=False))
+            return
         with _as_os_error():
-            if (second := next(chunks, None)) is None:
-                obstore.put(store, name, first, use_multipart=False)
-                return
             parts = itertools.chain([first, second], chunks)
             obstore.put(store, name, parts, chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT)
+
+    def keeps_deleted(self, name: str) -> bool:
+        """Whether the bucket is versioned, so that a delete erases nothing. It writes `name`."""
+        version = _paced(lambda: obstore.put(self._store, name, b"probe"))["version"]
+        self.delete(name)
+        if not self.name.startswith("gs:"):
+            return version not in (None, "null")
+        # Every object in GCS has a version, so the question is whether this one is still there.
+        try:
+            with _as_os_error():
+                obstore.get(self._store, name, options={"version": version or ""})
+        except FileNotFoundError:
+            return False
+        return True
 
     def append_to(self, name: str, size: int) -> "Upload":
         self._unsent[name] = np.empty(size, np.uint8)
@@ -78,8 +104,7 @@ class Bucket:
 
     def delete(self, name: str) -> None:
         try:
-            with _as_os_error():
-                obstore.delete(self._store, name)
+            _paced(lambda: obstore.delete(self._store, name))
         except FileNotFoundError:
             return
 
@@ -114,6 +139,8 @@ def _connect(url: str, silence: timedelta) -> ObjectStore:
     try:
         return from_url(
             url,
+            # Deletes go one by one, and not every store that speaks S3 has the call for several.
+            config={"disable_bulk_delete": True} if url.startswith("s3:") else None,
             client_options={
                 "allow_http": plain,
                 "connect_timeout": SILENCE,
@@ -132,6 +159,16 @@ def _connect(url: str, silence: timedelta) -> ObjectStore:
         )
     except (BaseError, ValueError) as error:
         raise TierError(f"cannot use {url}: {_first_line(error)}") from error
+
+
+def _paced(change: Callable[[], T]) -> T:
+    """GCS and R2 take one change a second to a name, and obstore's own retries come sooner."""
+    for _ in range(THROTTLED_ATTEMPTS - 1):
+        with suppress(BlockingIOError), _as_os_error():
+            return change()
+        time.sleep(THROTTLED_SECONDS)
+    with _as_os_error():
+        return change()
 
 
 @contextmanager
@@ -153,9 +190,11 @@ def _explain(error: Exception) -> OSError:
     answer = f"it answers {status[1]}" + (f" ({code[1]})" if code else "")
     if _NO_BUCKET.search(text):
         return OSError(errno.ENOTDIR, f"the bucket does not exist: {answer}")
-    if status[2] in ("401", "403"):
+    if _WRONG_CLOCK.search(text):
+        return OSError(errno.ETIME, f"{answer}; set this host's clock")
+    if status[2] in ("401", "403") or _BAD_CREDENTIALS.search(text):
         return OSError(errno.EACCES, f"{answer}; check the credentials and their rights")
-    return OSError({"404": errno.ENOENT, "416": errno.ERANGE}.get(status[2], errno.EIO), answer)
+    return OSError(_ERRNOS.get(status[2], errno.EIO), answer)
 
 
 def _first_line(error: Exception) -> str:

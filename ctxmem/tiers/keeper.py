@@ -97,6 +97,8 @@ class Keeper:
 
     def _tidy(self, stopping: threading.Event) -> bool:
         segments = self._segments
+        with self.volume.writing():  # a purge tells the volumes only for as long as it waits
+            self.attachment.tombstones.update()
         sealed = segments.sealed_on(self.volume)
         if doubted := next((s for s in sealed if s.doubted), None):
             self._examine(doubted)

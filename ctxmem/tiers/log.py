@@ -46,20 +46,38 @@ class Log:
         self.extent_bytes = min(MAX_EXTENT_BYTES, self._segment_bytes // 4)
         self._scratch = Scratch()
         self._open: _Open | None = None
+        self._most = 0  # bytes in the extent that is being chosen
+
+    @contextlib.contextmanager
+    def choosing(self, candidates: Manifest, payload_bytes: int) -> Iterator[None]:
+        """Makes room for an extent. Choose the live ones among the candidates inside this block.
+
+        The open segment is then newer than every tombstone, and no purge is under way. So what was
+        purged before is not chosen, and what is purged later lies in a segment that its tombstone
+        voids, however long the write takes. May raise NoRoomError.
+        """
+        manifest_bytes = len(candidates.encode())
+        most = extent_bytes(payload_bytes, len(candidates), manifest_bytes)
+        while True:
+            if self._open and not self._fits(self._open, most, manifest_bytes):
+                self.seal()
+            needed = HEADER_BYTES + most + extent_bytes(0, 0, manifest_bytes)
+            current = self._open or self._begin(max(self._segment_bytes, needed))
+            with self._segments.adopting:
+                if not self._outdated(current.segment):
+                    self._most = most
+                    yield
+                    return
 
     def append(self, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]]) -> Segment:
-        """Fills in the rows' places. No payload is longer than its block. May raise NoRoomError."""
-        manifest_bytes = len(manifest.encode())
-        most = extent_bytes(int(manifest.rows["size"].sum()), len(manifest), manifest_bytes)
-        if self._open and not self._fits(self._open, most, manifest_bytes):
-            self.seal()
-        footer = extent_bytes(0, 0, manifest_bytes)
-        current = self._open or self._begin(max(self._segment_bytes, HEADER_BYTES + most + footer))
+        """Takes those that were chosen, and fills in the rows' places."""
+        current, most, manifest_bytes = self._open, self._most, len(manifest.encode())
+        assert current is not None
         with self._guard(current):
             self._write_extent(current, manifest, payloads, most)
         current.manifests.append(manifest)
         current.manifest_bytes += manifest_bytes
-        current.segment.weight += manifest.weight
+        current.segment.count(manifest)
         return current.segment
 
     def sync(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ctxmem.index.selectors import Selector
 from ctxmem.tiers.attach import TombstoneFile
@@ -12,9 +13,12 @@ from ctxmem.tiers.log import Log
 from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import Segment, Volume
 
-LOG_WAIT_SECONDS = 20
-LEAST_LOG_WAIT_SECONDS = 1
 POLL_SECONDS = 0.01
+
+
+class Outcome(NamedTuple):
+    durable: bool  # a copy of the tombstone is synced, so no restart brings the blocks back
+    failures: list[str]  # the tiers that have not erased theirs
 
 
 class Purger:
@@ -27,21 +31,23 @@ class Purger:
         self._telling = {keeper.volume: threading.Lock() for keeper in keepers}
         self._stopping = threading.Event()
 
-    def purge(self, selector: Selector, hide: Callable[[], None], wait: float) -> list[str]:
-        """Returns what is not done after `wait` seconds, by tier. The keepers go on with that."""
-        give_up = time.monotonic() + wait
+    def purge(self, selector: Selector, hide: Callable[[], None], wait: float) -> Outcome:
+        """Waits up to `wait` seconds for the erasure. The keepers go on with what is left."""
+        give_up, failures = time.monotonic() + wait, {}
         with self._one_at_a_time:
             self._forget_old_tombstones()
-            hung = self._draw_line(selector, hide, give_up)
-            line = self._segments.tombstones.latest
+            with self._segments.adopting:
+                line = self._segments.next_serial()
+                self._segments.tombstones.add(selector, line)
+                hide()  # again: blocks may have been put and written since the first time
             doubted = [s for s in self._segments.holding(selector) if s.serial < line]
             for segment in doubted:
                 segment.doubted = True
-            failures = {volume.name: "a write hangs; purge again later" for volume in hung}
             try:
-                self._own_copy.save()
+                self._own_copy.update()
             except OSError as error:
                 failures["the state directory"] = str(error.strerror or error)
+            durable = not failures
 
         answers: dict[Volume, str | None] = {}
         for keeper in self._keepers:
@@ -60,29 +66,12 @@ class Purger:
                 problem = "still erasing" if volume.writable else volume.problem
             if problem is not None:
                 failures.setdefault(volume.name, problem)
-        return [f"{name}: {problem}" for name, problem in failures.items()]
+        durable = durable or None in answers.values()
+        return Outcome(durable, [f"{name}: {problem}" for name, problem in failures.items()])
 
     def stop_waiting(self) -> None:
         """So that no purge holds up the node's stop. The next start goes on erasing."""
         self._stopping.set()
-
-    def _draw_line(
-        self, selector: Selector, hide: Callable[[], None], give_up: float
-    ) -> list[Volume]:
-        """Adds the tombstone between two writes of every log. Returns the volumes that hang."""
-        hung, give_up = [], min(give_up, time.monotonic() + LOG_WAIT_SECONDS)
-        with contextlib.ExitStack() as held:
-            # The object tier first, so that flash is not held up while a slow upload ends.
-            for log in sorted(self._logs, key=lambda log: log.volume.kind == "flash"):
-                patience = max(LEAST_LOG_WAIT_SECONDS, give_up - time.monotonic())
-                if log.lock.acquire(timeout=patience):
-                    held.callback(log.lock.release)
-                else:
-                    hung.append(log.volume)
-            with self._segments.adopting:
-                self._segments.tombstones.add(selector, self._segments.next_serial())
-                hide()  # again: blocks may have been put and written since the first time
-        return hung
 
     def _tell(self, keeper: Keeper, answers: dict[Volume, str | None], give_up: float) -> None:
         """Answers with the volume's problem, or None once it has the tombstone."""
@@ -91,21 +80,21 @@ class Purger:
             return  # or each purge would leave another thread on a tier that hangs
         try:
             answers[volume] = self._save_on(keeper)
+            for log in self._logs:
+                if log.volume is volume:
+                    with log.lock, contextlib.suppress(OSError):  # the log has reported it
+                        log.rest()  # ends a segment from before the tombstone
         finally:
             self._telling[volume].release()
 
     def _save_on(self, keeper: Keeper) -> str | None:
         volume = keeper.volume
-        for log in self._logs:
-            if log.volume is volume:
-                with log.lock, contextlib.suppress(OSError):  # the log has reported it
-                    log.rest()  # ends a segment from before the tombstone
         with volume.changed:
             volume.changed.notify_all()
         # A tier that the node has not read may be another's, or hold tombstones that we lack.
         if volume.readable:
             with contextlib.suppress(OSError), volume.writing():
-                keeper.attachment.tombstones.save()
+                keeper.attachment.tombstones.update()
                 # An error that has not been looked into may have left a file that we do not know.
                 if volume.writable:
                     return None

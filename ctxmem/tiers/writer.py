@@ -50,18 +50,23 @@ class Writer:
         with self._arena.borrow(batch) as (blocks, pieces):
             if not self._volume.writable:
                 return self._port.put_back(batch)
-            # Under the log's lock: what a purge hides from now on lands before its tombstone.
-            admitted = np.flatnonzero(self._admit(batch, blocks))
-            if not len(admitted):
+            chosen = np.flatnonzero(self._admit(batch, blocks))
+            if not len(chosen):
                 return
-            manifest = blocks.select(admitted)
             try:
+                with self.log.choosing(
+                    blocks.select(chosen), int(blocks.rows["size"][chosen].sum())
+                ):
+                    chosen = chosen[as_worth(self._port.appraise(batch))[chosen] != Worth.DEAD]
+                if not len(chosen):
+                    return
+                manifest = blocks.select(chosen)
                 segment = self.log.append(
-                    manifest, self._pack(manifest, [pieces[i] for i in admitted])
+                    manifest, self._pack(manifest, [pieces[i] for i in chosen])
                 )
             except (NoRoomError, OSError):
                 return self._port.put_back(batch)
-            blocks.rows[admitted] = manifest.rows
+            blocks.rows[chosen] = manifest.rows
             self._port.written(batch, segment.id, blocks.row_bytes)
 
     def _admit(self, batch: _native.Batch, blocks: Manifest) -> np.typing.NDArray[np.bool_]:

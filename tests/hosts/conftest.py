@@ -16,8 +16,9 @@ def network():
 
 
 @pytest.fixture
-def etcd(network, tmp_path_factory):
-    etcd = EtcdProcess(tmp_path_factory.mktemp("etcd"), network.add_host()).start()
+def etcd(request, network, tmp_path_factory):
+    release = getattr(request, "param", "oldest")
+    etcd = EtcdProcess(tmp_path_factory.mktemp("etcd"), network.add_host(), release=release).start()
     yield etcd
     etcd.kill()
 

@@ -31,14 +31,20 @@ def isolate(monkeypatch):
             monkeypatch.delenv(name)
 
 
+def _free_ports():
+    """Below those that the kernel hands out, which another test could take before the server."""
+    for port in range(10_000 + secrets.randbelow(20_000), 32_768):
+        with contextlib.suppress(OSError):
+            socket.create_server((HOST, port)).close()
+            yield port
+
+
 class S3Server:
     def __init__(self, directory):
         assert WEED.exists(), "install it with: scripts/conda-tool seaweedfs seaweedfs"
         self._directory = directory
         flags = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-        with contextlib.ExitStack() as held:
-            free = [held.enter_context(socket.create_server((HOST, 0))) for _ in flags]
-            self._ports = {flag: s.getsockname()[1] for flag, s in zip(flags, free, strict=True)}
+        self._ports = dict(zip(flags, _free_ports(), strict=False))
         self.port = self._ports["s3.port"]
         self._store = S3Store(
             BUCKET,
@@ -118,6 +124,8 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__((host, 0), _Handler)
         self.target, self.mode = server.port, "up"
         self.url = f"s3://{BUCKET}/{secrets.token_hex(8)}"
+        self.refuse = lambda method, path: None  # or a status and a code to answer with
+        self.more_headers = []
         self.requests = []  # of method, path and Range header
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://{host}:{self.server_port}",
@@ -161,6 +169,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             eventually(lambda: proxy.mode != "slow")
         if mode in ("slow", "down") or len(body) < length:
             self.close_connection = True
+        elif refusal := proxy.refuse(self.command, self.path):
+            self._answer(refusal[0], [], f"<Error><Code>{refusal[1]}</Code></Error>".encode())
         elif mode == "busy":
             self._answer(503, [], b"<Error><Code>SlowDown</Code></Error>")
         else:
@@ -168,7 +178,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             with contextlib.closing(server):
                 server.request(self.command, self.path, body, dict(self.headers))
                 reply = server.getresponse()
-                self._answer(reply.status, reply.getheaders(), reply.read())
+                self._answer(reply.status, reply.getheaders() + proxy.more_headers, reply.read())
 
     do_GET = do_PUT = do_POST = do_DELETE = relay
 

@@ -7,6 +7,7 @@ import pytest
 
 import ctxmem
 from ctxmem.tiers.disk import Disk
+from ctxmem.v1 import control_pb2 as pb
 from tests.support import PATIENCE, eventually, new_keys
 from tests.tiers.inspection import ask, cli, files, found_in, hand_down
 from tests.tiers.support import BLOCK, get, namespace, put, segments
@@ -245,3 +246,28 @@ def test_locate_names_the_segment_and_loads_nothing(rig):
     assert segment.name in cli("locate", "--node", rig.node.address, name).stdout
     assert "32 hex digits" in cli("locate", "--node", rig.node.address, name[1:]).stderr
     assert rig.at_rest()["dram_blocks"] == 0
+
+
+def test_a_writer_that_is_slow_puts_nothing_past_the_tombstone(rig, hanging, tmp_path):
+    """It has taken its blocks, and hangs before its segment exists. The node dies unerased."""
+    rig.start(hanging).store(4)
+    rig.purge(session="earlier")  # so that the next write needs a new segment
+    rig.at_rest()
+    hanging.place = rig.flash
+    keys = put(rig.cache, 4, session="s")
+    assert hanging.hanging.wait(PATIENCE)
+    assert rig.node._apply_missed_purge(pb.PurgeRequest(selector=pb.Selector(session="s")))
+    hanging.release.set()
+    later = rig.store(4, session="s")
+    shutil.rmtree(tmp_path / "state/index")
+    rig.start()
+    assert not rig.get(keys).any() and rig.get(later).all()
+
+
+@pytest.mark.parametrize("typed", ["test/model", "model", "Test/Model@1", "test/model@"])
+def test_a_purge_of_a_model_without_its_revision_names_the_near_match(rig, typed):
+    keys = rig.start().store(4)
+    done = cli("purge", "--node", rig.node.address, "--model", typed)
+    assert done.exit_code == 1 and "did you mean test/model@1?" in done.stderr
+    assert cli("purge", "--node", rig.node.address, "--model", "test/model@2").exit_code == 0
+    assert rig.get(keys).all()

@@ -2,6 +2,8 @@
 
 import errno
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
@@ -181,3 +183,52 @@ def test_wrong_credentials_stop_the_start_and_are_not_shown(rig, proxy, monkeypa
 def test_a_missing_bucket_stops_the_start(rig, proxy):
     with pytest.raises(ctxmem.Error, match="s3://absent/kv: the bucket does not exist"):
         start(rig, proxy, object="s3://absent/kv")
+
+
+def test_overlapping_purges_succeed_where_a_name_takes_one_write_a_second(rig, proxy):
+    written = {}
+
+    def refuse(method, path):
+        if method in ("PUT", "DELETE"):
+            if time.monotonic() < written.get(path, 0) + 1:
+                return 429, "SlowDown"
+            written[path] = time.monotonic()
+        return None
+
+    start(rig, proxy, flash=[])
+    chains = [rig.store(2, session=f"s{number}") for number in range(8)]
+    proxy.refuse = refuse
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(pool.map(lambda number: rig.purge(session=f"s{number}"), range(8)))
+    assert [(reply.blocks, list(reply.failures)) for reply in replies] == [(2, [])] * 8
+    assert rig["object_errors_total"] == 0
+    assert not rig.get(np.concatenate(chains)).any()
+
+
+def test_a_store_without_bulk_delete_is_erased(rig, proxy, server):
+    proxy.refuse = lambda method, path: (501, "NotImplemented") if "?delete" in path else None
+    start(rig, proxy, flash=[]).store(4, session="s")
+    assert not rig.purge(session="s").failures
+    assert Bucket(proxy.url).sizes().keys() == {"tombstones"}
+
+
+@pytest.mark.parametrize("code", ["ExpiredToken", "InvalidToken", "AuthorizationHeaderMalformed"])
+def test_bad_credentials_stop_the_start_although_they_are_a_400(rig, proxy, code):
+    proxy.refuse = lambda method, path: (400, code)
+    with pytest.raises(ctxmem.Error, match=f"{code}.*check the credentials"):
+        start(rig, proxy)
+
+
+def test_a_wrong_clock_does_not_stop_the_start_although_it_is_a_403(rig, proxy, caplog):
+    proxy.refuse = lambda method, path: (403, "RequestTimeTooSkewed")
+    assert start(rig, proxy)["object_volumes_failing"] == 1
+    assert "set this host's clock" in caplog.text
+    proxy.refuse = lambda method, path: None
+    rig.healthy()
+
+
+@pytest.mark.parametrize("version", [None, "null", "3HL4kqtJlcpXroDTDmJ"])
+def test_doctor_warns_of_a_versioned_bucket(rig, proxy, version):
+    proxy.more_headers = [("x-amz-version-id", version)] if version else []
+    report = cli("doctor", "--node", start(rig, proxy).node.address).stdout
+    assert ("is versioned" in " ".join(report.split())) == (version not in (None, "null"))
