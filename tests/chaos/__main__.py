@@ -24,7 +24,8 @@ from tests.chaos.resources import Footprints, check_at_rest
 from tests.chaos.witness import Witness
 from tests.support import eventually
 
-FAULTS_A_ROUND, ROUNDS_A_REST = 5, 6
+FAULTS_A_ROUND, ROUNDS_A_REST = 5, 2
+LEAST_RESTS = 3  # or there is nothing to compare for growth
 # Seconds. Beyond a client's timeout, a lease and stall_timeout, and the object store's patience.
 LENGTHS, ODDS = (0.1, 0.8, 2.5, 6), (3, 6, 4, 1)
 
@@ -47,7 +48,7 @@ def rounds(rng, targets):
 
 
 def play(chosen, rng, cluster, witness):
-    """Returns the obstacles of a purge in the middle of the faults."""
+    """Returns whether a purge in the middle of the faults was answered."""
     length, purger = rng.choices(LENGTHS, ODDS)[0], rng.choice(cluster.nodes)
     told = (f"{fault.name} {getattr(target, 'name', '')}".strip() for fault, target in chosen)
     print(f"  {length} s: {', '.join(told)}", flush=True)
@@ -61,14 +62,14 @@ def play(chosen, rng, cluster, witness):
     with ThreadPoolExecutor(len(chosen)) as pool:
         strikes = [pool.submit(strike, *one, rng.random()) for one in chosen]
         time.sleep(rng.uniform(0, 0.2))
-        obstacles = witness.purge(purger, wait_seconds=2)
+        answered = witness.purge(purger)
         for one in strikes:
             one.result()
     for fault, target in chosen:
-        for node in cluster.nodes:
+        for node in cluster.stores:
             if fault.may_lose_blocks and target in (node, cluster.bucket):
                 witness.excuse(node)
-    return obstacles
+    return answered
 
 
 def run(options, cluster, crowds):
@@ -77,6 +78,7 @@ def run(options, cluster, crowds):
     footprints = Footprints([cluster.nodes[0], crowds[0]])
     targets = {
         "node": cluster.nodes,
+        "store": cluster.stores,
         "crowd": crowds,
         "bucket": [cluster.bucket],
         "etcd": [cluster.etcd],
@@ -86,21 +88,27 @@ def run(options, cluster, crowds):
     for number, chosen in zip(itertools.count(1), rounds(rng, targets)):
         print(f"round {number} at {time.monotonic() - start:.0f} s,", end="")
         witness.store(f"doomed-{number}")
-        obstacles = play(chosen, rng, cluster, witness)
+        answered = play(chosen, rng, cluster, witness)
         faults.update(fault.name for fault, _ in chosen)
         for crowd in crowds:
             crowd.check()
         eventually(cluster.is_well)
-        witness.check(obstacles)
+        witness.check(answered)
         if number % ROUNDS_A_REST:
             continue
         for crowd in crowds:
             counts.update(crowd.rest())
+        witness.check_phantoms()
         witness.check_back_pressure(rng.choice(cluster.nodes))
         for node in cluster.nodes:
             check_at_rest(cluster, node)
         footprints.measure()
-        if time.monotonic() - start > 60 * options.minutes and faults.total() >= options.faults:
+        long_enough = time.monotonic() - start > 60 * options.minutes
+        if (
+            long_enough
+            and faults.total() >= options.faults
+            and number >= LEAST_RESTS * ROUNDS_A_REST
+        ):
             break
         for crowd in crowds:
             crowd.go()
@@ -110,7 +118,7 @@ def run(options, cluster, crowds):
     for name, count in sorted((faults | counts | witness.counts).items()):
         print(f"{count:>16,} {name}")
     assert counts["blocks read"] and witness.counts["flushed chains found"], "nothing was checked"
-    footprints.check(minutes)
+    footprints.check()
 
 
 def main():
@@ -118,12 +126,18 @@ def main():
     parser.add_argument("--seed", type=int, default=1, help="an odd one turns TLS on")
     parser.add_argument("--minutes", type=float, default=0, help="run at least this long")
     parser.add_argument("--faults", type=int, default=len(FAULTS), help="and through this many")
+    parser.add_argument("--leak", type=int, default=0, help="bytes a second, to see the run fail")
     options = parser.parse_args()
     directory = Path(tempfile.mkdtemp(prefix="ctxmem-chaos-"))
     print(f"Seed {options.seed}. A failure leaves the logs in {directory}", flush=True)
-    with Cluster(directory, tls=options.seed % 2) as cluster, contextlib.ExitStack() as stack:
+    with (
+        Cluster(directory, options.seed % 2, options.leak) as cluster,
+        contextlib.ExitStack() as stack,
+    ):
         crowds = []
-        for number, wrapper in enumerate([*(node.host.wrapper for node in cluster.nodes), []], 1):
+        for number, wrapper in enumerate(
+            [*(node.host.wrapper for node in cluster.nodes[:2]), cluster.pool.host.wrapper, []], 1
+        ):
             crowds.append(Crowd(f"crowd{number}", cluster, wrapper, options.seed).start())
             stack.callback(crowds[-1].kill)
         run(options, cluster, crowds)

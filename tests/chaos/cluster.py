@@ -1,4 +1,4 @@
-"""Three small nodes with every tier, each on a host and a drive of its own, with etcd and S3."""
+"""Three small nodes with every tier and a pool node, on hosts of their own, with etcd and S3."""
 
 import contextlib
 import re
@@ -8,6 +8,7 @@ from ctxmem.client.client import open_client
 from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
 from ctxmem.v1 import control_pb2 as pb
+from tests.chaos import heap
 from tests.hosts.etcd import PORT, EtcdProcess
 from tests.hosts.network import HUB, Network, run
 from tests.support import PATIENCE, NodeProcess, s3
@@ -20,13 +21,13 @@ SETTINGS = f"lease = 2\nstall_timeout = 2\ndrain_timeout = 2\nobject_size = {OBJ
 class Cluster:
     """It needs a network and a mount namespace of its own."""
 
-    def __init__(self, directory, tls):
-        self.directory, self.tls = directory, tls
+    def __init__(self, directory, tls, leak=0):
+        self.directory, self.tls, self._leak = directory, tls, leak
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             network = stack.enter_context(contextlib.closing(Network()))
-            *hosts, keeper = (network.add_host() for _ in range(4))
+            *hosts, keeper = (network.add_host() for _ in range(5))
             self.trial = Trial(
                 self.directory / "trial",
                 *("--tenants", "alpha,beta,witness", "--etcd", f"{keeper.ip}:{PORT}"),
@@ -37,7 +38,12 @@ class Cluster:
             stack.callback(self.etcd.kill)
             server = stack.enter_context(s3.S3Server(self._folder("s3")))
             self.bucket = stack.enter_context(s3.Proxy(server, HUB))
-            self.nodes = [self._add_node(n, host, stack) for n, host in enumerate(hosts, 1)]
+            self.stores = [self._add_store(n, host, stack) for n, host in enumerate(hosts[:-1], 1)]
+            self.backing = self.stores[-1]
+            self.pool = self._add_node(
+                len(hosts), hosts[-1], stack, "--demote-to", self.backing.address
+            )
+            self.nodes = [*self.stores, self.pool]
             self._stack = stack.pop_all()
         return self
 
@@ -48,21 +54,27 @@ class Cluster:
         (self.directory / name).mkdir()
         return self.directory / name
 
-    def _add_node(self, number, host, stack):
-        folder, drive = self._folder(f"node{number}"), self._folder(f"drive{number}")
+    def _add_store(self, number, host, stack):
+        drive = self._folder(f"drive{number}")
         run("mount", "-t", "tmpfs", "-o", f"size={2 * FLASH}", "drive", drive)
         stack.callback(run, "umount", drive)
+        flags = ("--flash", f"{drive}/flash:{FLASH}", "--object", f"{self.bucket.url}-{number}")
+        node = self._add_node(number, host, stack, *flags)
+        node.drive = drive
+        return node
+
+    def _add_node(self, number, host, stack, *flags):
+        folder = self._folder(f"node{number}")
         config = self.trial.config(number).replace(
             "[tenants.alpha]", '[tenants.alpha]\nquota="12M"'
         )
         if not self.tls:
             config = re.sub(r"\[tls\]\n(.+\n)+", "", config)
-        flags = ("--dram", str(DRAM), "--flash", f"{drive}/flash:{FLASH}")
-        flags += ("--object", f"{self.bucket.url}-{number}")
+        flags += ("--dram", str(DRAM))
         environment = (f"{name}={value}" for name, value in self.bucket.environment.items())
-        wrapper = [*host.wrapper, "env", *environment]
+        wrapper = [*host.wrapper, "env", *environment, *heap.probed(folder / "heap", self._leak)]
         node = NodeProcess(folder, flags, SETTINGS + config, f"{host.ip}:7420", wrapper)
-        node.name, node.host, node.drive = f"node{number}", host, drive
+        node.name, node.host, node.heap = f"node{number}", host, folder / "heap"
         stack.callback(node.kill)
         return node.start()
 
@@ -75,9 +87,9 @@ class Cluster:
         credentials = self.credentials(f"tenants/{tenant}")
         return open_client(node.address, "tcp", credentials, PATIENCE, follow=False)
 
-    def call(self, node, method, request, reply):
+    def call(self, node, method, request, reply, alone=False):
         return Remote(node.address, self.credentials("admin")).call(
-            method, request, reply, PATIENCE
+            method, request, reply, PATIENCE, ["*"] * alone
         )
 
     def counters(self, node):

@@ -5,6 +5,7 @@ import select
 import subprocess
 import sys
 
+from tests.chaos import heap
 from tests.chaos.traffic import TENANTS
 from tests.support import PATIENCE
 
@@ -17,7 +18,15 @@ class Crowd:
     def __init__(self, name, cluster, wrapper, seed):
         self.name, self._seed, self._starts = name, seed, 0
         self._log = cluster.directory / f"{name}.log"
-        self._command = [*wrapper, "nice", sys.executable, "-m", "tests.chaos.traffic"]
+        self.heap = cluster.directory / f"{name}.heap"
+        self._command = [
+            *wrapper,
+            "nice",
+            *heap.probed(self.heap),
+            sys.executable,
+            "-m",
+            "tests.chaos.traffic",
+        ]
         given = {tenant: cluster.credentials(f"tenants/{tenant}") for tenant in TENANTS}
         self._settings = {
             "address": ",".join(node.address for node in cluster.nodes),

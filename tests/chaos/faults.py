@@ -15,7 +15,7 @@ from tests.hosts.etcd import PORT
 @dataclass(frozen=True)
 class Fault:
     name: str
-    strikes: str  # a node, a crowd, the bucket or etcd
+    strikes: str  # any node, a store (a node with a drive), a crowd, the bucket or etcd
     during: Callable
     ends_process: bool
     may_lose_blocks: bool  # by damage, or because flash drops what the object tier cannot take
@@ -73,7 +73,7 @@ def restart_node(node, rng):
     node.start()
 
 
-@fault("node", ends_process=True)
+@fault("store", ends_process=True)
 def lose_index(node, rng):
     node.kill()
     if rng.random() < 0.5:
@@ -107,7 +107,7 @@ def cut_link_to_etcd(node, rng):
         yield
 
 
-@fault("node", may_lose_blocks=True)
+@fault("store", may_lose_blocks=True)
 def fill_drive(node, rng):
     filler = node.drive / "filler"
     with filler.open("wb", buffering=0) as file:
@@ -120,7 +120,7 @@ def fill_drive(node, rng):
     filler.unlink()
 
 
-@fault("node", may_lose_blocks=True)
+@fault("store", may_lose_blocks=True)
 def corrupt_drive(node, rng):
     files = sorted((node.drive / "flash").glob("*.segment"))
     for path in [*rng.sample(files, len(files) // 4), node.drive / "flash/tombstones"]:
@@ -153,6 +153,12 @@ def stall_object_store(bucket, rng):
 def freeze_etcd(etcd, rng):
     with frozen(etcd.process):
         yield
+
+
+@fault("etcd")
+def delete_keys_in_etcd(etcd, rng):
+    etcd.ctl("del", "--prefix", rng.choice(["/ctxmem/", "/ctxmem/default/members/"]))
+    yield
 
 
 @fault("etcd")

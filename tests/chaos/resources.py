@@ -5,28 +5,28 @@ from pathlib import Path
 
 import psutil
 
+from tests.chaos import heap
 from tests.chaos.cluster import DRAM, FLASH, OBJECT
 from tests.support import eventually
 
 # What the last third of a run may have beyond the middle third. The first is for warming up.
-SLACK = {"MiB of memory": 16, "descriptors": 16, "mappings": 64}
-# A node's memory rises for some ten minutes before it levels off.
-LEAST_MINUTES = 30
+SLACK = {"KiB of heap": 6144, "descriptors": 16, "mappings": 64}
+BUSY = ("pins", "dram_reserved_bytes", "loading_bytes", "dirty_bytes")
 
 
 def check_at_rest(cluster, node):
     def resting():
         counters = cluster.counters(node)
-        busy = ("pins", "dram_reserved_bytes", "loading_bytes", "dirty_bytes")
-        return counters and not any(counters[name] for name in busy) and counters
+        return counters and not any(counters[name] for name in BUSY) and counters
 
     try:
         counters = eventually(resting)
     except AssertionError:
-        raise AssertionError(f"promise 4: {node.name} has {cluster.counters(node)}") from None
+        held = {name: cluster.counters(node).get(name) for name in BUSY}
+        raise AssertionError(f"promise 4: {node.name} has {held}") from None
     assert counters["dram_free_bytes"] + counters["dram_bytes"] == DRAM, counters
-    assert counters["flash_file_bytes"] <= FLASH, counters
-    assert counters["object_file_bytes"] <= OBJECT, counters
+    assert counters.get("flash_file_bytes", 0) <= FLASH, counters
+    assert counters.get("object_file_bytes", 0) <= OBJECT, counters
     assert "Traceback" not in node.log(), node.log()
 
 
@@ -38,18 +38,15 @@ class Footprints:
         for holder, samples in self._samples.items():
             process = psutil.Process(holder.process.pid)
             mappings = Path(f"/proc/{process.pid}/maps").read_text().count("\n")
-            samples.append((process.memory_info().rss >> 20, process.num_fds(), mappings))
+            samples.append((heap.live_bytes(holder.heap) >> 10, process.num_fds(), mappings))
 
-    def check(self, minutes):
-        """A run of a few rests is too short to tell."""
+    def check(self):
         grown = []
         for holder, samples in self._samples.items():
-            if not (third := len(samples) // 3):
-                return
+            third = len(samples) // 3
             for what, series in zip(SLACK, zip(*samples, strict=True), strict=True):
                 parts = series[:third], series[third:-third], series[-third:]
                 first, middle, last = map(statistics.median_low, parts)
                 print(f"{holder.name}, {what} in each third: {first}, {middle}, {last}")
-                settled = what != "MiB of memory" or minutes >= LEAST_MINUTES
-                grown += [f"{holder.name}'s {what}"] * (settled and last > middle + SLACK[what])
+                grown += [f"{holder.name}'s {what}"] * (last > middle + SLACK[what])
         assert not grown, f"promise 7: these keep growing: {grown}"

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,7 @@ TTL, CHECKED_FOR = 300, 120
 class Witness:
     def __init__(self, cluster, rng):
         self._cluster, self._rng = cluster, rng
-        self._flushed = {node: collections.deque() for node in cluster.nodes}  # of time and keys
+        self._flushed = {node: collections.deque() for node in cluster.stores}  # of time and keys
         self._purged, self._doomed = [], None
         self.counts = collections.Counter()
 
@@ -32,9 +33,9 @@ class Witness:
     def store(self, session):
         """On each node, a chain to keep and a copy of one to purge, which beta has too."""
         self._doomed = session, new_keys(CHAIN, self._rng)
-        chains = [new_keys(CHAIN, self._rng) for _ in self._flushed]
+        chains = [new_keys(CHAIN, self._rng) for _ in self._cluster.nodes]
         with ThreadPoolExecutor() as pool:
-            list(pool.map(self._store_on, self._flushed, chains))
+            list(pool.map(self._store_on, self._cluster.nodes, chains))
 
     def _store_on(self, node, keys):
         session, doomed = self._doomed
@@ -45,36 +46,57 @@ class Witness:
             cache.put(keys[:2], contents(keys[:2], BLOCK), ttl=TTL)  # so two are duplicates
             if cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all() and client.flush():
                 assert is_whole(cache, keys), f"promise 4: {node.name} lacks what it took"
-                self._flushed[node].append((time.monotonic(), keys))
+                keeper = self._cluster.backing if node is self._cluster.pool else node
+                self._flushed[keeper].append((time.monotonic(), keys))
+
+    def check_phantoms(self):
+        """The node behind the pool loses a chain without a word, as it does when it evicts one."""
+        cluster, keys = self._cluster, new_keys(CHAIN, self._rng)
+        session = keys[0].tobytes().hex()
+        request = pb.PurgeRequest(selector=pb.Selector(session=session), wait_seconds=1)
+        with self._cache(cluster.pool) as (client, cache):
+            cache.put(keys, contents(keys, BLOCK), session=session, ttl=TTL)
+            client.flush()
+            if self._rng.random() < 0.5:
+                client.session(session).demote()
+            cluster.call(cluster.backing, "Purge", request, pb.PurgeResponse, alone=True)
+            if cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all() and client.flush():
+                with self._cache(cluster.backing) as (_, behind):
+                    assert is_whole(behind, keys), "promise 4: the pool flushed what is nowhere"
+                self.counts["chains put again"] += 1
 
     def excuse(self, node):
         self._flushed[node].clear()
 
-    def purge(self, node, wait_seconds):
-        """Returns what has kept the session from being erased on every node."""
-        selector = pb.Selector(session=self._doomed[0])
-        request = pb.PurgeRequest(selector=selector, wait_seconds=wait_seconds)
+    def purge(self, node):
+        """Whether the node has answered. The purge must then take effect with no further help."""
+        request = pb.PurgeRequest(selector=pb.Selector(session=self._doomed[0]), wait_seconds=2)
         try:
-            reply = self._cluster.call(node, "Purge", request, pb.PurgeResponse)
-        except ctxmem.ConnectError as error:
-            return [str(error)]
-        return [*reply.failures, *(f"{one.node}: {one.cause}" for one in reply.missed)]
+            self._cluster.call(node, "Purge", request, pb.PurgeResponse)
+        except ctxmem.ConnectError:
+            return False
+        return True
 
-    def check(self, obstacles):
-        """The faults have ended. `obstacles` is what the purge among them returned."""
+    def _holders(self, keys):
+        holders = []
+        for node, tenant in itertools.product(self._cluster.nodes, ("beta", "witness")):
+            with self._cache(node, tenant) as (_, cache):
+                holders += [(node.name, tenant)] * bool(cache.exists(keys, peek=True).any())
+        return holders
+
+    def check(self, answered):
+        """The faults have ended. `answered` is what the purge among them returned."""
+        assert answered or self.purge(self._cluster.nodes[0]), "a node that is well did not purge"
+        self.counts["purges that were not repeated"] += answered
         give_up = time.monotonic() + PATIENCE
-        while obstacles:
-            assert time.monotonic() < give_up, f"promise 5: a purge never ends: {obstacles}"
-            obstacles = self.purge(self._cluster.nodes[0], wait_seconds=30)
+        while holders := self._holders(self._doomed[1]):
+            assert time.monotonic() < give_up, f"promise 5: a purge has not reached {holders}"
         self._purged.append(self._doomed[1])
-        self.counts["purges"] += 1
+        holders = self._holders(np.concatenate(self._purged))
+        assert not holders, f"promise 5: purged blocks are back on {holders}"
         for node, flushed in self._flushed.items():
             while flushed and flushed[0][0] < time.monotonic() - CHECKED_FOR:
                 flushed.popleft()
-            for tenant in ("beta", "witness"):
-                with self._cache(node, tenant) as (_, cache):
-                    back = cache.exists(np.concatenate(self._purged), peek=True)
-                assert not back.any(), f"promise 5: {node.name} has purged blocks of {tenant}"
             with self._cache(node) as (_, cache):
                 for _, keys in flushed:
                     assert is_whole(cache, keys), f"promise 5: {node.name} lost flushed blocks"
