@@ -3,6 +3,7 @@ project(ctxmem LANGUAGES NONE)
 
 option(CTXMEM_STRICT "Make warnings errors, and require the verbs header" OFF)
 option(CTXMEM_TESTS "Build native_tests instead of the Python module" OFF)
+option(CTXMEM_BENCH "Build bench_scale instead of the Python module" OFF)
 option(CTXMEM_FUZZ "Build the fuzzers instead of the Python module; needs Clang" OFF)
 set(CTXMEM_SANITIZE "" CACHE STRING "Sanitizers to build with, as in address,undefined")
 
@@ -61,7 +62,7 @@ if(CTXMEM_SANITIZE)
 endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cc)
-list(FILTER core_sources EXCLUDE REGEX "^native/(bindings|fuzz|tests)/")
+list(FILTER core_sources EXCLUDE REGEX "^native/(bench|bindings|fuzz|tests)/")
 
 # Only the header is needed: the library is loaded at run time, by hosts that have it.
 check_compiles("#include <infiniband/verbs.h>\nint main() {}" CTXMEM_HAS_VERBS)
@@ -98,6 +99,13 @@ target_link_libraries(ctxmem_core PUBLIC Threads::Threads OpenSSL::SSL ${CMAKE_D
 # A libstdc++ built for an old glibc, as conda's is, converts each wait to the wall clock. A wait
 # without end then overflows, and spins with its lock held.
 target_compile_definitions(ctxmem_core PUBLIC _GLIBCXX_USE_PTHREAD_COND_CLOCKWAIT=1)
+
+if(CTXMEM_BENCH)
+  add_executable(bench_scale native/bench/scale.cc native/bench/lock_clock.cc)
+  target_link_libraries(bench_scale PRIVATE ctxmem_core
+                        -Wl,--wrap=pthread_mutex_lock,--wrap=pthread_mutex_unlock)
+  return()
+endif()
 
 if(CTXMEM_FUZZ)
   target_compile_options(ctxmem_core PUBLIC -fsanitize=fuzzer-no-link -Wno-deprecated-declarations)

@@ -31,7 +31,7 @@ OWN_LOOPBACK := $(OWN_NETWORK) sh -c 'ip link set lo up && exec "$$@"' -
 
 SHELL_FILES := .ci/run deploy/install $(shell find scripts -type f -perm -u+x)
 CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
-CORE_FILES := $(filter-out native/fuzz/% native/tests/%,$(CXX_FILES))
+CORE_FILES := $(filter-out native/bench/% native/fuzz/% native/tests/%,$(CXX_FILES))
 CMAKE_FILES := CMakeLists.txt $(shell find native -name CMakeLists.txt -o -name '*.cmake')
 python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
 
@@ -40,7 +40,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 .PHONY: help demo test test-native test-python test-hosts test-rdma rdma-guest test-install lint format \
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
-	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu \
+	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
 	test-release poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
@@ -202,6 +202,11 @@ bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance 
 	@scripts/apt-install iproute2 nftables
 	@scripts/conda-tool etcd etcd
 	$(BIN)/python -m bench.cluster $(ARGS)
+
+bench-scale: build ## Measure locks, listings, clients and restarts at a real node's counts
+	cmake -S . -B build/bench -G Ninja --log-level=WARNING -DCTXMEM_BENCH=ON -DCTXMEM_STRICT=ON
+	cmake --build build/bench -j $(JOBS)
+	$(BIN)/python -m bench.scale $(ARGS)
 
 bench-metrics: build ## Measure what scraping and an idle node cost
 	$(BIN)/python -m bench.metrics $(ARGS)

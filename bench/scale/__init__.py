@@ -1,0 +1,1 @@
+"""What does not depend on the number of cores, at the counts of a real node."""

@@ -1,0 +1,25 @@
+"""The cases. Each is run as this module's main, in isolation."""
+
+from __future__ import annotations
+
+import subprocess
+
+from bench import isolation
+from bench.scale import policy
+from ctxmem.workload.speed import Figures
+
+IN_PROCESS = ("turns", "lookups", "holds")
+DAEMON = {"policy": policy.measure}
+CASES = (*IN_PROCESS, *DAEMON)
+
+
+def run_case(case: str, program: str, blocks: str) -> Figures:
+    if case in DAEMON:
+        return DAEMON[case]()
+    arguments = [program, case, blocks] if case == "holds" else [program, case]
+    lines = subprocess.check_output(arguments, text=True).splitlines()
+    return {name: float(value) for name, value in map(str.split, lines)}
+
+
+if __name__ == "__main__":
+    isolation.child_main(run_case)

@@ -1,0 +1,178 @@
+// The part of `make bench-scale` that measures the Store in process. It prints one figure a line.
+#include <cstring>
+#include <future>
+#include <iostream>
+#include <random>
+
+#include "base/hash.h"
+#include "bench/lock_clock.h"
+#include "store/tier_port.h"
+
+namespace ctxmem::bench {
+namespace {
+
+constexpr std::string_view kSpace = "space";
+constexpr size_t kPromptBlocks = 2000;
+constexpr size_t kNewBlocks = 8;
+constexpr size_t kConversations = 500;
+constexpr uint32_t kSmallBlock = 1024;
+
+void report(const std::string& name, double value) { std::cout << name << ' ' << value << '\n'; }
+
+uint64_t now_ms() { return static_cast<uint64_t>(seconds_on(Timing::kWall) * 1000); }
+
+// As a node sets it up.
+Store::Settings settings_for(size_t blocks, uint32_t block_bytes) {
+  return {.capacity = blocks * block_bytes,
+          .max_blocks = blocks + 1024,
+          .remembered_departures = size_t{2} << 20};
+}
+
+std::vector<Key> keys_of(uint64_t conversation, size_t count) {
+  std::vector<Key> keys(count);
+  for (uint64_t i = 0; i < count; ++i) {
+    const uint64_t mixed = fold_multiply(conversation << 24 | i, kGoldenRatio);
+    keys[i] = std::bit_cast<Key>(std::array{mixed, conversation << 24 | i});
+  }
+  return keys;
+}
+
+// Stores the keys from `first` on, as the rest of their chain.
+void put(Store& store, Keys keys, size_t first, uint32_t block_bytes, const Label& label) {
+  const std::vector<uint32_t> sizes(keys.size() - first, block_bytes);
+  while (first < keys.size()) {
+    const Keys rest = keys.subspan(first);
+    const auto parent = first > 0 ? std::optional(keys[first - 1]) : std::nullopt;
+    Reservation reservation =
+        store.reserve({kSpace, label, true, parent, rest, std::span(sizes).first(rest.size())}, {});
+    store.commit(reservation);
+    first += reservation.count();
+  }
+}
+
+// Each conversation has a prompt stored. Older blocks fill the rest, so that every put evicts.
+void fill(Store& store, size_t conversations) {
+  for (size_t one = conversations; one-- > 0;) {
+    put(store, keys_of(one, kPromptBlocks), 0, kSmallBlock, {std::to_string(one), "", 0});
+  }
+}
+
+void turns() {
+  constexpr size_t kRounds = 10;
+  Store store(settings_for((kConversations + 100) * kPromptBlocks, kSmallBlock), now_ms);
+  fill(store, kConversations + 100);
+  std::vector<std::byte> pages((kPromptBlocks + kRounds * kNewBlocks) * kSmallBlock);
+  double spent = 0;
+  double copying = 0;
+  size_t found = 0;
+  start_timing_locks(Timing::kWall);
+  for (size_t turn = 0; turn < kRounds * kConversations; ++turn) {
+    const size_t conversation = turn % kConversations;
+    const auto keys =
+        keys_of(conversation, kPromptBlocks + (turn / kConversations + 1) * kNewBlocks);
+    const Label label{std::to_string(conversation), "", 0};
+    spent -= seconds_on(Timing::kWall);
+    const size_t hits = store.lookup(kSpace, keys);
+    {
+      const Lease lease = store.read(kSpace, Keys(keys).first(hits));
+      copying -= seconds_on(Timing::kWall);
+      std::byte* page = pages.data();
+      for (const Bytes piece : lease.all_pieces()) page = std::ranges::copy(piece, page).out;
+      copying += seconds_on(Timing::kWall);
+    }
+    put(store, keys, hits, kSmallBlock, label);
+    spent += seconds_on(Timing::kWall);
+    found += hits;
+  }
+  const double locked = stop_timing_locks().total;
+  const double count = kRounds * kConversations;
+  report("turn_hit_blocks", static_cast<double>(found) / count);
+  report("turn_us", spent / count * 1e6);
+  report("turn_locked_us", locked / count * 1e6);
+  report("turn_locked_share", locked / spent);
+  report("turn_locked_share_without_copy", locked / (spent - copying));
+}
+
+void lookups() {
+  Store store(settings_for(kConversations * kPromptBlocks, kSmallBlock), now_ms);
+  fill(store, kConversations);
+  std::vector<std::vector<Key>> prompts;
+  while (prompts.size() < kConversations) prompts.push_back(keys_of(prompts.size(), kPromptBlocks));
+  const auto per_second = [&](uint64_t seed) {
+    std::mt19937_64 random(seed);
+    const double began = seconds_on(Timing::kWall);
+    double count = 0;
+    for (; seconds_on(Timing::kWall) < began + 0.25; ++count) {
+      check(store.lookup(kSpace, prompts[random() % kConversations]) == kPromptBlocks);
+    }
+    return count / (seconds_on(Timing::kWall) - began);
+  };
+  // They take turns, so that a slow spell of the machine falls on both.
+  constexpr int kRounds = 12;
+  double one = 0;
+  double two = 0;
+  for (int round = 0; round < kRounds; ++round) {
+    one += per_second(3 * round);
+    auto other = std::async(std::launch::async, per_second, 3 * round + 1);
+    two += per_second(3 * round + 2);
+    two += other.get();
+  }
+  report("lookups_per_s_one_thread", one / kRounds);
+  report("lookups_per_s_two_threads", two / kRounds);
+  report("lookups_speedup", two / one);
+}
+
+void time_holds(const std::string& name, const std::function<void()>& work) {
+  const double began = seconds_on(Timing::kWall);
+  start_timing_locks(Timing::kCpu);
+  work();
+  report("hold_" + name + "_ms", stop_timing_locks().longest * 1e3);
+  report(name + "_s", seconds_on(Timing::kWall) - began);
+}
+
+// Half of the sessions have a time to live, and the other half a salt.
+void holds(size_t blocks) {
+  constexpr size_t kSessionBlocks = 50;
+  constexpr uint64_t kTtlMs = 3'600'000;
+  const std::string salt(16, 's');
+  uint64_t skipped_ms = 0;
+  Store store(settings_for(blocks, 64), [&] { return now_ms() + skipped_ms; });
+  TierPort port(store);
+  time_holds("growth", [&] {
+    for (size_t one = 0; one < blocks / kSessionBlocks; ++one) {
+      const Label label{std::to_string(one), one % 2 == 0 ? salt : "", one % 2 == 0 ? 0 : kTtlMs};
+      put(store, keys_of(one, kSessionBlocks), 0, 64, label);
+    }
+  });
+  check(store.counters().at("blocks") == blocks);
+  time_holds("status", [&] {
+    store.counters();
+    store.tenant_counters();
+    port.counters();
+  });
+  time_holds("top", [&] { store.groups(); });
+  time_holds("ls", [&] { store.groups(); });
+  skipped_ms = kTtlMs;
+  time_holds("expiry", [&] {
+    while (store.counters().at("blocks") > blocks / 2) store.sweep();
+  });
+  time_holds("purge", [&] { check(port.purge({{}, salt, {std::string(kSpace)}}) == blocks / 2); });
+}
+
+}  // namespace
+}  // namespace ctxmem::bench
+
+int main(int count, char** arguments) {
+  namespace bench = ctxmem::bench;
+  const std::string name = count > 1 ? arguments[1] : "";
+  if (name == "turns") {
+    bench::turns();
+  } else if (name == "lookups") {
+    bench::lookups();
+  } else if (name == "holds" && count == 3) {
+    bench::holds(std::stoull(arguments[2]));
+  } else {
+    std::cerr << "usage: bench_scale turns | lookups | holds BLOCKS\n";
+    return 2;
+  }
+}
