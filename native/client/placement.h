@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "store/block.h"
+#include "types/block.h"
 
 namespace ctxmem::placement {
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "store/index.h"
+#include "index/index.h"
 
 namespace ctxmem {
 

@@ -6,11 +6,11 @@
 #include <mutex>
 #include <thread>
 
-#include "store/faults.h"
-#include "store/holds.h"
+#include "tiering/faults.h"
+#include "cache/session_pins.h"
 #include "store/lease.h"
-#include "store/scoped_pin.h"
-#include "store/write_behind.h"
+#include "cache/scoped_pin.h"
+#include "tiering/write_behind.h"
 
 namespace ctxmem {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "store/scoped_pin.h"
+#include "cache/scoped_pin.h"
 #include "store/tier_port.h"
 
 namespace ctxmem {

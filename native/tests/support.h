@@ -4,7 +4,7 @@
 #include <random>
 #include <vector>
 
-#include "store/block.h"
+#include "types/block.h"
 #include "wire/socket.h"
 
 namespace ctxmem {

@@ -1,7 +1,7 @@
 // The messages of protocol version 1. docs/protocol.md says what each field means.
 #pragma once
 
-#include "store/block.h"
+#include "types/block.h"
 #include "wire/frame.h"
 
 namespace ctxmem::wire {

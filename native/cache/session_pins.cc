@@ -1,4 +1,4 @@
-#include "store/holds.h"
+#include "cache/session_pins.h"
 
 namespace ctxmem {
 

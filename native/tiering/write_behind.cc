@@ -1,4 +1,4 @@
-#include "store/write_behind.h"
+#include "tiering/write_behind.h"
 
 #include <algorithm>
 

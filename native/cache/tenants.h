@@ -5,8 +5,8 @@
 #include <functional>
 #include <map>
 
-#include "store/diary.h"
-#include "store/index.h"
+#include "telemetry/lookup_log.h"
+#include "index/index.h"
 
 namespace ctxmem {
 

@@ -1,4 +1,4 @@
-#include "store/departures.h"
+#include "policy/ghost_cache.h"
 
 #include <bit>
 

@@ -1,4 +1,4 @@
-#include "store/diary.h"
+#include "telemetry/lookup_log.h"
 
 #include <cstring>
 

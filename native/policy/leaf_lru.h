@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "store/index.h"
+#include "index/index.h"
 
 namespace ctxmem {
 

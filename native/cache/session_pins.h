@@ -3,7 +3,7 @@
 #include <map>
 #include <unordered_set>
 
-#include "store/catalog.h"
+#include "cache/catalog.h"
 
 namespace ctxmem {
 

@@ -3,10 +3,10 @@
 #include <memory>
 #include <vector>
 
-#include "store/arena.h"
-#include "store/block.h"
-#include "store/interner.h"
-#include "store/rank.h"
+#include "dram/arena.h"
+#include "types/block.h"
+#include "index/interner.h"
+#include "types/rank.h"
 
 namespace ctxmem {
 

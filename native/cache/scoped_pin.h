@@ -1,6 +1,6 @@
 #pragma once
 
-#include "store/catalog.h"
+#include "cache/catalog.h"
 
 namespace ctxmem {
 

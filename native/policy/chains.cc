@@ -1,4 +1,4 @@
-#include "store/chains.h"
+#include "policy/chains.h"
 
 #include <algorithm>
 #include <cmath>

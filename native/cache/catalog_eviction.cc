@@ -1,5 +1,5 @@
 // The Catalog's choice of what goes: first the tenant, then that tenant's least valued leaf.
-#include "store/catalog.h"
+#include "cache/catalog.h"
 
 namespace ctxmem {
 

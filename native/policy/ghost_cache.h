@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/system.h"
-#include "store/block.h"
+#include "types/block.h"
 
 namespace ctxmem {
 

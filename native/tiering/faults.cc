@@ -1,4 +1,4 @@
-#include "store/faults.h"
+#include "tiering/faults.h"
 
 namespace ctxmem {
 namespace {

@@ -3,10 +3,10 @@
 #include <optional>
 #include <unordered_map>
 
-#include "store/chains.h"
-#include "store/departures.h"
-#include "store/leaf_lru.h"
-#include "store/tenants.h"
+#include "policy/chains.h"
+#include "policy/ghost_cache.h"
+#include "policy/leaf_lru.h"
+#include "cache/tenants.h"
 
 namespace ctxmem {
 

@@ -1,4 +1,4 @@
-#include "store/return_model.h"
+#include "policy/return_model.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "store/leaf_lru.h"
+#include "policy/leaf_lru.h"
 
 namespace ctxmem {
 

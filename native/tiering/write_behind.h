@@ -3,7 +3,7 @@
 #include <deque>
 #include <set>
 
-#include "store/catalog.h"
+#include "cache/catalog.h"
 
 namespace ctxmem {
 

@@ -1,4 +1,4 @@
-#include "store/catalog.h"
+#include "cache/catalog.h"
 
 #include <algorithm>
 

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "store/catalog.h"
+#include "cache/catalog.h"
 
 namespace ctxmem {
 

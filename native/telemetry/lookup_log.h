@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 #include "base/system.h"
-#include "store/block.h"
+#include "types/block.h"
 
 namespace ctxmem {
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/bytes.h"
-#include "store/fate.h"
+#include "types/lookup_outcome.h"
 
 namespace ctxmem {
 

@@ -1,4 +1,4 @@
-#include "store/arena.h"
+#include "dram/arena.h"
 
 #include <algorithm>
 
