@@ -125,7 +125,7 @@ test-rdma: $(VENV)/.requirements ## Run the client and RDMA tests in a Soft-RoCE
 
 rdma-guest: build
 	scripts/link-pyverbs $(VENV)
-	scripts/softroce-vm env TEST_PATIENCE=300 $(BIN)/pytest --timeout 900 --transport rdma -k rdma \
+	scripts/softroce-vm env TEST_WAIT_SECONDS=300 $(BIN)/pytest --timeout 900 --transport rdma -k rdma \
 		tests/client tests/rdma tests/cluster/test_movers.py tests/security/test_isolation.py $(ARGS)
 
 test-engines: $(ENGINE_TESTS) ## Run the connectors in the real engines, or one: make test-vllm

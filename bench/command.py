@@ -14,10 +14,10 @@ import click
 
 from bench import isolation
 from bench.stores import mooncake
-from ctxmem.workload.speed import Figures, MeasurementError
+from ctxmem.workload.speed import Stats, MeasurementError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-Samples = dict[str, list[Figures]]
+Samples = dict[str, list[Stats]]
 
 runs_option = click.option(
     "--runs", type=click.IntRange(1), default=3, show_default=True, help="Runs a case."
@@ -48,7 +48,7 @@ def prepare(cases: Sequence[str], json_path: Path | None) -> tuple[int, float]:
 
 
 def sample(
-    cases: Sequence[str], runs: int, once: Container[str], measure: Callable[[str], Figures]
+    cases: Sequence[str], runs: int, once: Container[str], measure: Callable[[str], Stats]
 ) -> Samples:
     """Interleaves the runs, so that a slow spell falls on all alike. Omits cases that fail."""
     samples: Samples = {case: [] for case in cases}
@@ -66,7 +66,7 @@ def sample(
     return samples
 
 
-def medians(samples: Samples) -> dict[str, Figures]:
+def medians(samples: Samples) -> dict[str, Stats]:
     return {
         case: {name: statistics.median(run[name] for run in taken) for name in taken[0]}
         for case, taken in samples.items()

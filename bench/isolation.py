@@ -18,7 +18,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ctxmem.workload.speed import Figures, MeasurementError
+from ctxmem.workload.speed import Stats, MeasurementError
 
 QUIET_ENV = {
     "DO_NOT_TRACK": "1",
@@ -37,7 +37,7 @@ def require_namespaces() -> None:
         sys.exit(f"`{' '.join(UNSHARE)}` (from util-linux) must work here; it may need root.")
 
 
-def run_isolated(module: str, arguments: Sequence[str], seconds: float) -> Figures:
+def run_isolated(module: str, arguments: Sequence[str], seconds: float) -> Stats:
     """Runs a module that calls `child_main`, and returns its figures."""
     with tempfile.NamedTemporaryFile("r") as results, tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
@@ -59,11 +59,11 @@ def run_isolated(module: str, arguments: Sequence[str], seconds: float) -> Figur
         if failure:
             log.seek(0)
             raise MeasurementError(f"{failure}\n{log.read()[-2000:].decode(errors='replace')}")
-        figures: Figures = json.load(results)
+        figures: Stats = json.load(results)
         return figures
 
 
-def child_main(measure: Callable[..., Figures]) -> None:
+def child_main(measure: Callable[..., Stats]) -> None:
     """The other end of `run_isolated`: calls `measure` with its arguments."""
     with socket.socket() as sock:
         fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP_LOOPBACK_RUNNING))

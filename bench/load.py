@@ -18,7 +18,7 @@ import numpy as np
 import ctxmem
 from bench import command, markdown
 from bench.stores.node import Node, start_node
-from ctxmem.workload.speed import GIB, MIB, Figures, MeasurementError
+from ctxmem.workload.speed import GIB, MIB, Stats, MeasurementError
 
 BLOCK_TOKENS, BLOCK_BYTES = 16, 1024
 TURNS, TURN_TOKENS = 10, 1024
@@ -42,7 +42,7 @@ def converse(client: ctxmem.Client, name: str, turn_tokens: int) -> None:
             raise MeasurementError("a block is missing")
 
 
-def measure(clients: int, conversations: int, turn_tokens: int) -> Figures:
+def measure(clients: int, conversations: int, turn_tokens: int) -> Stats:
     with start_node(GIB) as node, contextlib.ExitStack() as stack:
         memory = node.process.memory_info().rss
         connected = [stack.enter_context(connect(node)) for _ in range(clients)]
@@ -58,7 +58,7 @@ def measure(clients: int, conversations: int, turn_tokens: int) -> Figures:
         return {"s": seconds, "MiB": (node.process.memory_info().rss - memory) / MIB}
 
 
-GROWTHS: dict[str, Callable[[int], Figures]] = {
+GROWTHS: dict[str, Callable[[int], Stats]] = {
     "26 and 256 clients, a conversation each": lambda n: measure(
         round(25.6 * n), round(25.6 * n), TURN_TOKENS
     ),
@@ -86,7 +86,7 @@ def stop_inside_gets(node: Node) -> None:
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def beside_stopped_readers() -> Figures:
+def beside_stopped_readers() -> Stats:
     with start_node(GIB) as node, connect(node, "tcp") as client:
         cache = client.namespace("load", "uint8", 1, 64 << 10)
         key, buffer = cache.keys([0]), client.alloc(cache.block_bytes)
@@ -121,7 +121,7 @@ def beside_stopped_readers() -> Figures:
 def main(runs: int) -> None:
     """Measure a node at a load and at ten times that, and beside clients that stop reading."""
 
-    def median_of(measure_once: Callable[[], Figures], times: int = runs) -> Figures:
+    def median_of(measure_once: Callable[[], Stats], times: int = runs) -> Stats:
         return command.medians({"": [measure_once() for _ in range(times)]})[""]
 
     rows = []

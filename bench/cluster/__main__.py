@@ -10,13 +10,13 @@ import click
 
 from bench import command, isolation, markdown
 from bench.cluster.cases import CASES, SIZES
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 TARGET_NODES, TARGET_RATIO = 4, 3
 CASE_SECONDS = 180
 
 
-def _report(medians: dict[str, Figures]) -> str:
+def _report(medians: dict[str, Stats]) -> str:
     peer = medians["mooncake"]["lookup_p50_us"]
     columns = "lookup_p50_us", "lookup_p99_us", "client_cpu_us", "node_cpu_us"
     rows = [

@@ -19,7 +19,7 @@ from bench import isolation, system
 from bench.stores import mooncake
 from bench.stores.node import Node, start_node
 from ctxmem.workload import speed
-from ctxmem.workload.speed import MIB, Figures, MeasurementError
+from ctxmem.workload.speed import MIB, Stats, MeasurementError
 from tests.hosts.etcd import EtcdProcess
 from tests.hosts.network import Network
 from tests.support.conversations import converse, count_whole, open_cache
@@ -48,7 +48,7 @@ def _cluster(size: int) -> Iterator[tuple[ctxmem.Client, list[Node], list[Any]]]
         yield client, nodes, hosts
 
 
-def _lookups(size: int) -> Figures:
+def _lookups(size: int) -> Stats:
     """Every node has the root, and one has the rest of the conversation."""
     with _cluster(size) as (client, nodes, _):
         cache = open_cache(client, block_bytes=speed.LOOKUP_BLOCK_BYTES)
@@ -68,7 +68,7 @@ def _lookups(size: int) -> Figures:
         }
 
 
-def _mooncake() -> Figures:
+def _mooncake() -> Stats:
     with contextlib.ExitStack() as stack:
         store = mooncake.Mooncake(stack, 256 * MIB, shm=False)
         blocks = speed.Blocks(store, KEYS, speed.LOOKUP_BLOCK_BYTES)
@@ -76,7 +76,7 @@ def _mooncake() -> Figures:
         return speed.percentiles("lookup", blocks.lookups(KEYS, LOOKUPS))
 
 
-def _survival(replicas: int) -> Figures:
+def _survival(replicas: int) -> Stats:
     with _cluster(3) as (client, nodes, _):
         cache = open_cache(client, replicas=replicas)
         chains = converse(cache, 60, seed=None)
@@ -85,7 +85,7 @@ def _survival(replicas: int) -> Figures:
         return {"imbalance": max(held) / min(held), "whole": count_whole(cache, chains)}
 
 
-def _outage() -> Figures:
+def _outage() -> Stats:
     with _cluster(3) as (client, _, hosts):
         cache = open_cache(client)
         chain = converse(cache, 6)[0]
@@ -105,7 +105,7 @@ def _outage() -> Figures:
         }
 
 
-def run_case(case: str) -> Figures:
+def run_case(case: str) -> Stats:
     match case.split("-"):
         case ["lookup", size]:
             return _lookups(int(size))

@@ -13,7 +13,7 @@ from bench import command, isolation
 from bench.dram import report
 from bench.dram.cases import CASES, MEMORY_CASES
 from bench.stores import valkey
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 SECONDS_PER_GIB = 120  # only ends a case that hangs
 
@@ -50,7 +50,7 @@ def main(
         )
     cores, load = command.prepare(cases, json_path)
 
-    def measure(case: str) -> Figures:
+    def measure(case: str) -> Stats:
         arguments = [case, str(gib), valkey_server or ""]
         return isolation.run_isolated("bench.dram.cases", arguments, SECONDS_PER_GIB * gib)
 

@@ -35,7 +35,7 @@ MEMORY_CASES = ("payload", "index")
 CASES = SPEED_CASES + MEMORY_CASES
 
 
-def run_case(case: str, gib: str, valkey_server: str) -> speed.Figures:
+def run_case(case: str, gib: str, valkey_server: str) -> speed.Stats:
     working_set = int(gib) * speed.GIB
     with contextlib.ExitStack() as stack:
         match case.split("-"):
@@ -82,7 +82,7 @@ def _connected(dram: int, transport: str) -> Iterator[tuple[Node, ctxmem.Client]
             yield node, client
 
 
-def _ctxmem(working_set: int, transport: str, buffer: str) -> speed.Figures:
+def _ctxmem(working_set: int, transport: str, buffer: str) -> speed.Stats:
     sizes = ("1MiB",) if buffer == "parts" else tuple(speed.SIZES)
     # The peers are emptied between sizes and never evict, so the node has room for all of them.
     dram = (len(sizes) * working_set + speed.RING_BYTES) * 17 // 16

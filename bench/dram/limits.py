@@ -13,15 +13,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from bench import system
-from ctxmem.workload.speed import RING_BYTES, SIZES, SMALLEST, Figures, Meter, percentiles
+from ctxmem.workload.speed import RING_BYTES, SIZES, SMALLEST, Stats, Meter, percentiles
 
 Stream = tuple[socket.socket, socket.socket]
 
 
-def memcpy(working_set: int) -> Figures:
+def memcpy(working_set: int) -> Stats:
     store, ring = system.private_memory(working_set), system.private_memory(RING_BYTES)
     far, near = store.ctypes.data, ring.ctypes.data
-    figures: Figures = {}
+    figures: Stats = {}
     for label, size in SIZES.items():
         with Meter() as put:
             for offset in range(0, working_set, size):
@@ -33,10 +33,10 @@ def memcpy(working_set: int) -> Figures:
     return figures
 
 
-def tcp(working_set: int, stream_count: int) -> Figures:
+def tcp(working_set: int, stream_count: int) -> Stats:
     """Plain send and recv between threads, both of which release the GIL."""
     store, ring = system.private_memory(working_set).data, system.private_memory(RING_BYTES).data
-    figures: Figures = {}
+    figures: Stats = {}
     with contextlib.ExitStack() as stack:
         streams = [stack.enter_context(_stream()) for _ in range(stream_count)]
         _transfer(streams, ring, store, working_set, max(SIZES.values()))  # opens the windows

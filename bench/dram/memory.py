@@ -11,7 +11,7 @@ from ctxmem.workload.speed import (
     GIB,
     KIB,
     MIB,
-    Figures,
+    Stats,
     MeasurementError,
     random_keys,
 )
@@ -23,9 +23,9 @@ INDEX_BLOCKS, INDEX_BLOCK_BYTES = 10_000_000, 64
 CHAIN_BLOCKS = 50_000
 
 
-def payload_share() -> Figures:
+def payload_share() -> Stats:
     """Overfills one node with blocks of each size in turn."""
-    figures: Figures = {}
+    figures: Stats = {}
     with start_node(DRAM) as node, ctxmem.connect(node.address) as client:
         for label, size in FILL_SIZES.items():
             _fill(client, DRAM * 3 // 2 // size, size)
@@ -33,7 +33,7 @@ def payload_share() -> Figures:
     return figures
 
 
-def index_cost() -> Figures:
+def index_cost() -> Stats:
     """The arena is resident from the start, so what the node grows by is its index."""
     # Over shared memory, the client's buffers would count as the node's too.
     with start_node(DRAM) as node, ctxmem.connect(node.address, transport="tcp") as client:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from bench import markdown
 from bench.dram.cases import SPEED_CASES
 from bench.dram.targets import TARGETS
-from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Figures
+from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Stats
 
 COLUMNS = {
     "put GB/s": ([f"put_{size}_gb_per_s" for size in SIZES], ".2f"),
@@ -22,7 +22,7 @@ COLUMNS = {
 }
 
 
-def figures_table(results: dict[str, Figures]) -> str:
+def figures_table(results: dict[str, Stats]) -> str:
     rows = [
         [case, *(_cell(results[case], names, spec) for names, spec in COLUMNS.values())]
         for case in SPEED_CASES
@@ -31,7 +31,7 @@ def figures_table(results: dict[str, Figures]) -> str:
     return markdown.table([" / ".join(SIZES), *COLUMNS], rows)
 
 
-def targets_table(results: dict[str, Figures]) -> str:
+def targets_table(results: dict[str, Stats]) -> str:
     rows, met = [], 0
     for target in TARGETS:
         value = target.measured(results)
@@ -54,7 +54,7 @@ def targets_table(results: dict[str, Figures]) -> str:
     return f"{table}\n\n{summary}" if rows else summary
 
 
-def _cell(figures: Figures, names: Sequence[str], spec: str) -> str:
+def _cell(figures: Stats, names: Sequence[str], spec: str) -> str:
     if figures.keys().isdisjoint(names):
         return ""
     return " / ".join(format(figures[name], spec) if name in figures else "-" for name in names)

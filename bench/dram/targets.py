@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bench.dram.memory import FILL_SIZES
-from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Figures
+from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Stats
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Target:
     bound: float
     at_most: bool = False
 
-    def measured(self, results: dict[str, Figures]) -> float | None:
+    def measured(self, results: dict[str, Stats]) -> float | None:
         """None if a case did not run. A ratio above 1 is always in ctxmem's favour."""
         ours = results.get(self.case, {}).get(self.figure)
         if ours is None or self.baseline is None:

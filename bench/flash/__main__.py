@@ -16,7 +16,7 @@ from bench import command, isolation, kv
 from bench.flash import report
 from bench.flash.cases import CASES, KEEP_THEIR_FILES, RUN_ONCE
 from bench.flash.rig import Rig
-from ctxmem.workload.speed import MIB, Figures
+from ctxmem.workload.speed import MIB, Stats
 
 SECONDS_PER_MIB = 1  # of DRAM; only ends a case that hangs
 
@@ -63,7 +63,7 @@ def main(
         sys.exit(f"Failed: {', '.join(failed)}.")
 
 
-def _measure(case: str, rig: Rig) -> Figures:
+def _measure(case: str, rig: Rig) -> Stats:
     directory, dram_mib = rig.directory / case, rig.dram // MIB
     directory.mkdir(exist_ok=True)
     arguments = [case, str(directory), str(dram_mib)]

@@ -10,25 +10,25 @@ from pathlib import Path
 from bench import isolation
 from bench.flash import latency, limits, peer, rates, startup
 from bench.flash.rig import Rig
-from ctxmem.workload.speed import MIB, Figures
+from ctxmem.workload.speed import MIB, Stats
 
 
-def _cold_get(rig: Rig) -> Figures:
+def _cold_get(rig: Rig) -> Stats:
     rates.put(rig)
     return rates.cold_get(rig, lookup=False) | rates.cold_get(rig, lookup=True)
 
 
-def _prefetch(rig: Rig) -> Figures:
+def _prefetch(rig: Rig) -> Stats:
     rates.put(rig)
     return rates.prefetched_get(rig)
 
 
-def _terabyte(rig: Rig) -> Figures:
+def _terabyte(rig: Rig) -> Stats:
     rig = dataclasses.replace(rig, flash="1TB")
     return rates.put(rig) | rates.cold_get(rig, lookup=True)
 
 
-CASES: dict[str, Callable[[Rig], Figures]] = {
+CASES: dict[str, Callable[[Rig], Stats]] = {
     "cpu": lambda rig: limits.cpu(),
     "fio": limits.fio,
     "put": rates.put,
@@ -45,7 +45,7 @@ KEEP_THEIR_FILES = ("start-1m", "start-10m")
 RUN_ONCE = ("1tb",)  # it is there for its memory, which does not depend on timing
 
 
-def run_case(case: str, directory: str, dram_mib: str) -> Figures:
+def run_case(case: str, directory: str, dram_mib: str) -> Stats:
     return CASES[case](Rig(Path(directory), int(dram_mib) * MIB))
 
 

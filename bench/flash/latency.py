@@ -16,7 +16,7 @@ from bench import kv
 from bench.flash.memory import Peak
 from bench.flash.rig import CHAIN_BLOCKS, CHAIN_BYTES, Rig, connect, flush, namespace, require
 from bench.stores.node import Node, start_node
-from ctxmem.workload.speed import KIB, MIB, Figures, percentiles, random_keys
+from ctxmem.workload.speed import KIB, MIB, Stats, percentiles, random_keys
 
 GET_BYTES, HOT_BLOCKS = 64 * KIB, 16  # few, so that each is used again before it can be evicted
 PACED_GB_PER_S = 0.25
@@ -26,7 +26,7 @@ PAUSES = {"tight": 0.0, "spaced": 0.001}
 SECONDS, RAMP_SECONDS = 1.5, 0.5
 
 
-def measure(rig: Rig, flash: bool) -> Figures:
+def measure(rig: Rig, flash: bool) -> Stats:
     with rig.start() if flash else start_node(rig.dram) as node, connect(node.address) as client:
         getter = _Getter(client)
         if flash:
@@ -59,9 +59,9 @@ class _Getter:
         self.misses = 0
         self._put()
 
-    def measure(self, load: str) -> Figures:
+    def measure(self, load: str) -> Stats:
         self._put()  # they may have been evicted while the load ramped up
-        figures: Figures = {}
+        figures: Stats = {}
         for style, pause in PAUSES.items():
             figures |= percentiles(f"{load}_{style}", self._gets(pause), SECONDS)
         return figures

@@ -15,15 +15,15 @@ from bench.flash.rig import Rig, require
 from ctxmem.tiers import compression
 from ctxmem.tiers.cipher import TAG_BYTES
 from ctxmem.tiers.compression import Codec
-from ctxmem.workload.speed import MIB, RING_BYTES, Figures, Meter
+from ctxmem.workload.speed import MIB, RING_BYTES, Stats, Meter
 
 FIO_SHAPES = (("1M", 4), ("1M", 32), ("4M", 8))  # request size, depth
 STAGES = {"get": ("decrypt", "decode", "copy"), "put": ("copy", "encode", "encrypt")}
 
 
-def fio(rig: Rig) -> Figures:
+def fio(rig: Rig) -> Stats:
     """Like the node, it writes a new file and syncs it at the end."""
-    figures: Figures = {}
+    figures: Stats = {}
     for size, depth in FIO_SHAPES:
         for mode in ("write", "read"):
             argv = ["fio", "--name=bench", "--filename=fio", "--output-format=json", f"--rw={mode}"]
@@ -38,7 +38,7 @@ def fio(rig: Rig) -> Figures:
     return figures
 
 
-def cpu() -> Figures:
+def cpu() -> Stats:
     """Times each stage by itself on one core, in uncompressed bytes.
 
     As in the node, the compressed form between two stages is one buffer that stays in cache,

@@ -11,12 +11,12 @@ import numpy as np
 from bench import kv
 from bench.flash.rig import CHAIN_BYTES, Rig, chain_keys, require, verify
 from bench.stores.mooncake import Mooncake
-from ctxmem.workload.speed import Bytes, Figures, Meter
+from ctxmem.workload.speed import Bytes, Stats, Meter
 
 NO_SPACE, NOT_FOUND = -200, -704
 
 
-def measure(rig: Rig) -> Figures:
+def measure(rig: Rig) -> Stats:
     os.environ["MOONCAKE_OFFLOAD_FILE_STORAGE_PATH"] = str(rig.directory)
     # It writes once a heartbeat, so the default of 10 s would measure only the wait.
     os.environ["MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS"] = "1"

@@ -19,10 +19,10 @@ from bench.flash.rig import (
     require,
 )
 from bench.stores.node import Node
-from ctxmem.workload.speed import MIB, Bytes, Figures, Meter
+from ctxmem.workload.speed import MIB, Bytes, Stats, Meter
 
 
-def put(rig: Rig) -> Figures:
+def put(rig: Rig) -> Stats:
     """From the first put to the end of the flush."""
     keys = _keys(rig)
     with rig.start() as node:
@@ -44,7 +44,7 @@ def put(rig: Rig) -> Figures:
     }
 
 
-def cold_get(rig: Rig, lookup: bool) -> Figures:
+def cold_get(rig: Rig, lookup: bool) -> Stats:
     """Reads what `put` left. With `lookup`, each get follows a lookup, which is timed too."""
     keys, name = _keys(rig), "lookup_get" if lookup else "get"
     with _restarted(rig, len(keys)) as (node, chains), Peak(node.process.pid) as peak:
@@ -55,7 +55,7 @@ def cold_get(rig: Rig, lookup: bool) -> Figures:
     return meter.rates(name, rig.working_set) | {f"{name}_overhead_mib": overhead}
 
 
-def prefetched_get(rig: Rig) -> Figures:
+def prefetched_get(rig: Rig) -> Stats:
     """Reads what `put` left, half the DRAM at a time. The same get again is the DRAM hit."""
     keys, step = _keys(rig), rig.dram // 2 // CHAIN_BYTES
     first, again = [], []

@@ -6,7 +6,7 @@ from bench import markdown
 from bench.flash import latency, startup
 from bench.flash.rig import CHAIN_BLOCKS, CHAIN_BYTES, Rig
 from bench.flash.targets import CODEC_RATIO, SHARE, targets
-from ctxmem.workload.speed import KIB, Figures
+from ctxmem.workload.speed import KIB, Stats
 
 UNITS = {
     "_cpu_s_per_gb": ("CPU s/GB", ".2f"),
@@ -42,7 +42,7 @@ NOTES = {
 }
 
 
-def figures_table(results: dict[str, Figures]) -> str:
+def figures_table(results: dict[str, Stats]) -> str:
     rows = []
     for case, figures in results.items():
         for name, value in figures.items():
@@ -53,11 +53,11 @@ def figures_table(results: dict[str, Figures]) -> str:
     return markdown.table(["case", "figure", "measured"], rows)
 
 
-def notes(results: dict[str, Figures]) -> str:
+def notes(results: dict[str, Stats]) -> str:
     return "\n".join(f"- {case}: {NOTES[case]}" for case in results if case in NOTES)
 
 
-def targets_table(results: dict[str, Figures]) -> str:
+def targets_table(results: dict[str, Stats]) -> str:
     rows = [
         [
             target.name,

@@ -12,18 +12,18 @@ from bench import kv
 from bench.flash.memory import Peak
 from bench.flash.rig import Rig, chain_keys, connect, flush, namespace, require, verify
 from bench.stores.node import start_node
-from ctxmem.workload.speed import MIB, Bytes, Figures
+from ctxmem.workload.speed import MIB, Bytes, Stats
 
 BLOCK_BYTES, CHAIN_BLOCKS = 64, 50_000
 VERIFIED_PER_CHAIN = 20
 
 
-def measure(rig: Rig, count: int) -> Figures:
+def measure(rig: Rig, count: int) -> Stats:
     """Fills the drive on the first call only, since that takes far longer than a start."""
     filled = rig.directory / "filled.json"
     if not filled.exists():
         filled.write_text(json.dumps(_fill(rig, count)))
-    figures: Figures = json.loads(filled.read_text())
+    figures: Stats = json.loads(filled.read_text())
     rig.drop_page_cache()
     start = time.perf_counter()
     with rig.start() as node:
@@ -34,7 +34,7 @@ def measure(rig: Rig, count: int) -> Figures:
     return figures | {"start_overhead_mib": (peak.bytes - rig.dram) / MIB - figures["index_mib"]}
 
 
-def _fill(rig: Rig, count: int) -> Figures:
+def _fill(rig: Rig, count: int) -> Stats:
     index = _index_bytes(count)
     with rig.start() as node:
         with connect(node.address) as client, Peak(node.process.pid) as peak:

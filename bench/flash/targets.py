@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bench.flash.latency import LOADS, PAUSES
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 CODEC_RATIO, SHARE = 1.4, 0.8
 
@@ -24,7 +24,7 @@ class Target:
         return self.measured <= self.bound if self.at_most else self.measured >= self.bound
 
 
-def targets(results: dict[str, Figures]) -> Iterator[Target]:
+def targets(results: dict[str, Stats]) -> Iterator[Target]:
     """Those whose cases have all run."""
     fio, cpu = results.get("fio"), results.get("cpu")
     if fio and cpu and (get := results.get("cold-get")):

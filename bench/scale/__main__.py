@@ -12,7 +12,7 @@ import click
 from bench import command, isolation, markdown
 from bench.dram.targets import Target
 from bench.scale.cases import CASES
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 HANG_SECONDS = 900
 # These count, or take the worst of millions of steps, so one run is enough.
@@ -56,7 +56,7 @@ def main(
     cases = list(dict.fromkeys(cases or CASES))
     cores, load = command.prepare(cases, json_path)
 
-    def measure(case: str) -> Figures:
+    def measure(case: str) -> Stats:
         arguments = [case, program, str(blocks // 100 * 100)]
         return isolation.run_isolated("bench.scale.cases", arguments, HANG_SECONDS)
 
@@ -69,7 +69,7 @@ def main(
         sys.exit(f"Failed: {', '.join(failed)}.")
 
 
-def _table(medians: dict[str, Figures]) -> str:
+def _table(medians: dict[str, Stats]) -> str:
     targets = {(target.case, target.figure): target for target in TARGETS}
     rows = []
     for case, figures in medians.items():

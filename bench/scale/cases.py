@@ -6,14 +6,14 @@ import subprocess
 
 from bench import isolation
 from bench.scale import policy
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 IN_PROCESS = ("turns", "lookups", "holds")
 DAEMON = {"policy": policy.measure}
 CASES = (*IN_PROCESS, *DAEMON)
 
 
-def run_case(case: str, program: str, blocks: str) -> Figures:
+def run_case(case: str, program: str, blocks: str) -> Stats:
     if case in DAEMON:
         return DAEMON[case]()
     arguments = [program, case, blocks] if case == "holds" else [program, case]

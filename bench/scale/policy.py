@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ctxmem import _native
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 TURNS, BLOCKS_A_TURN = 6, 2
 SMALL, LARGE = 5_000, 1_000_000
@@ -34,6 +34,6 @@ def gain(conversations: int) -> float:
     return hit_rate("adaptive") - hit_rate("lru")
 
 
-def measure() -> Figures:
+def measure() -> Stats:
     small, large = gain(SMALL), gain(LARGE)
     return {"gain_small": small, "gain_large": large, "gain_lost": small - large}

@@ -15,7 +15,7 @@ import psutil
 from bench import isolation
 from bench.stores import mooncake
 from bench.vllm.cases import BASELINE, CASES, OWN_CACHE, Case
-from ctxmem.workload.speed import Figures, MeasurementError
+from ctxmem.workload.speed import Stats, MeasurementError
 from tests.engines.vllm.harness import Launcher
 from tests.support.waiting import eventually
 
@@ -32,7 +32,7 @@ class Race:
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._order = random.Random(0)
 
-    def run(self, prompts: int) -> Figures:
+    def run(self, prompts: int) -> Stats:
         for name in self._cases:
             self._warm_up(name)
         for prompt in range(prompts):
@@ -85,7 +85,7 @@ class Race:
         self._seconds[f"{name} {source}"].append(reply.first_token_seconds)
 
 
-def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) -> Figures:
+def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) -> Stats:
     """Median milliseconds by "CASE SOURCE", and their median deviation by "CASE SOURCE spread"."""
     folder, tokens = Path(directory), int(blocks) * BLOCK_TOKENS
     os.environ.update(mooncake.SETTINGS, UV_OFFLINE="1")  # this namespace has no network

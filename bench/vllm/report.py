@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bench.markdown import table
 from bench.vllm.cases import BASELINE, OURS, OWN_CACHE
-from ctxmem.workload.speed import Figures
+from ctxmem.workload.speed import Stats
 
 SOURCES = {
     "cold": "Cold",
@@ -17,7 +17,7 @@ SOURCES = {
 COLD_OVERHEAD = 0.03
 
 
-def figures_table(cases: Sequence[str], figures: Figures) -> str:
+def figures_table(cases: Sequence[str], figures: Stats) -> str:
     def cell(name: str) -> str:
         if name not in figures:
             return ""
@@ -27,7 +27,7 @@ def figures_table(cases: Sequence[str], figures: Figures) -> str:
     return table(["Time to first token, ms", *SOURCES.values()], rows)
 
 
-def targets_table(cases: Sequence[str], figures: Figures) -> str:
+def targets_table(cases: Sequence[str], figures: Stats) -> str:
     rows = [
         [case, target, f"{excess:+.1%}", "yes" if excess <= allowed else "**no**"]
         for case in cases
@@ -38,7 +38,7 @@ def targets_table(cases: Sequence[str], figures: Figures) -> str:
 
 
 def _targets(
-    case: str, cases: Sequence[str], figures: Figures
+    case: str, cases: Sequence[str], figures: Stats
 ) -> Iterator[tuple[str, float, float]]:
     excess = figures[f"{case} cold"] / figures[f"{BASELINE} cold"] - 1
     yield f"cold: under {COLD_OVERHEAD:.0%} over no connector", excess, COLD_OVERHEAD

@@ -89,7 +89,7 @@ def _fit(wanted: int, node: str) -> int:
     return fitted
 
 
-def _measure(client: ctxmem.Client, working_set: int) -> dict[str, speed.Figures]:
+def _measure(client: ctxmem.Client, working_set: int) -> dict[str, speed.Stats]:
     ttl = 60 + 2 * working_set / SLOW_LINK_BYTES_PER_S  # outlasts one put and get of the set
     registered = client.alloc(min(working_set, speed.RING_BYTES))
     owned = np.empty(len(registered), np.uint8)
@@ -117,7 +117,7 @@ def _table(first: str, others: Sequence[str]) -> Table:
     return table
 
 
-def _rates_table(figures: dict[str, speed.Figures]) -> Table:
+def _rates_table(figures: dict[str, speed.Stats]) -> Table:
     table = _table("GB/s", list(speed.SIZES))
     for name, measured in figures.items():
         for call in ("put", "get"):
@@ -127,7 +127,7 @@ def _rates_table(figures: dict[str, speed.Figures]) -> Table:
     return table
 
 
-def _latency_table(measured: speed.Figures) -> Table:
+def _latency_table(measured: speed.Stats) -> Table:
     table = _table("Microseconds", ["p50", "p99"])
     calls = {"one_get": "get of one 64KiB block"}
     calls |= {f"lookup_{count}": f"lookup of {count:,} keys" for count in speed.LOOKUP_COUNTS}

@@ -50,27 +50,27 @@ class Session:
 
         Replaces an earlier pin. False, with nothing changed, if the node's quota does not allow it.
         """
-        return bool(self._steer(Action.PIN, deadline, as_pin_seconds(seconds)).ok[0])
+        return bool(self._session_call(Action.PIN, deadline, as_pin_seconds(seconds)).ok[0])
 
     def prefetch(self, *, deadline: float | None = None) -> int:
         """Starts loading them and their ancestors into DRAM. Returns how many were cold."""
-        return int(self._steer(Action.PREFETCH, deadline).sizes[0])
+        return int(self._session_call(Action.PREFETCH, deadline).sizes[0])
 
     def demote(self, *, deadline: float | None = None) -> int:
         """Ends the pin, and makes them the first to leave DRAM. Returns how many there are."""
-        return int(self._steer(Action.DEMOTE, deadline).sizes[0])
+        return int(self._session_call(Action.DEMOTE, deadline).sizes[0])
 
     def release(self, *, deadline: float | None = None) -> int:
         """Ends the pin, and makes them the first to leave each tier. Returns how many there are."""
-        return int(self._steer(Action.RELEASE, deadline).sizes[0])
+        return int(self._session_call(Action.RELEASE, deadline).sizes[0])
 
     def hint(self, why: str, *, deadline: float | None = None) -> bool:
         """Says why the turn just put has ended: for a `tool_call`, or to wait for a `person`."""
         if not isinstance(why, str) or why not in HINTS:
             raise UsageError(f"a hint is {' or '.join(HINTS)}, not {why!r}")
-        return bool(self._steer(HINTS[why], deadline).ok[0])
+        return bool(self._session_call(HINTS[why], deadline).ok[0])
 
-    def _steer(self, action: Action, deadline: float | None, seconds: float = 0.0) -> Result:
-        call = self._connection.native.steer(self._name, action, seconds, as_deadline(deadline))
+    def _session_call(self, action: Action, deadline: float | None, seconds: float = 0.0) -> Result:
+        call = self._connection.native.session_call(self._name, action, seconds, as_deadline(deadline))
         self._connection.relay_log()
         return result_of(call)

@@ -139,7 +139,7 @@ class Drain:
         """Chains go by their leaves and one at a time, so that each finds a node of its own."""
         by_chain, start = goal == _Pass.REPLACE, 1
         while start:
-            spaces, start = self._store.roll(start, by_chain)
+            spaces, start = self._store.scan_page(start, by_chain)
             for space, roots, others in spaces:
                 for joined, step in ((roots, BATCH_KEYS), (others, 1 if by_chain else BATCH_KEYS)):
                     keys = np.frombuffer(joined, np.uint8).reshape(-1, KEY_BYTES)

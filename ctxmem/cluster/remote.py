@@ -37,13 +37,13 @@ class Remote:
     """A node that has answered a greeting. It raises ConnectError or UsageError."""
 
     def __init__(
-        self, address: str, credentials: Credentials, patience: float = GREETING_SECONDS
+        self, address: str, credentials: Credentials, timeout: float = GREETING_SECONDS
     ) -> None:
         self.address, self._credentials = address, credentials
         self.host, port = parse_address(address)
         tls = credentials.native_tls()
         try:
-            welcome = _native.greet(self.host, port, credentials.token, tls, patience)
+            welcome = _native.greet(self.host, port, credentials.token, tls, timeout)
         except _native.Failure as error:
             raise ConnectError(f"cannot connect to {address}: {error}") from error
         self._control = format_address(self.host, welcome.control_port)

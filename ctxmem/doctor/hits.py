@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ctxmem.doctor.differences import are_parts_of_one_engine, contrast, differences
 from ctxmem.doctor.findings import ok, warning
-from ctxmem.doctor.trips import MODEL
+from ctxmem.doctor.round_trips import MODEL
 from ctxmem.v1 import control_pb2 as pb
 
 

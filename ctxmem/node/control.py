@@ -19,7 +19,7 @@ from ctxmem.node.access import Access, Caller
 from ctxmem.node.diagnosis import Diagnosis
 from ctxmem.node.inventory import Inventory
 from ctxmem.node.neighbours import Neighbours
-from ctxmem.node.status import Figures
+from ctxmem.node.status import Stats
 from ctxmem.v1 import control_pb2 as pb
 
 MAX_LOOKUP_KEYS = 131_072
@@ -37,7 +37,7 @@ class Control:
         self,
         store: _native.Store,
         inventory: Inventory,
-        figures: Figures,
+        figures: Stats,
         access: Access,
         neighbours: Neighbours,
         drain: Drain,
@@ -86,7 +86,7 @@ class Control:
         if bool(request.session) == by_keys or (request.keys and not by_keys):
             raise UsageError("give either a session, or an identity with keys")
         if request.session:
-            blocks = self._steer(caller, request.session, Action.PREFETCH)
+            blocks = self._session_call(caller, request.session, Action.PREFETCH)
         else:
             keys = _keys(request.keys, MAX_LOOKUP_KEYS)
             blocks = self._store.prefetch(_space(request.identity, caller), keys)
@@ -95,21 +95,21 @@ class Control:
     def Pin(self, request: pb.PinRequest, caller: Caller) -> pb.PinResponse:
         as_session(request.session)
         seconds = as_pin_seconds(request.seconds)
-        pinned, blocks = self._store.steer(
+        pinned, blocks = self._store.session_call(
             tenant_suffix(caller.tenant), request.session, Action.PIN, seconds
         )
         return pb.PinResponse(pinned=pinned, blocks=blocks)
 
     def Demote(self, request: pb.DemoteRequest, caller: Caller) -> pb.DemoteResponse:
-        return pb.DemoteResponse(blocks=self._steer(caller, request.session, Action.DEMOTE))
+        return pb.DemoteResponse(blocks=self._session_call(caller, request.session, Action.DEMOTE))
 
     def Release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
-        return pb.ReleaseResponse(blocks=self._steer(caller, request.session, Action.RELEASE))
+        return pb.ReleaseResponse(blocks=self._session_call(caller, request.session, Action.RELEASE))
 
     def Hint(self, request: pb.HintRequest, caller: Caller) -> pb.HintResponse:
         if request.reason not in _REASONS:
             raise UsageError("reason must be TOOL_CALL or PERSON")
-        self._steer(caller, request.session, _REASONS[request.reason])
+        self._session_call(caller, request.session, _REASONS[request.reason])
         return pb.HintResponse()
 
     def ListBlocks(self, request: pb.ListBlocksRequest, caller: Caller) -> pb.ListBlocksResponse:
@@ -227,9 +227,9 @@ class Control:
         ]
         return pb.ListTurnsResponse(turns=turns)
 
-    def _steer(self, caller: Caller, session: str, action: Action) -> int:
+    def _session_call(self, caller: Caller, session: str, action: Action) -> int:
         as_session(session)
-        return self._store.steer(tenant_suffix(caller.tenant), session, action, 0)[1]
+        return self._store.session_call(tenant_suffix(caller.tenant), session, action, 0)[1]
 
     def _selector(self, message: pb.Selector, caller: Caller, tenant: str = "") -> Selector:
         self._scope(caller, message.tenant)

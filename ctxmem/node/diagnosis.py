@@ -16,7 +16,7 @@ from ctxmem.v1.control_pb2 import Finding, NodeInfo
 
 PROBE_FILE = "doctor.probe"
 PROBE_BYTES = 256 << 10
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 
 _REMEDIES = {
     "flash": "check the drive with dmesg and smartctl, and that it is mounted and writable",
@@ -49,9 +49,9 @@ class Diagnosis:
                 )
                 self._examiner.start()
             examiner, findings = self._examiner, self._findings
-        examiner.join(PATIENCE_SECONDS)
+        examiner.join(TIMEOUT_SECONDS)
         if examiner.is_alive():
-            detail = f"a drive or the object store has not answered for {PATIENCE_SECONDS} s"
+            detail = f"a drive or the object store has not answered for {TIMEOUT_SECONDS} s"
             return [*findings, failed("volumes", detail, "see dmesg and the node's log")]
         return findings
 

@@ -16,14 +16,14 @@ from prometheus_client.utils import floatToGoString
 import ctxmem
 from ctxmem import _native
 from ctxmem.node.access import Caller
-from ctxmem.node.meanings import PART_LABELS, meaning_of
-from ctxmem.node.status import Figures
+from ctxmem.node.metric_descriptions import PART_LABELS, meaning_of
+from ctxmem.node.status import Stats
 
 
 class Metrics(Collector):
     """As far as the caller may see them."""
 
-    def __init__(self, figures: Figures, caller: Caller) -> None:
+    def __init__(self, figures: Stats, caller: Caller) -> None:
         self._figures, self._caller = figures, caller
 
     def collect(self) -> Iterator[Metric]:

@@ -23,7 +23,7 @@ from ctxmem.node.health import Health
 from ctxmem.node.inventory import Inventory
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.node.rpc import RpcServer
-from ctxmem.node.status import Figures
+from ctxmem.node.status import Stats
 from ctxmem.node.web import WebServer
 from ctxmem.sizes import format_size
 from ctxmem.tiers.cold import ColdTiers, Settings
@@ -259,7 +259,7 @@ class Node:
         config, info = self._config, self._info
         neighbours, drain = self._neighbours, self._drain
         info.name = neighbours.address if neighbours.clustered else ""
-        figures = Figures(
+        figures = Stats(
             self._store, self._server, self.counters, self._dwpd, bool(config.tenants)
         )
         volumes = self._cold.volumes if self._cold else []

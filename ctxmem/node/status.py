@@ -11,7 +11,7 @@ from ctxmem.v1 import control_pb2 as pb
 TIERS = ("dram", "flash", "object")
 
 
-class Figures:
+class Stats:
     def __init__(
         self,
         store: _native.Store,

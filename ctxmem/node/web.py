@@ -16,13 +16,13 @@ from ctxmem.node.access import Access, Role
 from ctxmem.node.certificates import Certificates
 from ctxmem.node.health import Health
 from ctxmem.node.metrics import Metrics
-from ctxmem.node.status import Figures
+from ctxmem.node.status import Stats
 
 MAX_SCRAPES = 16
 SCRAPE_TIMEOUT = 10
 
 
-def _handler(figures: Figures, access: Access, health: Health) -> type[BaseHTTPRequestHandler]:
+def _handler(figures: Stats, access: Access, health: Health) -> type[BaseHTTPRequestHandler]:
     class Handler(MetricsHandler):
         def do_GET(self) -> None:
             match self.path.partition("?")[0]:
@@ -94,7 +94,7 @@ class _HttpServer(socketserver.ThreadingTCPServer):
 class WebServer:
     def __init__(
         self,
-        figures: Figures,
+        figures: Stats,
         access: Access,
         health: Health,
         certificates: Callable[[], Certificates | None],

@@ -120,7 +120,7 @@ class Attachment:
                     self._load(segment)
             else:
                 # Unreadable, or the second copy that an interrupted hand-down has left.
-                segments.tally.add("damaged_segments", header is None)
+                segments.counters.add("damaged_segments", header is None)
                 self._tier.delete(segment_name(serial))
         self._failures.clear()
 
@@ -185,7 +185,7 @@ class Attachment:
         volume, segments, header, size = self._volume, self._segments, segment.header, segment.size
         indexed = segments.index.segment(header.serial)
         if indexed and indexed.size != size:
-            segments.tally.add("damaged_segments")
+            segments.counters.add("damaged_segments")
             segments.index.remove(header.serial)
         elif indexed and indexed.tier != volume.name:
             segments.index.move(header.serial, volume.name)

@@ -20,12 +20,12 @@ from ctxmem.tiers.bucket import Bucket
 from ctxmem.tiers.buffers import ALIGNMENT, Arena
 from ctxmem.tiers.directory import Directory
 from ctxmem.tiers.disk import Disk
-from ctxmem.tiers.keeper import Keeper
+from ctxmem.tiers.volume_manager import VolumeManager
 from ctxmem.tiers.keyring import Keyring
 from ctxmem.tiers.purge import Purger
 from ctxmem.tiers.reader import Reader
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.tally import Tally
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.volume import KINDS, READS_IN_FLIGHT, Volume
 from ctxmem.tiers.writer import Writer, sync_for_flushes
 
@@ -60,17 +60,17 @@ class ColdTiers:
         store: _native.Store,
         port: _native.TierPort,
         settings: Settings,
-        tally: Tally,
+        counters: Counters,
         disk: Disk,
     ) -> None:
-        self._store, self._port, self._settings, self._tally, self._disk = (
+        self._store, self._port, self._settings, self._counters, self._disk = (
             store,
             port,
             settings,
-            tally,
+            counters,
             disk,
         )
-        self.volumes = _volumes(settings, disk, tally)
+        self.volumes = _volumes(settings, disk, counters)
         self._first = [volume for volume in self.volumes if volume.kind == self.volumes[0].kind]
         self._stopping = threading.Event()
         self.threads: list[threading.Thread] = []
@@ -85,14 +85,14 @@ class ColdTiers:
             with _needed("the state directory", settings.state):
                 state.open(create=True)
             index = stack.enter_context(contextlib.closing(Database(settings.state / "index")))
-            self.segments = segments = Segments(self._port, index, keyring, self._tally)
+            self.segments = segments = Segments(self._port, index, keyring, self._counters)
             own_copy = TombstoneFile(state, segments)
             with _needed("the state directory", settings.state):
                 own_copy.merge(state.sizes())
             for volume in self.volumes:
                 stack.callback(volume.tier.close)
-            self._keepers = [
-                Keeper(v, segments, self.volumes, self._publish_health) for v in self.volumes
+            self._managers = [
+                VolumeManager(v, segments, self.volumes, self._publish_health) for v in self.volumes
             ]
             self._attach()
             keyring.ensure_key(self._disk)
@@ -105,9 +105,9 @@ class ColdTiers:
                 for v in self._first * WRITERS_PER_VOLUME
             ]
             self._logs = [w.log for w in writers] + [
-                keeper.reclaimer.log for keeper in self._keepers
+                manager.reclaimer.log for manager in self._managers
             ]
-            self.purger = Purger(segments, self._keepers, self._logs, own_copy)
+            self.purger = Purger(segments, self._managers, self._logs, own_copy)
             stack.callback(self._stop)
             self._start(writers, arena)
             self._stack = stack.pop_all()
@@ -131,7 +131,7 @@ class ColdTiers:
 
     def counters(self) -> dict[str, int]:
         segments = self.segments.all()
-        counters = {
+        values = {
             "index_resets_total": self.segments.index.resets,
             "old_key_segments": sum(
                 s.header.key_id != self.segments.keyring.current for s in segments
@@ -152,16 +152,16 @@ class ColdTiers:
     def _attach(self) -> None:
         """Every tombstone is known before any block is."""
         reached = []
-        for keeper in self._keepers:
+        for manager in self._managers:
             try:
-                keeper.attachment.reach()
-                reached.append(keeper)
+                manager.attachment.reach()
+                reached.append(manager)
             except (PermissionError, NotADirectoryError, FileExistsError) as error:
-                raise TierError(f"cannot use {keeper.volume.name}: {error.strerror}") from error
+                raise TierError(f"cannot use {manager.volume.name}: {error.strerror}") from error
             except OSError as error:
-                keeper.volume.report(error, writing=True)
-        for keeper in reached:
-            keeper.check()
+                manager.volume.report(error, writing=True)
+        for manager in reached:
+            manager.check()
         # The manifests of a drive that is no longer configured would stay for ever.
         index = self.segments.index
         configured = {serial for volume in self.volumes for serial in index.serials(volume.name)}
@@ -177,7 +177,7 @@ class ColdTiers:
                 self._spawn(f"{kind}-reader", Reader(kind, self.segments, arena).run)
         logs = [writer.log for writer in writers]
         self._spawn("syncer", functools.partial(sync_for_flushes, self._port, logs, self._stopping))
-        workers: list[Writer | Keeper] = [*writers, *self._keepers]
+        workers: list[Writer | VolumeManager] = [*writers, *self._managers]
         for worker in workers:
             name = type(worker).__name__.lower()
             self._spawn(name, functools.partial(_in_background, worker, self._stopping))
@@ -204,11 +204,11 @@ class ColdTiers:
                 with contextlib.suppress(OSError):  # the next start salvages it
                     open_log.seal()
                 open_log.lock.release()
-        for keeper in self._keepers:
-            keeper.save_endurance()
+        for manager in self._managers:
+            manager.save_endurance()
 
 
-def _in_background(worker: Writer | Keeper, stopping: threading.Event) -> None:
+def _in_background(worker: Writer | VolumeManager, stopping: threading.Event) -> None:
     """Requests get the cores first. On Linux, niceness belongs to the thread."""
     os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), BACKGROUND_NICENESS)
     worker.run(stopping)
@@ -222,18 +222,18 @@ def _needed(what: str, path: Path) -> Iterator[None]:
         raise TierError(f"cannot use {what} {path}: {error.strerror}") from error
 
 
-def _volumes(settings: Settings, disk: Disk, tally: Tally) -> list[Volume]:
+def _volumes(settings: Settings, disk: Disk, counters: Counters) -> list[Volume]:
     def segment_bytes(capacity: int) -> int:
         # Flash segments go up whole, so they must suit the object tier too.
         smallest = min(capacity, settings.object_size) if settings.object else capacity
         return min(MAX_SEGMENT_BYTES, smallest // SEGMENTS_PER_VOLUME // ALIGNMENT * ALIGNMENT)
 
     volumes = [
-        Volume("flash", Directory(path, disk), size, segment_bytes(size), settings.dwpd, tally)
+        Volume("flash", Directory(path, disk), size, segment_bytes(size), settings.dwpd, counters)
         for path, size in settings.flash
     ]
     if place := settings.object:
         size = settings.object_size
         tier: Tier = Directory(place, disk) if isinstance(place, Path) else Bucket(place)
-        volumes.append(Volume("object", tier, size, segment_bytes(size), None, tally))
+        volumes.append(Volume("object", tier, size, segment_bytes(size), None, counters))
     return volumes

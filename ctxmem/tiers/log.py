@@ -142,7 +142,7 @@ class Log:
         try:
             file = self.volume.tier.append_to(segment.name, size)
         except OSError as error:
-            # In this order, so that the keeper's check deletes what is left of it.
+            # In this order, so that the manager's check deletes what is left of it.
             self._segments.forget([segment])
             self.volume.report(error, writing=True)
             raise

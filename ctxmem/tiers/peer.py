@@ -90,7 +90,7 @@ class PeerTier:
             rows = blocks.rows
             rows["length"] = 0
             live = np.flatnonzero(as_worth(self._port.appraise(batch)) != Worth.DEAD).tolist()
-            for run in _strands(blocks, live):
+            for run in _block_runs(blocks, live):
                 first, origin = rows[run[0]], blocks.origins[rows[run[0]]["origin"]]
                 sizes = np.ascontiguousarray(rows["size"][run])
                 stride = _block_bytes(blocks, run)
@@ -156,7 +156,7 @@ class PeerTier:
     def _forget_what_has_gone(self, start: int) -> int:
         """The peer evicts without a word. Checks one stretch of the index, and returns the next."""
         with self._moving:
-            spaces, start = self._store.roll(start, False)
+            spaces, start = self._store.scan_page(start, False)
             for space, roots, others in spaces:
                 keys = np.frombuffer(roots + others, np.uint8).reshape(-1, KEY_BYTES)
                 call = self._client.lookup(space, keys, _PEEK, None, True)
@@ -200,7 +200,7 @@ def _alike(blocks: Manifest, numbers: Iterable[int]) -> Iterator[list[int]]:
         yield from (run[first : first + step] for first in range(0, len(run), step))
 
 
-def _strands(blocks: Manifest, numbers: list[int]) -> Iterator[list[int]]:
+def _block_runs(blocks: Manifest, numbers: list[int]) -> Iterator[list[int]]:
     """Runs that one put can carry: each follows the one before, or none has a parent."""
     rows = blocks.rows[["key", "parent", "has_parent"]].tolist()
     for run in _alike(blocks, numbers):

@@ -1,4 +1,4 @@
-"""Makes a purge durable, and has the keepers erase what it hid."""
+"""Makes a purge durable, and has the managers erase what it hid."""
 
 import contextlib
 import threading
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ctxmem.index.selectors import Selector
 from ctxmem.tiers.attach import TombstoneFile
-from ctxmem.tiers.keeper import Keeper
+from ctxmem.tiers.volume_manager import VolumeManager
 from ctxmem.tiers.log import Log
 from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import Segment, Volume
@@ -23,16 +23,16 @@ class Outcome(NamedTuple):
 
 class Purger:
     def __init__(
-        self, segments: Segments, keepers: list[Keeper], logs: list[Log], own_copy: TombstoneFile
+        self, segments: Segments, managers: list[VolumeManager], logs: list[Log], own_copy: TombstoneFile
     ) -> None:
-        self._segments, self._keepers, self._logs = segments, keepers, logs
+        self._segments, self._managers, self._logs = segments, managers, logs
         self._own_copy = own_copy
         self._one_at_a_time = threading.Lock()
-        self._telling = {keeper.volume: threading.Lock() for keeper in keepers}
+        self._telling = {manager.volume: threading.Lock() for manager in managers}
         self._stopping = threading.Event()
 
     def purge(self, selector: Selector, hide: Callable[[], None], wait: float) -> Outcome:
-        """Waits up to `wait` seconds for the erasure. The keepers go on with what is left."""
+        """Waits up to `wait` seconds for the erasure. The managers go on with what is left."""
         give_up, failures = time.monotonic() + wait, {}
         with self._one_at_a_time:
             self._forget_old_tombstones()
@@ -50,13 +50,13 @@ class Purger:
             durable = not failures
 
         answers: dict[Volume, str | None] = {}
-        for keeper in self._keepers:
+        for manager in self._managers:
             # In threads that can be left behind, since a tier may hang.
-            arguments = keeper, answers, give_up
+            arguments = manager, answers, give_up
             threading.Thread(target=self._tell, args=arguments, name="purge", daemon=True).start()
         while time.monotonic() < give_up and not self._stopping.wait(POLL_SECONDS):
             doubted = self._unerased(doubted)
-            if len(answers) == len(self._keepers) and not any(s.volume.writable for s in doubted):
+            if len(answers) == len(self._managers) and not any(s.volume.writable for s in doubted):
                 break
 
         behind = {segment.volume for segment in self._unerased(doubted)}
@@ -73,13 +73,13 @@ class Purger:
         """So that no purge holds up the node's stop. The next start goes on erasing."""
         self._stopping.set()
 
-    def _tell(self, keeper: Keeper, answers: dict[Volume, str | None], give_up: float) -> None:
+    def _tell(self, manager: VolumeManager, answers: dict[Volume, str | None], give_up: float) -> None:
         """Answers with the volume's problem, or None once it has the tombstone."""
-        volume = keeper.volume
+        volume = manager.volume
         if not self._telling[volume].acquire(timeout=max(0.0, give_up - time.monotonic())):
             return  # or each purge would leave another thread on a tier that hangs
         try:
-            answers[volume] = self._save_on(keeper)
+            answers[volume] = self._save_on(manager)
             for log in self._logs:
                 if log.volume is volume:
                     with log.lock, contextlib.suppress(OSError):  # the log has reported it
@@ -87,14 +87,14 @@ class Purger:
         finally:
             self._telling[volume].release()
 
-    def _save_on(self, keeper: Keeper) -> str | None:
-        volume = keeper.volume
+    def _save_on(self, manager: VolumeManager) -> str | None:
+        volume = manager.volume
         with volume.changed:
             volume.changed.notify_all()
         # A tier that the node has not read may be another's, or hold tombstones that we lack.
         if volume.readable:
             with contextlib.suppress(OSError), volume.writing():
-                keeper.attachment.tombstones.update()
+                manager.attachment.tombstones.update()
                 # An error that has not been looked into may have left a file that we do not know.
                 if volume.writable:
                     return None
@@ -105,5 +105,5 @@ class Purger:
 
     def _forget_old_tombstones(self) -> None:
         erased = not any(segment.doubted or segment.stale for segment in self._segments.all())
-        if erased and all(keeper.volume.writable for keeper in self._keepers):
+        if erased and all(manager.volume.writable for manager in self._managers):
             self._segments.tombstones.forget_oldest()

@@ -73,7 +73,7 @@ class Reader:
                     Codec(record.codec), form.unpack(record, sealed, self._packed), block
                 )
         except (DamagedError, ValueError):
-            self._segments.tally.add("damaged_blocks")
+            self._segments.counters.add("damaged_blocks")
             return DAMAGED
         if len(pieces) > 1:
             for piece in pieces:

@@ -29,7 +29,7 @@ WAIT_FOR_ROOM_SECONDS = 10
 
 
 class Reclaimer:
-    """Used by one volume's keeper. Calls may raise OSError, which has been reported."""
+    """Used by one volume's manager. Calls may raise OSError, which has been reported."""
 
     def __init__(self, volume: Volume, segments: Segments, volumes: list[Volume]) -> None:
         self.log = Log(volume, segments, for_reclaim=True)
@@ -143,7 +143,7 @@ class Reclaimer:
                 return False
             below.count_written(segment.size)
             self._segments.move(segment, below)
-            self._segments.tally.add("reclaimed_segments")
+            self._segments.counters.add("reclaimed_segments")
             with self._volume.writing():
                 self._volume.tier.delete(segment.name)
         finally:
@@ -206,7 +206,7 @@ class Reclaimer:
                     raise OSError("the copies were lost")  # a purge's seal of the log has failed
                 offsets = np.ascontiguousarray(new.rows["offset"])
                 self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
-                self._segments.tally.add("rewritten_blocks", len(old))
+                self._segments.counters.add("rewritten_blocks", len(old))
         return complete
 
     def _read(self, segment: Segment, part: Manifest) -> tuple[Manifest, list[tuple[int, Buffer]]]:
@@ -224,7 +224,7 @@ class Reclaimer:
                 try:
                     form.open_record(record, sealed, payload)
                 except DamagedError:
-                    self._segments.tally.add("damaged_blocks")
+                    self._segments.counters.add("damaged_blocks")
                     continue
                 intact[i] = True
                 payloads.append((record.codec, payload))
@@ -236,7 +236,7 @@ class Reclaimer:
         with self._volume.writing():
             self._volume.tier.delete(segment.name)
         self._segments.forget([segment])
-        self._segments.tally.add("reclaimed_segments")
+        self._segments.counters.add("reclaimed_segments")
 
 
 def _split(manifest: Manifest, extent_bytes: int) -> Iterator[Manifest]:

@@ -18,19 +18,19 @@ from ctxmem.tiers.cipher import DamagedError
 from ctxmem.tiers.format import Format, Header
 from ctxmem.tiers.keyring import Keyring
 from ctxmem.tiers.salvage import salvage
-from ctxmem.tiers.tally import Tally
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.volume import KINDS, Segment, Volume
 
 _NOWHERE = np.empty(0, np.uint32)
 
 
 class Segments:
-    """Thread-safe. An open segment belongs to its log, and a sealed one to its volume's keeper."""
+    """Thread-safe. An open segment belongs to its log, and a sealed one to its volume's manager."""
 
     def __init__(
-        self, port: _native.TierPort, index: Database, keyring: Keyring, tally: Tally
+        self, port: _native.TierPort, index: Database, keyring: Keyring, counters: Counters
     ) -> None:
-        self.port, self.index, self.keyring, self.tally = port, index, keyring, tally
+        self.port, self.index, self.keyring, self.counters = port, index, keyring, counters
         self.tombstones = Tombstones()
         # Held from checking records against the tombstones until the store has them.
         self.adopting = threading.Lock()

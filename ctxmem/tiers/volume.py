@@ -14,7 +14,7 @@ from ctxmem.tiers.base import Tier
 from ctxmem.tiers.buffers import Buffer, Scratch
 from ctxmem.tiers.endurance import Endurance
 from ctxmem.tiers.format import Header, segment_name
-from ctxmem.tiers.tally import Tally
+from ctxmem.tiers.counters import Counters
 
 Kind = Literal["flash", "object"]
 KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum
@@ -71,7 +71,7 @@ class NoRoomError(Exception):
 
 
 class Volume:
-    """Thread-safe. Whoever meets an error reports it; the volume's keeper then looks into it."""
+    """Thread-safe. Whoever meets an error reports it; the volume's manager then looks into it."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Volume:
         capacity: int,
         segment_bytes: int,
         dwpd: float | None,
-        tally: Tally,
+        counters: Counters,
     ) -> None:
         self.kind, self.tier, self.capacity, self.segment_bytes = (
             kind,
@@ -95,7 +95,7 @@ class Volume:
         self.needs_check = True
         self.problem = "not opened yet"
         self.changed = threading.Condition()
-        self._tally = tally
+        self._counters = counters
         self._reads = threading.BoundedSemaphore(READS_IN_FLIGHT[kind])
         self._used = 0
         self._unit = segment_bytes  # the largest segment
@@ -155,12 +155,12 @@ class Volume:
             data = self.tier.read(name, offset, length, scratch)
         finally:
             self._reads.release()
-        self._tally.add(f"{self.kind}_read_bytes", len(data))
+        self._counters.add(f"{self.kind}_read_bytes", len(data))
         return data
 
     def count_written(self, size: int) -> None:
         self.endurance.charge(size)
-        self._tally.add(f"{self.kind}_written_bytes", size)
+        self._counters.add(f"{self.kind}_written_bytes", size)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -171,7 +171,7 @@ class Volume:
             raise
 
     def report(self, error: Exception, writing: bool) -> None:
-        self._tally.add(f"{self.kind}_errors")
+        self._counters.add(f"{self.kind}_errors")
         now = time.monotonic()
         with self.changed:
             self.problem = getattr(error, "strerror", None) or str(error)

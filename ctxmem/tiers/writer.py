@@ -28,7 +28,7 @@ class Writer:
     ) -> None:
         self.log = Log(volume, segments)
         self._volume, self._arena, self._setting = volume, arena, setting
-        self._port, self._tally = segments.port, segments.tally
+        self._port, self._counters = segments.port, segments.counters
         self._gathered, self._packed = Scratch(), Scratch()
 
     def run(self, stopping: threading.Event) -> None:
@@ -73,8 +73,8 @@ class Writer:
         worth = as_worth(self._port.appraise(batch))
         fits = blocks.rows["size"] <= self._volume.largest_block
         affordable = worth >= self._volume.endurance.admits_from()
-        self._tally.add("oversized_blocks", int((~fits).sum()))
-        self._tally.add("turned_away_blocks", int((~affordable & (worth != Worth.DEAD)).sum()))
+        self._counters.add("oversized_blocks", int((~fits).sum()))
+        self._counters.add("turned_away_blocks", int((~affordable & (worth != Worth.DEAD)).sum()))
         return np.logical_and(fits, affordable)
 
     def _pack(self, manifest: Manifest, blocks: list[list[Buffer]]) -> Iterator[tuple[int, Buffer]]:

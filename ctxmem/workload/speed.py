@@ -29,7 +29,7 @@ PARTS = 64
 
 Bytes = NDArray[np.uint8]
 Clock = Callable[[], float]
-Figures = dict[str, float]
+Stats = dict[str, float]
 Keys = TypeVar("Keys")
 
 
@@ -136,12 +136,12 @@ class Meter:
         self.wall += time.perf_counter()
         self.cpu += sum(clock() for clock in self.cpu_clocks)
 
-    def rates(self, name: str, total_bytes: int) -> Figures:
+    def rates(self, name: str, total_bytes: int) -> Stats:
         gb = total_bytes / 1e9
         return {f"{name}_gb_per_s": gb / self.wall, f"{name}_cpu_s_per_gb": self.cpu / gb}
 
 
-def percentiles(name: str, durations: Iterator[float], seconds: float = 1.0) -> Figures:
+def percentiles(name: str, durations: Iterator[float], seconds: float = 1.0) -> Stats:
     """p50 and p99 of as many durations as arrive within `seconds`, and at least five."""
     samples, deadline = [], time.monotonic() + seconds
     for duration in durations:
@@ -227,7 +227,7 @@ def measure(
     sizes: Sequence[str] = tuple(SIZES),
     latencies: bool = True,
     progress: Callable[[str], None] = lambda step: None,
-) -> Figures:
+) -> Stats:
     """Put and get rates for each of `sizes`, then the latencies of one get and of lookups.
 
     `working_set` and the ring's length are multiples of the largest size.
@@ -238,7 +238,7 @@ def measure(
     blocks.put()
     blocks.get()
 
-    figures: Figures = {}
+    figures: Stats = {}
     for label in sorted(sizes, key=SIZES.__getitem__, reverse=True):
         progress(f"{label} blocks")
         store.make_room()

@@ -1,4 +1,4 @@
-"""Figures as people read them, for the terminal and for a web page alike."""
+"""Stats as people read them, for the terminal and for a web page alike."""
 
 from dataclasses import dataclass
 

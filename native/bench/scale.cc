@@ -25,7 +25,7 @@ uint64_t now_ms() { return static_cast<uint64_t>(seconds_on(Timing::kWall) * 100
 Store::Settings settings_for(size_t blocks, uint32_t block_bytes) {
   return {.capacity = blocks * block_bytes,
           .max_blocks = blocks + 1024,
-          .remembered_departures = size_t{2} << 20};
+          .ghost_entries = size_t{2} << 20};
 }
 
 std::vector<Key> keys_of(uint64_t conversation, size_t count) {
@@ -107,7 +107,7 @@ void lookups() {
     }
     return count / (seconds_on(Timing::kWall) - began);
   };
-  // They take turns, so that a slow spell of the machine falls on both.
+  // They take turns, so that a slow period of the machine falls on both.
   constexpr int kRounds = 12;
   double one = 0;
   double two = 0;

@@ -21,7 +21,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using KeyArray = nb::ndarray<const uint8_t, nb::shape<-1, 16>, nb::c_contig, nb::device::cpu>;
 template <typename T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Wishes = std::vector<std::tuple<std::string, std::optional<int>, std::optional<int>>>;
+using PathFilters = std::vector<std::tuple<std::string, std::optional<int>, std::optional<int>>>;
 
 using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
 
@@ -62,10 +62,10 @@ inline Policy policy_of(const std::string& name) {
   return name == "lru" ? Policy::kLru : Policy::kAdaptive;
 }
 
-inline std::vector<rdma::Wish> wishes_of(const Wishes& tuples) {
-  std::vector<rdma::Wish> wishes;
-  for (const auto& [device, port, gid_index] : tuples) wishes.push_back({device, port, gid_index});
-  return wishes;
+inline std::vector<rdma::PathFilter> filters_of(const PathFilters& tuples) {
+  std::vector<rdma::PathFilter> filters;
+  for (const auto& [device, port, gid_index] : tuples) filters.push_back({device, port, gid_index});
+  return filters;
 }
 
 // As bytes, since a line may quote a peer.

@@ -148,12 +148,12 @@ void bind_calls(nb::class_<ClientHandle>& client) {
                                            self.get()->durability, self.get()->convoys),
                  std::move(buffer), wait, self.get()->put);
            })
-      .def("steer",
+      .def("session_call",
            [](ClientHandle& self, const nb::bytes& session, uint8_t action, double seconds,
               Deadline deadline) {
-             wire::Steer request{string_of(session), static_cast<SessionAction>(action),
+             wire::SessionRequest request{string_of(session), static_cast<SessionAction>(action),
                                  static_cast<uint64_t>(millis_of(seconds).count())};
-             return self.start(std::make_shared<SteerCall>(std::move(request), after(deadline)),
+             return self.start(std::make_shared<SessionCall>(std::move(request), after(deadline)),
                                nb::none(), true);
            })
       .def("hand_over",
@@ -232,10 +232,10 @@ void bind_client(nb::module_& module) {
       .def("__init__",
            [](ClientHandle* self, const Endpoints& endpoints, uint8_t transport,
               const std::string& token, const std::optional<Tls>& tls, double timeout,
-              const Wishes& wishes, bool follow) {
+              const PathFilters& filters, bool follow) {
              new (self) ClientHandle({endpoints_of(endpoints), static_cast<Transport>(transport),
                                       token, tls ? tls->context : nullptr, millis_of(timeout),
-                                      wishes_of(wishes), follow});
+                                      filters_of(filters), follow});
            })
       .def("first_failure",
            [](ClientHandle& self) -> std::optional<std::pair<nb::bytes, bool>> {

@@ -4,7 +4,7 @@
 namespace ctxmem::python {
 namespace {
 
-constexpr size_t kRememberedDepartures = size_t{2} << 20;
+constexpr size_t kGhostEntries = size_t{2} << 20;
 
 // Unix time, since times of use outlive the process; but it never jumps.
 Store::Clock steady_unix_clock() {
@@ -51,7 +51,7 @@ nb::list turns(Store& store, const std::string& tenant, const std::string& sessi
   nb::list list;
   for (const auto& [space, turn] : found) {
     list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.found,
-                               turn.late, turn.lost, kFateNames[static_cast<size_t>(turn.next)]));
+                               turn.late, turn.lost, kOutcomeNames[static_cast<size_t>(turn.next)]));
   }
   return list;
 }
@@ -88,10 +88,10 @@ void allow(Store& store,
   store.allow(allowances);
 }
 
-nb::tuple roll(Store& store, EntryId from, bool leaves_only) {
-  const Store::Roll found = [&] {
+nb::tuple scan_page(Store& store, EntryId from, bool leaves_only) {
+  const Store::ScanPage found = [&] {
     const nb::gil_scoped_release released;
-    return store.roll(from, leaves_only);
+    return store.scan_page(from, leaves_only);
   }();
   nb::list spaces;
   for (const auto& [space, members] : found.by_space) {
@@ -139,7 +139,7 @@ void bind_node(nb::module_& module) {
                               static_cast<uint64_t>(millis_of(ttl).count()),
                               pin_quota,
                               wire::Namespace::tenant_in,
-                              kRememberedDepartures,
+                              kGhostEntries,
                               max_name_bytes},
                              steady_unix_clock());
           },
@@ -147,10 +147,10 @@ void bind_node(nb::module_& module) {
           nb::arg("policy") = "adaptive", nb::arg("ttl") = 0, nb::arg("pin_quota") = 0,
           nb::arg("max_name_bytes") = UINT64_MAX, WithoutGil())
       .def(
-          "steer",
+          "session_call",
           [](Store& store, const std::string& tenant, const std::string& session, uint8_t action,
              double seconds) {
-            const SessionReply reply = store.steer(session, static_cast<SessionAction>(action),
+            const SessionReply reply = store.session_call(session, static_cast<SessionAction>(action),
                                                    millis_of(seconds).count(), tenant);
             return std::pair(reply.status == Status::kOk, reply.blocks);
           },
@@ -162,7 +162,7 @@ void bind_node(nb::module_& module) {
            })
       .def("allow", allow)
       .def("set_open", &Store::set_open, WithoutGil())
-      .def("roll", roll)
+      .def("scan_page", scan_page)
       .def("peek",
            [](Store& store, const nb::bytes& space, const KeyArray& keys) {
              return copy_of(store.peek(string_of(space), keys_of(keys)));
@@ -174,8 +174,8 @@ void bind_node(nb::module_& module) {
       .def("prefetch", call_with_keys<&Store::prefetch>)
       .def(
           "flush",
-          [](Store& store, uint64_t ticket, double patience) {
-            return store.flush(ticket, millis_of(patience)).state == FlushState::kSynced;
+          [](Store& store, uint64_t ticket, double timeout) {
+            return store.flush(ticket, millis_of(timeout)).state == FlushState::kSynced;
           },
           WithoutGil())
       .def("memory",
@@ -197,8 +197,8 @@ void bind_node(nb::module_& module) {
       .def_prop_ro("port", &Server::port)
       .def(
           "enable_rdma",
-          [](Server& server, const Wishes& wishes) {
-            return server.enable_rdma(wishes_of(wishes));
+          [](Server& server, const PathFilters& filters) {
+            return server.enable_rdma(filters_of(filters));
           },
           WithoutGil())
       .def("set_tls", [](Server& server, const Tls& tls) { server.set_tls(tls.context); })
@@ -215,7 +215,7 @@ void bind_node(nb::module_& module) {
       .def("turn_out_strangers", &Server::turn_out_strangers, WithoutGil())
       .def(
           "pulse",
-          [](Server& server, double patience) { return server.pulse(millis_of(patience)); },
+          [](Server& server, double timeout) { return server.pulse(millis_of(timeout)); },
           WithoutGil())
       .def("latencies", latencies)
       .def("start", &Server::start)

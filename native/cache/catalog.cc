@@ -12,7 +12,7 @@ constexpr size_t kSlackDivisor = 64;
 
 Catalog::Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes,
                  Chains::Settings retention, Tenants::NameIn tenant_of,
-                 size_t remembered_departures)
+                 size_t ghost_entries)
     : arena(capacity),
       tenants(std::move(tenant_of), capacity),
       index(max_entries),
@@ -23,7 +23,7 @@ Catalog::Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes,
             cold_.set_rank(rank);
           },
           [this](std::string_view space) { return tenants.of_space(space); }),
-      departures(remembered_departures),
+      ghosts(ghost_entries),
       max_name_bytes_(max_name_bytes) {}
 
 EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label) {
@@ -53,19 +53,19 @@ void Catalog::unpin(EntryId id) {
   cold_.reconsider(id);
   if (!entry.named || !(entry.resident || entry.stand_in)) return leave_dram(id);
   dram_.reconsider(id);
-  if (entry.dram.spurned) shed(id);
+  if (entry.dram.demoted) shed(id);
 }
 
 void Catalog::demote(EntryId id, bool everywhere) {
-  index[id].wished = false;
-  if (everywhere) cold_.spurn(id);
-  dram_.spurn(id);
+  index[id].prefetch_queued = false;
+  if (everywhere) cold_.demote(id);
+  dram_.demote(id);
   shed(id);
 }
 
 void Catalog::shed(EntryId id) {
   for (Entry* entry = &index[id];
-       entry->dram.spurned && entry->dram.children == 0 && entry->pins == 0 && has_cold_copy(id);
+       entry->dram.demoted && entry->dram.children == 0 && entry->pins == 0 && has_cold_copy(id);
        entry = &index[id]) {
     leave_dram(std::exchange(id, entry->parent));
   }
@@ -125,14 +125,14 @@ void Catalog::charge(EntryId id, int sign) {
   if (entry.cold.member) owner.cold_footprint += sign * (entry.size + cold_overhead_of(entry));
 }
 
-void Catalog::note_departure(EntryId id, Fate why) {
+void Catalog::remember_ghost(EntryId id, LookupOutcome why) {
   const Entry& entry = index[id];
   if (entry.stored())
-    departures.note(departures.stamp_of(index.spaces[entry.space]), entry.key, why);
+    ghosts.note(ghosts.stamp_of(index.spaces[entry.space]), entry.key, why);
 }
 
-void Catalog::drop(EntryId id, Fate why) {
-  note_departure(id, why);
+void Catalog::drop(EntryId id, LookupOutcome why) {
+  remember_ghost(id, why);
   totals_.held_drops += index[id].held ? 1 : 0;
   pin(id);
   index.unname(id);
@@ -197,10 +197,10 @@ void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) 
   count_location(entry, 1);
 }
 
-void Catalog::clear_location(EntryId id, Fate why) {
+void Catalog::clear_location(EntryId id, LookupOutcome why) {
   Entry& entry = index[id];
   if (!entry.cold.member) return;
-  if (!entry.resident) note_departure(id, why);
+  if (!entry.resident) remember_ghost(id, why);
   count_location(entry, -1);
   entry.location = {};
   // Otherwise a put could find it absent while a tier is still filling it.

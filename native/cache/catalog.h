@@ -38,7 +38,7 @@ class Catalog {
   };
 
   Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes, Chains::Settings retention,
-          Tenants::NameIn tenant_of, size_t remembered_departures);
+          Tenants::NameIn tenant_of, size_t ghost_entries);
 
   // Whether the block can be had. If it has expired it is dropped.
   bool available(EntryId id, uint64_t now_ms) {
@@ -59,16 +59,16 @@ class Catalog {
   }
 
   // The fastest tier that has an available block.
-  Fate place_of(EntryId id) const {
-    constexpr std::array kByTier{Fate::kFlash, Fate::kObject, Fate::kPeer};
-    if (index[id].resident) return Fate::kDram;
+  LookupOutcome place_of(EntryId id) const {
+    constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject, LookupOutcome::kPeer};
+    if (index[id].resident) return LookupOutcome::kDram;
     return kByTier[static_cast<size_t>(segments.at(index[id].location.segment).tier)];
   }
 
   // `id` is the key's entry, if it has one, and `stamp` its namespace's.
-  Fate fate_of(EntryId id, uint64_t stamp, const Key& key, uint64_t now_ms) {
+  LookupOutcome outcome_of(EntryId id, uint64_t stamp, const Key& key, uint64_t now_ms) {
     if (available(id, now_ms)) return place_of(id);
-    return index[id].stored() ? Fate::kTierDown : departures.recall(stamp, key);
+    return index[id].stored() ? LookupOutcome::kTierDown : ghosts.recall(stamp, key);
   }
 
   // On a tier that answers.
@@ -84,7 +84,7 @@ class Catalog {
     const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
     if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms || index[id].held) return false;
     ++account(id).traffic.expired;
-    drop(id, Fate::kExpired);
+    drop(id, LookupOutcome::kExpired);
     return true;
   }
 
@@ -129,7 +129,7 @@ class Catalog {
   bool fit_quota(TenantId tenant, size_t size);
   void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms);
   // Hides the block at once. Transfers that have pinned it finish first.
-  void drop(EntryId id, Fate why);
+  void drop(EntryId id, LookupOutcome why);
 
   // Puts the block first in line in DRAM, and with `everywhere` on the cold tiers too. It leaves
   // DRAM as soon as it has a cold copy and no children there.
@@ -142,7 +142,7 @@ class Catalog {
   void settle_prefetch(EntryId id, bool used);
 
   void set_location(EntryId id, const Location& location, uint8_t codec);
-  void clear_location(EntryId id, Fate why);
+  void clear_location(EntryId id, LookupOutcome why);
   // Gives up the cold copies of the leaves least worth keeping. It stops at that many bytes of
   // segments, or blocks, and returns the blocks.
   uint64_t trim(uint64_t stored_bytes, uint64_t max_blocks);
@@ -154,7 +154,7 @@ class Catalog {
   Tenants tenants;
   Index index;
   Chains chains;
-  Departures departures;
+  GhostCache ghosts;
   std::unordered_map<SegmentId, Segment> segments;
 
  private:
@@ -164,7 +164,7 @@ class Catalog {
   bool evict_one(TenantId taker);
   bool free_an_entry(TenantId taker, uint64_t Usage::* use);
   void evict(EntryId id);
-  void note_departure(EntryId id, Fate why);
+  void remember_ghost(EntryId id, LookupOutcome why);
   // Called with -1 before a change of where the block lies, and with 1 after it.
   void charge(EntryId id, int sign);
   void shed(EntryId id);

@@ -29,7 +29,7 @@ EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
 
 void Catalog::evict(EntryId id) {
   account(id).traffic.evicted += index[id].resident ? 1 : 0;
-  if (!index[id].cold.member) note_departure(id, Fate::kEvicted);
+  if (!index[id].cold.member) remember_ghost(id, LookupOutcome::kEvicted);
   leave_dram(id);
 }
 
@@ -55,7 +55,7 @@ bool Catalog::free_an_entry(TenantId taker, uint64_t Usage::* use) {
                           });
   if (id == kNoEntry) return false;
   totals_.trimmed += cold ? 1 : 0;
-  cold ? drop(id, Fate::kEvicted) : evict(id);
+  cold ? drop(id, LookupOutcome::kEvicted) : evict(id);
   return true;
 }
 
@@ -79,7 +79,7 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
     if (id == kNoEntry || index[id].has_children()) return false;
     totals_.trimmed += index[id].cold.member ? 1 : 0;
     account(id).traffic.evicted += index[id].resident ? 1 : 0;
-    drop(id, Fate::kEvicted);
+    drop(id, LookupOutcome::kEvicted);
   }
   return true;
 }
@@ -93,7 +93,7 @@ uint64_t Catalog::trim(uint64_t stored_bytes, uint64_t max_blocks) {
     if (id == kNoEntry) break;
     freed += index[id].location.length + cold_overhead_of(index[id]);
     ++totals_.trimmed;
-    clear_location(id, Fate::kEvicted);
+    clear_location(id, LookupOutcome::kEvicted);
   }
   return blocks;
 }

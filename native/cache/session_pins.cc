@@ -2,12 +2,12 @@
 
 namespace ctxmem {
 
-bool Holds::allows(TenantId tenant, uint64_t bytes) {
+bool SessionPins::allows(TenantId tenant, uint64_t bytes) {
   const double share = catalog_.tenants[tenant].allowance.share;
   return static_cast<double>(bytes) <= share * static_cast<double>(quota_);
 }
 
-void Holds::add(Hold& hold, EntryId id) {
+void SessionPins::add(Hold& hold, EntryId id) {
   Entry& entry = catalog_.index[id];
   if (!hold.blocks.insert(id).second) return;
   hold.bytes += Arena::footprint(entry.size);
@@ -18,7 +18,7 @@ void Holds::add(Hold& hold, EntryId id) {
   ++pins_;
 }
 
-void Holds::remove(Hold& hold, EntryId id) {
+void SessionPins::remove(Hold& hold, EntryId id) {
   Entry& entry = catalog_.index[id];
   hold.bytes -= Arena::footprint(entry.size);
   catalog_.account(id).pinned_bytes -= Arena::footprint(entry.size);
@@ -29,27 +29,27 @@ void Holds::remove(Hold& hold, EntryId id) {
   --pins_;
 }
 
-bool Holds::set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms) {
-  const auto old = holds_.find(session);
+bool SessionPins::set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms) {
+  const auto old = session_pins_.find(session);
   uint64_t wanted =
-      catalog_.tenants[session.tenant].pinned_bytes - (old != holds_.end() ? old->second.bytes : 0);
+      catalog_.tenants[session.tenant].pinned_bytes - (old != session_pins_.end() ? old->second.bytes : 0);
   for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index[id].size);
   if (!allows(session.tenant, wanted)) return false;
   Account& account = catalog_.tenants[session.tenant];
-  if (old == holds_.end() && account.pinned_sessions >= account.part_of(kMaxSessions)) return false;
+  if (old == session_pins_.end() && account.pinned_sessions >= account.part_of(kMaxSessions)) return false;
   Hold hold;
   hold.until_ms = until_ms;
   for (const EntryId id : blocks) add(hold, id);
   end(session);
-  holds_.emplace(session, std::move(hold));
+  session_pins_.emplace(session, std::move(hold));
   by_expiry_.emplace(until_ms, session);
   ++account.pinned_sessions;
   return true;
 }
 
-void Holds::extend(const SessionName& session, EntryId id) {
-  const auto found = holds_.find(session);
-  if (found == holds_.end()) return;
+void SessionPins::extend(const SessionName& session, EntryId id) {
+  const auto found = session_pins_.find(session);
+  if (found == session_pins_.end()) return;
   Hold& hold = found->second;
   const Index& index = catalog_.index;
   // Were the quota checked last, each block past it would walk the whole unheld tail again.
@@ -63,27 +63,27 @@ void Holds::extend(const SessionName& session, EntryId id) {
   for (const EntryId one : unheld) add(hold, one);
 }
 
-void Holds::end(std::map<SessionName, Hold>::iterator hold) {
+void SessionPins::end(std::map<SessionName, Hold>::iterator hold) {
   for (const EntryId id : hold->second.blocks) remove(hold->second, id);
   by_expiry_.erase({hold->second.until_ms, hold->first});
   --catalog_.tenants[hold->first.tenant].pinned_sessions;
-  holds_.erase(hold);
+  session_pins_.erase(hold);
 }
 
-void Holds::end(const SessionName& session) {
-  if (const auto found = holds_.find(session); found != holds_.end()) end(found);
+void SessionPins::end(const SessionName& session) {
+  if (const auto found = session_pins_.find(session); found != session_pins_.end()) end(found);
 }
 
-void Holds::end_expired(uint64_t now_ms) {
+void SessionPins::end_expired(uint64_t now_ms) {
   while (!by_expiry_.empty() && by_expiry_.begin()->first <= now_ms) {
-    end(holds_.find(by_expiry_.begin()->second));
+    end(session_pins_.find(by_expiry_.begin()->second));
   }
 }
 
-void Holds::remove_dropped() {
+void SessionPins::remove_dropped() {
   const uint64_t drops = catalog_.totals().held_drops;
   if (std::exchange(drops_seen_, drops) == drops) return;
-  for (auto& named : holds_) {
+  for (auto& named : session_pins_) {
     Hold& hold = named.second;
     std::erase_if(hold.blocks, [&](EntryId id) {
       if (catalog_.index[id].named) return false;

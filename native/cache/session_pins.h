@@ -19,13 +19,13 @@ struct SessionName {
 
 // Sessions that are pinned: their blocks and those blocks' ancestors neither go nor expire until
 // a set time. Not thread-safe.
-class Holds {
+class SessionPins {
  public:
   static constexpr size_t kMaxSessions = 65536;
 
   // Each tenant has its share of the quota, and of kMaxSessions. A block is charged once for each
   // session that holds it.
-  Holds(Catalog& catalog, uint64_t quota) : catalog_(catalog), quota_(quota) {}
+  SessionPins(Catalog& catalog, uint64_t quota) : catalog_(catalog), quota_(quota) {}
 
   // Replaces the session's hold. False, with nothing changed, if the quota does not allow it.
   bool set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms);
@@ -33,7 +33,7 @@ class Holds {
   void extend(const SessionName& session, EntryId id);
   void end(const SessionName& session);
   void end_if(const auto& matches) {
-    for (auto hold = holds_.begin(); hold != holds_.end();) {
+    for (auto hold = session_pins_.begin(); hold != session_pins_.end();) {
       const auto here = hold++;
       if (matches(here->first)) end(here);
     }
@@ -43,7 +43,7 @@ class Holds {
   void remove_dropped();
 
   uint64_t pins() const { return pins_; }
-  uint64_t sessions() const { return holds_.size(); }
+  uint64_t sessions() const { return session_pins_.size(); }
 
  private:
   struct Hold {
@@ -61,7 +61,7 @@ class Holds {
   uint64_t quota_;
   uint64_t pins_ = 0;
   uint64_t drops_seen_ = 0;
-  std::map<SessionName, Hold> holds_;
+  std::map<SessionName, Hold> session_pins_;
   std::set<std::pair<uint64_t, SessionName>> by_expiry_;
   std::unordered_map<EntryId, uint32_t> holders_;
 };

@@ -19,12 +19,12 @@ struct Allowance {
 };
 
 // Why a block of a put was not stored.
-enum class Rebuff : uint8_t { kFull, kDeclined, kQuota, kTooLarge, kBusy, kDraining };
-constexpr std::array kRebuffNames{"full", "declined", "quota", "too_large", "busy", "draining"};
+enum class RejectReason : uint8_t { kFull, kDeclined, kQuota, kTooLarge, kBusy, kDraining };
+constexpr std::array kRejectReasonNames{"full", "declined", "quota", "too_large", "busy", "draining"};
 
 // In blocks, unless the name says otherwise.
 struct Traffic {
-  FateCounts lookups;
+  OutcomeCounts lookups;
   uint64_t hits = 0;
   uint64_t hit_bytes = 0;
   uint64_t hit_tokens = 0;
@@ -35,7 +35,7 @@ struct Traffic {
   uint64_t stored = 0;
   uint64_t stored_bytes = 0;
   uint64_t duplicates = 0;
-  std::array<uint64_t, kRebuffNames.size()> refused{};
+  std::array<uint64_t, kRejectReasonNames.size()> refused{};
   uint64_t evicted = 0;
   uint64_t expired = 0;
 };
@@ -59,7 +59,7 @@ struct Usage {
   uint64_t cold_footprint = 0;  // with what a segment records of each
   uint64_t name_bytes = 0;      // see Catalog::name_cost
   uint64_t pinned_sessions = 0;
-  uint64_t wishes = 0;
+  uint64_t queued_prefetches = 0;
   uint64_t reserved_bytes = 0;
   uint64_t pinned_bytes = 0;
   Traffic traffic;
@@ -73,7 +73,7 @@ struct Account : Usage {
   }
 
   Interests interests;  // the most recent
-  Diary diary;
+  LookupLog lookup_log;
 };
 
 // The tenants' accounts. The default tenant's name is empty. Not thread-safe.

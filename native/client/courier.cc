@@ -20,8 +20,8 @@ std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const 
                                              std::vector<Key> keys, Steady::time_point deadline) {
   const size_t count = keys.size();
   auto replies =
-      ask_all<wire::Footing>(peers, wire::Place{space, std::move(keys)}, deadline,
-                             [&](const Footing& reply) { return reply.statuses.size() == count; });
+      ask_all<wire::PlacementInfo>(peers, wire::Place{space, std::move(keys)}, deadline,
+                             [&](const PlacementInfo& reply) { return reply.statuses.size() == count; });
   std::vector<placement::Offer> offers;
   offers.reserve(peers.size());
   for (size_t node = 0; node < peers.size(); ++node) {
@@ -45,9 +45,9 @@ bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
     wire::Peek all{space_, {}};
     const auto trace = [&](Lane& lane) {
       lineage = lane.ask<wire::Lineage>(wire::Trace{space_, keys, first});
-      for (const Strand& strand : lineage.strands) {
-        expect_of_node(strand.sizes.size() == strand.keys.size());
-        std::ranges::copy(strand.keys, std::back_inserter(all.keys));
+      for (const BlockRun& block_run : lineage.block_runs) {
+        expect_of_node(block_run.sizes.size() == block_run.keys.size());
+        std::ranges::copy(block_run.keys, std::back_inserter(all.keys));
       }
     };
     std::vector<Status> present;
@@ -58,16 +58,16 @@ bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
     if (from.with_lane(deadline_, trace) != Status::kOk) return false;
     if (to.with_lane(deadline_, peek) != Status::kOk) return false;
     std::span<const Status> left = present;
-    for (const Strand& strand : lineage.strands) {
-      if (!copy_strand(from, to, strand, left.first(strand.keys.size()))) return false;
-      left = left.subspan(strand.keys.size());
+    for (const BlockRun& block_run : lineage.block_runs) {
+      if (!copy_run(from, to, block_run, left.first(block_run.keys.size()))) return false;
+      left = left.subspan(block_run.keys.size());
     }
     if (present.size() < wire::Lineage::kMaxBlocks) return true;
     first += present.size();
   }
 }
 
-bool Courier::copy_strand(Link& from, Link& to, const Strand& strand,
+bool Courier::copy_run(Link& from, Link& to, const BlockRun& block_run,
                           std::span<const Status> present) {
   for (size_t first = 0, end = 0; first < present.size(); first = std::max(end, first + 1)) {
     for (end = first; end < std::min(present.size(), first + window_); ++end) {
@@ -76,11 +76,11 @@ bool Courier::copy_strand(Link& from, Link& to, const Strand& strand,
     if (end == first) continue;
     wire::Put put{space_,
                   0,
-                  strand.label,
-                  strand.chain,
-                  first > 0 ? std::vector{strand.keys[first - 1]} : strand.parent,
-                  {strand.keys.data() + first, strand.keys.data() + end},
-                  {strand.sizes.data() + first, strand.sizes.data() + end}};
+                  block_run.label,
+                  block_run.chain,
+                  first > 0 ? std::vector{block_run.keys[first - 1]} : block_run.parent,
+                  {block_run.keys.data() + first, block_run.keys.data() + end},
+                  {block_run.sizes.data() + first, block_run.sizes.data() + end}};
     if (!read(from, put.keys, put.sizes) || !write(to, std::move(put))) return false;
   }
   return true;
@@ -96,7 +96,7 @@ bool Courier::read(Link& from, const std::vector<Key>& keys, std::span<const uin
     while (done < keys.size() && going_()) {
       const std::vector<Key> rest(keys.data() + done, keys.data() + keys.size());
       const wire::Blocks reply =
-          lane.get({space_, lane.patience_ms(), rest, {}, {0, block_bytes_}}, layout_, done);
+          lane.get({space_, lane.timeout_ms(), rest, {}, {0, block_bytes_}}, layout_, done);
       // A miss has the size 0.
       if (!std::ranges::equal(reply.sizes, sizes.subspan(done, reply.sizes.size()))) return;
       done += reply.sizes.size();
@@ -109,7 +109,7 @@ bool Courier::write(Link& to, wire::Put put) {
   size_t done = 0;
   to.with_lane(deadline_, [&](Lane& lane) {
     while (!put.keys.empty() && going_()) {
-      put.patience_ms = lane.patience_ms();
+      put.timeout_ms = lane.timeout_ms();
       const wire::PutState state = lane.fill(lane.reserve(put), put.sizes, layout_, done);
       const auto count = std::ssize(state.statuses);
       const auto stored = std::ranges::count(state.statuses, Status::kOk);

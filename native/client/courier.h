@@ -20,7 +20,7 @@ class Courier {
   bool copy(Link& from, Link& to, const std::vector<Key>& keys);
 
  private:
-  bool copy_strand(Link& from, Link& to, const Strand& strand, std::span<const Status> present);
+  bool copy_run(Link& from, Link& to, const BlockRun& block_run, std::span<const Status> present);
   bool read(Link& from, const std::vector<Key>& keys, std::span<const uint32_t> sizes);
   bool write(Link& to, wire::Put put);
 

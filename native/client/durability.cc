@@ -26,7 +26,7 @@ Durability::Outcome Durability::flush_on(Link& link, const std::optional<Owed>& 
     if (owed && owed->boot_id != lane.welcome().boot_id) outcome = Outcome::kLost;
     while (outcome == Outcome::kUnsynced && Steady::now() < deadline) {
       const auto reply =
-          lane.ask<wire::Flushed>(wire::Flush{lane.patience_ms(), owed ? owed->receipt.ticket : 0});
+          lane.ask<wire::Flushed>(wire::Flush{lane.timeout_ms(), owed ? owed->receipt.ticket : 0});
       if (reply.state == FlushState::kSynced) outcome = Outcome::kSynced;
       if (owed && reply.losses != owed->receipt.losses) outcome = Outcome::kLost;
       if (reply.state != FlushState::kProgressing) return;

@@ -161,7 +161,7 @@ void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request
       const auto sent = Steady::now();
       others_asked = true;
       ask_from(peers, at + 1, request, deadline, receive);
-      Millis& timeout = socket.patience.timeout;
+      Millis& timeout = socket.timeouts.timeout;
       timeout = std::max(timeout / 16, timeout - std::chrono::floor<Millis>(Steady::now() - sent));
     }
     socket.linger(Socket::kForReply);

@@ -63,9 +63,9 @@ void GetCall::drain(Leg& leg, Lane& lane) {
       end = std::min(first + window, leg.ranges.front().end);
       leg.advance(end - first);
     }
-    const uint32_t patience_ms = impatient_ ? 0 : lane.patience_ms();
+    const uint32_t timeout_ms = impatient_ ? 0 : lane.timeout_ms();
     const wire::Blocks reply =
-        lane.get({target_.space, patience_ms, keys(first, end - first), {}, span_}, layout_, first);
+        lane.get({target_.space, timeout_ms, keys(first, end - first), {}, span_}, layout_, first);
     std::ranges::copy(reply.statuses, &statuses_[first]);
     std::ranges::copy(reply.sizes, &sizes_[first]);
     first += reply.statuses.size();

@@ -18,7 +18,7 @@ void HandOverCall::plan(Fleet& fleet) {
   std::map<size_t, std::vector<size_t>> blocks_by_node;
   for (size_t i = 0; i < statuses_.size(); ++i) {
     const auto keeps = [&](const placement::Offer& offer) {
-      return offer.has(i) && offer.footing->open && offer.footing->statuses[i] == Status::kOk;
+      return offer.has(i) && offer.info->open && offer.info->statuses[i] == Status::kOk;
     };
     if (std::ranges::any_of(offers, keeps)) statuses_[i] = Status::kOk;
     const auto node = std::ranges::find_if(ranked, [&](size_t n) { return !keeps(offers[n]); });

@@ -28,9 +28,9 @@ void require_reach(const Layout& layout, bool by_nic) {
 
 }  // namespace
 
-Lane::Lane(const Address& address, const Credentials& credentials, const Patience& patience,
+Lane::Lane(const Address& address, const Credentials& credentials, const Timeouts& timeouts,
            ClientLedger& ledger)
-    : socket_(Socket::connect(address, patience)),
+    : socket_(Socket::connect(address, timeouts)),
       ledger_(ledger),
       transport_(address.family() == AF_UNIX ? Transport::kShm : Transport::kTcp) {
   if (credentials.tls != nullptr && !socket_.start_tls(*credentials.tls, credentials.host)) {
@@ -119,9 +119,9 @@ Plan Lane::new_plan(bool whole_pages) {
   return {[this](const auto& region) { return expose(region); }, whole_pages};
 }
 
-uint32_t Lane::patience_ms() const {
-  const auto left = std::chrono::floor<Millis>(socket_.patience.deadline - Steady::now());
-  const int64_t millis = std::min(left, socket_.patience.timeout).count();
+uint32_t Lane::timeout_ms() const {
+  const auto left = std::chrono::floor<Millis>(socket_.timeouts.deadline - Steady::now());
+  const int64_t millis = std::min(left, socket_.timeouts.timeout).count();
   return static_cast<uint32_t>(std::clamp<int64_t>(millis * 3 / 4, 0, UINT32_MAX));
 }
 
@@ -183,7 +183,7 @@ wire::Blocks Lane::get(wire::Get request, const Layout& layout, size_t first) {
     return get_by_plan(std::move(request), layout, first);
   }
   if (in_parts) {
-    wire::send(socket_, wire::Open{request.space, request.patience_ms, std::move(request.keys),
+    wire::send(socket_, wire::Open{request.space, request.timeout_ms, std::move(request.keys),
                                    request.span});
   } else {
     wire::send(socket_, request);

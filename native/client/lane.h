@@ -30,7 +30,7 @@ class Lane {
   };
 
   // Connects and greets. A Unix address makes a shm lane, any other a TCP lane.
-  Lane(const Address& address, const Credentials& credentials, const Patience& patience,
+  Lane(const Address& address, const Credentials& credentials, const Timeouts& timeouts,
        ClientLedger& ledger);
 
   void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
@@ -57,7 +57,7 @@ class Lane {
   void drop_dead_regions();
 
   // How long the node may wait before it answers, so that the answer is in time.
-  uint32_t patience_ms() const;
+  uint32_t timeout_ms() const;
   Transport transport() const { return transport_; }
   const wire::Welcome& welcome() const { return welcome_; }
   Socket& socket() { return socket_; }

@@ -7,7 +7,7 @@ constexpr size_t kMaxIdleLanes = 32;
 constexpr Millis kRetryPause{200};
 constexpr Millis kTendPause{1000};
 constexpr Millis kQuickFailure{50};
-constexpr Millis kLastTally{200};
+constexpr Millis kLastReportTimeout{200};
 
 }  // namespace
 
@@ -31,7 +31,7 @@ void Link::begin_closing() {
 
 Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work,
                        bool may_wait) {
-  const Patience patience{commons_.settings.timeout, deadline};
+  const Timeouts timeouts{commons_.settings.timeout, deadline};
   // The second round is for a node that has restarted since the last call.
   for (int round = 0; round < 2; ++round) {
     Lock lock(mutex_);
@@ -46,8 +46,8 @@ Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lan
     bool started = false;
     try {
       if (lane && lane->socket().readable()) throw Broken("connection closed");
-      if (!lane) lane = route->open_lane(patience);
-      lane->socket().patience = patience;
+      if (!lane) lane = route->open_lane(timeouts);
+      lane->socket().timeouts = timeouts;
       started = true;
       work(*lane);
       lock.lock();
@@ -117,9 +117,9 @@ void Link::keep() {
     changed_.wait_for(lock, kTendPause, [&] { return closing_ || suspect_ || !route_; });
     if (route_ && !closing_) tend(lock);
     if (route_ && !closing_ && !view_.members.all.empty()) refresh_members(lock);
-    if (!closing_) send_tally(lock);
+    if (!closing_) report_outcomes(lock);
   }
-  send_tally(lock);
+  report_outcomes(lock);
 }
 
 void Link::reconnect(Lock& lock) {
@@ -168,7 +168,7 @@ void Link::tend(Lock& lock) {
   const bool suspect = std::exchange(suspect_, false);
   try {
     for (const auto& lane : idle_) {
-      lane->socket().patience = {Millis(0)};  // an idle socket has room, and we hold the lock
+      lane->socket().timeouts = {Millis(0)};  // an idle socket has room, and we hold the lock
       lane->drop_dead_regions();
     }
     lock.unlock();
@@ -193,18 +193,18 @@ void Link::refresh_members(Lock& lock) {
   on_change_();
 }
 
-void Link::report(const FateCounts& counts) {
+void Link::report(const OutcomeCounts& counts) {
   const Lock lock(mutex_);
   unreported_ += counts;
 }
 
 // What a failure may have lost is not sent again, so nothing counts twice.
-void Link::send_tally(Lock& lock) {
-  if (!route_ || unreported_ == FateCounts{}) return;
-  const wire::Tally tally{std::exchange(unreported_, {})};
-  const auto deadline = closing_ ? Steady::now() + kLastTally : Steady::time_point::max();
+void Link::report_outcomes(Lock& lock) {
+  if (!route_ || unreported_ == OutcomeCounts{}) return;
+  const wire::OutcomeReport report{std::exchange(unreported_, {})};
+  const auto deadline = closing_ ? Steady::now() + kLastReportTimeout : Steady::time_point::max();
   lock.unlock();
-  with_lane(deadline, [&](Lane& lane) { lane.ask<wire::Done>(tally); }, false);
+  with_lane(deadline, [&](Lane& lane) { lane.ask<wire::Done>(report); }, false);
   lock.lock();
 }
 

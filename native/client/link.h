@@ -37,7 +37,7 @@ class Link {
                    bool may_wait = true);
 
   // Has the node count these lookups: within a second, or when it is back.
-  void report(const FateCounts& counts);
+  void report(const OutcomeCounts& counts);
 
   View view();
   const wire::Endpoint& endpoint() const { return endpoint_; }
@@ -55,7 +55,7 @@ class Link {
   void reconnect(Lock& lock);
   void tend(Lock& lock);
   void refresh_members(Lock& lock);
-  void send_tally(Lock& lock);
+  void report_outcomes(Lock& lock);
 
   const wire::Endpoint endpoint_;
   ClientCommons& commons_;
@@ -67,7 +67,7 @@ class Link {
   std::shared_ptr<Route> route_;  // null while the node is down
   std::vector<std::unique_ptr<Lane>> idle_;
   View view_;
-  FateCounts unreported_;
+  OutcomeCounts unreported_;
   uint64_t attempts_begun_ = 0;
   uint64_t attempts_ended_ = 0;
   bool worth_waiting_ = true;

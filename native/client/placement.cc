@@ -29,8 +29,8 @@ Candidate candidate(const Offer& offer, size_t node, const Key& key, uint64_t to
   for (const uint64_t half : halves) hash = fold_multiply(hash ^ half, kGoldenRatio);
   hash = fold_multiply(hash, kGoldenRatio);
   const double uniform = (static_cast<double>(hash >> 12) + 0.5) / std::ldexp(1.0, 52);
-  const auto room = static_cast<double>(std::max<uint64_t>(1, offer.footing->room));
-  const double fill = static_cast<double>(offer.footing->used + to_copy) / room;
+  const auto room = static_cast<double>(std::max<uint64_t>(1, offer.info->room));
+  const double fill = static_cast<double>(offer.info->used + to_copy) / room;
   return {node, std::min(kFull, fill), -room / std::log(uniform)};
 }
 
@@ -50,7 +50,7 @@ std::vector<size_t> takers(std::span<const Offer> offers) {
   for (const bool behind : {false, true}) {
     for (size_t node = 0; node < offers.size(); ++node) {
       const Offer& offer = offers[node];
-      if (offer.footing && offer.footing->open && offer.behind == behind) nodes.push_back(node);
+      if (offer.info && offer.info->open && offer.behind == behind) nodes.push_back(node);
     }
     if (!nodes.empty()) break;
   }
@@ -78,8 +78,8 @@ Choice for_chain(std::span<const Offer> offers, Keys keys, size_t replicas) {
   uint32_t branches = 0;
   uint64_t prefix_bytes = 0;
   for (const size_t node : choice.holders) {
-    branches = std::max(branches, offers[node].footing->branches);
-    prefix_bytes = std::max(prefix_bytes, offers[node].footing->prefix_bytes);
+    branches = std::max(branches, offers[node].info->branches);
+    prefix_bytes = std::max(prefix_bytes, offers[node].info->prefix_bytes);
   }
   const std::vector<size_t> open = takers(offers);
   const auto holds = [&](size_t node) { return std::ranges::count(choice.holders, node) > 0; };
@@ -93,7 +93,7 @@ Choice for_chain(std::span<const Offer> offers, Keys keys, size_t replicas) {
   const Key& first_new = keys[std::min(choice.depth, keys.size() - 1)];
   for (const size_t node : open) {
     const bool affordable = static_cast<double>(prefix_bytes) <=
-                            kLargestCopy * static_cast<double>(offers[node].footing->room);
+                            kLargestCopy * static_cast<double>(offers[node].info->room);
     (holds(node) || (may_move && affordable) ? preferred : others)
         .push_back(candidate(offers[node], node, first_new, holds(node) ? 0 : prefix_bytes));
   }

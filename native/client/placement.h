@@ -12,9 +12,9 @@ namespace ctxmem::placement {
 struct Offer {
   uint64_t name = 0;  // a hash that all clients agree on
   bool behind = false;
-  std::optional<Footing> footing;  // none if the node has not answered
+  std::optional<PlacementInfo> info;  // none if the node has not answered
 
-  bool has(size_t key) const { return footing && footing->statuses[key] != Status::kMissing; }
+  bool has(size_t key) const { return info && info->statuses[key] != Status::kMissing; }
 };
 
 struct Choice {

@@ -91,7 +91,7 @@ Convoys::Links PutCall::place_chain(const Peers& peers) {
       return courier.copy(*peers[holder].link, *peers[node].link, {asked[choice.depth - 1]});
     };
     const auto can_stand_in = [&](size_t holder) {
-      return offers[holder].footing->open && std::ranges::count(choice.nodes, holder) == 0;
+      return offers[holder].info->open && std::ranges::count(choice.nodes, holder) == 0;
     };
     if (std::ranges::count(choice.holders, node) == 0 &&
         std::ranges::none_of(choice.holders, supplies)) {
@@ -129,7 +129,7 @@ void PutCall::place_unrelated(const Peers& peers) {
 
 wire::Put PutCall::request(Lane& lane, size_t first, size_t count) const {
   wire::Put put{target_.space,
-                lane.patience_ms(),
+                lane.timeout_ms(),
                 options_.label,
                 options_.chain,
                 {},

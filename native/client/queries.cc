@@ -21,8 +21,8 @@ void LookupCall::plan(Fleet& fleet) {
                               ? ask_one(*peers, keys(first, count), answers)
                               : ask_several(*peers, keys(first, count), answers);
     if (!answered) {
-      FateCounts lost;
-      lost[Fate::kNodeDown] = statuses_.size() - first;
+      OutcomeCounts lost;
+      lost[LookupOutcome::kNodeDown] = statuses_.size() - first;
       if (kind_ != Kind::kPeek) peers->front().link->report(lost);
       return;
     }
@@ -57,24 +57,24 @@ bool LookupCall::ask_one(const Peers& peers, std::vector<Key> keys, std::span<St
 // the result, so the one that had the most is told it.
 bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers) {
   const bool prefix = kind_ == Kind::kPrefix;
-  const auto replies = ask_all<wire::Fates>(
+  const auto replies = ask_all<wire::LookupOutcomes>(
       peers, wire::Seek{target_.space, std::move(keys), prefix}, target_.deadline,
-      [&](auto& r) { return r.fates.size() == answers.size(); });
+      [&](auto& r) { return r.outcomes.size() == answers.size(); });
   const bool whole = std::ranges::none_of(peers, &Peer::others_absent) &&
-                     std::ranges::all_of(replies, &std::optional<wire::Fates>::has_value);
-  std::vector<Fate> fates(answers.size(), whole ? Fate::kNeverStored : Fate::kNodeDown);
+                     std::ranges::all_of(replies, &std::optional<wire::LookupOutcomes>::has_value);
+  std::vector<LookupOutcome> outcomes(answers.size(), whole ? LookupOutcome::kNeverStored : LookupOutcome::kNodeDown);
   std::pair<ptrdiff_t, const Peer*> best{-1, nullptr};
   for (size_t node = 0; node < peers.size(); ++node) {
     if (!replies[node]) continue;
-    const std::vector<Fate>& own = replies[node]->fates;
-    std::ranges::transform(fates, own, fates.begin(),
-                           [](Fate a, Fate b) { return std::min(a, b); });
+    const std::vector<LookupOutcome>& own = replies[node]->outcomes;
+    std::ranges::transform(outcomes, own, outcomes.begin(),
+                           [](LookupOutcome a, LookupOutcome b) { return std::min(a, b); });
     const ptrdiff_t hits = std::ranges::count_if(own, is_hit);
     if (hits > best.first) best = {hits, &peers[node]};
   }
   if (best.second == nullptr) return false;
-  std::ranges::transform(fates, answers.begin(), status_of);
-  best.second->link->report(FateCounts::of(fates, prefix));
+  std::ranges::transform(outcomes, answers.begin(), status_of);
+  best.second->link->report(OutcomeCounts::of(outcomes, prefix));
   return true;
 }
 
@@ -88,8 +88,8 @@ bool LookupCall::peek(const Peers& peers, const std::vector<Key>& keys, std::spa
   return true;
 }
 
-void SteerCall::plan(Fleet& fleet) {
-  for (const auto& reply : ask_all<wire::Steered>(*fleet.peers(target_.deadline), request_,
+void SessionCall::plan(Fleet& fleet) {
+  for (const auto& reply : ask_all<wire::SessionResult>(*fleet.peers(target_.deadline), request_,
                                                   target_.deadline, [](auto&) { return true; })) {
     if (!reply) continue;
     if (statuses_[0] == kPending || reply->status != Status::kOk) statuses_[0] = reply->status;

@@ -27,15 +27,15 @@ class LookupCall final : public Call {
 };
 
 // Acts on a session. It has one status, whose size is the number of blocks that it acted on.
-class SteerCall final : public Call {
+class SessionCall final : public Call {
  public:
-  SteerCall(wire::Steer request, Steady::time_point deadline)
+  SessionCall(wire::SessionRequest request, Steady::time_point deadline)
       : Call({{}, 0, {Key{}}, deadline}), request_(std::move(request)) {}
 
  private:
   void plan(Fleet& fleet) override;
 
-  wire::Steer request_;
+  wire::SessionRequest request_;
 };
 
 // For each node, whether it has each key. A node that has not answered has an empty list.

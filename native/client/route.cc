@@ -85,16 +85,16 @@ void Route::try_rdma(const wire::Gid& source) {
   throw Broken(last_error);
 }
 
-std::unique_ptr<Lane> Route::open_lane(const Patience& patience) {
-  return dial(address_, nics_.empty() ? nullptr : &nics_[turn_++ % nics_.size()], patience);
+std::unique_ptr<Lane> Route::open_lane(const Timeouts& timeouts) {
+  return dial(address_, nics_.empty() ? nullptr : &nics_[turn_++ % nics_.size()], timeouts);
 }
 
 std::unique_ptr<Lane> Route::dial(const Address& address, const Nic* nic,
-                                  const Patience& patience) {
+                                  const Timeouts& timeouts) {
   const bool local = address.family() == AF_UNIX;
   const Lane::Credentials ticket{welcome_.shm_ticket, nullptr, {}};
   auto lane =
-      std::make_unique<Lane>(address, local ? ticket : credentials_, patience, commons_.ledger);
+      std::make_unique<Lane>(address, local ? ticket : credentials_, timeouts, commons_.ledger);
   if (lane->welcome().boot_id != welcome_.boot_id) throw Broken("the node has restarted");
   if (local && lane->welcome().shm_proof != welcome_.shm_proof) {
     throw Refusal(Refusal::kTransport, "another process poses as the node's Unix socket");

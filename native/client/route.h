@@ -10,7 +10,7 @@ struct ClientSettings {
   std::string token;
   std::shared_ptr<const TlsContext> tls;
   Millis timeout{2000};
-  std::vector<rdma::Wish> rdma_devices;
+  std::vector<rdma::PathFilter> rdma_devices;
   bool follow = true;  // also use the nodes that these name
 };
 
@@ -34,7 +34,7 @@ class Route {
   // Tries the transports that the settings allow, best first. Throws Broken.
   Route(const Address& address, const std::string& host, ClientCommons& commons);
 
-  std::unique_ptr<Lane> open_lane(const Patience& patience);
+  std::unique_ptr<Lane> open_lane(const Timeouts& timeouts);
 
   Transport transport() const { return transport_; }
   const wire::Welcome& welcome() const { return welcome_; }
@@ -49,7 +49,7 @@ class Route {
 
   void try_shm(const Socket& greeted);
   void try_rdma(const wire::Gid& source);
-  std::unique_ptr<Lane> dial(const Address& address, const Nic* nic, const Patience& patience);
+  std::unique_ptr<Lane> dial(const Address& address, const Nic* nic, const Timeouts& timeouts);
 
   Address address_;
   ClientCommons& commons_;

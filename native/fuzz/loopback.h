@@ -23,7 +23,7 @@ inline Socket accept_next(bool local) {
   Socket socket = loopback(local).accept().value();
   const linger reset{1, 0};
   check(setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset) == 0);
-  socket.patience = {Millis(0)};
+  socket.timeouts = {Millis(0)};
   return socket;
 }
 

@@ -27,7 +27,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     port.survey(segment, {origins, rows});
     store.lookup("a", keys);
     store.lineage("a", keys, 0, 64);
-    store.footing("a", keys);
+    store.placement_info("a", keys);
     if (input.seldom()) port.trim(input.any<uint32_t>());
     if (input.seldom()) port.relocate(segment, {origins, rows}, 0, {});
     if (input.seldom()) port.purge({"s", std::nullopt, {"a", "b"}});

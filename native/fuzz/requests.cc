@@ -25,7 +25,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
                .max_blocks = 24,
                .pin_quota = kFuzzBlock,
                .tenant_of = Namespace::tenant_in,
-               .remembered_departures = 8},
+               .ghost_entries = 8},
               [&] { return now_ms += 10; });
   Services services(store, {});
 
@@ -41,7 +41,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
     input.add_frame<wire::Put, Fill, Commit, Get, Open, Part, Lookup, Exists, Peek, Seek, Place,
-                    Trace, Tally, Flush, Steer, Share, Unshare, RdmaConnect, Probe, Roster, Error>(
+                    Trace, OutcomeReport, Flush, SessionRequest, Share, Unshare, RdmaConnect, Probe, Roster, Error>(
         stream);
   }
 

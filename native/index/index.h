@@ -35,7 +35,7 @@ struct LruNode {
   uint32_t children : 29 = 0;  // members of this order that name the entry as their parent
   uint32_t member : 1 = 0;
   uint32_t parked : 1 = 0;
-  uint32_t spurned : 1 = 0;
+  uint32_t demoted : 1 = 0;
 };
 
 using SegmentId = uint32_t;
@@ -67,7 +67,7 @@ struct Entry {
   bool stand_in : 1 = false;    // ties later puts of an overlong chain to its stored head
   bool dirty : 1 = false;       // pinned by write-behind
   bool loading : 1 = false;     // pinned while a tier fills `run`
-  bool wished : 1 = false;      // in the prefetch queue
+  bool prefetch_queued : 1 = false;      // in the prefetch queue
   bool suspect : 1 = false;     // its last load failed, so a put replaces it
   bool reused : 1 = false;      // since the cold copy was written
   bool promising : 1 = false;   // it or its chain has been asked for again

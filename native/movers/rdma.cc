@@ -81,8 +81,8 @@ void RdmaMover::probe(const wire::Segment& target, uint64_t value) {
        {{scratch_.data(), sizeof value, scratch_registration_.lkey}}});
 }
 
-Nics::Nics(Bytes arena, std::vector<Wish> wishes) : wishes_(std::move(wishes)) {
-  for (const Path& path : usable_paths(discover_paths(), wishes_)) {
+Nics::Nics(Bytes arena, std::vector<PathFilter> filters) : filters_(std::move(filters)) {
+  for (const Path& path : usable_paths(discover_paths(), filters_)) {
     if (nics_.contains(path.device)) continue;
     Nic& nic = nics_[path.device];
     nic.device = Device::open(path.device);
@@ -90,9 +90,9 @@ Nics::Nics(Bytes arena, std::vector<Wish> wishes) : wishes_(std::move(wishes)) {
       nic.arena.push_back(nic.device->register_memory(region, Role::kInitiator));
     }
   }
-  for (const Wish& wish : wishes_) {
-    if (!nics_.contains(wish.device)) {
-      throw Refusal(Refusal::kTransport, "RDMA device " + wish.device + " has no such active port");
+  for (const PathFilter& filter : filters_) {
+    if (!nics_.contains(filter.device)) {
+      throw Refusal(Refusal::kTransport, "RDMA device " + filter.device + " has no such active port");
     }
   }
   if (nics_.empty()) throw Refusal(Refusal::kTransport, "no active RDMA port");
@@ -100,7 +100,7 @@ Nics::Nics(Bytes arena, std::vector<Wish> wishes) : wishes_(std::move(wishes)) {
 
 // Read for each connection, because addresses come and go.
 std::vector<Path> Nics::paths() const {
-  std::vector<Path> paths = usable_paths(discover_paths(), wishes_);
+  std::vector<Path> paths = usable_paths(discover_paths(), filters_);
   std::erase_if(paths, [&](const Path& path) { return !nics_.contains(path.device); });
   return paths;
 }

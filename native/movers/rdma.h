@@ -47,7 +47,7 @@ class RdmaMover final : public Mover {
 class Nics {
  public:
   // Throws Refusal if there is no usable port, or if the arena cannot be registered.
-  Nics(Bytes arena, std::vector<Wish> wishes);
+  Nics(Bytes arena, std::vector<PathFilter> filters);
 
   // Connects to a client's queue pair, and fills in our end.
   std::unique_ptr<Mover> accept(const wire::RdmaConnect& theirs, const Socket& peer,
@@ -64,7 +64,7 @@ class Nics {
 
   std::vector<Path> paths() const;
 
-  std::vector<Wish> wishes_;
+  std::vector<PathFilter> filters_;
   std::map<std::string, Nic> nics_;
   std::atomic<size_t> turn_ = 0;
   Counters counters_;

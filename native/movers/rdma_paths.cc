@@ -58,15 +58,15 @@ std::string Path::describe() const {
          std::to_string(mtu) + ")";
 }
 
-std::vector<Path> usable_paths(const std::vector<Path>& found, const std::vector<Wish>& wishes) {
+std::vector<Path> usable_paths(const std::vector<Path>& found, const std::vector<PathFilter>& filters) {
   std::vector<Path> usable;
   for (const Path& path : found) {
-    const auto allows = [&](const Wish& wish) {
-      return wish.device == path.device && wish.port.value_or(path.port) == path.port &&
-             wish.gid_index.value_or(path.gid_index) == path.gid_index;
+    const auto allows = [&](const PathFilter& filter) {
+      return filter.device == path.device && filter.port.value_or(path.port) == path.port &&
+             filter.gid_index.value_or(path.gid_index) == path.gid_index;
     };
     if (path.active && path.gid != Gid{} &&
-        (wishes.empty() || std::ranges::any_of(wishes, allows))) {
+        (filters.empty() || std::ranges::any_of(filters, allows))) {
       usable.push_back(path);
     }
   }

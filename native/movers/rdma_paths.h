@@ -25,14 +25,14 @@ struct Path {
 };
 
 // What the user asked for: DEVICE[:PORT[:GID_INDEX]].
-struct Wish {
+struct PathFilter {
   std::string device;
   std::optional<int> port;
   std::optional<int> gid_index;
 };
 
-// Every active path that the wishes allow; all of them if there are no wishes.
-std::vector<Path> usable_paths(const std::vector<Path>& found, const std::vector<Wish>& wishes);
+// Every active path that the filters allow; all of them if there are no filters.
+std::vector<Path> usable_paths(const std::vector<Path>& found, const std::vector<PathFilter>& filters);
 
 // A client's choice, one path a port, in ranks from best to worst. Connections are spread over
 // the first rank that works. `source` is the address from which the client reaches the node.

@@ -107,7 +107,7 @@ Chains::Chain& Chains::create(std::string_view space) {
     most.pop_front();
     for (const Anchor anchor : {kTip, kBeforeTip, kMiddle, kCursor}) set_anchor(oldest, anchor, 0);
     unhinted_.erase({oldest.history.session, slot_of(oldest.id)});
-    model_.abandon(oldest.spell, now_ms_);
+    model_.abandon(oldest.interval, now_ms_);
     if (oldest.hinted) model_.abandon(*oldest.hinted, now_ms_);
     id = oldest.id + kChainSlots;
   }
@@ -122,13 +122,13 @@ Chains::Chain& Chains::create(std::string_view space) {
   return chain;
 }
 
-void Chains::end_spells(Chain& chain, double yield) {
-  model_.end(chain.spell, now_ms_, yield);
+void Chains::end_intervals(Chain& chain, double yield) {
+  model_.end(chain.interval, now_ms_, yield);
   if (chain.hinted) model_.end(*std::exchange(chain.hinted, {}), now_ms_, yield);
 }
 
-void Chains::begin_spell(Chain& chain, uint32_t kind) {
-  chain.spell = model_.begin(kind, now_ms_);
+void Chains::begin_interval(Chain& chain, uint32_t kind) {
+  chain.interval = model_.begin(kind, now_ms_);
   chain.serial = ++serial_;
   auto& own = by_recency_[chain.tenant];
   own.splice(own.end(), own, chain.place);
@@ -149,8 +149,8 @@ Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Key
                                                        : (old.length + 1) / 2;
   // An engine asks only for what its own cache lacks, so the keys may start mid-chain.
   const size_t depth = std::max<size_t>(shared, match.at + 1);
-  const auto log_gap = std::log2(static_cast<float>(now_ms_ - old.spell.since_ms + 1));
-  end_spells(old, static_cast<double>(match.at + 1) / static_cast<double>(depth));
+  const auto log_gap = std::log2(static_cast<float>(now_ms_ - old.interval.since_ms + 1));
+  end_intervals(old, static_cast<double>(match.at + 1) / static_cast<double>(depth));
   if (++returns_ == kLeastReturns) {
     for (const Chain& chain : std::span(chains_).subspan(kFirstChainSlot)) publish(chain);
   }
@@ -164,7 +164,7 @@ Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Key
   if (match.anchor != kTip) {
     set_anchor(old, kMiddle, 0);
     set_anchor(old, match.anchor, 0);
-    begin_spell(old, kind_of(kLeftBehind, match.anchor));
+    begin_interval(old, kind_of(kLeftBehind, match.anchor));
     unhinted_.erase({old.history.session, slot_of(old.id)});
     set_busy(old, false);
   }
@@ -172,7 +172,7 @@ Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Key
   chain.history = history;
   set_tip(chain, keys, static_cast<uint32_t>(depth + keys.size() - match.at - 1));
   // One gap says less than several.
-  begin_spell(chain, kind_of(kLaterTurn, (history.turns > 2 ? kPaces : 0) + pace_of(history)));
+  begin_interval(chain, kind_of(kLaterTurn, (history.turns > 2 ? kPaces : 0) + pace_of(history)));
   return chain;
 }
 
@@ -186,7 +186,7 @@ ChainId Chains::ask(std::string_view space, Keys keys, bool any_stored, uint64_t
     chain = &create(space);
     chain->history.turns = 1;
     set_tip(*chain, keys, static_cast<uint32_t>(keys.size()));
-    begin_spell(*chain, first_turn_kind(0));
+    begin_interval(*chain, first_turn_kind(0));
   } else {
     // A router, a scheduler and each rank may all ask for one request.
     const bool repeated = found.anchor == kTip && found.at + 1 == keys.size() && chain->busy &&
@@ -205,7 +205,7 @@ void Chains::answered(ChainId id, size_t found, Keys missing) {
   chain->declined = false;
   chain->to_store = missing.size();
   set_anchor(*chain, kCursor, missing.empty() ? 0 : hash(chain->space, missing.front()));
-  if (chain->history.turns == 1) chain->spell.kind = first_turn_kind(missing.size());
+  if (chain->history.turns == 1) chain->interval.kind = first_turn_kind(missing.size());
 }
 
 ChainId Chains::expect(ChainId id, std::string_view space, uint64_t now_ms) {
@@ -215,7 +215,7 @@ ChainId Chains::expect(ChainId id, std::string_view space, uint64_t now_ms) {
   if (chain == nullptr) {
     chain = &create(space);
     chain->history.turns = 1;
-    begin_spell(*chain, first_turn_kind(0));
+    begin_interval(*chain, first_turn_kind(0));
   }
   set_busy(*chain, true);
   return chain->id;
@@ -260,15 +260,15 @@ ChainId Chains::begin_put(const Put& put, uint64_t session, ChainId owner, bool 
   } else if (above.chain != nullptr && above.anchor == kTip) {
     // The engine had the prefix: the chain is alive, but keeping it has gained nothing so far.
     chain = above.chain;
-    end_spells(*chain, 0);
-    uint32_t kind = chain->spell.kind;
+    end_intervals(*chain, 0);
+    uint32_t kind = chain->interval.kind;
     if (kind < kind_of(kLaterTurn, 0)) kind = first_turn_kind(chain->length + put.keys.size());
-    begin_spell(*chain, rooted ? kind : kind_of(kBroken, 0));
+    begin_interval(*chain, rooted ? kind : kind_of(kBroken, 0));
     chain->grows = true;
   } else {
     chain = &create(put.space);
     chain->history.turns = 1;
-    begin_spell(*chain, first_turn_kind(put.keys.size()));
+    begin_interval(*chain, first_turn_kind(put.keys.size()));
     chain->grows = true;
   }
   if (session != 0) {
@@ -326,8 +326,8 @@ void Chains::set_busy(Chain& chain, bool busy) {
 }
 
 Rank Chains::idle_rank(const Chain& chain) {
-  const Spell spell = chain.hinted.value_or(chain.spell);
-  return {2 * spell.kind + (chain.recurrent ? 1 : 0), spell.since_ms, chain.serial, chain.id};
+  const IdleInterval interval = chain.hinted.value_or(chain.interval);
+  return {2 * interval.kind + (chain.recurrent ? 1 : 0), interval.since_ms, chain.serial, chain.id};
 }
 
 bool Chains::learnt() const { return returns_ >= kLeastReturns; }
@@ -345,9 +345,9 @@ double Chains::worth(const Rank& rank) const {
 }
 
 void Chains::learn() {
-  std::vector<Spell> open;
+  std::vector<IdleInterval> open;
   for (size_t slot = kFirstChainSlot; slot < chains_.size(); ++slot) {
-    open.push_back(chains_[slot].spell);
+    open.push_back(chains_[slot].interval);
     if (chains_[slot].hinted) open.push_back(*chains_[slot].hinted);
   }
   model_.learn(open, now_ms_);

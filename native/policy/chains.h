@@ -58,7 +58,7 @@ class Chains {
   size_t size() const { return chains_.size() - kFirstChainSlot; }
 
  private:
-  using Spell = ReturnModel::Spell;
+  using IdleInterval = ReturnModel::IdleInterval;
   // From the deepest: the last key, the one before (the last may be a partial block), the middle
   // one, and where the next put is expected.
   enum Anchor : uint8_t { kTip, kBeforeTip, kMiddle, kCursor, kAnchors };
@@ -78,15 +78,15 @@ class Chains {
     uint32_t length = 0;
     History history;
     std::array<uint64_t, kAnchors> anchors{};
-    Spell spell;
-    std::optional<Spell> hinted;  // runs beside `spell`, from the end of the response on
+    IdleInterval interval;
+    std::optional<IdleInterval> hinted;  // runs beside `interval`, from the end of the response on
     bool busy = false;
     bool declined = false;  // until its next lookup
     bool grows = false;     // the put under way adds keys that no lookup has named
     uint64_t asked_ms = 0;
     uint64_t busy_ms = 0;
     uint64_t busy_bytes = 0;  // put_bytes_ at that time
-    uint64_t serial = 0;      // of the latest spell
+    uint64_t serial = 0;      // of the latest interval
     uint64_t used = 0;        // the serial of the latest use
     size_t to_fetch = 0;
     size_t to_store = 0;
@@ -108,8 +108,8 @@ class Chains {
 
   Chain& create(std::string_view space);
   Chain& come_back(const Match& match, std::string_view space, Keys keys);
-  void end_spells(Chain& chain, double yield);
-  void begin_spell(Chain& chain, uint32_t kind);
+  void end_intervals(Chain& chain, double yield);
+  void begin_interval(Chain& chain, uint32_t kind);
   uint32_t pace_of(const History& history) const;
   void set_busy(Chain& chain, bool busy);
   static Rank idle_rank(const Chain& chain);

@@ -7,18 +7,18 @@ namespace ctxmem {
 
 // Why the blocks that left most recently have left. It keeps a fingerprint of each, in four bytes,
 // and only explains misses: nothing is served on its word. Not thread-safe.
-class Departures {
+class GhostCache {
  public:
   // With a `capacity` of 0 it remembers nothing.
-  explicit Departures(size_t capacity);
+  explicit GhostCache(size_t capacity);
 
   // A namespace's part of a fingerprint.
   uint64_t stamp_of(std::string_view space) const;
-  void note(uint64_t stamp, const Key& key, Fate why);
-  Fate recall(uint64_t stamp, const Key& key);
+  void note(uint64_t stamp, const Key& key, LookupOutcome why);
+  LookupOutcome recall(uint64_t stamp, const Key& key);
 
  private:
-  // One cache line, newest first. A slot is a fingerprint above a Fate, or 0.
+  // One cache line, newest first. A slot is a fingerprint above a LookupOutcome, or 0.
   using Bucket = std::array<uint32_t, 16>;
   struct Place {
     Bucket* bucket = nullptr;

@@ -31,7 +31,7 @@ class LeafLru {
       self.member = 1;
       if (index_[id].parent != kNoEntry) ++node(index_[id].parent).children;
     }
-    self.spurned = 0;
+    self.demoted = 0;
     const EntryId ends = enlist(id);
     link(id, node(ends).older, ends);
   }
@@ -40,7 +40,7 @@ class LeafLru {
     LruNode& self = node(id);
     if (!self.member) return;
     unlink(self);
-    self.member = self.parked = self.spurned = 0;
+    self.member = self.parked = self.demoted = 0;
     const EntryId parent = index_[id].parent;
     if (parent != kNoEntry && --node(parent).children == 0) reconsider(parent);
   }
@@ -51,9 +51,9 @@ class LeafLru {
   }
 
   // Puts a member first in line, until it is touched.
-  void spurn(EntryId id) {
+  void demote(EntryId id) {
     if (!node(id).member) return;
-    node(id).spurned = 1;
+    node(id).demoted = 1;
     make_oldest(id);
   }
 
@@ -130,7 +130,7 @@ class LeafLru {
     const TenantId tenant = index_[id].tenant;
     while (sides_.size() <= tenant) add_side();
     List& list = lists_[slot_of(chain)];
-    if (chain == kNoChain || list.rank.chain != chain || node(id).spurned) return unchained(tenant);
+    if (chain == kNoChain || list.rank.chain != chain || node(id).demoted) return unchained(tenant);
     if (!list.ranked) {
       list.tenant = tenant;
       rank(list);

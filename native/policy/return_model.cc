@@ -7,14 +7,14 @@ namespace ctxmem {
 namespace {
 
 constexpr double kBinsPerOctave = 4;
-// In spells. Each counts by when it began, so that short and long ones fade alike.
+// In intervals. Each counts by when it began, so that short and long ones fade alike.
 constexpr double kHalfLife = 16384;
-// A prior counts as this many spells.
+// A prior counts as this many intervals.
 constexpr double kPriorWeight = 8;
 // The same chance of a return in every bin makes worth fall with age, which is LRU.
 constexpr double kPriorChance = 1.0 / 64;
 constexpr uint64_t kLeastNews = 64;
-constexpr uint64_t kOpenSpellsPerNews = 32;
+constexpr uint64_t kOpenIntervalsPerNews = 32;
 
 const auto kEdges = []() noexcept {
   std::array<uint64_t, ReturnModel::kBins + 1> edges{};
@@ -46,12 +46,12 @@ uint32_t ReturnModel::bin_of(uint64_t age_ms) {
 
 uint64_t ReturnModel::age_of(uint32_t bin) { return kEdges[bin]; }
 
-double ReturnModel::weight(const Spell& spell) const {
-  return std::exp2(static_cast<double>(static_cast<int64_t>(spell.serial - scaled_at_)) /
+double ReturnModel::weight(const IdleInterval& interval) const {
+  return std::exp2(static_cast<double>(static_cast<int64_t>(interval.serial - scaled_at_)) /
                    kHalfLife);
 }
 
-void ReturnModel::end(const Spell& spell, uint64_t now_ms, double yield) {
+void ReturnModel::end(const IdleInterval& interval, uint64_t now_ms, double yield) {
   if (static_cast<double>(serial_ - scaled_at_) > kHalfLife / 8) {
     const double fade = 1 / weight({.serial = serial_});
     for (Table& table : tables_) {
@@ -61,20 +61,20 @@ void ReturnModel::end(const Spell& spell, uint64_t now_ms, double yield) {
     }
     scaled_at_ = serial_;
   }
-  Table& table = tables_[spell.kind];
-  const uint32_t bin = bin_of(now_ms - spell.since_ms);
-  table.ended[bin] += weight(spell);
-  table.yield[bin] += weight(spell) * yield;
+  Table& table = tables_[interval.kind];
+  const uint32_t bin = bin_of(now_ms - interval.since_ms);
+  table.ended[bin] += weight(interval);
+  table.yield[bin] += weight(interval) * yield;
   table.used = true;
 }
 
-void ReturnModel::abandon(const Spell& spell, uint64_t now_ms) {
-  tables_[spell.kind].unfinished[bin_of(now_ms - spell.since_ms)] += weight(spell);
-  tables_[spell.kind].used = true;
+void ReturnModel::abandon(const IdleInterval& interval, uint64_t now_ms) {
+  tables_[interval.kind].unfinished[bin_of(now_ms - interval.since_ms)] += weight(interval);
+  tables_[interval.kind].used = true;
 }
 
-bool ReturnModel::stale(size_t open_spells) const {
-  return serial_ - learnt_at_ >= kLeastNews + open_spells / kOpenSpellsPerNews;
+bool ReturnModel::stale(size_t open_intervals) const {
+  return serial_ - learnt_at_ >= kLeastNews + open_intervals / kOpenIntervalsPerNews;
 }
 
 ReturnModel::Hazard ReturnModel::hazard_of(const Table& table, const Hazard& prior) {
@@ -106,12 +106,12 @@ ReturnModel::Row ReturnModel::worth_of(const Hazard& hazard) {
   return worth;
 }
 
-void ReturnModel::learn(const std::vector<Spell>& open, uint64_t now_ms) {
+void ReturnModel::learn(const std::vector<IdleInterval>& open, uint64_t now_ms) {
   learnt_at_ = serial_;
   std::vector<Table> tables = tables_;
-  for (const Spell& spell : open) {
-    tables[spell.kind].unfinished[bin_of(now_ms - spell.since_ms)] += weight(spell);
-    tables[spell.kind].used = true;
+  for (const IdleInterval& interval : open) {
+    tables[interval.kind].unfinished[bin_of(now_ms - interval.since_ms)] += weight(interval);
+    tables[interval.kind].used = true;
   }
   for (uint32_t first = 0; first < kKinds; first += kKindsInFamily) {
     Table pooled;

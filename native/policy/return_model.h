@@ -21,7 +21,7 @@ class ReturnModel {
   static constexpr uint32_t kBins = 108;  // the last starts at about a day
 
   // A stretch of idleness.
-  struct Spell {
+  struct IdleInterval {
     uint32_t kind = 0;
     uint64_t since_ms = 0;
     uint64_t serial = 0;
@@ -29,15 +29,15 @@ class ReturnModel {
 
   ReturnModel();
 
-  Spell begin(uint32_t kind, uint64_t now_ms) { return {kind, now_ms, ++serial_}; }
+  IdleInterval begin(uint32_t kind, uint64_t now_ms) { return {kind, now_ms, ++serial_}; }
   // `yield` is the share of the chain's blocks that would have hit, had they been kept.
-  void end(const Spell& spell, uint64_t now_ms, double yield);
-  // The chain is forgotten, so the spell's end will not be seen.
-  void abandon(const Spell& spell, uint64_t now_ms);
+  void end(const IdleInterval& interval, uint64_t now_ms, double yield);
+  // The chain is forgotten, so the interval's end will not be seen.
+  void abandon(const IdleInterval& interval, uint64_t now_ms);
 
-  // Learning costs time in proportion to the open spells, so it waits for news in proportion.
-  bool stale(size_t open_spells) const;
-  void learn(const std::vector<Spell>& open, uint64_t now_ms);
+  // Learning costs time in proportion to the open intervals, so it waits for news in proportion.
+  bool stale(size_t open_intervals) const;
+  void learn(const std::vector<IdleInterval>& open, uint64_t now_ms);
 
   double worth(uint32_t kind, uint32_t bin) const { return worth_[kind][bin]; }
 
@@ -47,7 +47,7 @@ class ReturnModel {
 
  private:
   using Row = std::array<double, kBins>;
-  // Weighted counts of spells, by the bin in which they ended or were last seen.
+  // Weighted counts of intervals, by the bin in which they ended or were last seen.
   struct Table {
     Row ended{};
     Row yield{};
@@ -59,7 +59,7 @@ class ReturnModel {
     Row yield{};
   };
 
-  double weight(const Spell& spell) const;
+  double weight(const IdleInterval& interval) const;
   static Hazard prior();
   static Hazard hazard_of(const Table& table, const Hazard& prior);
   static Row worth_of(const Hazard& hazard);

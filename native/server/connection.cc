@@ -7,7 +7,7 @@ namespace {
 
 using wire::Type;
 
-constexpr uint32_t kMaxPatienceMs = 30'000;
+constexpr uint32_t kMaxTimeoutMs = 30'000;
 constexpr size_t kBriefBytes = 256 * kKiB;
 constexpr size_t kSaltBytes = 16;
 
@@ -15,8 +15,8 @@ void require(bool condition, Refusal::Code code, const char* message) {
   if (!condition) throw Refusal(code, message);
 }
 
-Millis patience_of(const auto& request) {
-  return Millis(std::min(request.patience_ms, kMaxPatienceMs));
+Millis timeout_of(const auto& request) {
+  return Millis(std::min(request.timeout_ms, kMaxTimeoutMs));
 }
 
 uint32_t block_bytes_of(const auto& request) {
@@ -120,10 +120,10 @@ void Connection::dispatch(const wire::Frame& frame) {
     case Type::kSeek: {
       const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::Fates{store.seek(query.space, query.keys, query.prefix)});
+      return wire::send(socket_, wire::LookupOutcomes{store.seek(query.space, query.keys, query.prefix)});
     }
-    case Type::kTally:
-      store.count_lookups(pass_.holder->grant.tenant, frame.as<wire::Tally>().counts);
+    case Type::kOutcomeReport:
+      store.count_lookups(pass_.holder->grant.tenant, frame.as<wire::OutcomeReport>().counts);
       return wire::send(socket_, wire::Done{});
     case Type::kExists: {
       const Latency::Timer timer(services_.latencies.lookup);
@@ -136,7 +136,7 @@ void Connection::dispatch(const wire::Frame& frame) {
     }
     case Type::kPlace: {
       const auto query = checked<wire::Place>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::Footing{store.footing(query.space, query.keys)});
+      return wire::send(socket_, wire::PlacementInfo{store.placement_info(query.space, query.keys)});
     }
     case Type::kTrace:
       return trace(checked<wire::Trace>(frame, wire::kMaxTransferKeys));
@@ -149,11 +149,11 @@ void Connection::dispatch(const wire::Frame& frame) {
     case Type::kFlush: {
       const Latency::Timer timer(services_.latencies.flush);
       const auto request = frame.as<wire::Flush>();
-      const auto [state, losses] = store.flush(request.ticket, patience_of(request));
+      const auto [state, losses] = store.flush(request.ticket, timeout_of(request));
       return wire::send(socket_, wire::Flushed{state, losses});
     }
-    case Type::kSteer:
-      return steer(frame.as<wire::Steer>());
+    case Type::kSessionRequest:
+      return session_call(frame.as<wire::SessionRequest>());
     case Type::kShare:
       shm().share(frame.as<wire::Share>(), socket_.take_descriptor());
       return wire::send(socket_, wire::Done{});
@@ -206,9 +206,9 @@ std::string Connection::new_ticket(bool over_tls) const {
 
 void Connection::trace(const wire::Trace& request) {
   wire::Lineage reply;
-  for (Strand& strand : services_.store.lineage(request.space, request.keys, request.first,
+  for (BlockRun& block_run : services_.store.lineage(request.space, request.keys, request.first,
                                                 wire::Lineage::kMaxBlocks)) {
-    reply.strands.push_back({std::move(strand)});
+    reply.block_runs.push_back({std::move(block_run)});
   }
   wire::send(socket_, reply);
 }
@@ -221,7 +221,7 @@ Lease Connection::read(const auto& request, wire::Blocks& reply) {
     portion.tokens =
         wire::Namespace::decode(wire::Namespace::without_tenant(request.space)).tokens_saved();
   }
-  Lease lease = services_.store.read(request.space, request.keys, patience_of(request), portion);
+  Lease lease = services_.store.read(request.space, request.keys, timeout_of(request), portion);
   reply = {to_vector(lease.statuses()), to_vector(lease.sizes())};
   return lease;
 }
@@ -280,7 +280,7 @@ void Connection::put(const wire::Put& request) {
   const auto parent = request.parent.empty() ? std::nullopt : std::optional(request.parent[0]);
   Reservation reservation = services_.store.reserve(
       {request.space, request.label, request.chain, parent, request.keys, request.sizes},
-      patience_of(request));
+      timeout_of(request));
   const auto report = [&] {
     wire::send(socket_, wire::PutState{reservation.receipt(), to_vector(reservation.statuses())});
   };
@@ -311,13 +311,13 @@ void Connection::fill(RangeCursor payload) {
   }
 }
 
-void Connection::steer(const wire::Steer& request) {
+void Connection::session_call(const wire::SessionRequest& request) {
   require(request.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
   require(!request.session.empty() && request.action <= SessionAction::kPerson, Refusal::kMalformed,
           "a session is empty, or the action is unknown");
-  const auto reply = services_.store.steer(request.session, request.action, request.duration_ms,
+  const auto reply = services_.store.session_call(request.session, request.action, request.duration_ms,
                                            pass_.holder->grant.tenant);
-  wire::send(socket_, wire::Steered{reply.status, static_cast<uint32_t>(reply.blocks)});
+  wire::send(socket_, wire::SessionResult{reply.status, static_cast<uint32_t>(reply.blocks)});
 }
 
 void Connection::connect_rdma(const wire::RdmaConnect& theirs) {

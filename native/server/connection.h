@@ -78,7 +78,7 @@ class Connection {
   void get(const wire::Get& request);
   void put(const wire::Put& request);
   void fill(RangeCursor payload);
-  void steer(const wire::Steer& request);
+  void session_call(const wire::SessionRequest& request);
   void connect_rdma(const wire::RdmaConnect& theirs);
   Mover& mover();
   ShmMover& shm();

@@ -33,8 +33,8 @@ Server::Server(Store& store, const Settings& settings)
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_signal_.get(), &event) != 0) throw_errno("epoll");
 }
 
-std::string Server::enable_rdma(const std::vector<rdma::Wish>& wishes) {
-  services_.nics = std::make_unique<rdma::Nics>(services_.store.memory(), wishes);
+std::string Server::enable_rdma(const std::vector<rdma::PathFilter>& filters) {
+  services_.nics = std::make_unique<rdma::Nics>(services_.store.memory(), filters);
   services_.welcome.rdma = true;
   return services_.nics->describe();
 }
@@ -139,11 +139,11 @@ void Server::handle(int fd) {
   lock.unlock();  // unmapping a client's memory takes a while
 }
 
-bool Server::pulse(Millis patience) {
+bool Server::pulse(Millis timeout) {
   std::unique_lock lock(pulse_mutex_);
   const uint64_t before = pulses_;
   eventfd_write(pulse_signal_.get(), 1);
-  return pulsed_.wait_for(lock, patience, [&] { return pulses_ > before; });
+  return pulsed_.wait_for(lock, timeout, [&] { return pulses_ > before; });
 }
 
 void Server::answer_pulse() {
@@ -171,7 +171,7 @@ void Server::accept_from(const Socket& listener) {
         continue;
       }
       const int fd = socket->fd();
-      socket->patience.timeout = settings_.stall_timeout;
+      socket->timeouts.timeout = settings_.stall_timeout;
       watch(fd, EPOLL_CTL_ADD);
       connections_[fd] = std::make_unique<Connection>(std::move(*socket), services_);
     }

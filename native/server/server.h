@@ -28,7 +28,7 @@ class Server {
   ~Server() { stop(); }
 
   // Returns the ports in use, or throws Refusal. Only before start().
-  std::string enable_rdma(const std::vector<rdma::Wish>& wishes);
+  std::string enable_rdma(const std::vector<rdma::PathFilter>& filters);
   void start(uint16_t control_port, uint16_t metrics_port);
   // Ends every connection, and returns when no request is running.
   void stop();
@@ -40,8 +40,8 @@ class Server {
   // Ends the connections whose token is revoked, or that have not greeted within stall_timeout.
   void turn_out_strangers();
 
-  // Whether a worker wakes and gets at the store within `patience`, as it must for a request.
-  bool pulse(Millis patience);
+  // Whether a worker wakes and gets at the store within `timeout`, as it must for a request.
+  bool pulse(Millis timeout);
 
   const auto& latencies() const { return services_.latencies; }
   uint16_t port() const { return tcp_.local_address().port(); }

@@ -42,7 +42,7 @@ void Simulator::advance(int64_t time_ms) {
   for (; !hints_.empty() && std::get<0>(hints_.top()) <= time_ms; hints_.pop()) {
     const auto [at_ms, session, hint] = hints_.top();
     set_clock(at_ms);
-    node_->steer(std::to_string(session),
+    node_->session_call(std::to_string(session),
                  hint == 1 ? SessionAction::kToolCall : SessionAction::kPerson);
   }
   set_clock(time_ms);
@@ -82,7 +82,7 @@ Simulator::Outcome Simulator::play(const Request& request) {
 void Simulator::get(Keys keys, Outcome& outcome) {
   while (!keys.empty()) {
     const Lease lease = node_->read(kSpace, keys.first(std::min(keys.size(), kWindow)));
-    // With no patience, a block that has to be loaded is reported as late.
+    // With no timeout, a block that has to be loaded is reported as late.
     const auto cold = std::ranges::count(lease.statuses(), Status::kBusy);
     outcome.dram_hits += std::ranges::count(lease.statuses(), Status::kOk);
     outcome.flash_hits += cold;

@@ -28,11 +28,11 @@ void Lease::narrow(uint32_t offset, uint32_t length) {
 Store::Store(const Settings& settings, Clock clock)
     : clock_(std::move(clock)),
       catalog_(settings.capacity, settings.max_blocks, settings.max_name_bytes, settings.retention,
-               settings.tenant_of, settings.remembered_departures),
-      holds_(catalog_, settings.pin_quota),
+               settings.tenant_of, settings.ghost_entries),
+      session_pins_(catalog_, settings.pin_quota),
       prefetch_on_lookup_(settings.prefetch_on_lookup),
       verify_duplicates_(settings.verify_duplicates),
-      keeps_diary_(settings.remembered_departures > 0),
+      logs_lookups_(settings.ghost_entries > 0),
       ttl_ms_(settings.ttl_ms) {}
 
 void Store::allow(const std::map<std::string, Allowance>& tenants) {
@@ -93,8 +93,8 @@ std::vector<EntryId> Store::pin_or_fault(std::string_view space, Keys keys, bool
   return ids;
 }
 
-Lease Store::read(std::string_view space, Keys keys, Millis patience, const Portion& portion) {
-  const auto give_up = Steady::now() + patience;
+Lease Store::read(std::string_view space, Keys keys, Millis timeout, const Portion& portion) {
+  const auto give_up = Steady::now() + timeout;
   Lease lease;
   Lock lock(mutex_);
   std::vector<EntryId> ids;
@@ -133,7 +133,7 @@ Lease Store::read(std::string_view space, Keys keys, Millis patience, const Port
       lease.add(entry.stored() ? Status::kBusy : Status::kMissing);
     }
   }
-  if (keeps_diary_) note_failed_read(space, keys, lease.statuses());
+  if (logs_lookups_) note_failed_read(space, keys, lease.statuses());
   lock.unlock();
   if (portion.length > 0) lease.narrow(portion.offset, portion.length);
   return lease;
@@ -174,8 +174,8 @@ void Store::release(const Lease::Claims& claims) {
 void Store::sweep() {
   {
     const Lock lock(mutex_);
-    holds_.end_expired(clock_());
-    holds_.remove_dropped();
+    session_pins_.end_expired(clock_());
+    session_pins_.remove_dropped();
   }
   for (int stride = 0; stride < 16; ++stride) {
     const Lock lock(mutex_);

@@ -26,7 +26,7 @@ class Store {
     uint64_t ttl_ms = 0;  // for puts that give none; 0: for ever
     uint64_t pin_quota = 0;
     Tenants::NameIn tenant_of = [](std::string_view) { return std::string_view(); };
-    size_t remembered_departures = 0;  // with none, it keeps no diary either
+    size_t ghost_entries = 0;  // with none, it keeps no lookup log either
     uint64_t max_name_bytes = UINT64_MAX;
     // Whether a put of a block that has only a cold copy loads that copy before it says ok.
     bool verify_duplicates = true;
@@ -50,7 +50,7 @@ class Store {
   };
 
   // The blocks in one stretch of the index.
-  struct Roll {
+  struct ScanPage {
     struct Members {
       std::vector<Key> roots;  // those with no parent
       std::vector<Key> others;
@@ -68,10 +68,10 @@ class Store {
   std::vector<Status> exists(std::string_view space, Keys keys);
   // As lookup() if `prefix`, but it goes on past a miss, and else as exists(). The caller joins
   // several nodes' answers, and has one of them count the result.
-  std::vector<Fate> seek(std::string_view space, Keys keys, bool prefix);
-  // Waits up to `patience` for cold blocks.
-  Lease read(std::string_view space, Keys keys, Millis patience = {}, const Portion& portion = {});
-  void count_lookups(std::string_view tenant, const FateCounts& counts);
+  std::vector<LookupOutcome> seek(std::string_view space, Keys keys, bool prefix);
+  // Waits up to `timeout` for cold blocks.
+  Lease read(std::string_view space, Keys keys, Millis timeout = {}, const Portion& portion = {});
+  void count_lookups(std::string_view tenant, const OutcomeCounts& counts);
   // As exists(), but neither a use nor counted.
   std::vector<Status> peek(std::string_view space, Keys keys);
   // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
@@ -79,24 +79,24 @@ class Store {
 
   // Acts on the blocks that were first put with the session. Pin and prefetch take in their
   // ancestors. Only a pin has a duration, and one of 0 ends it.
-  SessionReply steer(const std::string& session, SessionAction action, uint64_t duration_ms = 0,
+  SessionReply session_call(const std::string& session, SessionAction action, uint64_t duration_ms = 0,
                      std::string_view tenant = {});
 
   // Ends the pins of that tenant, or of all, on that session, or on all.
   void unpin(const std::optional<std::string>& tenant, const std::optional<std::string>& session);
 
-  // Waits up to `patience` for transfers and write-behind to give back space.
-  Reservation reserve(const Put& put, Millis patience);
+  // Waits up to `timeout` for transfers and write-behind to give back space.
+  Reservation reserve(const Put& put, Millis timeout);
   void commit(Reservation& reservation);
-  // Waits up to `patience` for all puts up to that ticket to be synced.
-  Flushed flush(uint64_t ticket, Millis patience);
+  // Waits up to `timeout` for all puts up to that ticket to be synced.
+  Flushed flush(uint64_t ticket, Millis timeout);
 
-  Footing footing(std::string_view space, Keys keys);
+  PlacementInfo placement_info(std::string_view space, Keys keys);
   // Of these blocks and their ancestors, heads first, at most `most` from the `first` on.
-  std::vector<Strand> lineage(std::string_view space, Keys keys, size_t first, size_t most);
+  std::vector<BlockRun> lineage(std::string_view space, Keys keys, size_t first, size_t most);
   // A closed store answers puts with kBusy.
   void set_open(bool open);
-  Roll roll(EntryId from, bool leaves_only);
+  ScanPage scan_page(EntryId from, bool leaves_only);
 
   // Drops expired blocks from the next part of the index. Others never see them in any case.
   void sweep();
@@ -104,7 +104,7 @@ class Store {
   std::vector<Group> groups();
   Interests interests();
   // The lookups of that session, and those that ended as one of `ends` did, with their namespaces.
-  std::vector<std::pair<std::string, Diary::Turn>> turns(std::string_view tenant,
+  std::vector<std::pair<std::string, LookupLog::Turn>> turns(std::string_view tenant,
                                                          const std::string& session,
                                                          std::vector<uint64_t> ends);
   // A name with a dot is one part of the figure before the dot.
@@ -123,10 +123,10 @@ class Store {
     return catalog_.tenants[catalog_.tenants.of_space(space)];
   }
   std::vector<EntryId> find_all(std::string_view space, Keys keys) const;
-  std::vector<Fate> seek_prefix(std::string_view space, Keys keys, bool to_the_end);
-  std::vector<Fate> seek_each(std::string_view space, Keys keys);
+  std::vector<LookupOutcome> seek_prefix(std::string_view space, Keys keys, bool to_the_end);
+  std::vector<LookupOutcome> seek_each(std::string_view space, Keys keys);
   void note_interest(std::string_view space, size_t asked, size_t found);
-  void note_turn(std::string_view space, Keys keys, std::span<const Fate> fates);
+  void note_turn(std::string_view space, Keys keys, std::span<const LookupOutcome> outcomes);
   void note_failed_read(std::string_view space, Keys keys, std::span<const Status> statuses);
   std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
   ChainId chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
@@ -139,7 +139,7 @@ class Store {
   ChainId chain_of_put(const Put& put, TenantId tenant);
   void reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
                     Reservation& out);
-  void refuse(const Put& put, size_t count, Rebuff why, Reservation& out);
+  void refuse(const Put& put, size_t count, RejectReason why, Reservation& out);
   bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
   void persist(EntryId id);
   void persist_duplicate(EntryId id);
@@ -175,10 +175,10 @@ class Store {
   Catalog catalog_;
   WriteBehind dirty_{catalog_};
   Faults faults_{catalog_};
-  Holds holds_;
+  SessionPins session_pins_;
   bool prefetch_on_lookup_;
   bool verify_duplicates_;
-  bool keeps_diary_;
+  bool logs_lookups_;
   uint64_t ttl_ms_;
   bool open_ = true;
   size_t leases_ = 0;  // that hold a claim

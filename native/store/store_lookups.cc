@@ -14,26 +14,26 @@ constexpr size_t kMaxInterests = 256;
 
 size_t Store::lookup(std::string_view space, Keys keys) {
   const Lock lock(mutex_);
-  const std::vector<Fate> fates = seek_prefix(space, keys, false);
-  account_of(space).traffic.lookups += FateCounts::of(fates, true);
-  return leading_hits(fates);
+  const std::vector<LookupOutcome> outcomes = seek_prefix(space, keys, false);
+  account_of(space).traffic.lookups += OutcomeCounts::of(outcomes, true);
+  return leading_hits(outcomes);
 }
 
 std::vector<Status> Store::exists(std::string_view space, Keys keys) {
   const Lock lock(mutex_);
-  const std::vector<Fate> fates = seek_each(space, keys);
-  account_of(space).traffic.lookups += FateCounts::of(fates, false);
-  std::vector<Status> statuses(fates.size());
-  std::ranges::transform(fates, statuses.begin(), status_of);
+  const std::vector<LookupOutcome> outcomes = seek_each(space, keys);
+  account_of(space).traffic.lookups += OutcomeCounts::of(outcomes, false);
+  std::vector<Status> statuses(outcomes.size());
+  std::ranges::transform(outcomes, statuses.begin(), status_of);
   return statuses;
 }
 
-std::vector<Fate> Store::seek(std::string_view space, Keys keys, bool prefix) {
+std::vector<LookupOutcome> Store::seek(std::string_view space, Keys keys, bool prefix) {
   const Lock lock(mutex_);
   return prefix ? seek_prefix(space, keys, true) : seek_each(space, keys);
 }
 
-void Store::count_lookups(std::string_view tenant, const FateCounts& counts) {
+void Store::count_lookups(std::string_view tenant, const OutcomeCounts& counts) {
   const Lock lock(mutex_);
   catalog_.tenants[catalog_.tenants.named(tenant)].traffic.lookups += counts;
 }
@@ -49,10 +49,10 @@ std::vector<Status> Store::peek(std::string_view space, Keys keys) {
   return statuses;
 }
 
-std::vector<Fate> Store::seek_prefix(std::string_view space, Keys keys, bool to_the_end) {
+std::vector<LookupOutcome> Store::seek_prefix(std::string_view space, Keys keys, bool to_the_end) {
   const uint64_t now = clock_();
-  const uint64_t stamp = catalog_.departures.stamp_of(space);
-  std::vector<Fate> fates(keys.size(), Fate::kNeverStored);
+  const uint64_t stamp = catalog_.ghosts.stamp_of(space);
+  std::vector<LookupOutcome> outcomes(keys.size(), LookupOutcome::kNeverStored);
   size_t found = 0;
   size_t gap = 0;
   ChainId chain = kNoChain;
@@ -66,42 +66,42 @@ std::vector<Fate> Store::seek_prefix(std::string_view space, Keys keys, bool to_
     for (; at == found && at - first < ids.size(); ++at, ++found) {
       const EntryId id = ids[at - first];
       if (!catalog_.use(id, chain, now)) break;
-      fates[at] = catalog_.place_of(id);
-      faults_.wish(id, budget);
+      outcomes[at] = catalog_.place_of(id);
+      faults_.prefetch(id, budget);
     }
     for (; at - first < ids.size(); ++at) {
       if (ids[at - first] == kNoEntry && gap >= kLongestGap) continue;
-      fates[at] = catalog_.fate_of(ids[at - first], stamp, keys[at], now);
-      gap = fates[at] == Fate::kNeverStored ? gap + 1 : 0;
+      outcomes[at] = catalog_.outcome_of(ids[at - first], stamp, keys[at], now);
+      gap = outcomes[at] == LookupOutcome::kNeverStored ? gap + 1 : 0;
     }
   }
   catalog_.chains.answered(chain, found, keys.subspan(found));
   note_interest(space, keys.size(), found);
-  note_turn(space, keys, fates);
+  note_turn(space, keys, outcomes);
   wake_readers();
-  return fates;
+  return outcomes;
 }
 
-std::vector<Fate> Store::seek_each(std::string_view space, Keys keys) {
+std::vector<LookupOutcome> Store::seek_each(std::string_view space, Keys keys) {
   const uint64_t now = clock_();
-  const uint64_t stamp = catalog_.departures.stamp_of(space);
+  const uint64_t stamp = catalog_.ghosts.stamp_of(space);
   const std::vector<EntryId> ids = find_all(space, keys);
   const auto stored = [&](EntryId id) { return catalog_.index[id].stored(); };
   const ChainId chain = catalog_.chains.ask(space, keys, std::ranges::any_of(ids, stored), now);
-  std::vector<Fate> fates(keys.size());
+  std::vector<LookupOutcome> outcomes(keys.size());
   for (size_t i = 0; i < ids.size(); ++i) {
-    fates[i] = catalog_.use(ids[i], chain, now) ? catalog_.place_of(ids[i])
-                                                : catalog_.fate_of(ids[i], stamp, keys[i], now);
+    outcomes[i] = catalog_.use(ids[i], chain, now) ? catalog_.place_of(ids[i])
+                                                : catalog_.outcome_of(ids[i], stamp, keys[i], now);
   }
-  const size_t found = std::ranges::count_if(fates, is_hit);
-  const size_t prefix = leading_hits(fates);
+  const size_t found = std::ranges::count_if(outcomes, is_hit);
+  const size_t prefix = leading_hits(outcomes);
   size_t budget = prefetch_on_lookup_ ? faults_.prefetch_budget() : 0;
-  for (const EntryId id : std::span(ids).first(prefix)) faults_.wish(id, budget);
+  for (const EntryId id : std::span(ids).first(prefix)) faults_.prefetch(id, budget);
   wake_readers();
   catalog_.chains.answered(chain, found, keys.subspan(prefix));
   note_interest(space, keys.size(), found);
-  note_turn(space, keys, fates);
-  return fates;
+  note_turn(space, keys, outcomes);
+  return outcomes;
 }
 
 void Store::note_interest(std::string_view space, size_t asked, size_t found) {

@@ -24,8 +24,8 @@ void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const au
 
 }  // namespace
 
-Reservation Store::reserve(const Put& put, Millis patience) {
-  const auto give_up = Steady::now() + patience;
+Reservation Store::reserve(const Put& put, Millis timeout) {
+  const auto give_up = Steady::now() + timeout;
   Reservation reservation;
   reservation.label_ = put.label;
   Lock lock(mutex_);
@@ -36,18 +36,18 @@ Reservation Store::reserve(const Put& put, Millis patience) {
   }
   reservation.receipt_.losses = dirty_.losses();
   if (!put.label.session.empty()) {
-    account.diary.note_put(put.keys, SessionName{tenant, put.label.session}.hash());
+    account.lookup_log.note_put(put.keys, SessionName{tenant, put.label.session}.hash());
   }
   // A waiter holds nothing, so waiters cannot block each other.
   for (;;) {
     if (!open_) {
-      refuse(put, put.keys.size(), Rebuff::kDraining, reservation);
+      refuse(put, put.keys.size(), RejectReason::kDraining, reservation);
       break;
     }
     std::deque<ScopedPin> loaded;
     load_duplicates(put, lock, give_up, loaded);
     const bool last_try = Steady::now() >= give_up;
-    // While write-behind moves, running out of patience only means "ask again".
+    // While write-behind moves, running out of timeout only means "ask again".
     const ChainId chain = chain_of_put(put, tenant);
     reserve_some(put, tenant, chain, last_try && !dirty_.moving(), reservation);
     catalog_.chains.end_put(chain, put, reservation.count());
@@ -92,14 +92,14 @@ ChainId Store::chain_of_put(const Put& put, TenantId tenant) {
 }
 
 // Answers the put's next `count` blocks.
-void Store::refuse(const Put& put, size_t count, Rebuff why, Reservation& out) {
-  const Status status = why == Rebuff::kTooLarge ? Status::kTooLarge : Status::kFull;
-  const bool passing = why == Rebuff::kBusy || why == Rebuff::kDraining ||
-                       (why == Rebuff::kQuota && space_may_come());
-  const uint64_t stamp = catalog_.departures.stamp_of(put.space);
+void Store::refuse(const Put& put, size_t count, RejectReason why, Reservation& out) {
+  const Status status = why == RejectReason::kTooLarge ? Status::kTooLarge : Status::kFull;
+  const bool passing = why == RejectReason::kBusy || why == RejectReason::kDraining ||
+                       (why == RejectReason::kQuota && space_may_come());
+  const uint64_t stamp = catalog_.ghosts.stamp_of(put.space);
   account_of(put.space).traffic.refused[static_cast<size_t>(why)] += count;
   for (const Key& key : put.keys.subspan(out.count(), count)) {
-    catalog_.departures.note(stamp, key, Fate::kRefused);
+    catalog_.ghosts.note(stamp, key, LookupOutcome::kRefused);
     out.add(passing ? Status::kBusy : status);
   }
 }
@@ -126,14 +126,14 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
     if (catalog_.chains.declined()) break;
     const uint32_t size = put.sizes[i];
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
-      refuse(put, 1, Rebuff::kTooLarge, out);
+      refuse(put, 1, RejectReason::kTooLarge, out);
       continue;
     }
     const EntryId known = index.find(space.id(), put.keys[i]);
     const bool present = catalog_.use(known, chain, now) && !index[known].suspect;
     const bool duplicate = present && (index[known].resident || !verify_duplicates_);
     // Its cold copy is out of reach.
-    if (!present && index[known].stored()) catalog_.drop(known, Fate::kTierDown);
+    if (!present && index[known].stored()) catalog_.drop(known, LookupOutcome::kTierDown);
     const ScopedPin block(catalog_, pin(put.keys[i]));
     std::optional<Arena::Run> run;
     if (block.id() != kNoEntry) {
@@ -160,10 +160,10 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
     if (put.chain) parent.follow(block);
   }
   if (catalog_.chains.declined())
-    refuse(put, put.keys.size() - out.count(), Rebuff::kDeclined, out);
+    refuse(put, put.keys.size() - out.count(), RejectReason::kDeclined, out);
   if (out.count() > 0 || put.keys.empty()) return;
-  const Rebuff lack = space_may_come() ? Rebuff::kBusy : Rebuff::kFull;
-  refuse(put, put.keys.size(), over_quota ? Rebuff::kQuota : lack, out);
+  const RejectReason lack = space_may_come() ? RejectReason::kBusy : RejectReason::kFull;
+  refuse(put, put.keys.size(), over_quota ? RejectReason::kQuota : lack, out);
   if (parent.id() != kNoEntry && catalog_.fit_quota(tenant, 0)) {
     leave_stand_in(catalog_, parent, chain, [&] { return pin(put.keys.back()); });
   }
@@ -181,7 +181,7 @@ void Store::commit(Reservation& reservation) {
       Traffic& traffic = catalog_.account(claim.id).traffic;
       reservation.statuses_[claim.block] = entry.named ? Status::kOk : Status::kBusy;
       if (!entry.named) {
-        ++traffic.refused[static_cast<size_t>(Rebuff::kBusy)];
+        ++traffic.refused[static_cast<size_t>(RejectReason::kBusy)];
         continue;
       }
       if (entry.resident) {
@@ -193,7 +193,7 @@ void Store::commit(Reservation& reservation) {
         traffic.stored_bytes += claim.size;
       }
       persist(claim.id);
-      holds_.extend({tenant, reservation.label_.session}, claim.id);
+      session_pins_.extend({tenant, reservation.label_.session}, claim.id);
     }
     reservation.receipt_.ticket = dirty_.last_ticket();
   }
@@ -209,17 +209,17 @@ void Store::persist(EntryId id) {
 // The node behind this one may have evicted its copy, so it is offered the block again.
 void Store::persist_duplicate(EntryId id) {
   if (catalog_.index[id].resident && catalog_.is_on_peer(id))
-    catalog_.clear_location(id, Fate::kEvicted);
+    catalog_.clear_location(id, LookupOutcome::kEvicted);
   persist(id);
 }
 
-Store::Flushed Store::flush(uint64_t ticket, Millis patience) {
+Store::Flushed Store::flush(uint64_t ticket, Millis timeout) {
   Lock lock(mutex_);
   if (!dirty_.enabled()) return {FlushState::kFailed, 0};
   dirty_.want_synced(ticket);
   to_write_.notify_all();
   to_sync_.notify_one();
-  changed_.wait_for(lock, patience,
+  changed_.wait_for(lock, timeout,
                     [&] { return dirty_.flush_state(ticket) != FlushState::kProgressing; });
   return {dirty_.flush_state(ticket), dirty_.losses()};
 }

@@ -36,14 +36,14 @@ Store::Counters counters_of(const Usage& account) {
     counters[whole] += count;
     counters[whole + '.' + part] = count;
   };
-  for (size_t i = 0; i < kFateNames.size(); ++i) {
-    const bool hit = is_hit(static_cast<Fate>(i));
+  for (size_t i = 0; i < kOutcomeNames.size(); ++i) {
+    const bool hit = is_hit(static_cast<LookupOutcome>(i));
     counters["lookup_blocks_total"] += traffic.lookups.blocks[i];
-    add_part(hit ? "lookup_hit_blocks_total" : "lookup_missed_blocks_total", kFateNames[i],
+    add_part(hit ? "lookup_hit_blocks_total" : "lookup_missed_blocks_total", kOutcomeNames[i],
              traffic.lookups.blocks[i]);
   }
-  for (size_t i = 0; i < kRebuffNames.size(); ++i) {
-    add_part("put_refused_blocks_total", kRebuffNames[i], traffic.refused[i]);
+  for (size_t i = 0; i < kRejectReasonNames.size(); ++i) {
+    add_part("put_refused_blocks_total", kRejectReasonNames[i], traffic.refused[i]);
   }
   return counters;
 }
@@ -92,8 +92,8 @@ Store::Counters Store::counters() {
       {"dram_capacity_bytes", catalog_.arena.capacity()},
       {"dram_free_bytes", catalog_.arena.free_bytes()},
       {"dram_reserved_bytes", reserved_bytes_},
-      {"pins", catalog_.totals().pins - holds_.pins()},
-      {"pinned_sessions", holds_.sessions()},
+      {"pins", catalog_.totals().pins - session_pins_.pins()},
+      {"pinned_sessions", session_pins_.sessions()},
       {"chains", catalog_.chains.size()},
       {"index_entries", catalog_.index.size()},
   };

@@ -29,7 +29,7 @@ size_t Store::promote(std::span<const EntryId> heads_first, uint64_t now_ms) {
       run = {entry.chain, entry.space};
       chain = catalog_.chains.expect(entry.chain, catalog_.index.spaces[entry.space], now_ms);
     }
-    if (catalog_.use(id, chain, now_ms) && faults_.wish(id, budget)) ++cold;
+    if (catalog_.use(id, chain, now_ms) && faults_.prefetch(id, budget)) ++cold;
   }
   wake_readers();
   return cold;
@@ -45,13 +45,13 @@ void Store::unpin(const std::optional<std::string>& tenant,
                   const std::optional<std::string>& session) {
   const Lock lock(mutex_);
   const auto id = tenant ? std::optional(catalog_.tenants.named(*tenant)) : std::nullopt;
-  holds_.end_if([&](const SessionName& name) {
+  session_pins_.end_if([&](const SessionName& name) {
     return id.value_or(name.tenant) == name.tenant && (!session || session == name.name);
   });
   changed_.notify_all();
 }
 
-SessionReply Store::steer(const std::string& session, SessionAction action, uint64_t duration_ms,
+SessionReply Store::session_call(const std::string& session, SessionAction action, uint64_t duration_ms,
                           std::string_view tenant) {
   const Lock lock(mutex_);
   const SessionName name{catalog_.tenants.named(tenant), session};
@@ -61,9 +61,9 @@ SessionReply Store::steer(const std::string& session, SessionAction action, uint
     catalog_.chains.hint(name.hash(), hint, now);
     return {};
   }
-  holds_.end_expired(now);
+  session_pins_.end_expired(now);
   if (action != SessionAction::kPrefetch && (action != SessionAction::kPin || duration_ms == 0)) {
-    holds_.end(name);
+    session_pins_.end(name);
     changed_.notify_all();
   }
   std::vector<EntryId> blocks = catalog_.index.of_session(name.tenant, session);
@@ -73,11 +73,11 @@ SessionReply Store::steer(const std::string& session, SessionAction action, uint
     case SessionAction::kPin: {
       if (duration_ms == 0) return {};
       blocks = with_ancestors(blocks, now);
-      if (!holds_.set(name, blocks, now + std::min(duration_ms, kMaxPinMs))) {
+      if (!session_pins_.set(name, blocks, now + std::min(duration_ms, kMaxPinMs))) {
         return {Status::kFull, 0};
       }
       size_t budget = faults_.prefetch_budget();
-      for (const EntryId id : blocks) faults_.wish(id, budget);
+      for (const EntryId id : blocks) faults_.prefetch(id, budget);
       wake_readers();
       return {Status::kOk, blocks.size()};
     }

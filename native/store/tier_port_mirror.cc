@@ -47,7 +47,7 @@ void TierPort::remove_segments(std::span<const SegmentId> segments) {
   if (std::ranges::any_of(live_bytes(segments), [](uint64_t bytes) { return bytes > 0; })) {
     store_.scan([&](EntryId id) {
       if (going.contains(catalog_.index[id].location.segment)) {
-        catalog_.clear_location(id, Fate::kCorrupt);
+        catalog_.clear_location(id, LookupOutcome::kCorrupt);
       }
       return true;
     });
@@ -101,7 +101,7 @@ void TierPort::adopt_row(SegmentId segment, const Row& row, TenantId tenant, Spa
       catalog_.segments.at(entry.location.segment).serial > catalog_.segments.at(segment).serial) {
     return;
   }
-  catalog_.clear_location(block.id(), Fate::kEvicted);
+  catalog_.clear_location(block.id(), LookupOutcome::kEvicted);
   catalog_.attach(block.id(), parent.id());
   catalog_.index.relabel(block.id(), label);
   entry.size = row.size;
@@ -141,7 +141,7 @@ void TierPort::relocate(SegmentId from, ManifestView manifest, SegmentId to,
                         std::span<const uint32_t> offsets) {
   check(to == 0 || offsets.size() == manifest.rows.size());
   for_each_live(from, manifest, [&](size_t i, EntryId id) {
-    if (to == 0) return catalog_.clear_location(id, Fate::kEvicted);
+    if (to == 0) return catalog_.clear_location(id, LookupOutcome::kEvicted);
     catalog_.set_location(id, {to, offsets[i], manifest.rows[i].length}, manifest.rows[i].codec);
   });
 }
@@ -166,12 +166,12 @@ uint64_t TierPort::purge(const Selector& selector) {
     ++blocks;
     zeroed += entry.resident ? entry.size : 0;
     entry.purged = true;
-    catalog_.drop(id, Fate::kPurged);
+    catalog_.drop(id, LookupOutcome::kPurged);
     return zeroed < kZeroedAtOnce || std::exchange(zeroed, 0) == 0;
   });
   const Lock lock(store_.mutex_);
   store_.dirty_.remove_dropped();
-  store_.holds_.remove_dropped();
+  store_.session_pins_.remove_dropped();
   store_.changed_.notify_all();
   return blocks;
 }
@@ -219,7 +219,7 @@ Store::Counters TierPort::counters() {
       {"peer_bytes", sums[2].bytes},
       {"dirty_bytes", store_.dirty_.bytes()},
       {"loading_bytes", store_.faults_.bytes()},
-      {"prefetch_queued_blocks", store_.faults_.wishes()},
+      {"prefetch_queued_blocks", store_.faults_.queued_prefetches()},
       {"prefetched_blocks_total", store_.faults_.prefetched()},
       {"prefetch_used_blocks_total", catalog_.totals().prefetches_used},
       {"prefetch_wasted_blocks_total", catalog_.totals().prefetches_wasted},

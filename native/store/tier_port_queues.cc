@@ -159,7 +159,7 @@ void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
       store_.faults_.retry(ids[i]);  // reclaim has moved it meanwhile
       continue;
     }
-    if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], Fate::kCorrupt);
+    if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
     store_.faults_.finish(ids[i], outcome == Outcome::kFilled);
   }
   if (batch.faults_.demanded && --demanded_batches_ == 0 && !store_.dirty_.empty()) {

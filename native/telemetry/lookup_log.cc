@@ -4,13 +4,13 @@
 
 namespace ctxmem {
 
-uint64_t Diary::mark_of(const Key& key) {
+uint64_t LookupLog::mark_of(const Key& key) {
   std::array<uint64_t, 2> halves{};
   std::memcpy(halves.data(), key.data(), sizeof halves);
   return halves[0] ^ fold_multiply(halves[1], kGoldenRatio);
 }
 
-void Diary::note_lookup(Turn turn) {
+void LookupLog::note_lookup(Turn turn) {
   if (const auto known = latest_.find(turn.end); known != latest_.end()) {
     Turn& earlier = *known->second;
     if (earlier.session == 0) {
@@ -29,7 +29,7 @@ void Diary::note_lookup(Turn turn) {
   latest_[turn.end] = &turns_.emplace_back(turn);
 }
 
-void Diary::note_put(Keys keys, uint64_t session) {
+void LookupLog::note_put(Keys keys, uint64_t session) {
   if (latest_.empty()) return;
   for (const Key& key : keys) {
     const auto asked = latest_.find(mark_of(key));

@@ -11,7 +11,7 @@ namespace ctxmem {
 
 // One tenant's latest lookups, for `ctxmem explain`. A lookup names no session, so it gets that of
 // the put which then brings its last key. Not thread-safe.
-class Diary {
+class LookupLog {
  public:
   static constexpr size_t kCapacity = 16384;
 
@@ -25,7 +25,7 @@ class Diary {
     uint32_t found = 0;  // the length of the stored prefix
     uint32_t late = 0;   // of those, in the gets that followed
     uint32_t lost = 0;
-    Fate next = Fate::kDram;  // of the first block that is missing
+    LookupOutcome next = LookupOutcome::kDram;  // of the first block that is missing
   };
 
   static uint64_t mark_of(const Key& key);

@@ -81,14 +81,14 @@ std::vector<Sample> samples() {
       {Probe{segment}, "4358 1200 10000000" + range},
       {Done{}, "4358 1300 00000000"},
       {Seek{"s", keys, true}, "4358 1900 18000000 0100 73 01000000" + key + "01"},
-      {Fates{{Fate::kFlash, Fate::kNeverStored}}, "4358 2000 06000000 02000000 02 0b"},
-      {Tally{{{7}}}, "4358 2100 60000000 07" + std::string(190, '0')},
+      {LookupOutcomes{{LookupOutcome::kFlash, LookupOutcome::kNeverStored}}, "4358 2000 06000000 02000000 02 0b"},
+      {OutcomeReport{{{7}}}, "4358 2100 60000000 07" + std::string(190, '0')},
       {Place{"s", keys}, "4358 1a00 17000000 0100 73 01000000" + key},
-      {Footing{{{Status::kWanted}, 2, 3, 4, 5, true}},
+      {PlacementInfo{{{Status::kWanted}, 2, 3, 4, 5, true}},
        "4358 1b00 22000000 01000000 ff 02000000 0300000000000000 0400000000000000"
        "0500000000000000 01"},
       {Trace{"s", keys, 7}, "4358 1c00 1b000000 0100 73 01000000" + key + "07000000"},
-      {Lineage{{Strand{{{"a", "b", 6}, true, {}, keys, {4}}}}},
+      {Lineage{{BlockRun{{{"a", "b", 6}, true, {}, keys, {4}}}}},
        "4358 1d00 33000000 01000000 0100 61 0100 62 0600000000000000 01 00000000 01000000" + key +
            "01000000 04000000"},
       {Roster{}, "4358 1e00 00000000"},

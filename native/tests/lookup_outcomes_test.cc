@@ -8,14 +8,14 @@ namespace {
 Store::Settings remembering(size_t blocks) {
   return {.capacity = blocks * kBlock,
           .retention = {.policy = Policy::kLru},
-          .remembered_departures = 4096};
+          .ghost_entries = 4096};
 }
 
 uint64_t missed(TestStore& store, const std::string& reason) {
   return store.counter("lookup_missed_blocks_total." + reason);
 }
 
-TEST(Fates, ALookupTellsEvictedBlocksFromNewOnes) {
+TEST(LookupOutcomes, ALookupTellsEvictedBlocksFromNewOnes) {
   TestStore store(remembering(600));
   const auto keys = keys_from(0, 1000);
   store.put(Keys(keys).first(600));
@@ -30,7 +30,7 @@ TEST(Fates, ALookupTellsEvictedBlocksFromNewOnes) {
   EXPECT_EQ(missed(store, "never_stored"), 1400U);
 }
 
-TEST(Fates, ABlockBehindAMissSharesItsCauseOnlyInAPrefix) {
+TEST(LookupOutcomes, ABlockBehindAMissSharesItsCauseOnlyInAPrefix) {
   TestStore store(remembering(8));
   const auto keys = keys_from(0, 3);
   store.put(Keys(keys).first(1), {.label = {.session = {}, .salt = {}, .ttl_ms = 5}});
@@ -42,24 +42,24 @@ TEST(Fates, ABlockBehindAMissSharesItsCauseOnlyInAPrefix) {
   EXPECT_EQ(missed(store, "expired"), 4U);
 }
 
-TEST(Fates, ASeekIsNotCountedAndGoesPastAnyGap) {
+TEST(LookupOutcomes, ASeekIsNotCountedAndGoesPastAnyGap) {
   TestStore store(remembering(8));
   const auto keys = keys_from(0, 1000);
   store.put(Keys(keys).last(1));
-  EXPECT_EQ(store.seek(kSpace, keys, true).back(), Fate::kDram);
+  EXPECT_EQ(store.seek(kSpace, keys, true).back(), LookupOutcome::kDram);
   EXPECT_EQ(store.counter("lookup_blocks_total"), 0U);
 }
 
-TEST(Departures, KeepTheLatestCauseAndForgetTheOldestBlocks) {
-  Departures departures(1024);
-  const uint64_t stamp = departures.stamp_of(kSpace);
+TEST(GhostCache, KeepTheLatestCauseAndForgetTheOldestBlocks) {
+  GhostCache ghosts(1024);
+  const uint64_t stamp = ghosts.stamp_of(kSpace);
   for (uint64_t i = 0; i < 100'000; ++i) {
-    departures.note(stamp, key_of(i), Fate::kEvicted);
-    departures.note(stamp, key_of(i), Fate::kPurged);
+    ghosts.note(stamp, key_of(i), LookupOutcome::kEvicted);
+    ghosts.note(stamp, key_of(i), LookupOutcome::kPurged);
   }
   for (uint64_t i = 0; i < 16; ++i) {
-    EXPECT_EQ(departures.recall(stamp, key_of(i)), Fate::kNeverStored);
-    EXPECT_EQ(departures.recall(stamp, key_of(99'999 - i)), Fate::kPurged);
+    EXPECT_EQ(ghosts.recall(stamp, key_of(i)), LookupOutcome::kNeverStored);
+    EXPECT_EQ(ghosts.recall(stamp, key_of(99'999 - i)), LookupOutcome::kPurged);
   }
 }
 

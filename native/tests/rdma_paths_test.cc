@@ -89,7 +89,7 @@ TEST(RdmaPaths, InfiniBandComesFirstAndRoceV1Last) {
   EXPECT_EQ(names(paths_towards(paths, Fabric::kInfiniBand, gid("fe80::9"))), Names{"ib:0"});
 }
 
-TEST(RdmaPaths, WishesNarrowTheChoiceToActivePorts) {
+TEST(RdmaPaths, FiltersNarrowTheChoiceToActivePorts) {
   std::vector<Path> paths;
   add_roce(paths, "a", {});
   add_roce(paths, "b", {});

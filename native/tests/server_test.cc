@@ -106,7 +106,7 @@ TEST_F(ServerTest, AClientThatDiesInsideAPutStoresNothing) {
     wire::send(lane, wire::Fill{}, std::array{Bytes(payload)});
   }
   // It needs the whole arena, so it waits until the node has noticed.
-  EXPECT_EQ(store_.put(keys_from(9, 1), {.size = 8 * kBlock, .patience = Millis(30'000)}), 1U);
+  EXPECT_EQ(store_.put(keys_from(9, 1), {.size = 8 * kBlock, .timeout = Millis(30'000)}), 1U);
   EXPECT_EQ(store_.counter("put_stored_blocks_total"), 1U);
 }
 

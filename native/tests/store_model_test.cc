@@ -22,7 +22,7 @@ class Simulation {
     if (choice < 5) return writers_.empty() ? begin_put() : end_put();
     if (choice < 8) return readers_.size() < 2 ? begin_get() : end_get();
     if (choice == 8 && !readers_.empty()) return end_get();
-    if (random_.one_in(2)) steer();
+    if (random_.one_in(2)) session_call();
     store_.now_ms += random_.below(30);
     if (random_.one_in(4)) store_.sweep();
   }
@@ -82,8 +82,8 @@ class Simulation {
 
   std::string some_session() { return std::to_string(random_.below(3)); }
 
-  void steer() {
-    store_.steer(some_session(), static_cast<SessionAction>(random_.below(6)),
+  void session_call() {
+    store_.session_call(some_session(), static_cast<SessionAction>(random_.below(6)),
                  random_.below(kLongestPinMs));
   }
 
@@ -167,7 +167,7 @@ TEST(StoreModel, HoldsUnderThreads) {
       if (random.one_in(2)) {
         store.put(
             keys,
-            {.parent = key_of(first - 1), .label = {"", "", 50 * seed}, .patience = Millis(1)});
+            {.parent = key_of(first - 1), .label = {"", "", 50 * seed}, .timeout = Millis(1)});
       }
       const Lease lease = store.read(kSpace, keys);
       ++store.now_ms;

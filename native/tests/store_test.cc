@@ -86,7 +86,7 @@ TEST(Store, APutGetsTheSpaceThatALeaseGivesBack) {
   EXPECT_EQ(store.begin(keys_from(3, 1)).statuses()[0], Status::kBusy);
 
   std::future<size_t> waiter = std::async(
-      std::launch::async, [&] { return store.put(keys_from(3, 1), {.patience = Millis(60'000)}); });
+      std::launch::async, [&] { return store.put(keys_from(3, 1), {.timeout = Millis(60'000)}); });
   EXPECT_EQ(waiter.wait_for(Millis(10)), std::future_status::timeout);
   lease.reset();
   EXPECT_EQ(waiter.wait_for(Millis(30'000)), std::future_status::ready);

@@ -52,7 +52,7 @@ TEST(Tenants, AccountsMatchTheBlocksAndStayWithinQuotas) {
                        .space = tenant});
       if (random.one_in(3)) store.seek(tenant, keys_from(random.below(100), 8), true);
       if (random.one_in(9))
-        store.steer(session, static_cast<SessionAction>(random.below(6)), 50, tenant);
+        store.session_call(session, static_cast<SessionAction>(random.below(6)), 50, tenant);
       if (random.one_in(50)) port.purge({session, {}, {std::string(tenant)}});
       if (cold && random.one_in(2)) write_behind(port);
       if (cold && random.one_in(20)) port.trim(8 * kBlock);
@@ -94,14 +94,14 @@ TEST(Tenants, LineageIsHeadsFirstAndSplitsWhereAPutWouldHaveTo) {
   store.put(keys_from(10, 1), {.parent = key_of(2), .label = {"second", "", 0}});
   store.put(keys_from(20, 2), {.chain = false});
   const std::vector asked{key_of(4), key_of(10), key_of(99), key_of(20), key_of(21)};
-  const auto strands = store.lineage(kSpace, asked, 1, 100);
-  ASSERT_EQ(strands.size(), 4U);
-  EXPECT_EQ(strands[0].keys, keys_from(1, 2));
-  EXPECT_EQ(strands[0].parent, keys_from(0, 1));
-  EXPECT_EQ(strands[1].label.session, "second");
-  EXPECT_EQ(strands[2].parent, keys_from(2, 1));
-  EXPECT_FALSE(strands[3].chain);
-  EXPECT_EQ(strands[3].keys, keys_from(20, 2));
+  const auto block_runs = store.lineage(kSpace, asked, 1, 100);
+  ASSERT_EQ(block_runs.size(), 4U);
+  EXPECT_EQ(block_runs[0].keys, keys_from(1, 2));
+  EXPECT_EQ(block_runs[0].parent, keys_from(0, 1));
+  EXPECT_EQ(block_runs[1].label.session, "second");
+  EXPECT_EQ(block_runs[2].parent, keys_from(2, 1));
+  EXPECT_FALSE(block_runs[3].chain);
+  EXPECT_EQ(block_runs[3].keys, keys_from(20, 2));
 }
 
 }  // namespace

@@ -43,7 +43,7 @@ struct PutOptions {
   std::optional<Key> parent{};
   uint32_t size = kBlock;
   Label label{};
-  Millis patience{0};
+  Millis timeout{0};
   std::string_view space = kSpace;
 };
 
@@ -60,7 +60,7 @@ class TestStore : public Store {
   Reservation begin(Keys keys, const PutOptions& options = {}) {
     const std::vector<uint32_t> sizes(keys.size(), options.size);
     return reserve({options.space, options.label, options.chain, options.parent, keys, sizes},
-                   options.patience);
+                   options.timeout);
   }
 
   // Each block's bytes follow from its key. Returns how many are stored.

@@ -3,7 +3,7 @@
 namespace ctxmem {
 namespace {
 
-constexpr size_t kMaxWishes = size_t{1} << 20;
+constexpr size_t kMaxQueuedPrefetches = size_t{1} << 20;
 
 }  // namespace
 
@@ -26,37 +26,37 @@ bool Faults::demand(EntryId id) {
   return true;
 }
 
-bool Faults::queue_wish(EntryId id) {
+bool Faults::queue_prefetch(EntryId id) {
   Entry& entry = catalog_.index[id];
-  if (entry.loading || entry.wished) return true;
+  if (entry.loading || entry.prefetch_queued) return true;
   Account& account = catalog_.account(id);
-  if (account.wishes >= account.part_of(kMaxWishes)) return false;
-  ++account.wishes;
-  entry.wished = true;
-  queues_of(id).wished.push_back({id, static_cast<TenantId>(entry.tenant)});
+  if (account.queued_prefetches >= account.part_of(kMaxQueuedPrefetches)) return false;
+  ++account.queued_prefetches;
+  entry.prefetch_queued = true;
+  queues_of(id).prefetches.push_back({id, static_cast<TenantId>(entry.tenant)});
   return true;
 }
 
 bool Faults::waiting(Tier tier) const {
   const Queues& queues = queues_[static_cast<size_t>(tier)];
-  return !queues.demanded.empty() || !queues.wished.empty();
+  return !queues.demanded.empty() || !queues.prefetches.empty();
 }
 
 Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
   Queues& queues = queues_[static_cast<size_t>(tier)];
   Taken taken{{}, !queues.demanded.empty()};
-  std::deque<Item>& queue = taken.demanded ? queues.demanded : queues.wished;
+  std::deque<Item>& queue = taken.demanded ? queues.demanded : queues.prefetches;
   for (size_t bytes = 0; !queue.empty() && bytes < max_bytes && taken.ids.size() < max_blocks;
        queue.pop_front()) {
     const auto [id, tenant] = queue.front();
     Entry& entry = catalog_.index[id];
     if (!taken.demanded) {
-      const bool needed = entry.wished && entry.named && !entry.resident && !entry.loading &&
+      const bool needed = entry.prefetch_queued && entry.named && !entry.resident && !entry.loading &&
                           catalog_.has_cold_copy(id);
       const bool begun = needed && begin(id, catalog_.arena.capacity() / 8);
       if (needed && !begun && busy()) break;  // until a load has finished
-      entry.wished = false;
-      --catalog_.tenants[tenant].wishes;
+      entry.prefetch_queued = false;
+      --catalog_.tenants[tenant].queued_prefetches;
       if (!begun) continue;
       entry.prefetched = true;
       ++prefetched_;

@@ -42,7 +42,7 @@ bool WriteBehind::push(EntryId id) {
   const bool was_worthwhile = worthwhile();
   catalog_.pin(id);
   // It may have a copy on a tier that is out of reach.
-  catalog_.clear_location(id, Fate::kTierDown);
+  catalog_.clear_location(id, LookupOutcome::kTierDown);
   entry.dirty = true;
   bytes_ += Arena::footprint(entry.size);
   queued_bytes_ += entry.size;

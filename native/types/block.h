@@ -33,7 +33,7 @@ enum class Status : uint8_t {
   kWanted = 255,  // space is reserved, and the payload is awaited
 };
 
-constexpr Status status_of(Fate fate) { return is_hit(fate) ? Status::kOk : Status::kMissing; }
+constexpr Status status_of(LookupOutcome outcome) { return is_hit(outcome) ? Status::kOk : Status::kMissing; }
 
 enum class Tier : uint8_t { kFlash = 0, kObject = 1, kPeer = 2 };
 constexpr size_t kTiers = 3;
@@ -96,7 +96,7 @@ struct Receipt {
 };
 
 // What one node offers a put that could go to any.
-struct Footing {
+struct PlacementInfo {
   std::vector<Status> statuses;  // kWanted: another put is bringing it
   uint32_t branches = 0;         // children of the last of those keys that the node has
   uint64_t prefix_bytes = 0;     // of that block and its ancestors, if it has children
@@ -106,7 +106,7 @@ struct Footing {
 };
 
 // Stored blocks that one put could store again.
-struct Strand {
+struct BlockRun {
   Label label;
   bool chain = true;
   std::vector<Key> parent;  // none or one

@@ -9,7 +9,7 @@
 namespace ctxmem {
 
 // The values travel on the wire. Where nodes differ on a block, the lowest holds.
-enum class Fate : uint8_t {
+enum class LookupOutcome : uint8_t {
   kDram = 0,
   kPeer = 1,
   kFlash = 2,
@@ -24,35 +24,35 @@ enum class Fate : uint8_t {
   kNeverStored = 11,  // or gone for too long to be remembered
 };
 
-constexpr std::array kFateNames{"dram",    "peer",      "flash",     "object",
+constexpr std::array kOutcomeNames{"dram",    "peer",      "flash",     "object",
                                 "corrupt", "tier_down", "expired",   "evicted",
                                 "purged",  "refused",   "node_down", "never_stored"};
 
-constexpr bool is_hit(Fate fate) { return fate <= Fate::kObject; }
+constexpr bool is_hit(LookupOutcome outcome) { return outcome <= LookupOutcome::kObject; }
 
-inline size_t leading_hits(std::span<const Fate> fates) {
-  return std::ranges::find_if_not(fates, is_hit) - fates.begin();
+inline size_t leading_hits(std::span<const LookupOutcome> outcomes) {
+  return std::ranges::find_if_not(outcomes, is_hit) - outcomes.begin();
 }
 
-// Blocks asked for, by their fate.
-struct FateCounts {
-  std::array<uint64_t, kFateNames.size()> blocks{};
+// Blocks asked for, by their outcome.
+struct OutcomeCounts {
+  std::array<uint64_t, kOutcomeNames.size()> blocks{};
 
-  uint64_t& operator[](Fate fate) { return blocks[static_cast<size_t>(fate)]; }
-  bool operator==(const FateCounts&) const = default;
+  uint64_t& operator[](LookupOutcome outcome) { return blocks[static_cast<size_t>(outcome)]; }
+  bool operator==(const OutcomeCounts&) const = default;
 
-  void operator+=(const FateCounts& more) {
+  void operator+=(const OutcomeCounts& more) {
     for (size_t i = 0; i < blocks.size(); ++i) blocks[i] += more.blocks[i];
   }
 
   // In a prefix, a block behind a miss is of no use, and shares that miss's cause.
-  static FateCounts of(std::span<const Fate> fates, bool prefix) {
-    FateCounts counts;
-    Fate counted = Fate::kDram;
-    for (auto run = fates.begin(); run != fates.end();) {
-      const Fate fate = *run;
-      const auto end = std::find_if(run, fates.end(), [fate](Fate next) { return next != fate; });
-      if (!prefix || is_hit(counted) || !is_hit(fate)) counted = fate;
+  static OutcomeCounts of(std::span<const LookupOutcome> outcomes, bool prefix) {
+    OutcomeCounts counts;
+    LookupOutcome counted = LookupOutcome::kDram;
+    for (auto run = outcomes.begin(); run != outcomes.end();) {
+      const LookupOutcome outcome = *run;
+      const auto end = std::find_if(run, outcomes.end(), [outcome](LookupOutcome next) { return next != outcome; });
+      if (!prefix || is_hit(counted) || !is_hit(outcome)) counted = outcome;
       counts[counted] += end - run;
       run = end;
     }

@@ -34,7 +34,7 @@ Frame receive_frame(Socket& socket, size_t max_body) {
 }
 
 void send_refusal(Socket& socket, const Refusal& refusal) {
-  socket.patience = {Millis(0)};
+  socket.timeouts = {Millis(0)};
   try {
     send(socket, Error{refusal.code(), refusal.what()});
   } catch (const Broken&) {

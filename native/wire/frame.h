@@ -40,17 +40,17 @@ enum class Type : uint16_t {
   kOpen = 20,
   kPart = 21,
   kPeek = 22,
-  kSteer = 23,
-  kSteered = 24,
+  kSessionRequest = 23,
+  kSessionResult = 24,
   kSeek = 25,
   kPlace = 26,
-  kFooting = 27,
+  kPlacementInfo = 27,
   kTrace = 28,
   kLineage = 29,
   kRoster = 30,
   kMembers = 31,
-  kFates = 32,
-  kTally = 33,
+  kOutcomes = 32,
+  kOutcomeReport = 33,
 };
 
 struct Header {

@@ -136,20 +136,20 @@ struct Seek {
   static void fields(auto& m, auto& io) { io(m.space, m.keys, m.prefix); }
 };
 
-struct Fates {
-  static constexpr Type kType = Type::kFates;
-  std::vector<Fate> fates;
-  static void fields(auto& m, auto& io) { io(m.fates); }
+struct LookupOutcomes {
+  static constexpr Type kType = Type::kOutcomes;
+  std::vector<LookupOutcome> outcomes;
+  static void fields(auto& m, auto& io) { io(m.outcomes); }
 };
 
-struct Tally {
-  static constexpr Type kType = Type::kTally;
-  FateCounts counts;
+struct OutcomeReport {
+  static constexpr Type kType = Type::kOutcomeReport;
+  OutcomeCounts counts;
   static void fields(auto& m, auto& io) { io(m.counts); }
 };
 
-struct Footing : ctxmem::Footing {
-  static constexpr Type kType = Type::kFooting;
+struct PlacementInfo : ctxmem::PlacementInfo {
+  static constexpr Type kType = Type::kPlacementInfo;
   static void fields(auto& m, auto& io) {
     io(m.statuses, m.branches, m.prefix_bytes, m.used, m.room, m.open);
   }
@@ -163,7 +163,7 @@ struct Trace {
   static void fields(auto& m, auto& io) { io(m.space, m.keys, m.first); }
 };
 
-struct Strand : ctxmem::Strand {
+struct BlockRun : ctxmem::BlockRun {
   static constexpr bool kComposite = true;
   static void fields(auto& m, auto& io) {
     io(m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent, m.keys, m.sizes);
@@ -173,8 +173,8 @@ struct Strand : ctxmem::Strand {
 struct Lineage {
   static constexpr Type kType = Type::kLineage;
   static constexpr size_t kMaxBlocks = kMaxComposites;
-  std::vector<Strand> strands;
-  static void fields(auto& m, auto& io) { io(m.strands); }
+  std::vector<BlockRun> block_runs;
+  static void fields(auto& m, auto& io) { io(m.block_runs); }
 };
 
 // The bytes of each block that a get wants. A length of 0 stands for the whole block.
@@ -186,20 +186,20 @@ struct Span {
 struct Get {
   static constexpr Type kType = Type::kGet;
   std::string space;
-  uint32_t patience_ms = 0;
+  uint32_t timeout_ms = 0;
   std::vector<Key> keys;
   std::vector<Segment> segments;
   Span span = {};
-  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.segments, m.span); }
+  static void fields(auto& m, auto& io) { io(m.space, m.timeout_ms, m.keys, m.segments, m.span); }
 };
 
 struct Open {
   static constexpr Type kType = Type::kOpen;
   std::string space;
-  uint32_t patience_ms = 0;
+  uint32_t timeout_ms = 0;
   std::vector<Key> keys;
   Span span = {};
-  static void fields(auto& m, auto& io) { io(m.space, m.patience_ms, m.keys, m.span); }
+  static void fields(auto& m, auto& io) { io(m.space, m.timeout_ms, m.keys, m.span); }
 };
 
 struct Part {
@@ -219,14 +219,14 @@ struct Blocks {
 struct Put {
   static constexpr Type kType = Type::kPut;
   std::string space;
-  uint32_t patience_ms = 0;
+  uint32_t timeout_ms = 0;
   Label label;
   bool chain = true;
   std::vector<Key> parent;  // none or one
   std::vector<Key> keys;
   std::vector<uint32_t> sizes;
   static void fields(auto& m, auto& io) {
-    io(m.space, m.patience_ms, m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent,
+    io(m.space, m.timeout_ms, m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent,
        m.keys, m.sizes);
   }
 };
@@ -257,9 +257,9 @@ using Roster = Signal<Type::kRoster>;
 
 struct Flush {
   static constexpr Type kType = Type::kFlush;
-  uint32_t patience_ms = 0;
+  uint32_t timeout_ms = 0;
   uint64_t ticket = 0;
-  static void fields(auto& m, auto& io) { io(m.patience_ms, m.ticket); }
+  static void fields(auto& m, auto& io) { io(m.timeout_ms, m.ticket); }
 };
 
 struct Flushed {
@@ -269,16 +269,16 @@ struct Flushed {
   static void fields(auto& m, auto& io) { io(m.state, m.losses); }
 };
 
-struct Steer {
-  static constexpr Type kType = Type::kSteer;
+struct SessionRequest {
+  static constexpr Type kType = Type::kSessionRequest;
   std::string session;
   SessionAction action{};
   uint64_t duration_ms = 0;
   static void fields(auto& m, auto& io) { io(m.session, m.action, m.duration_ms); }
 };
 
-struct Steered {
-  static constexpr Type kType = Type::kSteered;
+struct SessionResult {
+  static constexpr Type kType = Type::kSessionResult;
   Status status = Status::kOk;
   uint32_t blocks = 0;
   static void fields(auto& m, auto& io) { io(m.status, m.blocks); }

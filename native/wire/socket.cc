@@ -140,11 +140,11 @@ Socket::~Socket() {
   if (fd_) stop_tracking(fd_.get());
 }
 
-Socket Socket::connect(const Address& address, const Patience& patience) {
+Socket Socket::connect(const Address& address, const Timeouts& timeouts) {
   Fd fd = open_socket(address);
   if (!fd) throw_broken(errno);
   Socket socket(std::move(fd));
-  socket.patience = patience;
+  socket.timeouts = timeouts;
   if (::connect(socket.fd(), raw(address), address.length) == 0) return socket;
   if (errno != EINPROGRESS) throw_broken(errno);
   socket.wait(POLLOUT);
@@ -180,18 +180,18 @@ std::optional<Socket> Socket::accept() const {
 }
 
 void Socket::wait(short events, int other) const {
-  const auto stall = Steady::now() + patience.timeout;
+  const auto stall = Steady::now() + timeouts.timeout;
   std::array<pollfd, 2> watched{{{fd(), events, 0}, {other, POLLIN, 0}}};
   for (;;) {
-    const auto left = std::chrono::ceil<Millis>(std::min(stall, patience.deadline) - Steady::now());
+    const auto left = std::chrono::ceil<Millis>(std::min(stall, timeouts.deadline) - Steady::now());
     const auto millis = static_cast<int>(std::clamp<int64_t>(left.count(), 0, INT_MAX));
     const int ready = poll(watched.data(), watched.size(), millis);
     if (ready > 0 && other >= 0 && watched[0].revents != 0) throw Broken("connection closed");
     if (ready > 0) return;
     if (ready < 0 && errno != EINTR) throw_broken(errno);
     if (ready < 0) continue;
-    if (patience.deadline < stall) throw OutOfTime();
-    throw Stalled("no progress for " + std::to_string(patience.timeout.count()) + " ms");
+    if (timeouts.deadline < stall) throw OutOfTime();
+    throw Stalled("no progress for " + std::to_string(timeouts.timeout.count()) + " ms");
   }
 }
 

@@ -36,12 +36,12 @@ struct Address {
 
   int family() const { return storage.ss_family; }
   uint16_t port() const;
-  // As IPv6, with IPv4 mapped into it, which is also how RoCE spells a GID.
+  // As IPv6, with IPv4 mapped into it, which is also how RoCE intervals a GID.
   std::array<uint8_t, 16> ip() const;
 };
 
 // How long an operation may take.
-struct Patience {
+struct Timeouts {
   Millis timeout{2000};  // without progress
   Steady::time_point deadline = Steady::time_point::max();
 };
@@ -49,7 +49,7 @@ struct Patience {
 // A stream socket whose operations complete or throw Broken. One thread at a time.
 class Socket {
  public:
-  static Socket connect(const Address& address, const Patience& patience);
+  static Socket connect(const Address& address, const Timeouts& timeouts);
   static Socket listen(const Address& address);  // throws std::system_error
   std::optional<Socket> accept() const;
 
@@ -88,7 +88,7 @@ class Socket {
   Address peer_address() const;
   int fd() const { return fd_.get(); }
 
-  Patience patience;
+  Timeouts timeouts;
 
  private:
   explicit Socket(Fd fd);

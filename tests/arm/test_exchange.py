@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.arm import client
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 from tests.support.trial import Trial
 
 ARM = Path(__file__).parents[2] / "build/arm"
@@ -27,7 +27,7 @@ def test_an_arm_client_and_an_x86_client_share_blocks(
         monkeypatch.setenv(name, value)
     assert client.visit(node.address, transport, "x86_64") == []
     command = [ARM / f"run-{page}", PYTHON, client.__file__, node.address, transport, "aarch64"]
-    said = subprocess.check_output(command, text=True, timeout=PATIENCE)
+    said = subprocess.check_output(command, text=True, timeout=WAIT_SECONDS)
     assert said.split() == ["aarch64", str(page), "x86_64"]
     assert client.visit(node.address, transport, "x86_64") == ["x86_64", "aarch64"]
 

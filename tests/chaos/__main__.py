@@ -26,7 +26,7 @@ from tests.support import eventually
 
 FAULTS_A_ROUND, ROUNDS_A_REST = 5, 2
 LEAST_RESTS = 3  # or there is nothing to compare for growth
-# Seconds. Beyond a client's timeout, a lease and stall_timeout, and the object store's patience.
+# Seconds. Beyond a client's timeout, a lease and stall_timeout, and the object store's timeout.
 LENGTHS, ODDS = (0.1, 0.8, 2.5, 6), (3, 6, 4, 1)
 
 

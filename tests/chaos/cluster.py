@@ -11,7 +11,7 @@ from ctxmem.v1 import control_pb2 as pb
 from tests.chaos import heap
 from tests.hosts.etcd import PORT, EtcdProcess
 from tests.hosts.network import HUB, Network, run
-from tests.support import PATIENCE, NodeProcess, s3
+from tests.support import WAIT_SECONDS, NodeProcess, s3
 from tests.support.trial import Trial
 
 DRAM, FLASH, OBJECT = 8 << 20, 16 << 20, 32 << 20
@@ -27,14 +27,14 @@ class Cluster:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             network = stack.enter_context(contextlib.closing(Network()))
-            *hosts, keeper = (network.add_host() for _ in range(5))
+            *hosts, etcd_host = (network.add_host() for _ in range(5))
             self.trial = Trial(
                 self.directory / "trial",
-                *("--tenants", "alpha,beta,witness", "--etcd", f"{keeper.ip}:{PORT}"),
+                *("--tenants", "alpha,beta,witness", "--etcd", f"{etcd_host.ip}:{PORT}"),
                 *("--nodes", ",".join(f"{host.ip}:7420" for host in hosts)),
             )
             settings = self.trial.directory / "etcd/etcd.yaml"
-            self.etcd = EtcdProcess(self._folder("etcd"), keeper, settings).start()
+            self.etcd = EtcdProcess(self._folder("etcd"), etcd_host, settings).start()
             stack.callback(self.etcd.kill)
             server = stack.enter_context(s3.S3Server(self._folder("s3")))
             self.bucket = stack.enter_context(s3.Proxy(server, HUB))
@@ -85,11 +85,11 @@ class Cluster:
     def connect_to(self, node, tenant):
         """A client of that node alone."""
         credentials = self.credentials(f"tenants/{tenant}")
-        return open_client(node.address, "tcp", credentials, PATIENCE, follow=False)
+        return open_client(node.address, "tcp", credentials, WAIT_SECONDS, follow=False)
 
     def call(self, node, method, request, reply, alone=False):
         return Remote(node.address, self.credentials("admin")).call(
-            method, request, reply, PATIENCE, ["*"] * alone
+            method, request, reply, WAIT_SECONDS, ["*"] * alone
         )
 
     def counters(self, node):

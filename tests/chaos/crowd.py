@@ -7,7 +7,7 @@ import sys
 
 from tests.chaos import heap
 from tests.chaos.traffic import TENANTS
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 
 CLIENTS_EACH = 6
 
@@ -64,7 +64,7 @@ class Crowd:
         """Returns what it has done since the last rest."""
         self.check()
         self.process.stdin.write(b"rest\n")
-        assert select.select([self.process.stdout], [], [], PATIENCE)[0], f"{self.name} hangs"
+        assert select.select([self.process.stdout], [], [], WAIT_SECONDS)[0], f"{self.name} hangs"
         if not (line := self.process.stdout.readline()):
             self.process.wait()
         self.check()

@@ -69,7 +69,7 @@ class Talker:
     def step(self):
         while self._watched and time.monotonic() - self._watched[0][0] > WATCHED_SECONDS:
             self._free.append(self._watched.popleft()[1])
-        act = self._rng.choices([self._turn, self._pry, self._steer], [20, 1, 1])[0]
+        act = self._rng.choices([self._turn, self._pry, self._session_call], [20, 1, 1])[0]
         with self.busy:
             self.began = time.monotonic()
             act(self._rng.choice(self._caches), int(CONVERSATIONS * self._rng.random() ** 4))
@@ -142,7 +142,7 @@ class Talker:
         found = cache.exists(chain_of(conversation, 8, other))
         assert not found.any(), "promise 6: a tenant found another's block"
 
-    def _steer(self, _cache, conversation):
+    def _session_call(self, _cache, conversation):
         session = self._client.session(f"s{conversation}")
         pin = lambda: session.pin(1)  # noqa: E731
         self._rng.choice([pin, session.prefetch, session.demote, session.release])()

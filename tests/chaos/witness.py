@@ -11,7 +11,7 @@ import numpy as np
 import ctxmem
 from ctxmem.v1 import control_pb2 as pb
 from tests.chaos.cluster import DRAM
-from tests.support import PATIENCE, contents, new_keys
+from tests.support import WAIT_SECONDS, contents, new_keys
 from tests.support.conversations import is_whole, open_cache
 
 BLOCK, CHAIN = 4096, 4
@@ -46,8 +46,8 @@ class Witness:
             cache.put(keys[:2], contents(keys[:2], BLOCK), ttl=TTL)  # so two are duplicates
             if cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all() and client.flush():
                 assert is_whole(cache, keys), f"promise 4: {node.name} lacks what it took"
-                keeper = self._cluster.backing if node is self._cluster.pool else node
-                self._flushed[keeper].append((time.monotonic(), keys))
+                holder = self._cluster.backing if node is self._cluster.pool else node
+                self._flushed[holder].append((time.monotonic(), keys))
 
     def check_phantoms(self):
         """The node behind the pool loses a chain without a word, as it does when it evicts one."""
@@ -88,7 +88,7 @@ class Witness:
         """The faults have ended. `answered` is what the purge among them returned."""
         assert answered or self.purge(self._cluster.nodes[0]), "a node that is well did not purge"
         self.counts["purges that were not repeated"] += answered
-        give_up = time.monotonic() + PATIENCE
+        give_up = time.monotonic() + WAIT_SECONDS
         while holders := self._holders(self._doomed[1]):
             assert time.monotonic() < give_up, f"promise 5: a purge has not reached {holders}"
         self._purged.append(self._doomed[1])

@@ -5,7 +5,7 @@ import pytest
 
 import ctxmem
 from tests.client.common import TINY_BYTES, new_cache
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 from tests.support.relay import Relay
 
 
@@ -13,7 +13,7 @@ from tests.support.relay import Relay
 def connect(transport):
     """Clients of the transport under test, closed afterwards. By default they do not time out."""
     with contextlib.ExitStack() as clients:
-        yield lambda node, timeout=PATIENCE, **options: clients.enter_context(
+        yield lambda node, timeout=WAIT_SECONDS, **options: clients.enter_context(
             ctxmem.connect(node.address, transport, timeout=timeout, **options)
         )
 

@@ -10,7 +10,7 @@ import pytest
 import ctxmem
 from ctxmem.client.identity import Identity
 from tests.client.common import BLOCK, assert_hits, new_cache, store
-from tests.support import PATIENCE, contents, eventually, new_keys, wire
+from tests.support import WAIT_SECONDS, contents, eventually, new_keys, wire
 from tests.support.wire import Code, Type, Wire
 
 SPACE = Identity("by hand", "bfloat16", 4, BLOCK).encode()
@@ -47,7 +47,7 @@ def node(victim):
 @pytest.fixture
 def cache(node):
     """A bystander, who must still have its blocks afterwards."""
-    with ctxmem.connect(node.address, timeout=PATIENCE) as client:
+    with ctxmem.connect(node.address, timeout=WAIT_SECONDS) as client:
         cache = new_cache(client, model="by hand")
         keys = store(cache, 1)
         yield cache

@@ -17,7 +17,7 @@ from tests.client.common import (
     new_cache,
     store,
 )
-from tests.support import PATIENCE, POISON, assert_blocks, contents, new_keys
+from tests.support import WAIT_SECONDS, POISON, assert_blocks, contents, new_keys
 from tests.support.processes import exit_status, forked
 from tests.support.wire import Type
 
@@ -75,7 +75,7 @@ def test_reads_are_exact_while_a_tiny_arena_is_reused(connect, tiny_node, transp
 def test_forked_workers_share_a_client_but_not_a_buffer(client, cache, transport, kind):
     buffer, keys = memory(client, kind, 2 * BLOCK), store(cache, 2)
     theirs = [new_keys(2), new_keys(2)]
-    both_have_read = multiprocessing.get_context("fork").Barrier(2, timeout=PATIENCE)
+    both_have_read = multiprocessing.get_context("fork").Barrier(2, timeout=WAIT_SECONDS)
     assert cache.submit_get(keys, buffer).result().ok.all()
 
     def work(own):

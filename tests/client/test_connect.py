@@ -10,7 +10,7 @@ import pytest
 
 import ctxmem
 from tests.client.common import assert_hits, new_cache, statuses, store
-from tests.support import PATIENCE, new_keys, wire
+from tests.support import WAIT_SECONDS, new_keys, wire
 from tests.support.wire import Code, Type, Wire
 
 
@@ -21,7 +21,7 @@ def test_the_transport_is_the_one_asked_for(client, transport):
 def test_auto_picks_shm_on_one_host_and_says_why(shared_node, caplog):
     with (
         caplog.at_level(logging.INFO, "ctxmem"),
-        ctxmem.connect(shared_node.address, timeout=PATIENCE) as client,
+        ctxmem.connect(shared_node.address, timeout=WAIT_SECONDS) as client,
     ):
         assert client.transport == "shm"
     (record,) = (record for record in caplog.records if record.name == "ctxmem")
@@ -33,7 +33,7 @@ def test_auto_picks_shm_on_one_host_and_says_why(shared_node, caplog):
 def test_a_list_uses_the_nodes_that_answer(shared_node, tiny_node, dead_address, connect):
     keys = store(new_cache(connect(tiny_node), model="listed"), 1)
     addresses = f"{dead_address}, {shared_node.address},{tiny_node.address}"
-    with ctxmem.connect(addresses, timeout=PATIENCE) as client:
+    with ctxmem.connect(addresses, timeout=WAIT_SECONDS) as client:
         assert client.nodes == sorted([shared_node.address, tiny_node.address])
         assert_hits(new_cache(client, model="listed"), keys)
 
@@ -75,14 +75,14 @@ def impostor(greeting):
 def test_a_later_node_may_add_to_its_welcome():
     with (
         impostor(wire.welcome(more=b"a later field")) as address,
-        ctxmem.connect(address, timeout=PATIENCE) as client,
+        ctxmem.connect(address, timeout=WAIT_SECONDS) as client,
     ):
         assert client.transport == "tcp"
 
 
 def test_a_transport_that_cannot_work_is_an_error_not_a_fallback():
     with impostor(wire.welcome()) as address, pytest.raises(ctxmem.ConnectError, match="no shm"):
-        ctxmem.connect(address, "shm", timeout=PATIENCE)
+        ctxmem.connect(address, "shm", timeout=WAIT_SECONDS)
 
 
 TOO_OLD = wire.frame(Type.ERROR, struct.pack("<H", Code.VERSION) + wire.text(b"versions 7 to 9"))
@@ -99,4 +99,4 @@ TOO_OLD = wire.frame(Type.ERROR, struct.pack("<H", Code.VERSION) + wire.text(b"v
 )
 def test_a_server_that_we_cannot_talk_to(greeting, message):
     with impostor(greeting) as address, pytest.raises(ctxmem.ConnectError, match=message):
-        ctxmem.connect(address, "tcp", timeout=PATIENCE)
+        ctxmem.connect(address, "tcp", timeout=WAIT_SECONDS)

@@ -14,7 +14,7 @@ from tests.client.common import (
     statuses,
     store,
 )
-from tests.support import PATIENCE, POISON, assert_blocks, contents, eventually, new_keys
+from tests.support import WAIT_SECONDS, POISON, assert_blocks, contents, eventually, new_keys
 from tests.support.wire import Type
 
 # Memory that is reached directly meets both ways of giving up.
@@ -24,7 +24,7 @@ STATUS = {"timeout": "UNAVAILABLE", "deadline": "DEADLINE"}
 
 def limits(limit, seconds):
     """A client's timeout and a call's deadline."""
-    return (seconds, None) if limit == "timeout" else (PATIENCE, seconds)
+    return (seconds, None) if limit == "timeout" else (WAIT_SECONDS, seconds)
 
 
 @pytest.mark.parametrize(("limit", "kind"), CASES)
@@ -78,7 +78,7 @@ def test_a_deadline_ends_queued_calls_and_leaves_the_node_in_use(connect, relay)
     relay.hold(Type.GET)
     ahead = [cache.submit_get(keys, bytearray(64)) for _ in range(40)]
     queued = cache.submit_get(keys, bytearray(64), deadline=0.05)
-    assert statuses(queued.result(PATIENCE / 2)) == {"DEADLINE"}
+    assert statuses(queued.result(WAIT_SECONDS / 2)) == {"DEADLINE"}
     relay.release()
     assert all(get.result().ok.all() for get in ahead)
 
@@ -89,9 +89,9 @@ def test_a_deadline_ends_a_lookup(connect, relay):
     relay.hold(Type.LOOKUP)
     began = time.monotonic()
     assert cache.lookup(keys, deadline=0.05) == 0
-    assert time.monotonic() - began < PATIENCE / 2
+    assert time.monotonic() - began < WAIT_SECONDS / 2
     relay.release()
-    assert cache.lookup(keys, deadline=PATIENCE) == 1
+    assert cache.lookup(keys, deadline=WAIT_SECONDS) == 1
 
 
 @pytest.mark.parametrize("deadline", [0, -1])

@@ -14,7 +14,7 @@ import pytest
 
 import ctxmem
 from tests.client.common import BLOCK, assert_hits, new_cache, store
-from tests.support import PATIENCE, POISON, assert_blocks, eventually
+from tests.support import WAIT_SECONDS, POISON, assert_blocks, eventually
 from tests.support.processes import exit_status, forked
 from tests.support.wire import Type
 
@@ -81,7 +81,7 @@ def no_address_space():
 @pytest.mark.parametrize("shortage", [no_mappings, no_descriptors, no_address_space])
 def test_a_shortage_costs_only_misses(transport, victim, shortage):
     def engine():
-        client = ctxmem.connect(victim.address, transport, timeout=PATIENCE)
+        client = ctxmem.connect(victim.address, transport, timeout=WAIT_SECONDS)
         cache, target, own = (
             new_cache(client),
             client.alloc(64 * BLOCK),
@@ -97,8 +97,8 @@ def test_a_shortage_costs_only_misses(transport, victim, shortage):
             target[:] = POISON
             os.kill(victim.process.pid, signal.SIGCONT)
             cache.get(many, own)
-            cache.submit_get(many, own).result(PATIENCE)
-            cache.submit_lookup(keys).result(PATIENCE)
+            cache.submit_get(many, own).result(WAIT_SECONDS)
+            cache.submit_lookup(keys).result(WAIT_SECONDS)
         eventually(lambda: cache.lookup(keys) == 4)
         assert (target == POISON).all()
         assert_hits(cache, keys, target)

@@ -14,7 +14,7 @@ from tests.client.common import (
     statuses,
     store,
 )
-from tests.support import PATIENCE, POISON, contents, eventually, new_keys
+from tests.support import WAIT_SECONDS, POISON, contents, eventually, new_keys
 from tests.support.wire import Type
 
 
@@ -76,7 +76,7 @@ def test_a_killed_node_gives_misses_until_it_is_back(connect, victim, transport,
     victim.freeze()
     interrupted = cache.submit_get(keys, buffer)
     victim.kill()
-    assert statuses(interrupted.result(PATIENCE / 2)) == {"UNAVAILABLE"}
+    assert statuses(interrupted.result(WAIT_SECONDS / 2)) == {"UNAVAILABLE"}
     assert_misses_without_timeouts(client, cache, keys, brief)
     early = connect(victim, required=False)
     early_buffer = early.alloc(2 * BLOCK)
@@ -106,7 +106,7 @@ def test_a_connection_is_cut_at_each_step(connect, relay, shared_node, step):
         pending = cache.submit_put(fresh, buffer)
     relay.wait_for_a_held_frame()
     relay.cut()
-    result = pending.result(PATIENCE / 2)
+    result = pending.result(WAIT_SECONDS / 2)
     assert result == 0 if step == Type.LOOKUP else statuses(result) == {"UNAVAILABLE"}
     eventually(lambda: cache.lookup(keys) == 2)
     shared_node.at_rest()

@@ -8,7 +8,7 @@ import pytest
 
 from ctxmem import Pages
 from tests.client.common import BLOCK, MIB, assert_hits, new_cache, statuses, store
-from tests.support import PATIENCE, POISON, assert_blocks, contents, eventually, new_keys
+from tests.support import WAIT_SECONDS, POISON, assert_blocks, contents, eventually, new_keys
 from tests.support.wire import Type
 
 # Blocks that fill more windows than a client has lanes. Only SHORT bytes of each are stored.
@@ -56,7 +56,7 @@ def test_a_lookup_does_not_wait_behind_transfers(connect, relay):
     relay.hold(Type.GET)
     gets = [cache.submit_get(keys, bytearray(128)) for _ in range(40)]
     relay.wait_for_a_held_frame()
-    assert cache.lookup(keys) == cache.submit_lookup(keys).result(PATIENCE / 2) == 2
+    assert cache.lookup(keys) == cache.submit_lookup(keys).result(WAIT_SECONDS / 2) == 2
     assert not any(get.done() for get in gets)
     relay.release()
     assert all(get.result().ok.all() for get in gets)

@@ -5,14 +5,14 @@ import pytest
 import ctxmem
 from ctxmem.cli.remote import call
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 from tests.support.conversations import joined, open_cache
 
 
 @pytest.fixture
 def connect():
     with contextlib.ExitStack() as clients:
-        yield lambda *nodes, timeout=PATIENCE, **options: clients.enter_context(
+        yield lambda *nodes, timeout=WAIT_SECONDS, **options: clients.enter_context(
             ctxmem.connect(joined(nodes), timeout=timeout, **options)
         )
 

@@ -81,8 +81,8 @@ def test_flushed_blocks_are_not_traded_for_copies_in_dram(trio, start_node, conn
     node = start_node("--flash", f"{tmp_path}:64MiB")
     chains = converse(open_cache(connect(node)), 3)
     assert ask("drain", "--node", node.address, "--to", trio[0].address)["state"] == "copied"
-    for keeper in (node, trio[0]):
-        assert count_whole(open_cache(connect(keeper)), chains) == 3
+    for holder in (node, trio[0]):
+        assert count_whole(open_cache(connect(holder)), chains) == 3
 
 
 def test_a_drain_with_nowhere_to_go_leaves_the_node_open(trio, connect):

@@ -7,7 +7,7 @@ from ctxmem.client.client import open_client
 from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE, contents, eventually, new_keys, run_cli
+from tests.support import WAIT_SECONDS, contents, eventually, new_keys, run_cli
 from tests.support.conversations import (
     BLOCK,
     ask,
@@ -105,7 +105,7 @@ def test_a_duplicate_that_the_node_behind_has_lost_is_stored_again(
 ):
     pool = start_node("--dram", "16MiB", "--demote-to", backing.address)
     front, behind = (
-        open_client(n.address, "auto", Credentials(), PATIENCE, follow=False)
+        open_client(n.address, "auto", Credentials(), WAIT_SECONDS, follow=False)
         for n in (pool, backing)
     )
     with front, behind:
@@ -117,7 +117,7 @@ def test_a_duplicate_that_the_node_behind_has_lost_is_stored_again(
                 front.session(f"lost-{number}").demote()
             request = pb.PurgeRequest(selector=pb.Selector(session=f"lost-{number}"))
             Remote(backing.address, Credentials()).call(
-                "Purge", request, pb.PurgeResponse, PATIENCE, ["*"]
+                "Purge", request, pb.PurgeResponse, WAIT_SECONDS, ["*"]
             )
             put(cache, keys)
             assert front.flush()

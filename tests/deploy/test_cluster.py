@@ -13,7 +13,7 @@ import yaml
 
 from ctxmem.connectors import meter
 from tests.deploy.support import DEPLOY, PROMTOOL, ROOT, run
-from tests.support import PATIENCE, eventually, run_cli
+from tests.support import WAIT_SECONDS, eventually, run_cli
 from tests.support.trial import Trial
 
 PORT = 7420  # in the network namespace that `make test-deploy` makes
@@ -43,7 +43,7 @@ def cluster(tmp_path_factory):
 
 def fetch(request, context=None):
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-    with urllib.request.build_opener(*handlers).open(request, timeout=PATIENCE) as page:
+    with urllib.request.build_opener(*handlers).open(request, timeout=WAIT_SECONDS) as page:
         return page.read().decode()
 
 

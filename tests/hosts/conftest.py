@@ -6,7 +6,7 @@ import pytest
 import ctxmem
 from tests.hosts.etcd import EtcdProcess
 from tests.hosts.network import Network
-from tests.support import PATIENCE, eventually
+from tests.support import WAIT_SECONDS, eventually
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +44,7 @@ def add_node(network, etcd, start_node, tmp_path):
 def connect():
     """A client that is given one node, and has learnt of `expecting` of them."""
 
-    def connect(node, expecting, timeout=PATIENCE, **options):
+    def connect(node, expecting, timeout=WAIT_SECONDS, **options):
         client = clients.enter_context(ctxmem.connect(node.address, timeout=timeout, **options))
         eventually(lambda: len(client.nodes) == expecting)
         return client

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.support import PATIENCE, eventually
+from tests.support import WAIT_SECONDS, eventually
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 # Of each: the server, and the tool that restores a snapshot.
@@ -43,7 +43,7 @@ class EtcdProcess:
 
     def kill(self):
         self.process.kill()
-        self.process.wait(PATIENCE)
+        self.process.wait(WAIT_SECONDS)
 
     def ctl(self, *words):
         return _run(TOOLS / RELEASES["oldest"][1], *self._client, *words)
@@ -66,6 +66,6 @@ class EtcdProcess:
 
 
 def _run(*command):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_SECONDS)
     assert done.returncode == 0, done.stderr
     return done.stdout

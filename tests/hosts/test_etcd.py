@@ -5,7 +5,7 @@ import pytest
 from ctxmem.client.client import open_client
 from ctxmem.client.credentials import Credentials
 from tests.hosts.etcd import PORT, RELEASES, EtcdProcess
-from tests.support import PATIENCE, eventually, new_keys, run_cli
+from tests.support import WAIT_SECONDS, eventually, new_keys, run_cli
 from tests.support.conversations import held_bytes, open_cache, put
 from tests.support.trial import Trial
 
@@ -46,7 +46,7 @@ def test_deleted_keys_are_written_again(etcd, away, add_node, folder):
 @EACH_RELEASE
 def test_purges_before_and_after_a_restore_reach_every_node(etcd, away, add_node):
     here, cut = add_node(), add_node()
-    with open_client(cut.address, "tcp", Credentials(), PATIENCE, follow=False) as client:
+    with open_client(cut.address, "tcp", Credentials(), WAIT_SECONDS, follow=False) as client:
         put(open_cache(client), new_keys(4), session="two")
     etcd.save_snapshot()
     for _ in range(20):
@@ -96,10 +96,10 @@ def test_a_missed_purge_counts_as_applied_only_once_it_is_durable(away, add_node
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_settings_of_init_work_over_tls(network, start_node, tmp_path, release, request):
-    keeper, host = network.add_host(), network.add_host()
-    where = ("--etcd", f"{keeper.ip}:{PORT}", "--nodes", f"{host.ip}:7420")
+    etcd_host, host = network.add_host(), network.add_host()
+    where = ("--etcd", f"{etcd_host.ip}:{PORT}", "--nodes", f"{host.ip}:7420")
     trial = Trial(tmp_path / "trial", *where)
-    etcd = EtcdProcess(tmp_path, keeper, trial.directory / "etcd/etcd.yaml", release).start()
+    etcd = EtcdProcess(tmp_path, etcd_host, trial.directory / "etcd/etcd.yaml", release).start()
     request.addfinalizer(etcd.kill)
     node = start_node(config=trial.config(), address=f"{host.ip}:7420", wrapper=host.wrapper)
     eventually(lambda: etcd.keys("members") == {node.address})

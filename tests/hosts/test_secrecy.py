@@ -13,7 +13,7 @@ import pytest
 import ctxmem
 from tests.hosts.etcd import PORT, EtcdProcess
 from tests.hosts.network import capture, run
-from tests.support import PATIENCE, eventually, new_keys, s3
+from tests.support import WAIT_SECONDS, eventually, new_keys, s3
 from tests.support.conversations import BLOCK, ask, open_cache
 from tests.support.trial import Trial
 
@@ -34,14 +34,14 @@ def holds(client, keys, blocks):
 
 
 def test_without_tls_the_capture_finds_the_marker(add_node):
-    with ctxmem.connect(add_node().address, timeout=PATIENCE) as client, capture() as packets:
+    with ctxmem.connect(add_node().address, timeout=WAIT_SECONDS) as client, capture() as packets:
         store_marked(client, 8)
     assert packets.count(MARKER) > 8
 
 
 def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path, monkeypatch):
     s3.isolate(monkeypatch)
-    *hosts, keeper = (network.add_host() for _ in range(3))
+    *hosts, etcd_host = (network.add_host() for _ in range(3))
     # The node with the bucket is on the bridge's own host, where the S3 server listens.
     addresses = ["10.77.0.1:7420", *(f"{host.ip}:7420" for host in hosts)]
     trial = Trial(
@@ -50,7 +50,7 @@ def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path,
         "--nodes",
         ",".join(addresses),
         "--etcd",
-        f"{keeper.ip}:{PORT}",
+        f"{etcd_host.ip}:{PORT}",
     )
     admin = trial.env("admin")
     for name in ("s3", "etcd"):
@@ -61,7 +61,7 @@ def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path,
         for name, value in bucket.environment.items():
             monkeypatch.setenv(name, value)
         packets = stack.enter_context(capture())
-        etcd = EtcdProcess(tmp_path / "etcd", keeper, trial.directory / "etcd/etcd.yaml").start()
+        etcd = EtcdProcess(tmp_path / "etcd", etcd_host, trial.directory / "etcd/etcd.yaml").start()
         stack.callback(etcd.kill)
 
         def start(number, *flags):
@@ -71,7 +71,7 @@ def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path,
 
         cold = start(1, "--flash", f"{tmp_path}/flash1:16MiB", "--object", bucket.url)
         pool = start(2, "--dram", "4MiB", "--demote-to", cold.address)
-        client = stack.enter_context(trial.connect(pool.address, transport="tcp", timeout=PATIENCE))
+        client = stack.enter_context(trial.connect(pool.address, transport="tcp", timeout=WAIT_SECONDS))
         stored = [store_marked(client, 64) for _ in range(20)]
         assert client.flush()
         objects = eventually(
@@ -94,8 +94,8 @@ def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path,
         tenant = trial.credentials("tenants/alpha").tls
         context = ssl.create_default_context(cafile=trial.directory / "etcd/ca.pem")
         context.load_cert_chain(tenant.cert, tenant.key)
-        plain = socket.create_connection((keeper.ip, PORT), PATIENCE)
-        with context.wrap_socket(plain, server_hostname=keeper.ip) as secure:
+        plain = socket.create_connection((etcd_host.ip, PORT), WAIT_SECONDS)
+        with context.wrap_socket(plain, server_hostname=etcd_host.ip) as secure:
             assert secure.version() == "TLSv1.3"
             with pytest.raises(ssl.SSLError, match=r"(?i)certificate"):
                 secure.recv(1)
@@ -118,7 +118,7 @@ def test_a_declared_ipsec_offload_is_checked_against_the_kernel(network, tmp_pat
     command = [*host.wrapper, sys.executable]
     done = subprocess.run(
         [*command, "-m", "ctxmem", "serve", "--config", file, "--dram", "1M"],
-        capture_output=True, text=True, timeout=PATIENCE,
+        capture_output=True, text=True, timeout=WAIT_SECONDS,
     )  # fmt: skip
     assert "no ESP policy with packet offload" in done.stderr
 

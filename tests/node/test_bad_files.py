@@ -8,7 +8,7 @@ import subprocess
 import cramjam
 import pytest
 
-from tests.support import PATIENCE, run_cli, start_cli
+from tests.support import WAIT_SECONDS, run_cli, start_cli
 
 SERVE = ("serve", "--listen", "127.0.0.1:0", "--config")
 
@@ -83,6 +83,6 @@ def test_a_signal_ends_a_start_that_hangs(tmp_path, how):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with start_cli("serve", "--listen", "127.0.0.1:0", *flags, **pipes) as node, key.open("wb"):
         node.send_signal(how)
-        output, log = node.communicate(timeout=PATIENCE)
+        output, log = node.communicate(timeout=WAIT_SECONDS)
     assert (node.returncode, output) == (0, "")
     assert f"stopped by {how.name} while starting" in log

@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from ctxmem.cli import main
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 
 # These act, and have nothing to report.
 SILENT = {"completion", "forget", "hint", "init", "rotate-key", "serve"}
@@ -38,7 +38,7 @@ def test_bash_completes_commands_and_flags():
         echo "${COMPREPLY[@]}"
     """
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, timeout=PATIENCE)
+    done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, timeout=WAIT_SECONDS)
     assert done.stdout == b"doctor --strict\n", done.stderr
 
 

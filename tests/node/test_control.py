@@ -11,7 +11,7 @@ from ctxmem.cli.remote import call, node_status
 from ctxmem.client.identity import Identity
 from ctxmem.node.control import MAX_LISTED, MAX_LOOKUP_KEYS
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE, contents, new_keys, wire
+from tests.support import WAIT_SECONDS, contents, new_keys, wire
 
 NAME = {"model": "org/m@1", "dtype": "bfloat16", "block_tokens": 16, "block_bytes": 4096}
 
@@ -43,7 +43,7 @@ def namespaces(node):
 @pytest.mark.parametrize("service", ["", "ctxmem.v1.Control"])
 def test_health(channel, service):
     request = health_pb2.HealthCheckRequest(service=service)
-    reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=PATIENCE)
+    reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=WAIT_SECONDS)
     assert reply.status == reply.SERVING
 
 
@@ -53,7 +53,7 @@ def test_reflection_describes_the_service(channel):
         reflection_pb2.ServerReflectionRequest(file_containing_symbol="ctxmem.v1.Control"),
     ]
     stub = reflection_pb2_grpc.ServerReflectionStub(channel)
-    listing, described = stub.ServerReflectionInfo(iter(requests), timeout=PATIENCE)
+    listing, described = stub.ServerReflectionInfo(iter(requests), timeout=WAIT_SECONDS)
     assert "ctxmem.v1.Control" in [s.name for s in listing.list_services_response.service]
     proto = described.file_descriptor_response.file_descriptor_proto[0]
     assert "Lookup" in [m.name for m in FileDescriptorProto.FromString(proto).service[0].method]
@@ -98,7 +98,7 @@ def test_a_bad_lookup_is_an_invalid_argument(shared_node, key_bytes, differences
 
 def test_a_garbled_request_is_an_invalid_argument(channel):
     with pytest.raises(grpc.RpcError) as caught:
-        channel.unary_unary("/ctxmem.v1.Control/Lookup")(b"\xff\xff", timeout=PATIENCE)
+        channel.unary_unary("/ctxmem.v1.Control/Lookup")(b"\xff\xff", timeout=WAIT_SECONDS)
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 

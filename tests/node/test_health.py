@@ -12,7 +12,7 @@ import pytest
 import ctxmem
 from ctxmem.node import health
 from ctxmem.node.config import load_config
-from tests.support import PATIENCE, eventually, run_cli
+from tests.support import WAIT_SECONDS, eventually, run_cli
 from tests.tiers.support import Rig, get, namespace, put
 
 SEIZE, INTERRUPT, DETACH, ALL_CHILDREN = 0x4206, 0x4207, 17, 0x40000000
@@ -24,7 +24,7 @@ def manager(monkeypatch):
     name = f"ctxmem-test-{os.urandom(8).hex()}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
         listener.bind(f"\0{name}")
-        listener.settimeout(PATIENCE)
+        listener.settimeout(WAIT_SECONDS)
         monkeypatch.setenv("NOTIFY_SOCKET", f"@{name}")
         yield listener
 
@@ -41,7 +41,7 @@ def pending(manager):
     with contextlib.suppress(BlockingIOError):
         while True:
             messages.append(manager.recv(4096))
-    manager.settimeout(PATIENCE)
+    manager.settimeout(WAIT_SECONDS)
     return messages
 
 

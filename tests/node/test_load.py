@@ -8,7 +8,7 @@ import numpy as np
 
 import ctxmem
 from ctxmem.node.machine import raise_descriptor_limit
-from tests.support import PATIENCE, new_keys
+from tests.support import WAIT_SECONDS, new_keys
 from tests.support.conversations import is_whole, open_cache, put
 
 CLIENTS, CONVERSATIONS, TURNS = 256, 200, 3
@@ -19,10 +19,10 @@ def test_256_clients_hold_200_conversations_beside_one_of_a_million_tokens(
 ):
     raise_descriptor_limit()
     node = start_node("--dram", "16MiB", "--flash", f"{tmp_path}/flash:256MiB")
-    root, together = new_keys(8), threading.Barrier(CLIENTS + 1, timeout=PATIENCE)
+    root, together = new_keys(8), threading.Barrier(CLIENTS + 1, timeout=WAIT_SECONDS)
 
     def connect():
-        return clients.enter_context(ctxmem.connect(node.address, transport, timeout=PATIENCE))
+        return clients.enter_context(ctxmem.connect(node.address, transport, timeout=WAIT_SECONDS))
 
     def talk(number):
         """Some conversations have two clients, which race to put the same blocks."""

@@ -11,7 +11,7 @@ from ctxmem.node.config import load_config
 from ctxmem.node.node import Node
 from ctxmem.v1 import control_pb2 as pb
 from tests.client.common import assert_hits, new_cache, store
-from tests.support import PATIENCE, eventually, run_cli
+from tests.support import WAIT_SECONDS, eventually, run_cli
 from tests.support.wire import Wire
 
 
@@ -50,7 +50,7 @@ def test_version_and_help():
 def test_a_signal_stops_it_cleanly_with_a_client_connected(node, how):
     with ctxmem.connect(node.address):
         node.process.send_signal(how)
-        assert node.process.wait(PATIENCE) == 0
+        assert node.process.wait(WAIT_SECONDS) == 0
     assert node.process.stdout.read() == ""
     assert node.log().endswith(' level=info part=cli.serve msg="stopped"\n')
     assert not node.state.exists()
@@ -89,7 +89,7 @@ def test_it_serves_without_the_verbs_library(start_node, tmp_path):
     (tmp_path / "libibverbs.so.1").touch()  # the loader stops at it, and so finds no real one
     node = start_node(wrapper=["env", f"LD_LIBRARY_PATH={tmp_path}"])
     assert "RDMA is off: no verbs library" in node.log()
-    with ctxmem.connect(node.address, "tcp", timeout=PATIENCE) as client:
+    with ctxmem.connect(node.address, "tcp", timeout=WAIT_SECONDS) as client:
         cache = new_cache(client)
         assert_hits(cache, store(cache, 2))
 

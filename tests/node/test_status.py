@@ -9,7 +9,7 @@ import ctxmem
 from ctxmem.cli import COMMANDS, remote
 from ctxmem.node.web import MAX_SCRAPES
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE, contents, eventually, new_keys, run_cli
+from tests.support import WAIT_SECONDS, contents, eventually, new_keys, run_cli
 
 
 def put(node, count, ttl=None):
@@ -21,7 +21,7 @@ def put(node, count, ttl=None):
 
 def scrape(url):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, timeout=PATIENCE) as page:
+    with direct.open(url, timeout=WAIT_SECONDS) as page:
         return list(text_string_to_metric_families(page.read().decode()))
 
 
@@ -64,7 +64,7 @@ def test_expired_blocks_go_without_being_asked_for(node):
 
 def test_idle_scrapers_are_bounded(node):
     port = int(node.status()["metrics_url"].removesuffix("/metrics").rpartition(":")[2])
-    idle = [socket.create_connection(("127.0.0.1", port), PATIENCE) for _ in range(MAX_SCRAPES + 1)]
+    idle = [socket.create_connection(("127.0.0.1", port), WAIT_SECONDS) for _ in range(MAX_SCRAPES + 1)]
     assert idle[-1].recv(1) == b""
     assert node.terminate() == 0
     for connection in idle:

@@ -10,7 +10,7 @@ import pytest
 
 import ctxmem
 from ctxmem.cluster.activity import activity
-from tests.support import PATIENCE, run_cli
+from tests.support import WAIT_SECONDS, run_cli
 from tests.tiers.support import BLOCK, get, namespace, put
 
 HEEDING = ("env", "--default-signal=INT")  # which a job in the background ignores
@@ -101,6 +101,6 @@ def test_in_a_terminal_it_outlasts_an_outage_and_ends_on_ctrl_c(busy_node):
             wait_for(b"trying on")
             top.send_signal(signal.SIGINT)
             wait_for(b"\x1b[?1049l")  # leaves the alternate screen
-            assert top.wait(PATIENCE) == 0
+            assert top.wait(WAIT_SECONDS) == 0
         finally:
             top.kill()

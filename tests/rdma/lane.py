@@ -12,7 +12,7 @@ RDMA_CONNECT, PROBE, DONE, OPEN, PART = range(17, 22)
 OK, MISSING, WANTED = 0, 1, 255
 MALFORMED, TRANSPORT = 1, 4
 WHOLE = pack("II", 0, 0)
-PATIENCE_MS = 10_000
+TIMEOUT_MS = 10_000
 
 
 class NodeError(Exception):
@@ -41,12 +41,12 @@ class Lane:
 
     def get(self, space, keys, segments):
         """The statuses and the sizes."""
-        body = space.encode() + pack("I", PATIENCE_MS) + listing(keys) + _segments(segments)
+        body = space.encode() + pack("I", TIMEOUT_MS) + listing(keys) + _segments(segments)
         blocks = self._ask(GET, body + WHOLE, BLOCKS)
         return blocks.listing("B"), blocks.listing("I")
 
     def open(self, space, keys):
-        body = space.encode() + pack("I", PATIENCE_MS) + listing(keys)
+        body = space.encode() + pack("I", TIMEOUT_MS) + listing(keys)
         blocks = self._ask(OPEN, body + WHOLE, BLOCKS)
         return blocks.listing("B"), blocks.listing("I")
 
@@ -56,7 +56,7 @@ class Lane:
     def put(self, space, keys, sizes=None, salt_root=b""):
         """Starts a chain, and returns the first statuses."""
         sizes = [pack("I", size) for size in sizes or [space.block_bytes] * len(keys)]
-        body = space.encode() + pack("I", PATIENCE_MS) + string("") + string(salt_root)
+        body = space.encode() + pack("I", TIMEOUT_MS) + string("") + string(salt_root)
         body += pack("Q?", 0, True) + listing([]) + listing(keys) + listing(sizes)
         return _statuses(self._ask(PUT, body, PUT_STATE))
 

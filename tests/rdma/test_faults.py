@@ -10,7 +10,7 @@ import ctxmem
 from tests.client.common import BLOCK, assert_exact_or_missing, new_cache, store
 from tests.rdma.lane import MALFORMED, OK, TRANSPORT, WANTED, NodeError
 from tests.rdma.verbs import REMOTE_WRITE
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 from tests.support.processes import exit_status, forked
 
 FAULTS = {
@@ -65,7 +65,7 @@ def test_a_device_whose_calls_all_fail_does_not_kill_the_client(shared_node, tra
     """As after a NIC's reset. Soft-RoCE cannot be removed while in use, so its file is replaced."""
 
     def engine():
-        with ctxmem.connect(shared_node.address, transport, timeout=PATIENCE) as client:
+        with ctxmem.connect(shared_node.address, transport, timeout=WAIT_SECONDS) as client:
             cache = new_cache(client)
             keys = store(cache, 2)
             files = {int(fd.name): fd.resolve() for fd in Path("/proc/self/fd").iterdir()}

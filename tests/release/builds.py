@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 
 COMMIT = "c9fc04a"
 HERE = Path(__file__).parent
@@ -37,7 +37,7 @@ class Build:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=WAIT_SECONDS,
         )
         assert done.returncode == 0, f"{self.name}: {done.stderr}"
         return done.stdout

@@ -11,7 +11,7 @@ from tests.hosts.etcd import EtcdProcess
 from tests.hosts.network import Network, run
 from tests.release.builds import CURRENT, RELEASED
 from tests.security.support import tenants, token
-from tests.support import PATIENCE, eventually, wire
+from tests.support import WAIT_SECONDS, eventually, wire
 from tests.support.trial import Trial
 from tests.support.wire import Type, Wire
 
@@ -109,7 +109,7 @@ def test_the_ticket_of_a_released_client_on_another_host_is_worthless(network, s
         socket.create_server(name, family=socket.AF_UNIX) as impostor,
         ThreadPoolExecutor() as pool,
     ):
-        impostor.settimeout(PATIENCE)
+        impostor.settimeout(WAIT_SECONDS)
         victim = pool.submit(
             RELEASED.program, "store", address=node.address, names=["a"], token=token("alpha")
         )

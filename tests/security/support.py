@@ -6,7 +6,7 @@ import ctxmem
 from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 
 
 def token(name):
@@ -24,14 +24,14 @@ def tenants(**settings):
 
 
 def connect(node, name, transport="auto"):
-    return ctxmem.connect(node.address, transport, token(name), timeout=PATIENCE)
+    return ctxmem.connect(node.address, transport, token(name), timeout=WAIT_SECONDS)
 
 
 def call(node, name, method, **fields):
     descriptor = pb.DESCRIPTOR.services_by_name["Control"].methods_by_name[method]
     request, reply = (getattr(pb, t.name) for t in (descriptor.input_type, descriptor.output_type))
-    remote = Remote(node.address, Credentials(token(name)), PATIENCE)
-    return remote.call(method, request(**fields), reply, PATIENCE)
+    remote = Remote(node.address, Credentials(token(name)), WAIT_SECONDS)
+    return remote.call(method, request(**fields), reply, WAIT_SECONDS)
 
 
 def usage(node, name):

@@ -8,7 +8,7 @@ import pytest
 
 import ctxmem
 from tests.security.support import connect, tenants, token
-from tests.support import PATIENCE, eventually, new_keys, wire
+from tests.support import WAIT_SECONDS, eventually, new_keys, wire
 from tests.support.processes import exit_status, forked
 from tests.support.wire import Code, Type, Wire
 
@@ -66,7 +66,7 @@ def test_a_client_shows_no_ticket_to_a_process_that_did_not_issue_it():
         with listener:
             stack.enter_context(forked(answer))
         with pytest.raises(ctxmem.ConnectError, match="not held by the process that answered"):
-            ctxmem.connect(address, "shm", token="any", timeout=PATIENCE)
+            ctxmem.connect(address, "shm", token="any", timeout=WAIT_SECONDS)
         with Wire(stranger.accept()[0]) as visitor:
             assert visitor.drain() == 0
 

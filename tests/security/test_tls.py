@@ -18,7 +18,7 @@ import ctxmem
 from ctxmem.client.identity import Identity
 from ctxmem.cluster.authority import Authority
 from ctxmem.node import ipsec
-from tests.support import PATIENCE, assert_blocks, eventually, new_keys, run_cli, wire
+from tests.support import WAIT_SECONDS, assert_blocks, eventually, new_keys, run_cli, wire
 from tests.support.conversations import ask, is_whole, open_cache, put
 from tests.support.trial import Trial
 from tests.support.wire import Type, Wire
@@ -45,13 +45,13 @@ def context_of(trial, certificate=True):
 
 
 def handshake(context, port):
-    plain = socket.create_connection(("127.0.0.1", port), PATIENCE)
+    plain = socket.create_connection(("127.0.0.1", port), WAIT_SECONDS)
     return context.wrap_socket(plain, server_hostname="127.0.0.1")
 
 
 @pytest.mark.parametrize("block_bytes", [1, 511, 16385, 3 << 20])
 def test_blocks_pass_whole(tls_node, trial, transport, block_bytes):
-    with trial.connect(tls_node.address, transport=transport, timeout=PATIENCE) as client:
+    with trial.connect(tls_node.address, transport=transport, timeout=WAIT_SECONDS) as client:
         cache = open_cache(client, block_bytes=block_bytes)
         keys = put(cache, new_keys(min(5000, (12 << 20) // block_bytes)))
         assert is_whole(cache, keys)
@@ -109,7 +109,7 @@ def test_openssls_own_client_agrees_on_records_padding_and_key_updates(tls_node,
 
 def test_metrics_are_served_over_tls(ports, trial):
     scraper = http.client.HTTPSConnection(
-        "127.0.0.1", ports["metrics_url"], timeout=PATIENCE, context=context_of(trial)
+        "127.0.0.1", ports["metrics_url"], timeout=WAIT_SECONDS, context=context_of(trial)
     )
     bearer = f"Bearer {trial.credentials('monitor').token}"
     scraper.request("GET", "/metrics", headers={"Authorization": bearer})

@@ -12,7 +12,7 @@ from ctxmem.client.identity import Identity
 from ctxmem.connectors.settings import Settings
 from ctxmem.node.config import ConfigError, load_config
 from tests.security.support import call, connect, table, tenants, token
-from tests.support import PATIENCE, eventually, new_keys, run_cli, wire
+from tests.support import WAIT_SECONDS, eventually, new_keys, run_cli, wire
 from tests.support.conversations import ask, is_whole, open_cache, put
 from tests.support.wire import Code, Type, Wire
 
@@ -92,7 +92,7 @@ def test_grpc_needs_a_token_and_a_monitor_only_watches(node):
 
 def test_metrics_show_a_tenant_only_its_own(node):
     def scrape(name):
-        scraper = http.client.HTTPConnection("127.0.0.1", ports(node).metrics_port, PATIENCE)
+        scraper = http.client.HTTPConnection("127.0.0.1", ports(node).metrics_port, WAIT_SECONDS)
         scraper.request("GET", "/metrics", headers={"Authorization": f"Bearer {token(name)}"})
         with scraper.getresponse() as page:
             return page.status, [s for s in page.read().decode().splitlines() if s[0] != "#"]

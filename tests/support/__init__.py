@@ -7,10 +7,10 @@ pytest.register_assert_rewrite("tests.support.blocks", "tests.support.wire")
 from tests.support.blocks import POISON, assert_blocks, contents, new_keys  # noqa: E402
 from tests.support.node import NodeProcess  # noqa: E402
 from tests.support.processes import run_cli, run_python, start_cli  # noqa: E402
-from tests.support.waiting import PATIENCE, eventually  # noqa: E402
+from tests.support.waiting import WAIT_SECONDS, eventually  # noqa: E402
 
 __all__ = [
-    "PATIENCE",
+    "WAIT_SECONDS",
     "POISON",
     "NodeProcess",
     "assert_blocks",

@@ -10,7 +10,7 @@ import signal
 import subprocess
 
 from tests.support.processes import run_cli, start_cli
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import WAIT_SECONDS, eventually
 from tests.support.wire import Wire
 
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
@@ -50,7 +50,7 @@ class NodeProcess:
                 stdout=subprocess.PIPE,
                 stderr=log,
             )
-        spoke = select.select([self.process.stdout], [], [], PATIENCE)[0]
+        spoke = select.select([self.process.stdout], [], [], WAIT_SECONDS)[0]
         line = self.process.stdout.readline() if spoke else ""
         ready = re.fullmatch(r"ctxmem ready on (\S+)\n", line)
         assert ready, f"the node did not start: {line!r}\n{self.log()}"
@@ -69,7 +69,7 @@ class NodeProcess:
             with Wire(self.address) as wire:
                 self._metrics_port = wire.greet(token=token.encode()).metrics_port
         scraper = http.client.HTTPConnection(
-            self.address.rpartition(":")[0], self._metrics_port, timeout=PATIENCE
+            self.address.rpartition(":")[0], self._metrics_port, timeout=WAIT_SECONDS
         )
         with contextlib.closing(scraper):
             scraper.request("GET", path, headers={"Authorization": f"Bearer {token}"})
@@ -125,6 +125,6 @@ class NodeProcess:
 
     def _end(self, how):
         self.process.send_signal(how)
-        status = self.process.wait(PATIENCE)
+        status = self.process.wait(WAIT_SECONDS)
         self.process.stdout.close()
         return status

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SECONDS
 from tests.support.warm import WarmCommand
 
 
@@ -16,7 +16,7 @@ def run_python(*args, env=None):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=WAIT_SECONDS,
     )
 
 
@@ -32,7 +32,7 @@ def run_cli(*args, env=None):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with start_cli(*args, env=os.environ | (env or {}), **pipes) as process:
         try:
-            output = process.communicate(timeout=PATIENCE)
+            output = process.communicate(timeout=WAIT_SECONDS)
         finally:
             process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, *output)
@@ -52,5 +52,5 @@ def forked(work):
 
 def exit_status(child):
     """0 if its work returned; a traceback goes to stderr."""
-    child.join(PATIENCE)
+    child.join(WAIT_SECONDS)
     return child.exitcode

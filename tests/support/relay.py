@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import WAIT_SECONDS, eventually
 from tests.support.wire import MAGIC, Type, Wire
 
 
@@ -38,7 +38,7 @@ class Relay:
     def __exit__(self, *_):
         _shut(self._listeners)
         for thread in self._acceptors:
-            thread.join(PATIENCE)
+            thread.join(WAIT_SECONDS)
         self.cut()
         for end in self._listeners + self._sockets:
             end.close()

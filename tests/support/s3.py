@@ -14,7 +14,7 @@ from pathlib import Path
 import obstore
 from obstore.store import S3Store
 
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import WAIT_SECONDS, eventually
 
 WEED = Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed"
 BUCKET, KEY_ID, SECRET = "ctxmem-test", "test-key-id", "test-secret-0123456789"
@@ -108,7 +108,7 @@ class S3Server:
 
     def _ask(self, port, method, path):
         assert self.process.poll() is None, (self._directory / "log").read_text()
-        connection = http.client.HTTPConnection(HOST, self._ports[port], timeout=PATIENCE)
+        connection = http.client.HTTPConnection(HOST, self._ports[port], timeout=WAIT_SECONDS)
         with contextlib.closing(connection), contextlib.suppress(ConnectionError):
             connection.request(method, path)
             return connection.getresponse().status
@@ -174,7 +174,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif mode == "busy":
             self._answer(503, [], b"<Error><Code>SlowDown</Code></Error>")
         else:
-            server = http.client.HTTPConnection(HOST, proxy.target, timeout=PATIENCE)
+            server = http.client.HTTPConnection(HOST, proxy.target, timeout=WAIT_SECONDS)
             with contextlib.closing(server):
                 server.request(self.command, self.path, body, dict(self.headers))
                 reply = server.getresponse()

@@ -2,10 +2,10 @@ import os
 import time
 
 # Seconds after which a wait has failed. An emulated guest is given more.
-PATIENCE = float(os.environ.get("TEST_PATIENCE", 90))
+WAIT_SECONDS = float(os.environ.get("TEST_WAIT_SECONDS", 90))
 
 
-def eventually(predicate, timeout=PATIENCE):
+def eventually(predicate, timeout=WAIT_SECONDS):
     """Polls until the predicate gives something true, and returns that."""
     give_up, pause = time.monotonic() + timeout, 0.001
     while not (value := predicate()):

@@ -5,7 +5,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SECONDS
 
 MAGIC = 0x5843
 HEADER = struct.Struct("<HHI")
@@ -14,8 +14,8 @@ WANTED = 255
 Type = enum.IntEnum(
     "Type",
     "ERROR HELLO WELCOME LOOKUP PREFIX EXISTS PRESENCE GET BLOCKS PUT PUT_STATE FILL COMMIT FLUSH "
-    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK STEER STEERED SEEK PLACE "
-    "FOOTING TRACE LINEAGE ROSTER MEMBERS FATES TALLY",
+    "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK SESSION SESSION_RESULT SEEK PLACE "
+    "PLACEMENT TRACE LINEAGE ROSTER MEMBERS OUTCOMES REPORT",
     start=0,
 )
 Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT DENIED")
@@ -87,8 +87,8 @@ class Wire:
     def __init__(self, peer):
         if isinstance(peer, str):
             host, port = peer.rsplit(":", 1)
-            peer = socket.create_connection((host, int(port)), PATIENCE)
-        peer.settimeout(PATIENCE)
+            peer = socket.create_connection((host, int(port)), WAIT_SECONDS)
+        peer.settimeout(WAIT_SECONDS)
         if peer.family != socket.AF_UNIX:
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = peer

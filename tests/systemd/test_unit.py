@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.support import DEPLOY
-from tests.support import PATIENCE, eventually, new_keys
+from tests.support import WAIT_SECONDS, eventually, new_keys
 from tests.support.trial import Trial
 from tests.tiers.support import get, namespace, put
 
@@ -16,7 +16,7 @@ trial = Trial.at(SETTINGS / "trial")
 
 
 def connect(transport="rdma", **options):
-    return trial.connect(ADDRESS, transport=transport, timeout=PATIENCE, **options)
+    return trial.connect(ADDRESS, transport=transport, timeout=WAIT_SECONDS, **options)
 
 
 def test_the_install_starts_it_confined(systemd):

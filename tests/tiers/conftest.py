@@ -19,7 +19,7 @@ def threads_survive(monkeypatch):
 @pytest.fixture
 def rig(tmp_path, monkeypatch, threads_survive):
     """A node in this process, not yet started, that looks into errors without delay."""
-    monkeypatch.setattr("ctxmem.tiers.keeper.PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr("ctxmem.tiers.volume_manager.PAUSE_SECONDS", 0.02)
     rig = Rig(tmp_path)
     yield rig
     rig.stop()

@@ -10,7 +10,7 @@ from ctxmem.cli.remote import call
 from ctxmem.node.config import load_config
 from ctxmem.node.node import Node
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE, assert_blocks, contents, eventually, new_keys
+from tests.support import WAIT_SECONDS, assert_blocks, contents, eventually, new_keys
 
 BLOCK = 16384
 MIB = 1 << 20
@@ -54,7 +54,7 @@ class Rig:
         self._settings |= settings
         self.node = self._running.enter_context(Node(load_config(**self._settings), disk))
         self.client = self._running.enter_context(
-            ctxmem.connect(self.node.address, timeout=PATIENCE)
+            ctxmem.connect(self.node.address, timeout=WAIT_SECONDS)
         )
         self.cache = namespace(self.client)
         return self
@@ -76,7 +76,7 @@ class Rig:
 
     def purge(self, **selector):
         request = pb.PurgeRequest(selector=pb.Selector(**selector))
-        return call(self.node.address, "Purge", request, pb.PurgeResponse, timeout=PATIENCE)
+        return call(self.node.address, "Purge", request, pb.PurgeResponse, timeout=WAIT_SECONDS)
 
     def at_rest(self):
         """Waits until nothing is held or under way, and returns the counters of that moment."""

@@ -13,7 +13,7 @@ from ctxmem.client.identity import Identity
 from ctxmem.index.database import Database, Indexed
 from ctxmem.index.manifest import ROW, Manifest, Origin
 from ctxmem.index.selectors import Selector
-from tests.support import PATIENCE, contents, eventually, new_keys, run_cli
+from tests.support import WAIT_SECONDS, contents, eventually, new_keys, run_cli
 from tests.tiers.disks import FailingDisk, PowerDisk, WatchedDisk
 from tests.tiers.support import BLOCK, flip_bit, get, namespace, put, segments
 
@@ -101,17 +101,17 @@ def test_kill_9_under_load(start_node, tmp_path):
             node.kill()
             loader.join()
 
-    with ctxmem.connect(node.address, timeout=PATIENCE) as client:
+    with ctxmem.connect(node.address, timeout=WAIT_SECONDS) as client:
         promises.keys["secret"] = put(namespace(client), 20, session="secret")
         assert client.flush()
         assert run_cli("purge", "--node", node.address, "--session", "secret").returncode == 0
         promises.purged.add("secret")
         kill_after(5, client)
-    with ctxmem.connect(node.start().address, timeout=PATIENCE) as client:
+    with ctxmem.connect(node.start().address, timeout=WAIT_SECONDS) as client:
         promises.check(namespace(client))
         kill_after(len(promises.flushed) + 20, client)
     shutil.rmtree(node.state / "index")
-    with ctxmem.connect(node.start().address, timeout=PATIENCE) as client:
+    with ctxmem.connect(node.start().address, timeout=WAIT_SECONDS) as client:
         promises.check(namespace(client))
 
 

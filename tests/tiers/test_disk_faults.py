@@ -12,7 +12,7 @@ import pytest
 
 import ctxmem
 from ctxmem.tiers.format import HEADER_BYTES
-from tests.support import PATIENCE, eventually
+from tests.support import WAIT_SECONDS, eventually
 from tests.tiers.disks import FailingDisk, WatchedDisk, files_in
 from tests.tiers.support import BLOCK, MIB, Rig, flip_bit, put, segments
 
@@ -162,19 +162,19 @@ def test_a_drive_counts_as_well_again_only_once_the_store_knows(rig, disk):
     disk.fail("create write", rig.flash)
     put(rig.cache, 1)
     assert not rig.client.flush()
-    (keeper,) = rig.node._cold._keepers
-    publish, well_again, tell = keeper._health_changed, threading.Event(), threading.Event()
+    (manager,) = rig.node._cold._managers
+    publish, well_again, tell = manager._health_changed, threading.Event(), threading.Event()
 
     def paused():
-        if keeper.volume.writable:
+        if manager.volume.writable:
             well_again.set()
-            assert tell.wait(PATIENCE)
+            assert tell.wait(WAIT_SECONDS)
         publish()
 
-    eventually(lambda: rig["flash_errors_total"] > 1)  # the keeper's own check has failed too
-    keeper._health_changed = paused
+    eventually(lambda: rig["flash_errors_total"] > 1)  # the manager's own check has failed too
+    manager._health_changed = paused
     disk.heal()
-    assert well_again.wait(PATIENCE)
+    assert well_again.wait(WAIT_SECONDS)
     with ThreadPoolExecutor(1) as pool:
         failing = pool.submit(lambda: rig["flash_volumes_failing"])
         told_too_soon = not wait([failing], timeout=0.1).not_done
@@ -237,7 +237,7 @@ def test_a_rewrite_that_cannot_write_keeps_its_segment(rig, disk):
     put(rig.cache, 1)
     assert not rig.client.flush()
     (segment,) = cold.segments.sealed_on(cold.volumes[0])
-    assert not cold._keepers[0]._rewrite(segment, threading.Event())
+    assert not cold._managers[0]._rewrite(segment, threading.Event())
     assert rig.get(keys).all()
 
 
@@ -355,7 +355,7 @@ def test_a_hung_read_is_a_miss_and_dram_keeps_serving(rig):
     class Hung(WatchedDisk):
         def before(self, call, path):
             if call == "read" and path.suffix == ".segment":
-                thawed.wait(PATIENCE)
+                thawed.wait(WAIT_SECONDS)
 
     cold = rig.start(WatchedDisk()).store(8)
     warm = rig.start(Hung()).store(8)

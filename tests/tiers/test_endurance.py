@@ -5,7 +5,7 @@ import pytest
 
 from ctxmem.tiers.endurance import DAY, Endurance
 from ctxmem.tiers.worth import Worth
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 from tests.tiers.inspection import ask, cli
 from tests.tiers.support import MIB, put, segments
 
@@ -63,7 +63,7 @@ def test_the_metrics_count_what_reached_the_drive(rig):
     assert status["counters"]["flash_written_bytes_total"] == written
     assert status["flash_dwpd"] == pytest.approx(written / (16 * MIB), rel=0.01)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(status["metrics_url"], timeout=PATIENCE) as page:
+    with direct.open(status["metrics_url"], timeout=WAIT_SECONDS) as page:
         samples = dict(line.split() for line in page if line.startswith(b"ctxmem_"))
     assert float(samples[b"ctxmem_flash_dwpd"]) == pytest.approx(status["flash_dwpd"], rel=0.01)
 

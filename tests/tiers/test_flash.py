@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ctxmem
-from tests.support import PATIENCE, contents, eventually, new_keys
+from tests.support import WAIT_SECONDS, contents, eventually, new_keys
 from tests.tiers.disks import WatchedDisk
 from tests.tiers.support import BLOCK, MIB, get, namespace, put, segments
 
@@ -19,7 +19,7 @@ def rig(rig):
 
 def test_a_prefix_larger_than_dram_is_stored_and_streams_back(rig, transport):
     rig.start(dram="2MiB")
-    with ctxmem.connect(rig.node.address, transport=transport, timeout=PATIENCE) as client:
+    with ctxmem.connect(rig.node.address, transport=transport, timeout=WAIT_SECONDS) as client:
         cache = namespace(client)
         keys = put(cache, 8 * MIB // BLOCK)
         assert client.flush()
@@ -98,10 +98,10 @@ def test_a_drive_can_be_made_smaller_than_its_segments(rig):
 
 def test_sigterm_drains_dram_and_the_next_start_is_warm(start_node, tmp_path):
     node = start_node("--flash", f"{tmp_path / 'flash'}:64MiB")
-    with ctxmem.connect(node.address, timeout=PATIENCE) as client:
+    with ctxmem.connect(node.address, timeout=WAIT_SECONDS) as client:
         keys = put(namespace(client), 1000)
     assert node.terminate() == 0
-    with ctxmem.connect(node.start().address, timeout=PATIENCE) as client:
+    with ctxmem.connect(node.start().address, timeout=WAIT_SECONDS) as client:
         assert namespace(client).lookup(keys) == len(keys)
         assert get(namespace(client), keys).all()
 

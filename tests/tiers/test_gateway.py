@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ctxmem.cli.remote import node_status
-from tests.support import PATIENCE, eventually
+from tests.support import WAIT_SECONDS, eventually
 
 GATEWAY = Path(__file__).parents[2] / "examples" / "gateway.py"
 
@@ -34,7 +34,7 @@ def echo():
 
 
 def post(address, body):
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=PATIENCE)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=WAIT_SECONDS)) as connection:
         connection.request("POST", "/v1/completions", body, {"X-Session-Id": "s"})
         answer = connection.getresponse()
         return answer.status, answer.read()

@@ -8,7 +8,7 @@ import pytest
 import ctxmem
 from ctxmem.tiers.disk import Disk
 from ctxmem.v1 import control_pb2 as pb
-from tests.support import PATIENCE, eventually, new_keys
+from tests.support import WAIT_SECONDS, eventually, new_keys
 from tests.tiers.inspection import ask, cli, files, found_in, hand_down
 from tests.tiers.support import BLOCK, get, namespace, put, segments
 
@@ -33,7 +33,7 @@ class HangingDisk(Disk):
     def _hang(self, path):
         if path.parent == self.place:
             self.hanging.set()
-            assert self.release.wait(PATIENCE)
+            assert self.release.wait(WAIT_SECONDS)
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_a_waiting_purge_does_not_hold_up_a_stop(rig, hanging, monkeypatch):
     hanging.place = rig.object
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(rig.purge, session="s")
-        assert hanging.hanging.wait(PATIENCE)
+        assert hanging.hanging.wait(WAIT_SECONDS)
         assert not rig.get(keys).any()
         rig.stop()
         assert f"object {rig.object}: it has not answered" in reply.result().failures
@@ -255,7 +255,7 @@ def test_a_writer_that_is_slow_puts_nothing_past_the_tombstone(rig, hanging, tmp
     rig.at_rest()
     hanging.place = rig.flash
     keys = put(rig.cache, 4, session="s")
-    assert hanging.hanging.wait(PATIENCE)
+    assert hanging.hanging.wait(WAIT_SECONDS)
     assert rig.node._apply_missed_purge(pb.PurgeRequest(selector=pb.Selector(session="s")))
     hanging.release.set()
     later = rig.store(4, session="s")

@@ -9,7 +9,7 @@ import subprocess
 import threading
 import zlib
 
-from tests.support import PATIENCE, start_cli
+from tests.support import WAIT_SECONDS, start_cli
 
 
 def tokens_of(body):
@@ -90,7 +90,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self._event(json.dumps({"choices": [{"text": "SECRET"}]}))
         if fault == "hold":
             self.server.holding.set()
-            self.server.go.wait(PATIENCE)
+            self.server.go.wait(WAIT_SECONDS)
         if fault == "cut":
             self.close_connection = True
             return
@@ -118,7 +118,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 def send(url, body, path="/v1/chat/completions", **headers):
     """The response, still to be read."""
-    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=PATIENCE)
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=WAIT_SECONDS)
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     named = {name.replace("_", "-"): value for name, value in headers.items()}
     connection.request("POST", path, data, {"Connection": "close", **named})
@@ -136,7 +136,7 @@ class Recorder:
     def stop(self):
         """Its counts."""
         self.process.send_signal(signal.SIGINT)
-        report, self.log = self.process.communicate(timeout=PATIENCE)
+        report, self.log = self.process.communicate(timeout=WAIT_SECONDS)
         assert self.process.returncode == 0, self.log
         return json.loads(report)
 

@@ -9,7 +9,7 @@ import pytest
 
 from ctxmem.workload.engine.prompts import Prompts
 from ctxmem.workload.engine.runs import Answer, Run
-from tests.support import PATIENCE, run_cli
+from tests.support import WAIT_SECONDS, run_cli
 from tests.workload.endpoint import shared_length
 from tests.workload.support import agent_sessions, chains, read, request, session, write_lines
 
@@ -109,9 +109,9 @@ def test_the_results_so_far_survive_ctrl_c(endpoint, trace):
     )
     command = [sys.executable, "-m", "ctxmem", "replay", trace, "--engine", endpoint.url, *QUICK]
     with subprocess.Popen([*map(str, command), "--out", out], stdout=subprocess.PIPE) as process:
-        assert endpoint.holding.wait(PATIENCE)
+        assert endpoint.holding.wait(WAIT_SECONDS)
         process.send_signal(signal.SIGINT)
-        assert b"cut short after 2 requests" in process.communicate(timeout=PATIENCE)[0]
+        assert b"cut short after 2 requests" in process.communicate(timeout=WAIT_SECONDS)[0]
     assert process.returncode == 130
     assert json.loads(out.read_text())["summary"]["answered"] == 2
 

@@ -14,7 +14,7 @@ from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.tracked import Tracked
 
 # For all lookups of one step. A healthy node answers sooner, and a missed answer costs a step.
-_PATIENCE = 0.001
+_MAX_WAIT_SECONDS = 0.001
 # A request that has queued for longer may meanwhile have gained blocks, or lost them.
 _FRESH_FOR = 0.5
 # Well below the number at which the client makes a caller wait.
@@ -35,10 +35,10 @@ class Lookups:
         self._groups = groups
         self._lookups: dict[str, _Lookup] = {}
         self._calls: deque[Call] = deque()
-        self._patience = _PATIENCE
+        self._wait_left = _MAX_WAIT_SECONDS
 
     def new_step(self) -> None:
-        self._patience = _PATIENCE
+        self._wait_left = _MAX_WAIT_SECONDS
 
     def start(self, tracked: Tracked) -> None:
         """Does nothing while a lookup runs or its answer is fresh."""
@@ -75,11 +75,11 @@ class Lookups:
         if lookup.calls is None:
             return
         start = time.monotonic()
-        give_up = min(lookup.started + _PATIENCE, start + self._patience)
+        give_up = min(lookup.started + _MAX_WAIT_SECONDS, start + self._wait_left)
         with contextlib.suppress(TimeoutError):
             tracked.stored = [
                 np.logical_and.reduce([call.result(give_up - time.monotonic()) for call in calls])
                 for calls in lookup.calls
             ]
             lookup.calls, lookup.answered = None, True
-        self._patience -= time.monotonic() - start
+        self._wait_left -= time.monotonic() - start

@@ -29,7 +29,7 @@ async def record(
 ) -> dict[str, Any]:
     """Until SIGINT or SIGTERM. Returns the counts."""
     scribe = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "ctxmem.workload.capture.scribe"),
+        *(sys.executable, "-m", "ctxmem.workload.capture.trace_writer"),
         *(folder, str(block_tokens), "" if estimate else upstream),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,

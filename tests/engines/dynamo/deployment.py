@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.engines.inside import ctxmem_json, free_port
 from tests.engines.support import engine_env, environment
 from tests.engines.vllm.harness import BLOCK, ON_CPU
-from tests.support import PATIENCE, eventually
+from tests.support import WAIT_SECONDS, eventually
 
 HOST = "127.0.0.1"
 NAME = "model"
@@ -108,5 +108,5 @@ class Deployment(contextlib.ExitStack):
 
     def _call(self, path, body=None):
         url, headers = f"http://{HOST}:{self._port}{path}", {"Content-Type": "application/json"}
-        with self._http.open(urllib.request.Request(url, body, headers), timeout=PATIENCE) as reply:
+        with self._http.open(urllib.request.Request(url, body, headers), timeout=WAIT_SECONDS) as reply:
             return json.load(reply)

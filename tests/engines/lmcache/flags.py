@@ -3,11 +3,11 @@
 import json
 
 from tests.engines.inside import ctxmem_json
-from tests.support import PATIENCE
+from tests.support import WAIT_SECONDS
 
 WEIGHTS = "org/model"
 # A busy machine must not turn a hit into a miss.
-_PATIENT = {"timeout": PATIENCE}
+_PATIENT = {"timeout": WAIT_SECONDS}
 
 
 def _naming(options):

@@ -20,7 +20,7 @@ import ctxmem
 from ctxmem.connectors.lmcache.chunks import Chunks
 from tests.engines.inside import ctxmem_json, purge
 from tests.engines.lmcache.flags import l2_flags
-from tests.support import PATIENCE, eventually
+from tests.support import WAIT_SECONDS, eventually
 
 LAYOUT = MemoryLayoutDesc([torch.Size([2, 3, 256, 16])], [torch.bfloat16])
 L1_FLAGS = ["--l1-size-gb", "0.03", "--no-l1-use-lazy", "--eviction-policy", "LRU"]
@@ -59,7 +59,7 @@ class Server:
         task = self.manager.submit_prefetch_task(
             PrefetchTaskSpec([GroupedObjectKeys(keys, keys[0].object_group_id, layout)])
         )
-        assert self.manager.wait_prefetch_status(task, PATIENCE)
+        assert self.manager.wait_prefetch_status(task, WAIT_SECONDS)
         result = self.manager.query_prefetch_status(task)
         assert result.l1_hit_count == 0
         hits = keys[: result.l2_hit_count]

@@ -13,7 +13,7 @@ from ctxmem.connectors.weights import Source
 from tests.engines.inside import purge
 from tests.engines.lmcache.engine import CHUNK, Engine, new_prompt
 from tests.engines.lmcache.flags import remote_variables
-from tests.support import PATIENCE, eventually, run_python
+from tests.support import WAIT_SECONDS, eventually, run_python
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -132,7 +132,7 @@ def test_a_load_that_lmcache_gives_up_on_returns_its_memory(start_engine, monkey
     engine = start_engine(variables={"LMCACHE_BLOCKING_TIMEOUT_SECS": "1"})
     store(engine, PROMPT)
     given_up, get = threading.Event(), Chunks.get
-    monkeypatch.setattr(Chunks, "get", lambda *args: given_up.wait(PATIENCE) and get(*args))
+    monkeypatch.setattr(Chunks, "get", lambda *args: given_up.wait(WAIT_SECONDS) and get(*args))
     assert engine.retrieve(PROMPT) == 0
     eventually(lambda: engine.chunks_in_use() == 4)  # The load may yet write to them.
     given_up.set()

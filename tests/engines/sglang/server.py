@@ -16,7 +16,7 @@ import requests
 from tests.engines.inside import ctxmem_json, free_port
 from tests.engines.sglang.models import VOCABULARY
 from tests.engines.support import MODEL
-from tests.support import PATIENCE, eventually, run_python
+from tests.support import WAIT_SECONDS, eventually, run_python
 
 PAGE = 16
 ADMIN_KEY = "test"
@@ -52,7 +52,7 @@ def connect_flags(address, *options, **settings):
     """What `ctxmem connect` prints, with more settings in its extra config."""
     *flags, extra = ctxmem_json("connect", "sglang", "--node", address, *options)["args"]
     # A busy machine must not turn a hit into a miss.
-    return [*flags, json.dumps(json.loads(extra) | {"timeout": PATIENCE} | settings)]
+    return [*flags, json.dumps(json.loads(extra) | {"timeout": WAIT_SECONDS} | settings)]
 
 
 def next_turn(prompt, answer):
@@ -122,7 +122,7 @@ class Server:
         return Path(self._log.name).read_text()
 
     def call(self, method, path, **body):
-        return self._http.request(method, self.url + path, json=body, timeout=PATIENCE)
+        return self._http.request(method, self.url + path, json=body, timeout=WAIT_SECONDS)
 
     def generate(self, prompt, new_tokens=12, **more):
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}

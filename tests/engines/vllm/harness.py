@@ -16,7 +16,7 @@ from tests.engines.support import engine_env, environment
 
 BLOCK = 32
 VOCABULARY = 512
-PATIENCE = 600.0
+WAIT_SECONDS = 600.0
 
 ON_CPU = {
     "OMP_NUM_THREADS": "1",
@@ -94,7 +94,7 @@ class Engine:
     """
 
     def __init__(self, connection, log, env):
-        connection.settimeout(PATIENCE)
+        connection.settimeout(WAIT_SECONDS)
         self._connection, self._lines, self._log = connection, connection.makefile("r"), log
         self._names = map(str, itertools.count())
         self.pid = self._ask("enter", log=str(log), env=env)

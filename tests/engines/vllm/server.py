@@ -7,7 +7,7 @@ import socket
 import subprocess
 
 from tests.engines.support import MODEL, engine_env, environment
-from tests.engines.vllm.harness import BLOCK, ON_CPU, PATIENCE, download
+from tests.engines.vllm.harness import BLOCK, ON_CPU, WAIT_SECONDS, download
 from tests.support import eventually
 
 FLAGS = (
@@ -37,7 +37,7 @@ def serving(log, *flags, **variables):
         return "Application startup complete" in log.read_text()
 
     try:
-        eventually(started, PATIENCE)
+        eventually(started, WAIT_SECONDS)
         yield port
     finally:
         with contextlib.suppress(ProcessLookupError):

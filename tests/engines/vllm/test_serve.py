@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from ctxmem.connectors import meter
 from tests.engines.support import MODEL, ROOT
 from tests.engines.vllm.direct import connector, holdings
-from tests.engines.vllm.harness import BLOCK, PATIENCE, download
+from tests.engines.vllm.harness import BLOCK, WAIT_SECONDS, download
 from tests.engines.vllm.server import serving
 from tests.support import eventually, run_cli
 from tests.workload.endpoint import Recorder, send
@@ -25,7 +25,7 @@ class Server:
         self._port, self.url = port, f"http://127.0.0.1:{port}"
 
     def post(self, path, **body):
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=WAIT_SECONDS)
         with contextlib.closing(connection):
             request = json.dumps({"model": "tested", **body})
             connection.request("POST", path, request, {"Content-Type": "application/json"})
@@ -36,7 +36,7 @@ class Server:
 
     def blocks(self, call):
         """How many the connector has moved, by the server's metrics."""
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=PATIENCE)
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=WAIT_SECONDS)
         with contextlib.closing(connection):
             connection.request("GET", "/metrics")
             families = text_string_to_metric_families(connection.getresponse().read().decode())

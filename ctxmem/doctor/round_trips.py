@@ -17,7 +17,7 @@ from ctxmem.v1 import control_pb2 as pb
 MODEL = "ctxmem/doctor"
 BLOCK_BYTES = 256 << 10
 TTL_SECONDS = 60
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 
 _REMEDIES = {
     "tcp": "open the node's port in the firewall, and compare the MTUs on the way",
@@ -27,7 +27,7 @@ _REMEDIES = {
 _REFUSALS = "see `ctxmem status` for a drain or a full quota, and the node's log"
 
 
-class _Trip:
+class _RoundTrip:
     def __init__(self, client: ctxmem.Client) -> None:
         self._client, self.session = client, f"doctor-{secrets.token_hex(8)}"
         self._cache = client.namespace(MODEL, "uint8", 1, BLOCK_BYTES, group="probe")
@@ -50,7 +50,7 @@ class _Trip:
 def require_tenant(address: str, credentials: Credentials) -> None:
     """Raises DeniedError for a token that cannot send blocks."""
     nothing = pb.LookupRequest(identity=pb.Identity(model=MODEL, block_tokens=1, block_bytes=1))
-    Remote(address, credentials).call("Lookup", nothing, pb.LookupResponse, PATIENCE_SECONDS, ["*"])
+    Remote(address, credentials).call("Lookup", nothing, pb.LookupResponse, TIMEOUT_SECONDS, ["*"])
 
 
 def check_node(
@@ -62,7 +62,7 @@ def check_node(
             continue
         try:
             with _connect(address, transport, credentials) as client:
-                trip = _Trip(client)
+                trip = _RoundTrip(client)
                 if problem := trip.put():
                     yield failed(transport, problem, _REFUSALS)
                 elif problem := trip.get():
@@ -90,16 +90,16 @@ def check_node(
 
 def _through_tier(address: str, credentials: Credentials) -> str | None:
     with _connect(address, "auto", credentials) as client:
-        trip = _Trip(client)
+        trip = _RoundTrip(client)
         if problem := trip.put():
             return problem
-        if not client.flush(deadline=PATIENCE_SECONDS):
+        if not client.flush(deadline=TIMEOUT_SECONDS):
             return "the block was not written"
         client.session(trip.session).demote()
         node, request = Remote(address, credentials), pb.LocateRequest(keys=trip.keys.tobytes())
-        give_up = time.monotonic() + PATIENCE_SECONDS
+        give_up = time.monotonic() + TIMEOUT_SECONDS
         while time.monotonic() < give_up:
-            places = node.call("Locate", request, pb.LocateResponse, PATIENCE_SECONDS, ["*"]).places
+            places = node.call("Locate", request, pb.LocateResponse, TIMEOUT_SECONDS, ["*"]).places
             if all(place.tier != "dram" for place in places):
                 return trip.get()
             time.sleep(0.05)
@@ -107,7 +107,7 @@ def _through_tier(address: str, credentials: Credentials) -> str | None:
 
 
 def _connect(address: str, transport: str, credentials: Credentials) -> ctxmem.Client:
-    return open_client(address, transport, credentials, PATIENCE_SECONDS, follow=False)
+    return open_client(address, transport, credentials, TIMEOUT_SECONDS, follow=False)
 
 
 def _problem(call: str, result: ctxmem.Result) -> str | None:

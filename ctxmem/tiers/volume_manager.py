@@ -14,7 +14,7 @@ from ctxmem.tiers.volume import Segment, Volume
 PAUSE_SECONDS = 1.0
 
 
-class Keeper:
+class VolumeManager:
     def __init__(
         self,
         volume: Volume,

@@ -7,7 +7,7 @@ PART_LABELS = {
     "put_refused_blocks_total": "reason",
 }
 
-_MEANINGS = {
+_DESCRIPTIONS = {
     "blocks": "Blocks held, each once.",
     "bytes": "Size of the blocks held, each once.",
     "quota_bytes": "The most that the tenant may hold; 0 for no limit.",
@@ -82,7 +82,7 @@ _MEANINGS = {
 
 
 def meaning_of(name: str) -> str:
-    if name in _MEANINGS:
-        return _MEANINGS[name]
+    if name in _DESCRIPTIONS:
+        return _DESCRIPTIONS[name]
     tier, _, rest = name.partition("_")
-    return _MEANINGS[f"TIER_{rest}"].replace("TIER", f"the {tier} tier")
+    return _DESCRIPTIONS[f"TIER_{rest}"].replace("TIER", f"the {tier} tier")

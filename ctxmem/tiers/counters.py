@@ -19,7 +19,7 @@ NAMES = (
 )
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts = dict.fromkeys(NAMES, 0)

@@ -37,7 +37,7 @@ class SkippedError(Exception):
     """Its message quotes nothing of the request."""
 
 
-class Scribe:
+class TraceWriter:
     def __init__(self, folder: Path, block_tokens: int, tokenizer: Tokenizer) -> None:
         self._block_tokens, self._tokenizer, self._key = block_tokens, tokenizer, os.urandom(32)
         self.sessions = Sessions(folder, block_tokens)
@@ -119,7 +119,7 @@ def main(folder: str, block_tokens: str, upstream: str) -> None:
     """Reads exchanges from stdin, and at its end prints the counts."""
     os.nice(19)
     logs.start(for_journal=False)
-    scribe = Scribe(Path(folder), int(block_tokens), Tokenizer(upstream or None))
+    scribe = TraceWriter(Path(folder), int(block_tokens), Tokenizer(upstream or None))
     recorded, skipped = 0, Counter[str]()
     while exchange := Exchange.read(sys.stdin.buffer):
         try:
