@@ -14,7 +14,7 @@ import click
 
 from bench import isolation
 from bench.stores import mooncake
-from ctxmem.workload.speed import Stats, MeasurementError
+from ctxmem.workload.speed import MeasurementError, Stats
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 Samples = dict[str, list[Stats]]

@@ -18,7 +18,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ctxmem.workload.speed import Stats, MeasurementError
+from ctxmem.workload.speed import MeasurementError, Stats
 
 QUIET_ENV = {
     "DO_NOT_TRACK": "1",

@@ -18,7 +18,7 @@ import numpy as np
 import ctxmem
 from bench import command, markdown
 from bench.stores.node import Node, start_node
-from ctxmem.workload.speed import GIB, MIB, Stats, MeasurementError
+from ctxmem.workload.speed import GIB, MIB, MeasurementError, Stats
 
 BLOCK_TOKENS, BLOCK_BYTES = 16, 1024
 TURNS, TURN_TOKENS = 10, 1024

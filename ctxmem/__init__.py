@@ -3,12 +3,13 @@
 from importlib.metadata import version
 
 from ctxmem.client.client import Client, connect
-from ctxmem.client.credentials import Tls
 from ctxmem.client.memory import Pages
 from ctxmem.client.namespace import Namespace
-from ctxmem.client.results import Pending, Result, Status
+from ctxmem.client.results import Pending, Result
 from ctxmem.client.session import Session
+from ctxmem.credentials import Tls
 from ctxmem.errors import ConnectError, Error, UsageError
+from ctxmem.types.status import Status
 
 __version__ = version("ctxmem")
 __all__ = [

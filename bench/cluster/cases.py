@@ -19,7 +19,7 @@ from bench import isolation, system
 from bench.stores import mooncake
 from bench.stores.node import Node, start_node
 from ctxmem.workload import speed
-from ctxmem.workload.speed import MIB, Stats, MeasurementError
+from ctxmem.workload.speed import MIB, MeasurementError, Stats
 from tests.hosts.etcd import EtcdProcess
 from tests.hosts.network import Network
 from tests.support.conversations import converse, count_whole, open_cache

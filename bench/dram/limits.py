@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from bench import system
-from ctxmem.workload.speed import RING_BYTES, SIZES, SMALLEST, Stats, Meter, percentiles
+from ctxmem.workload.speed import RING_BYTES, SIZES, SMALLEST, Meter, Stats, percentiles
 
 Stream = tuple[socket.socket, socket.socket]
 

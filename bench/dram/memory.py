@@ -11,8 +11,8 @@ from ctxmem.workload.speed import (
     GIB,
     KIB,
     MIB,
-    Stats,
     MeasurementError,
+    Stats,
     random_keys,
 )
 

@@ -15,7 +15,7 @@ from bench.flash.rig import Rig, require
 from ctxmem.tiers import compression
 from ctxmem.tiers.cipher import TAG_BYTES
 from ctxmem.tiers.compression import Codec
-from ctxmem.workload.speed import MIB, RING_BYTES, Stats, Meter
+from ctxmem.workload.speed import MIB, RING_BYTES, Meter, Stats
 
 FIO_SHAPES = (("1M", 4), ("1M", 32), ("4M", 8))  # request size, depth
 STAGES = {"get": ("decrypt", "decode", "copy"), "put": ("copy", "encode", "encrypt")}

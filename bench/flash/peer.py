@@ -11,7 +11,7 @@ import numpy as np
 from bench import kv
 from bench.flash.rig import CHAIN_BYTES, Rig, chain_keys, require, verify
 from bench.stores.mooncake import Mooncake
-from ctxmem.workload.speed import Bytes, Stats, Meter
+from ctxmem.workload.speed import Bytes, Meter, Stats
 
 NO_SPACE, NOT_FOUND = -200, -704
 

@@ -19,7 +19,7 @@ from bench.flash.rig import (
     require,
 )
 from bench.stores.node import Node
-from ctxmem.workload.speed import MIB, Bytes, Stats, Meter
+from ctxmem.workload.speed import MIB, Bytes, Meter, Stats
 
 
 def put(rig: Rig) -> Stats:

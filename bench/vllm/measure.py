@@ -15,7 +15,7 @@ import psutil
 from bench import isolation
 from bench.stores import mooncake
 from bench.vllm.cases import BASELINE, CASES, OWN_CACHE, Case
-from ctxmem.workload.speed import Stats, MeasurementError
+from ctxmem.workload.speed import MeasurementError, Stats
 from tests.engines.vllm.harness import Launcher
 from tests.support.waiting import eventually
 

@@ -37,9 +37,7 @@ def targets_table(cases: Sequence[str], figures: Stats) -> str:
     return table(["Case", "Target", "Measured", "Met"], rows)
 
 
-def _targets(
-    case: str, cases: Sequence[str], figures: Stats
-) -> Iterator[tuple[str, float, float]]:
+def _targets(case: str, cases: Sequence[str], figures: Stats) -> Iterator[tuple[str, float, float]]:
     excess = figures[f"{case} cold"] / figures[f"{BASELINE} cold"] - 1
     yield f"cold: under {COLD_OVERHEAD:.0%} over no connector", excess, COLD_OVERHEAD
     for source in ("dram", "flash"):

@@ -17,13 +17,13 @@ import ctxmem
 from ctxmem.cli.options import json_option, node_option
 from ctxmem.cli.output import as_plain
 from ctxmem.cli.remote import WALK_SECONDS, call, cluster_status, describe
-from ctxmem.client.credentials import Credentials, read_tokens
-from ctxmem.doctor import hits, trips
-from ctxmem.doctor.findings import failed, ok, warning
-from ctxmem.doctor.host import check_certificates, check_host
+from ctxmem.credentials import Credentials, read_tokens
+from ctxmem.doctor import hits, round_trips
 from ctxmem.errors import DeniedError
 from ctxmem.node.config import ConfigError, load_config
+from ctxmem.node.host_checks import check_certificates, check_host
 from ctxmem.text import printable
+from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.v1.control_pb2 import Finding
 
@@ -128,11 +128,11 @@ def _send_blocks(
     address: str, status: pb.NodeStatus, sender: Credentials, has_rdma: bool
 ) -> Iterator[Finding]:
     try:
-        trips.require_tenant(address, sender)
+        round_trips.require_tenant(address, sender)
     except ctxmem.Error as error:
         yield _unchecked("movers", error, "--tenant-token-file")
     else:
-        yield from trips.check_node(address, status, sender, has_rdma)
+        yield from round_trips.check_node(address, status, sender, has_rdma)
 
 
 def _check_versions(statuses: Iterable[pb.NodeStatus]) -> Finding:

@@ -7,9 +7,9 @@ from google.protobuf.message import Message
 
 from ctxmem.addresses import format_address, split_addresses
 from ctxmem.cli.output import as_plain
-from ctxmem.client.credentials import Credentials
 from ctxmem.cluster import gather
 from ctxmem.cluster.remote import Remote, Reply
+from ctxmem.credentials import Credentials
 from ctxmem.errors import ConnectError, UsageError
 from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb

@@ -10,7 +10,7 @@ from ctxmem.cli.options import json_option, node_option
 from ctxmem.cli.output import as_plain
 from ctxmem.cli.quantities import duration
 from ctxmem.cli.remote import call, warn_of
-from ctxmem.client.session import HINTS
+from ctxmem.types.sessions import HINTS
 from ctxmem.v1 import control_pb2 as pb
 
 

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from ctxmem import _native
 from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device, split_addresses
 from ctxmem.client import cuda
-from ctxmem.client.arguments import as_count, as_deadline, as_seconds, as_text
 from ctxmem.client.connection import Connection, log
-from ctxmem.client.credentials import Credentials, PathLike, Tls
-from ctxmem.client.identity import Identity
 from ctxmem.client.memory import Allocation, Registration, as_contiguous
 from ctxmem.client.namespace import Namespace
 from ctxmem.client.session import Session
+from ctxmem.credentials import Credentials, PathLike, Tls
 from ctxmem.errors import ConnectError, Error, UsageError
+from ctxmem.types.arguments import as_count, as_deadline, as_seconds, as_text
+from ctxmem.types.identity import Identity
 
 Buffer = TypeVar("Buffer")
 

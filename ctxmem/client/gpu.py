@@ -12,9 +12,10 @@ import numpy as np
 from ctxmem import _native
 from ctxmem.client import cuda
 from ctxmem.client.memory import Placement, Transfer
-from ctxmem.client.results import Call, Status
+from ctxmem.client.results import Call
 from ctxmem.client.ring import Ring
 from ctxmem.errors import UsageError
+from ctxmem.types.status import Status
 
 log = logging.getLogger("ctxmem")
 

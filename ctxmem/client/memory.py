@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from ctxmem import _native
 from ctxmem.client import cuda
-from ctxmem.client.arguments import as_integers
 from ctxmem.client.results import Call
 from ctxmem.errors import UsageError
+from ctxmem.types.arguments import as_integers
 
 MAX_PARTS = 4096
 

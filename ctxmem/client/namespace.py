@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Unpack
 
-from ctxmem.client import arguments
-from ctxmem.client.arguments import Keys, as_deadline, as_keys, as_parent, as_span
 from ctxmem.client.connection import Connection
-from ctxmem.client.identity import Identity
-from ctxmem.client.keys import Extra, chain_keys, salt_digest
 from ctxmem.client.memory import Placement, Transfer, place
 from ctxmem.client.results import Call, Pending, Result, prefix_of, presence_of, result_of
 from ctxmem.errors import UsageError
+from ctxmem.types import arguments
+from ctxmem.types.arguments import Keys, as_deadline, as_keys, as_parent, as_span
+from ctxmem.types.identity import Identity
+from ctxmem.types.keys import Extra, chain_keys, salt_digest
 
 Span = tuple[int, int]
 

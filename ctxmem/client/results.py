@@ -1,6 +1,5 @@
 """What calls return."""
 
-import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -8,24 +7,11 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ctxmem.client.arguments import as_deadline
 from ctxmem.errors import UsageError
+from ctxmem.types.arguments import as_deadline
+from ctxmem.types.status import Status
 
 T = TypeVar("T")
-
-
-class Status(enum.IntEnum):
-    """What became of one block."""
-
-    OK = 0
-    MISSING = 1  # never stored, evicted, expired or purged
-    FULL = 2  # storing it would evict its own prefix, or blocks that are worth more
-    TOO_LARGE = 3  # larger than the node's DRAM
-    BUSY = 4  # the node could not get to it in time
-    UNREADABLE = 5  # a cold tier failed, or its copy was damaged
-    UNAVAILABLE = 6  # no node answered
-    DEADLINE = 7
-    CANCELLED = 8
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,39 +1,10 @@
 """Telling the node what a conversation will do next."""
 
-import enum
-
-from ctxmem.client.arguments import as_deadline, as_seconds, as_text
 from ctxmem.client.connection import Connection
 from ctxmem.client.results import Result, result_of
 from ctxmem.errors import UsageError
-
-MAX_PIN_SECONDS = 86_400
-
-
-class Action(enum.IntEnum):
-    """As on the wire."""
-
-    PIN = 0
-    PREFETCH = 1
-    DEMOTE = 2
-    RELEASE = 3
-    TOOL_CALL = 4
-    PERSON = 5
-
-
-HINTS = {"tool_call": Action.TOOL_CALL, "person": Action.PERSON}
-
-
-def as_session(name: object) -> bytes:
-    if not (encoded := as_text(name, "session")):
-        raise UsageError("a session needs a name")
-    return encoded
-
-
-def as_pin_seconds(seconds: object) -> float:
-    if (checked := as_seconds(seconds, "a pin")) > MAX_PIN_SECONDS:
-        raise UsageError(f"a pin lasts at most {MAX_PIN_SECONDS:,} seconds; renew it for longer")
-    return checked
+from ctxmem.types.arguments import as_deadline
+from ctxmem.types.sessions import HINTS, Action, as_pin_seconds, as_session
 
 
 class Session:
@@ -71,6 +42,8 @@ class Session:
         return bool(self._session_call(HINTS[why], deadline).ok[0])
 
     def _session_call(self, action: Action, deadline: float | None, seconds: float = 0.0) -> Result:
-        call = self._connection.native.session_call(self._name, action, seconds, as_deadline(deadline))
+        call = self._connection.native.session_call(
+            self._name, action, seconds, as_deadline(deadline)
+        )
         self._connection.relay_log()
         return result_of(call)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ctxmem import _native
-from ctxmem.client.arguments import KEY_BYTES, Keys
-from ctxmem.client.results import Status
 from ctxmem.errors import UsageError
+from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.status import Status
 from ctxmem.v1 import control_pb2 as pb
 
 BATCH_KEYS = 1024

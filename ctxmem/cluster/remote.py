@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
-from ctxmem.client.credentials import Credentials, Tls
+from ctxmem.credentials import Credentials, Tls
 from ctxmem.errors import ConnectError, DeniedError, UsageError
 from ctxmem.v1 import control_pb2 as pb
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
-from ctxmem.client.credentials import read_tokens
+from ctxmem.credentials import read_tokens
 
 S = TypeVar("S", bound="Settings")
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ctxmem.doctor.differences import are_parts_of_one_engine, contrast, differences
-from ctxmem.doctor.findings import ok, warning
 from ctxmem.doctor.round_trips import MODEL
+from ctxmem.types.differences import are_parts_of_one_engine, contrast, differences
+from ctxmem.types.findings import ok, warning
 from ctxmem.v1 import control_pb2 as pb
 
 

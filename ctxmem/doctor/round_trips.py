@@ -9,9 +9,9 @@ import numpy as np
 
 import ctxmem
 from ctxmem.client.client import open_client
-from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
-from ctxmem.doctor.findings import failed, ok, warning
+from ctxmem.credentials import Credentials
+from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1 import control_pb2 as pb
 
 MODEL = "ctxmem/doctor"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
-from ctxmem.client.identity import tenant_of
+from ctxmem.types.identity import tenant_of
 
 # As native/store/tier_port.h lays it out.
 ROW = np.dtype(

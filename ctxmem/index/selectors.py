@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, get_args
 
-from ctxmem.client.identity import Identity
 from ctxmem.index.manifest import Origin
+from ctxmem.types.identity import Identity
 
 Field = Literal["session", "salt", "model", "tenant"]
 FIELDS: tuple[Field, ...] = get_args(Field)

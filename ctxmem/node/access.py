@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctxmem import _native
-from ctxmem.client.credentials import read_tokens
-from ctxmem.client.identity import DEFAULT_TENANT, tenant_suffix
+from ctxmem.credentials import read_tokens
 from ctxmem.errors import UsageError
 from ctxmem.node.config import Config, ConfigError, Secret
+from ctxmem.types.identity import DEFAULT_TENANT, tenant_suffix
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 from cryptography import x509
 
-from ctxmem.client.credentials import Tls
+from ctxmem.credentials import Tls
 from ctxmem.errors import UsageError
 from ctxmem.files import read_small
 from ctxmem.node.config import ConfigError, TlsFiles, TlsSettings

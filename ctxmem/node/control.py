@@ -7,10 +7,6 @@ import numpy as np
 
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
-from ctxmem.client.arguments import KEY_BYTES, Keys
-from ctxmem.client.identity import DEFAULT_TENANT, Identity, tenant_of, tenant_suffix
-from ctxmem.client.keys import salt_digest
-from ctxmem.client.session import Action, as_pin_seconds, as_session
 from ctxmem.cluster.drain import Drain
 from ctxmem.cluster.gather import MAX_LISTED
 from ctxmem.errors import DeniedError, UsageError
@@ -20,6 +16,10 @@ from ctxmem.node.diagnosis import Diagnosis
 from ctxmem.node.inventory import Inventory
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.node.status import Stats
+from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.identity import DEFAULT_TENANT, Identity, tenant_of, tenant_suffix
+from ctxmem.types.keys import salt_digest
+from ctxmem.types.sessions import Action, as_pin_seconds, as_session
 from ctxmem.v1 import control_pb2 as pb
 
 MAX_LOOKUP_KEYS = 131_072
@@ -104,7 +104,9 @@ class Control:
         return pb.DemoteResponse(blocks=self._session_call(caller, request.session, Action.DEMOTE))
 
     def Release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
-        return pb.ReleaseResponse(blocks=self._session_call(caller, request.session, Action.RELEASE))
+        return pb.ReleaseResponse(
+            blocks=self._session_call(caller, request.session, Action.RELEASE)
+        )
 
     def Hint(self, request: pb.HintRequest, caller: Caller) -> pb.HintResponse:
         if request.reason not in _REASONS:

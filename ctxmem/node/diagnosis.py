@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ctxmem.doctor.findings import failed, ok, warning
-from ctxmem.doctor.host import check_host
 from ctxmem.node.config import Config
+from ctxmem.node.host_checks import check_host
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.tiers.bucket import Bucket
 from ctxmem.tiers.buffers import Scratch
 from ctxmem.tiers.volume import Volume
+from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1.control_pb2 import Finding, NodeInfo
 
 PROBE_FILE = "doctor.probe"

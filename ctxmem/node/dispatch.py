@@ -9,9 +9,9 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from ctxmem.client.credentials import Credentials
 from ctxmem.cluster import gather
 from ctxmem.cluster.remote import Remote
+from ctxmem.credentials import Credentials
 from ctxmem.errors import DeniedError, Error
 from ctxmem.node.access import Caller, Role
 from ctxmem.node.control import PURGE_WAIT_SECONDS, Control

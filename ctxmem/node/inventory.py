@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ctxmem import _native
-from ctxmem.client.arguments import Keys
-from ctxmem.client.identity import DEFAULT_TENANT, tenant_of, tenant_suffix
 from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import Selector, selectors_of
 from ctxmem.tiers.cold import ColdTiers
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.purge import Outcome
-from ctxmem.tiers.tally import Tally
 from ctxmem.tiers.volume import Segment
 from ctxmem.tiers.worth import Worth, as_worth
+from ctxmem.types.arguments import Keys
+from ctxmem.types.identity import DEFAULT_TENANT, tenant_of, tenant_suffix
 
 
 @dataclass
@@ -42,12 +42,12 @@ class Inventory:
         store: _native.Store,
         port: _native.TierPort,
         cold: ColdTiers | None,
-        tally: Tally,
+        counters: Counters,
         peer: str,
         moving: threading.Lock,
     ) -> None:
         """`peer` is the node that it demotes to. `moving` is held while blocks leave the node."""
-        self._store, self._port, self._cold, self._tally = store, port, cold, tally
+        self._store, self._port, self._cold, self._tier_counters = store, port, cold, counters
         self._peer, self._moving = peer, moving
 
     def is_empty(self) -> bool:
@@ -113,7 +113,7 @@ class Inventory:
         with self._moving:  # what was on its way has landed, where a second round finds it
             pass
         outcome = self._cold.purger.purge(selector, hide, wait) if self._cold else Outcome(True, [])
-        self._tally.add("purged_blocks", sum(hidden))
+        self._tier_counters.add("purged_blocks", sum(hidden))
         return sum(hidden), outcome
 
     def _unpin(self, selector: Selector) -> None:

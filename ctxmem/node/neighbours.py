@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.client.client import TRANSPORTS
-from ctxmem.client.credentials import Credentials, Tls, read_tokens
 from ctxmem.cluster.etcd import Etcd
 from ctxmem.cluster.membership import Membership, View
 from ctxmem.cluster.purge_log import PurgeLog
+from ctxmem.credentials import Credentials, Tls, read_tokens
 from ctxmem.errors import UsageError
 from ctxmem.node import certificates
 from ctxmem.node.config import Config

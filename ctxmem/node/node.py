@@ -27,9 +27,9 @@ from ctxmem.node.status import Stats
 from ctxmem.node.web import WebServer
 from ctxmem.sizes import format_size
 from ctxmem.tiers.cold import ColdTiers, Settings
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.disk import Disk
 from ctxmem.tiers.peer import PeerTier
-from ctxmem.tiers.tally import Tally
 from ctxmem.v1.control_pb2 import NodeInfo, PurgeRequest
 
 HOUSEKEEPING_SECONDS = 1
@@ -47,7 +47,7 @@ class Node:
     def __init__(self, config: Config, disk: Disk | None = None) -> None:
         self._config = config
         self._disk = disk or Disk()
-        self._tally = Tally()
+        self._tier_counters = Counters()
         self._moving = threading.Lock()  # held while blocks go to another node
         self._certificates: Certificates | None = None
         self._info = NodeInfo(
@@ -73,7 +73,7 @@ class Node:
                 self._store,
                 self._port,
                 self._cold,
-                self._tally,
+                self._tier_counters,
                 self._neighbours.backing,
                 self._moving,
             )
@@ -124,7 +124,7 @@ class Node:
 
     def counters(self) -> dict[str, int]:
         counters = self._store.counters() | self._server.counters()
-        counters |= self._port.counters() | self._tally.counts()
+        counters |= self._port.counters() | self._tier_counters.counts()
         counters["draining"] = int(self._drain.closed)
         counters["data_plane_failing"] = int(self._health.fault is not None)
         if self._certificates:
@@ -158,7 +158,7 @@ class Node:
             drain_timeout=config.drain_timeout,
         )
         return stack.enter_context(
-            ColdTiers(self._store, self._port, settings, self._tally, self._disk)
+            ColdTiers(self._store, self._port, settings, self._tier_counters, self._disk)
         )
 
     def _open_peer_tier(self, stack: ExitStack) -> PeerTier | None:
@@ -259,9 +259,7 @@ class Node:
         config, info = self._config, self._info
         neighbours, drain = self._neighbours, self._drain
         info.name = neighbours.address if neighbours.clustered else ""
-        figures = Stats(
-            self._store, self._server, self.counters, self._dwpd, bool(config.tenants)
-        )
+        figures = Stats(self._store, self._server, self.counters, self._dwpd, bool(config.tenants))
         volumes = self._cold.volumes if self._cold else []
         diagnosis = Diagnosis(lambda: self._config, info, volumes, self.counters, neighbours)
         rpc = RpcServer(lambda: self._certificates)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from ctxmem import _native
-from ctxmem.client.identity import DEFAULT_TENANT, tenant_of
 from ctxmem.node.access import Caller
+from ctxmem.types.identity import DEFAULT_TENANT, tenant_of
 from ctxmem.v1 import control_pb2 as pb
 
 TIERS = ("dram", "flash", "object")

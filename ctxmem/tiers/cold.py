@@ -18,15 +18,15 @@ from ctxmem.tiers.attach import TombstoneFile
 from ctxmem.tiers.base import Tier, TierError
 from ctxmem.tiers.bucket import Bucket
 from ctxmem.tiers.buffers import ALIGNMENT, Arena
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.directory import Directory
 from ctxmem.tiers.disk import Disk
-from ctxmem.tiers.volume_manager import VolumeManager
 from ctxmem.tiers.keyring import Keyring
 from ctxmem.tiers.purge import Purger
 from ctxmem.tiers.reader import Reader
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.volume import KINDS, READS_IN_FLIGHT, Volume
+from ctxmem.tiers.volume_manager import VolumeManager
 from ctxmem.tiers.writer import Writer, sync_for_flushes
 
 SEGMENTS_PER_VOLUME = 64  # at least, since a few are always open or held back
@@ -140,10 +140,10 @@ class ColdTiers:
         }
         for kind in KINDS:
             volumes = [volume for volume in self.volumes if volume.kind == kind]
-            counters[f"{kind}_capacity_bytes"] = sum(volume.capacity for volume in volumes)
-            counters[f"{kind}_file_bytes"] = sum(volume.used for volume in volumes)
-            counters[f"{kind}_volumes_failing"] = sum(volume.failing for volume in volumes)
-        return counters
+            values[f"{kind}_capacity_bytes"] = sum(volume.capacity for volume in volumes)
+            values[f"{kind}_file_bytes"] = sum(volume.used for volume in volumes)
+            values[f"{kind}_volumes_failing"] = sum(volume.failing for volume in volumes)
+        return values
 
     def dwpd(self) -> float:
         """Of the drive that wears fastest."""

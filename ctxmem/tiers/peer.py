@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
-from ctxmem.client.arguments import KEY_BYTES, Keys
 from ctxmem.client.memory import Allocation
-from ctxmem.client.results import Status
 from ctxmem.index.manifest import ROW, Manifest, Origin
 from ctxmem.index.selectors import identity_of
 from ctxmem.tiers.buffers import Arena, Buffer
 from ctxmem.tiers.reader import DAMAGED, FAILED, FILLED
 from ctxmem.tiers.worth import Worth, as_worth
+from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.status import Status
 
 TIER, SEGMENT = 2, 1  # to the store, the peer is one segment
 PRESENT = 1  # as a row's length: there is no place in it to record
@@ -204,17 +204,17 @@ def _block_runs(blocks: Manifest, numbers: list[int]) -> Iterator[list[int]]:
     """Runs that one put can carry: each follows the one before, or none has a parent."""
     rows = blocks.rows[["key", "parent", "has_parent"]].tolist()
     for run in _alike(blocks, numbers):
-        strand = run[:1]
+        linked = run[:1]
         for i in run[1:]:
-            last_key, _, last_has_parent = rows[strand[-1]]
+            last_key, _, last_has_parent = rows[linked[-1]]
             _, parent, has_parent = rows[i]
-            is_chain = last_has_parent or len(strand) == 1
+            is_chain = last_has_parent or len(linked) == 1
             if (is_chain and parent == last_key) if has_parent else not last_has_parent:
-                strand.append(i)
+                linked.append(i)
             else:
-                yield strand
-                strand = [i]
-        yield strand
+                yield linked
+                linked = [i]
+        yield linked
 
 
 def _fill(pieces: list[Buffer], slot: Buffer, status: int, size: int) -> int:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from ctxmem.index.selectors import Selector
 from ctxmem.tiers.attach import TombstoneFile
-from ctxmem.tiers.volume_manager import VolumeManager
 from ctxmem.tiers.log import Log
 from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import Segment, Volume
+from ctxmem.tiers.volume_manager import VolumeManager
 
 POLL_SECONDS = 0.01
 
@@ -23,7 +23,11 @@ class Outcome(NamedTuple):
 
 class Purger:
     def __init__(
-        self, segments: Segments, managers: list[VolumeManager], logs: list[Log], own_copy: TombstoneFile
+        self,
+        segments: Segments,
+        managers: list[VolumeManager],
+        logs: list[Log],
+        own_copy: TombstoneFile,
     ) -> None:
         self._segments, self._managers, self._logs = segments, managers, logs
         self._own_copy = own_copy
@@ -73,7 +77,9 @@ class Purger:
         """So that no purge holds up the node's stop. The next start goes on erasing."""
         self._stopping.set()
 
-    def _tell(self, manager: VolumeManager, answers: dict[Volume, str | None], give_up: float) -> None:
+    def _tell(
+        self, manager: VolumeManager, answers: dict[Volume, str | None], give_up: float
+    ) -> None:
         """Answers with the volume's problem, or None once it has the tombstone."""
         volume = manager.volume
         if not self._telling[volume].acquire(timeout=max(0.0, give_up - time.monotonic())):

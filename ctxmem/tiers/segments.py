@@ -15,10 +15,10 @@ from ctxmem.index.selectors import Selector
 from ctxmem.index.tombstones import Tombstones
 from ctxmem.tiers.buffers import Scratch
 from ctxmem.tiers.cipher import DamagedError
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.format import Format, Header
 from ctxmem.tiers.keyring import Keyring
 from ctxmem.tiers.salvage import salvage
-from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.volume import KINDS, Segment, Volume
 
 _NOWHERE = np.empty(0, np.uint32)

@@ -12,9 +12,9 @@ from typing import Literal
 from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.base import Tier
 from ctxmem.tiers.buffers import Buffer, Scratch
+from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.endurance import Endurance
 from ctxmem.tiers.format import Header, segment_name
-from ctxmem.tiers.counters import Counters
 
 Kind = Literal["flash", "object"]
 KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum

@@ -152,7 +152,7 @@ void bind_calls(nb::class_<ClientHandle>& client) {
            [](ClientHandle& self, const nb::bytes& session, uint8_t action, double seconds,
               Deadline deadline) {
              wire::SessionRequest request{string_of(session), static_cast<SessionAction>(action),
-                                 static_cast<uint64_t>(millis_of(seconds).count())};
+                                          static_cast<uint64_t>(millis_of(seconds).count())};
              return self.start(std::make_shared<SessionCall>(std::move(request), after(deadline)),
                                nb::none(), true);
            })

@@ -11,8 +11,7 @@ constexpr size_t kSlackDivisor = 64;
 }  // namespace
 
 Catalog::Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes,
-                 Chains::Settings retention, Tenants::NameIn tenant_of,
-                 size_t ghost_entries)
+                 Chains::Settings retention, Tenants::NameIn tenant_of, size_t ghost_entries)
     : arena(capacity),
       tenants(std::move(tenant_of), capacity),
       index(max_entries),
@@ -127,8 +126,7 @@ void Catalog::charge(EntryId id, int sign) {
 
 void Catalog::remember_ghost(EntryId id, LookupOutcome why) {
   const Entry& entry = index[id];
-  if (entry.stored())
-    ghosts.note(ghosts.stamp_of(index.spaces[entry.space]), entry.key, why);
+  if (entry.stored()) ghosts.note(ghosts.stamp_of(index.spaces[entry.space]), entry.key, why);
 }
 
 void Catalog::drop(EntryId id, LookupOutcome why) {

@@ -3,10 +3,10 @@
 #include <optional>
 #include <unordered_map>
 
+#include "cache/tenants.h"
 #include "policy/chains.h"
 #include "policy/ghost_cache.h"
 #include "policy/leaf_lru.h"
-#include "cache/tenants.h"
 
 namespace ctxmem {
 
@@ -60,7 +60,8 @@ class Catalog {
 
   // The fastest tier that has an available block.
   LookupOutcome place_of(EntryId id) const {
-    constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject, LookupOutcome::kPeer};
+    constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject,
+                                 LookupOutcome::kPeer};
     if (index[id].resident) return LookupOutcome::kDram;
     return kByTier[static_cast<size_t>(segments.at(index[id].location.segment).tier)];
   }

@@ -7,10 +7,10 @@ bool SessionPins::allows(TenantId tenant, uint64_t bytes) {
   return static_cast<double>(bytes) <= share * static_cast<double>(quota_);
 }
 
-void SessionPins::add(Hold& hold, EntryId id) {
+void SessionPins::add(Pin& pin, EntryId id) {
   Entry& entry = catalog_.index[id];
-  if (!hold.blocks.insert(id).second) return;
-  hold.bytes += Arena::footprint(entry.size);
+  if (!pin.blocks.insert(id).second) return;
+  pin.bytes += Arena::footprint(entry.size);
   catalog_.account(id).pinned_bytes += Arena::footprint(entry.size);
   if (++holders_[id] > 1) return;
   entry.held = true;
@@ -18,9 +18,9 @@ void SessionPins::add(Hold& hold, EntryId id) {
   ++pins_;
 }
 
-void SessionPins::remove(Hold& hold, EntryId id) {
+void SessionPins::remove(Pin& pin, EntryId id) {
   Entry& entry = catalog_.index[id];
-  hold.bytes -= Arena::footprint(entry.size);
+  pin.bytes -= Arena::footprint(entry.size);
   catalog_.account(id).pinned_bytes -= Arena::footprint(entry.size);
   if (--holders_[id] > 0) return;
   holders_.erase(id);
@@ -29,65 +29,67 @@ void SessionPins::remove(Hold& hold, EntryId id) {
   --pins_;
 }
 
-bool SessionPins::set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms) {
-  const auto old = session_pins_.find(session);
-  uint64_t wanted =
-      catalog_.tenants[session.tenant].pinned_bytes - (old != session_pins_.end() ? old->second.bytes : 0);
+bool SessionPins::set(const SessionName& session, std::span<const EntryId> blocks,
+                      uint64_t until_ms) {
+  const auto old = by_session_.find(session);
+  uint64_t wanted = catalog_.tenants[session.tenant].pinned_bytes -
+                    (old != by_session_.end() ? old->second.bytes : 0);
   for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index[id].size);
   if (!allows(session.tenant, wanted)) return false;
   Account& account = catalog_.tenants[session.tenant];
-  if (old == session_pins_.end() && account.pinned_sessions >= account.part_of(kMaxSessions)) return false;
-  Hold hold;
-  hold.until_ms = until_ms;
-  for (const EntryId id : blocks) add(hold, id);
+  if (old == by_session_.end() && account.pinned_sessions >= account.part_of(kMaxSessions))
+    return false;
+  Pin pin;
+  pin.until_ms = until_ms;
+  for (const EntryId id : blocks) add(pin, id);
   end(session);
-  session_pins_.emplace(session, std::move(hold));
+  by_session_.emplace(session, std::move(pin));
   by_expiry_.emplace(until_ms, session);
   ++account.pinned_sessions;
   return true;
 }
 
 void SessionPins::extend(const SessionName& session, EntryId id) {
-  const auto found = session_pins_.find(session);
-  if (found == session_pins_.end()) return;
-  Hold& hold = found->second;
+  const auto found = by_session_.find(session);
+  if (found == by_session_.end()) return;
+  Pin& pin = found->second;
   const Index& index = catalog_.index;
   // Were the quota checked last, each block past it would walk the whole unheld tail again.
   uint64_t wanted = catalog_.tenants[session.tenant].pinned_bytes;
   std::vector<EntryId> unheld;
-  for (; index[id].stored() && !hold.blocks.contains(id); id = index[id].parent) {
+  for (; index[id].stored() && !pin.blocks.contains(id); id = index[id].parent) {
     wanted += Arena::footprint(index[id].size);
     if (!allows(session.tenant, wanted)) return;
     unheld.push_back(id);
   }
-  for (const EntryId one : unheld) add(hold, one);
+  for (const EntryId one : unheld) add(pin, one);
 }
 
-void SessionPins::end(std::map<SessionName, Hold>::iterator hold) {
-  for (const EntryId id : hold->second.blocks) remove(hold->second, id);
-  by_expiry_.erase({hold->second.until_ms, hold->first});
-  --catalog_.tenants[hold->first.tenant].pinned_sessions;
-  session_pins_.erase(hold);
+void SessionPins::end(std::map<SessionName, Pin>::iterator pin) {
+  for (const EntryId id : pin->second.blocks) remove(pin->second, id);
+  by_expiry_.erase({pin->second.until_ms, pin->first});
+  --catalog_.tenants[pin->first.tenant].pinned_sessions;
+  by_session_.erase(pin);
 }
 
 void SessionPins::end(const SessionName& session) {
-  if (const auto found = session_pins_.find(session); found != session_pins_.end()) end(found);
+  if (const auto found = by_session_.find(session); found != by_session_.end()) end(found);
 }
 
 void SessionPins::end_expired(uint64_t now_ms) {
   while (!by_expiry_.empty() && by_expiry_.begin()->first <= now_ms) {
-    end(session_pins_.find(by_expiry_.begin()->second));
+    end(by_session_.find(by_expiry_.begin()->second));
   }
 }
 
 void SessionPins::remove_dropped() {
   const uint64_t drops = catalog_.totals().held_drops;
   if (std::exchange(drops_seen_, drops) == drops) return;
-  for (auto& named : session_pins_) {
-    Hold& hold = named.second;
-    std::erase_if(hold.blocks, [&](EntryId id) {
+  for (auto& named : by_session_) {
+    Pin& pin = named.second;
+    std::erase_if(pin.blocks, [&](EntryId id) {
       if (catalog_.index[id].named) return false;
-      remove(hold, id);
+      remove(pin, id);
       return true;
     });
   }

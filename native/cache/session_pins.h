@@ -27,14 +27,14 @@ class SessionPins {
   // session that holds it.
   SessionPins(Catalog& catalog, uint64_t quota) : catalog_(catalog), quota_(quota) {}
 
-  // Replaces the session's hold. False, with nothing changed, if the quota does not allow it.
+  // Replaces the session's pin. False, with nothing changed, if the quota does not allow it.
   bool set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms);
-  // A new block joins its session's hold, if there is one and the quota allows.
+  // A new block joins its session's pin, if there is one and the quota allows.
   void extend(const SessionName& session, EntryId id);
   void end(const SessionName& session);
   void end_if(const auto& matches) {
-    for (auto hold = session_pins_.begin(); hold != session_pins_.end();) {
-      const auto here = hold++;
+    for (auto pin = by_session_.begin(); pin != by_session_.end();) {
+      const auto here = pin++;
       if (matches(here->first)) end(here);
     }
   }
@@ -43,25 +43,25 @@ class SessionPins {
   void remove_dropped();
 
   uint64_t pins() const { return pins_; }
-  uint64_t sessions() const { return session_pins_.size(); }
+  uint64_t sessions() const { return by_session_.size(); }
 
  private:
-  struct Hold {
+  struct Pin {
     uint64_t until_ms = 0;
     uint64_t bytes = 0;
     std::unordered_set<EntryId> blocks;
   };
 
   bool allows(TenantId tenant, uint64_t bytes);
-  void add(Hold& hold, EntryId id);
-  void remove(Hold& hold, EntryId id);
-  void end(std::map<SessionName, Hold>::iterator hold);
+  void add(Pin& pin, EntryId id);
+  void remove(Pin& pin, EntryId id);
+  void end(std::map<SessionName, Pin>::iterator pin);
 
   Catalog& catalog_;
   uint64_t quota_;
   uint64_t pins_ = 0;
   uint64_t drops_seen_ = 0;
-  std::map<SessionName, Hold> session_pins_;
+  std::map<SessionName, Pin> by_session_;
   std::set<std::pair<uint64_t, SessionName>> by_expiry_;
   std::unordered_map<EntryId, uint32_t> holders_;
 };

@@ -5,8 +5,8 @@
 #include <functional>
 #include <map>
 
-#include "telemetry/lookup_log.h"
 #include "index/index.h"
+#include "telemetry/lookup_log.h"
 
 namespace ctxmem {
 
@@ -20,7 +20,8 @@ struct Allowance {
 
 // Why a block of a put was not stored.
 enum class RejectReason : uint8_t { kFull, kDeclined, kQuota, kTooLarge, kBusy, kDraining };
-constexpr std::array kRejectReasonNames{"full", "declined", "quota", "too_large", "busy", "draining"};
+constexpr std::array kRejectReasonNames{"full",      "declined", "quota",
+                                        "too_large", "busy",     "draining"};
 
 // In blocks, unless the name says otherwise.
 struct Traffic {

@@ -19,9 +19,9 @@ uint64_t hash_of(const wire::Endpoint& name) {
 std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const std::string& space,
                                              std::vector<Key> keys, Steady::time_point deadline) {
   const size_t count = keys.size();
-  auto replies =
-      ask_all<wire::PlacementInfo>(peers, wire::Place{space, std::move(keys)}, deadline,
-                             [&](const PlacementInfo& reply) { return reply.statuses.size() == count; });
+  auto replies = ask_all<wire::PlacementInfo>(
+      peers, wire::Place{space, std::move(keys)}, deadline,
+      [&](const PlacementInfo& reply) { return reply.statuses.size() == count; });
   std::vector<placement::Offer> offers;
   offers.reserve(peers.size());
   for (size_t node = 0; node < peers.size(); ++node) {
@@ -68,7 +68,7 @@ bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
 }
 
 bool Courier::copy_run(Link& from, Link& to, const BlockRun& block_run,
-                          std::span<const Status> present) {
+                       std::span<const Status> present) {
   for (size_t first = 0, end = 0; first < present.size(); first = std::max(end, first + 1)) {
     for (end = first; end < std::min(present.size(), first + window_); ++end) {
       if (present[end] == Status::kOk) break;

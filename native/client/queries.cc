@@ -62,7 +62,8 @@ bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::spa
       [&](auto& r) { return r.outcomes.size() == answers.size(); });
   const bool whole = std::ranges::none_of(peers, &Peer::others_absent) &&
                      std::ranges::all_of(replies, &std::optional<wire::LookupOutcomes>::has_value);
-  std::vector<LookupOutcome> outcomes(answers.size(), whole ? LookupOutcome::kNeverStored : LookupOutcome::kNodeDown);
+  std::vector<LookupOutcome> outcomes(
+      answers.size(), whole ? LookupOutcome::kNeverStored : LookupOutcome::kNodeDown);
   std::pair<ptrdiff_t, const Peer*> best{-1, nullptr};
   for (size_t node = 0; node < peers.size(); ++node) {
     if (!replies[node]) continue;
@@ -89,8 +90,9 @@ bool LookupCall::peek(const Peers& peers, const std::vector<Key>& keys, std::spa
 }
 
 void SessionCall::plan(Fleet& fleet) {
-  for (const auto& reply : ask_all<wire::SessionResult>(*fleet.peers(target_.deadline), request_,
-                                                  target_.deadline, [](auto&) { return true; })) {
+  for (const auto& reply :
+       ask_all<wire::SessionResult>(*fleet.peers(target_.deadline), request_, target_.deadline,
+                                    [](auto&) { return true; })) {
     if (!reply) continue;
     if (statuses_[0] == kPending || reply->status != Status::kOk) statuses_[0] = reply->status;
     sizes_[0] += reply->blocks;

@@ -24,7 +24,8 @@ static void ask_something(Lane& lane, uint8_t choice) {
       const Frame frame = receive_frame(lane.socket());
       [&]<typename... Replies>(Replies...) {
         (..., (frame.type == Replies::kType ? void(frame.as<Replies>()) : void()));
-      }(Prefix{}, Presence{}, LookupOutcomes{}, wire::PlacementInfo{}, Lineage{}, Members{}, Flushed{}, SessionResult{});
+      }(Prefix{}, Presence{}, LookupOutcomes{}, wire::PlacementInfo{}, Lineage{}, Members{},
+        Flushed{}, SessionResult{});
   }
 }
 
@@ -42,8 +43,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     stream = encode(welcome);
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
-    input.add_frame<Blocks, PutState, Done, Prefix, Presence, LookupOutcomes, wire::PlacementInfo, Lineage,
-                    Members, Flushed, SessionResult, Error>(stream);
+    input.add_frame<Blocks, PutState, Done, Prefix, Presence, LookupOutcomes, wire::PlacementInfo,
+                    Lineage, Members, Flushed, SessionResult, Error>(stream);
   }
 
   const Address address = loopback(local).local_address();

@@ -41,8 +41,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
     input.add_frame<wire::Put, Fill, Commit, Get, Open, Part, Lookup, Exists, Peek, Seek, Place,
-                    Trace, OutcomeReport, Flush, SessionRequest, Share, Unshare, RdmaConnect, Probe, Roster, Error>(
-        stream);
+                    Trace, OutcomeReport, Flush, SessionRequest, Share, Unshare, RdmaConnect, Probe,
+                    Roster, Error>(stream);
   }
 
   Socket client = Socket::connect(loopback(local).local_address(), {});

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "dram/arena.h"
-#include "types/block.h"
 #include "index/interner.h"
+#include "types/block.h"
 #include "types/rank.h"
 
 namespace ctxmem {
@@ -67,12 +67,12 @@ struct Entry {
   bool stand_in : 1 = false;    // ties later puts of an overlong chain to its stored head
   bool dirty : 1 = false;       // pinned by write-behind
   bool loading : 1 = false;     // pinned while a tier fills `run`
-  bool prefetch_queued : 1 = false;      // in the prefetch queue
-  bool suspect : 1 = false;     // its last load failed, so a put replaces it
-  bool reused : 1 = false;      // since the cold copy was written
-  bool promising : 1 = false;   // it or its chain has been asked for again
-  bool purged : 1 = false;      // its memory is zeroed when it goes
-  bool held : 1 = false;        // pinned for a session, so it does not expire
+  bool prefetch_queued : 1 = false;  // in the prefetch queue
+  bool suspect : 1 = false;          // its last load failed, so a put replaces it
+  bool reused : 1 = false;           // since the cold copy was written
+  bool promising : 1 = false;        // it or its chain has been asked for again
+  bool purged : 1 = false;           // its memory is zeroed when it goes
+  bool held : 1 = false;             // pinned for a session, so it does not expire
   uint32_t tenant : 13 = 0;
   LruNode cold;  // a member exactly while `location` is valid
   Location location;

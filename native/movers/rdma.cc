@@ -92,7 +92,8 @@ Nics::Nics(Bytes arena, std::vector<PathFilter> filters) : filters_(std::move(fi
   }
   for (const PathFilter& filter : filters_) {
     if (!nics_.contains(filter.device)) {
-      throw Refusal(Refusal::kTransport, "RDMA device " + filter.device + " has no such active port");
+      throw Refusal(Refusal::kTransport,
+                    "RDMA device " + filter.device + " has no such active port");
     }
   }
   if (nics_.empty()) throw Refusal(Refusal::kTransport, "no active RDMA port");

@@ -58,7 +58,8 @@ std::string Path::describe() const {
          std::to_string(mtu) + ")";
 }
 
-std::vector<Path> usable_paths(const std::vector<Path>& found, const std::vector<PathFilter>& filters) {
+std::vector<Path> usable_paths(const std::vector<Path>& found,
+                               const std::vector<PathFilter>& filters) {
   std::vector<Path> usable;
   for (const Path& path : found) {
     const auto allows = [&](const PathFilter& filter) {

@@ -32,7 +32,8 @@ struct PathFilter {
 };
 
 // Every active path that the filters allow; all of them if there are no filters.
-std::vector<Path> usable_paths(const std::vector<Path>& found, const std::vector<PathFilter>& filters);
+std::vector<Path> usable_paths(const std::vector<Path>& found,
+                               const std::vector<PathFilter>& filters);
 
 // A client's choice, one path a port, in ranks from best to worst. Connections are spread over
 // the first rank that works. `source` is the address from which the client reaches the node.

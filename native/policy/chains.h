@@ -6,9 +6,9 @@
 #include <set>
 #include <unordered_map>
 
+#include "policy/return_model.h"
 #include "types/block.h"
 #include "types/rank.h"
-#include "policy/return_model.h"
 
 namespace ctxmem {
 

@@ -39,8 +39,9 @@ void GhostCache::note(uint64_t stamp, const Key& key, LookupOutcome why) {
 void GhostCache::settle() {
   const auto [bucket, slot] = std::exchange(latest_, {});
   if (bucket == nullptr) return;
-  auto* const replaced = std::find_if(bucket->begin(), bucket->end() - 1,
-                                      [&](uint32_t other) { return (other ^ slot) <= kOutcomeMask; });
+  auto* const replaced = std::find_if(bucket->begin(), bucket->end() - 1, [&](uint32_t other) {
+    return (other ^ slot) <= kOutcomeMask;
+  });
   std::copy_backward(bucket->begin(), replaced, replaced + 1);
   bucket->front() = slot;
 }
@@ -50,7 +51,8 @@ LookupOutcome GhostCache::recall(uint64_t stamp, const Key& key) {
   settle();
   const Place place = place_of(stamp, key);
   for (const uint32_t slot : *place.bucket) {
-    if (slot != 0 && (slot ^ place.slot) <= kOutcomeMask) return static_cast<LookupOutcome>(slot & kOutcomeMask);
+    if (slot != 0 && (slot ^ place.slot) <= kOutcomeMask)
+      return static_cast<LookupOutcome>(slot & kOutcomeMask);
   }
   return LookupOutcome::kNeverStored;
 }

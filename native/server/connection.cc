@@ -120,7 +120,8 @@ void Connection::dispatch(const wire::Frame& frame) {
     case Type::kSeek: {
       const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::LookupOutcomes{store.seek(query.space, query.keys, query.prefix)});
+      return wire::send(socket_,
+                        wire::LookupOutcomes{store.seek(query.space, query.keys, query.prefix)});
     }
     case Type::kOutcomeReport:
       store.count_lookups(pass_.holder->grant.tenant, frame.as<wire::OutcomeReport>().counts);
@@ -136,7 +137,8 @@ void Connection::dispatch(const wire::Frame& frame) {
     }
     case Type::kPlace: {
       const auto query = checked<wire::Place>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::PlacementInfo{store.placement_info(query.space, query.keys)});
+      return wire::send(socket_,
+                        wire::PlacementInfo{store.placement_info(query.space, query.keys)});
     }
     case Type::kTrace:
       return trace(checked<wire::Trace>(frame, wire::kMaxTransferKeys));
@@ -207,7 +209,7 @@ std::string Connection::new_ticket(bool over_tls) const {
 void Connection::trace(const wire::Trace& request) {
   wire::Lineage reply;
   for (BlockRun& block_run : services_.store.lineage(request.space, request.keys, request.first,
-                                                wire::Lineage::kMaxBlocks)) {
+                                                     wire::Lineage::kMaxBlocks)) {
     reply.block_runs.push_back({std::move(block_run)});
   }
   wire::send(socket_, reply);
@@ -315,8 +317,8 @@ void Connection::session_call(const wire::SessionRequest& request) {
   require(request.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
   require(!request.session.empty() && request.action <= SessionAction::kPerson, Refusal::kMalformed,
           "a session is empty, or the action is unknown");
-  const auto reply = services_.store.session_call(request.session, request.action, request.duration_ms,
-                                           pass_.holder->grant.tenant);
+  const auto reply = services_.store.session_call(request.session, request.action,
+                                                  request.duration_ms, pass_.holder->grant.tenant);
   wire::send(socket_, wire::SessionResult{reply.status, static_cast<uint32_t>(reply.blocks)});
 }
 

@@ -43,7 +43,7 @@ void Simulator::advance(int64_t time_ms) {
     const auto [at_ms, session, hint] = hints_.top();
     set_clock(at_ms);
     node_->session_call(std::to_string(session),
-                 hint == 1 ? SessionAction::kToolCall : SessionAction::kPerson);
+                        hint == 1 ? SessionAction::kToolCall : SessionAction::kPerson);
   }
   set_clock(time_ms);
 }

@@ -13,12 +13,12 @@ void Store::note_turn(std::string_view space, Keys keys, std::span<const LookupO
   if (!logs_lookups_ || keys.empty()) return;
   const size_t found = leading_hits(outcomes);
   account_of(space).lookup_log.note_lookup({.time_ms = clock_(),
-                                       .stamp = catalog_.ghosts.stamp_of(space),
-                                       .end = LookupLog::mark_of(keys.back()),
-                                       .last_found = keys[std::max<size_t>(found, 1) - 1],
-                                       .asked = static_cast<uint32_t>(keys.size()),
-                                       .found = static_cast<uint32_t>(found),
-                                       .next = outcomes[std::min(found, keys.size() - 1)]});
+                                            .stamp = catalog_.ghosts.stamp_of(space),
+                                            .end = LookupLog::mark_of(keys.back()),
+                                            .last_found = keys[std::max<size_t>(found, 1) - 1],
+                                            .asked = static_cast<uint32_t>(keys.size()),
+                                            .found = static_cast<uint32_t>(found),
+                                            .next = outcomes[std::min(found, keys.size() - 1)]});
 }
 
 void Store::note_failed_read(std::string_view space, Keys keys, std::span<const Status> statuses) {
@@ -48,8 +48,8 @@ void Store::note_failed_read(std::string_view space, Keys keys, std::span<const 
 }
 
 std::vector<std::pair<std::string, LookupLog::Turn>> Store::turns(std::string_view tenant,
-                                                              const std::string& session,
-                                                              std::vector<uint64_t> ends) {
+                                                                  const std::string& session,
+                                                                  std::vector<uint64_t> ends) {
   std::ranges::sort(ends);
   const Lock lock(mutex_);
   const TenantId id = catalog_.tenants.named(tenant);

@@ -90,8 +90,9 @@ std::vector<LookupOutcome> Store::seek_each(std::string_view space, Keys keys) {
   const ChainId chain = catalog_.chains.ask(space, keys, std::ranges::any_of(ids, stored), now);
   std::vector<LookupOutcome> outcomes(keys.size());
   for (size_t i = 0; i < ids.size(); ++i) {
-    outcomes[i] = catalog_.use(ids[i], chain, now) ? catalog_.place_of(ids[i])
-                                                : catalog_.outcome_of(ids[i], stamp, keys[i], now);
+    outcomes[i] = catalog_.use(ids[i], chain, now)
+                      ? catalog_.place_of(ids[i])
+                      : catalog_.outcome_of(ids[i], stamp, keys[i], now);
   }
   const size_t found = std::ranges::count_if(outcomes, is_hit);
   const size_t prefix = leading_hits(outcomes);

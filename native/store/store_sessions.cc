@@ -51,8 +51,8 @@ void Store::unpin(const std::optional<std::string>& tenant,
   changed_.notify_all();
 }
 
-SessionReply Store::session_call(const std::string& session, SessionAction action, uint64_t duration_ms,
-                          std::string_view tenant) {
+SessionReply Store::session_call(const std::string& session, SessionAction action,
+                                 uint64_t duration_ms, std::string_view tenant) {
   const Lock lock(mutex_);
   const SessionName name{catalog_.tenants.named(tenant), session};
   const uint64_t now = clock_();

@@ -6,9 +6,8 @@ namespace ctxmem {
 namespace {
 
 Store::Settings remembering(size_t blocks) {
-  return {.capacity = blocks * kBlock,
-          .retention = {.policy = Policy::kLru},
-          .ghost_entries = 4096};
+  return {
+      .capacity = blocks * kBlock, .retention = {.policy = Policy::kLru}, .ghost_entries = 4096};
 }
 
 uint64_t missed(TestStore& store, const std::string& reason) {

@@ -13,7 +13,7 @@ using Nodes = std::vector<size_t>;
 Offer offer(uint64_t name, size_t held, uint64_t used, uint32_t branches = 0,
             uint64_t prefix_bytes = 10) {
   PlacementInfo info{std::vector(3, Status::kMissing), branches, held > 0 ? prefix_bytes : 0, used,
-                  1000};
+                     1000};
   std::fill_n(info.statuses.begin(), held, Status::kOk);
   return {name, false, info};
 }

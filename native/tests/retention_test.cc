@@ -129,7 +129,8 @@ size_t hits_with_pauses(bool hinted) {
     store.now_ms = at_ms;
     hits += serve(store, conversation(number), {.label = {session, "", 0}});
     const bool tool = random.one_in(2);
-    if (hinted) store.session_call(session, tool ? SessionAction::kToolCall : SessionAction::kPerson);
+    if (hinted)
+      store.session_call(session, tool ? SessionAction::kToolCall : SessionAction::kPerson);
     due.emplace(at_ms + (tool ? 2000 : 200'000) + random.below(1000), number);
   }
   return hits;

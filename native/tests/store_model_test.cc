@@ -84,7 +84,7 @@ class Simulation {
 
   void session_call() {
     store_.session_call(some_session(), static_cast<SessionAction>(random_.below(6)),
-                 random_.below(kLongestPinMs));
+                        random_.below(kLongestPinMs));
   }
 
   void begin_put() {

@@ -51,8 +51,8 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
     const auto [id, tenant] = queue.front();
     Entry& entry = catalog_.index[id];
     if (!taken.demanded) {
-      const bool needed = entry.prefetch_queued && entry.named && !entry.resident && !entry.loading &&
-                          catalog_.has_cold_copy(id);
+      const bool needed = entry.prefetch_queued && entry.named && !entry.resident &&
+                          !entry.loading && catalog_.has_cold_copy(id);
       const bool begun = needed && begin(id, catalog_.arena.capacity() / 8);
       if (needed && !begun && busy()) break;  // until a load has finished
       entry.prefetch_queued = false;

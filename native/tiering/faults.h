@@ -7,10 +7,11 @@
 namespace ctxmem {
 
 // The cold blocks that are to be loaded, by tier: those that a get waits for, and behind them those
-// that a prefetch wishes for. Not thread-safe.
+// that are prefetched. Not thread-safe.
 //
-// Blocks being loaded may take a quarter of the arena, and prefetches half of that. A prefetch takes
-// its space only when its turn comes, and what it has loaded is evictable like any other block.
+// Blocks being loaded may take a quarter of the arena, and prefetches half of that. A prefetch
+// takes its space only when its turn comes, and what it has loaded is evictable like any other
+// block.
 class Faults {
  public:
   struct Taken {
@@ -55,8 +56,8 @@ class Faults {
     TenantId tenant;  // that a prefetch counts against, even if the entry has become another's
   };
   struct Queues {
-    std::deque<Item> demanded;  // loading
-    std::deque<Item> prefetches;    // not pinned, so each is checked again when its turn comes
+    std::deque<Item> demanded;    // loading
+    std::deque<Item> prefetches;  // not pinned, so each is checked again when its turn comes
   };
 
   Queues& queues_of(EntryId id);

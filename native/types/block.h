@@ -33,7 +33,9 @@ enum class Status : uint8_t {
   kWanted = 255,  // space is reserved, and the payload is awaited
 };
 
-constexpr Status status_of(LookupOutcome outcome) { return is_hit(outcome) ? Status::kOk : Status::kMissing; }
+constexpr Status status_of(LookupOutcome outcome) {
+  return is_hit(outcome) ? Status::kOk : Status::kMissing;
+}
 
 enum class Tier : uint8_t { kFlash = 0, kObject = 1, kPeer = 2 };
 constexpr size_t kTiers = 3;

@@ -25,8 +25,8 @@ enum class LookupOutcome : uint8_t {
 };
 
 constexpr std::array kOutcomeNames{"dram",    "peer",      "flash",     "object",
-                                "corrupt", "tier_down", "expired",   "evicted",
-                                "purged",  "refused",   "node_down", "never_stored"};
+                                   "corrupt", "tier_down", "expired",   "evicted",
+                                   "purged",  "refused",   "node_down", "never_stored"};
 
 constexpr bool is_hit(LookupOutcome outcome) { return outcome <= LookupOutcome::kObject; }
 
@@ -51,7 +51,8 @@ struct OutcomeCounts {
     LookupOutcome counted = LookupOutcome::kDram;
     for (auto run = outcomes.begin(); run != outcomes.end();) {
       const LookupOutcome outcome = *run;
-      const auto end = std::find_if(run, outcomes.end(), [outcome](LookupOutcome next) { return next != outcome; });
+      const auto end = std::find_if(run, outcomes.end(),
+                                    [outcome](LookupOutcome next) { return next != outcome; });
       if (!prefix || is_hit(counted) || !is_hit(outcome)) counted = outcome;
       counts[counted] += end - run;
       run = end;

@@ -5,8 +5,8 @@ import re
 
 import ctxmem
 from ctxmem.client.client import open_client
-from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
+from ctxmem.credentials import Credentials
 from ctxmem.v1 import control_pb2 as pb
 from tests.chaos import heap
 from tests.hosts.etcd import PORT, EtcdProcess

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ctxmem
-from ctxmem.client.identity import Identity
+from ctxmem.types.identity import Identity
 from tests.client.common import BLOCK, assert_hits, new_cache, store
 from tests.support import WAIT_SECONDS, contents, eventually, new_keys, wire
 from tests.support.wire import Code, Type, Wire

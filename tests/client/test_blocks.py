@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ctxmem import Status
-from ctxmem.client.identity import Identity
+from ctxmem.types.identity import Identity
 from tests.client.common import BLOCK, KINDS, assert_hits, memory, new_cache, store
 from tests.support import POISON, assert_blocks, contents, eventually, new_keys
 

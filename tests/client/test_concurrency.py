@@ -17,7 +17,7 @@ from tests.client.common import (
     new_cache,
     store,
 )
-from tests.support import WAIT_SECONDS, POISON, assert_blocks, contents, new_keys
+from tests.support import POISON, WAIT_SECONDS, assert_blocks, contents, new_keys
 from tests.support.processes import exit_status, forked
 from tests.support.wire import Type
 

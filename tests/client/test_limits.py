@@ -14,7 +14,7 @@ import pytest
 
 import ctxmem
 from tests.client.common import BLOCK, assert_hits, new_cache, store
-from tests.support import WAIT_SECONDS, POISON, assert_blocks, eventually
+from tests.support import POISON, WAIT_SECONDS, assert_blocks, eventually
 from tests.support.processes import exit_status, forked
 from tests.support.wire import Type
 

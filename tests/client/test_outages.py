@@ -14,7 +14,7 @@ from tests.client.common import (
     statuses,
     store,
 )
-from tests.support import WAIT_SECONDS, POISON, contents, eventually, new_keys
+from tests.support import POISON, WAIT_SECONDS, contents, eventually, new_keys
 from tests.support.wire import Type
 
 

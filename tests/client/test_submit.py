@@ -8,7 +8,7 @@ import pytest
 
 from ctxmem import Pages
 from tests.client.common import BLOCK, MIB, assert_hits, new_cache, statuses, store
-from tests.support import WAIT_SECONDS, POISON, assert_blocks, contents, eventually, new_keys
+from tests.support import POISON, WAIT_SECONDS, assert_blocks, contents, eventually, new_keys
 from tests.support.wire import Type
 
 # Blocks that fill more windows than a client has lanes. Only SHORT bytes of each are stored.

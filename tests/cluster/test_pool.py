@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ctxmem.client.client import open_client
-from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
+from ctxmem.credentials import Credentials
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import WAIT_SECONDS, contents, eventually, new_keys, run_cli
 from tests.support.conversations import (

@@ -9,7 +9,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from ctxmem.connectors.layouts import described
-from ctxmem.doctor import hits, host, rdma
+from ctxmem.doctor import hits
+from ctxmem.node import host_checks, rdma_checks
 from ctxmem.node.values import Drive
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.v1.control_pb2 import Finding
@@ -17,8 +18,10 @@ from ctxmem.v1.control_pb2 import Finding
 OK, WARNING, FAILED = Finding.OK, Finding.WARNING, Finding.FAILED
 
 
-def gid(address, number=0, fabric=rdma.ROCE_V2, device="mlx5_0", mtu=4096, active=True):
-    return rdma.Gid(device, 1, number, fabric, ipaddress.IPv6Address(address).packed, mtu, active)
+def gid(address, number=0, fabric=rdma_checks.ROCE_V2, device="mlx5_0", mtu=4096, active=True):
+    return rdma_checks.Gid(
+        device, 1, number, fabric, ipaddress.IPv6Address(address).packed, mtu, active
+    )
 
 
 def verdicts(findings):
@@ -27,7 +30,7 @@ def verdicts(findings):
     return {one.check: one.verdict for one in findings}
 
 
-GOOD = [gid("fe80::1", 0, rdma.ROCE_V1), gid("fe80::1", 1), gid("::ffff:10.0.0.1", 3)]
+GOOD = [gid("fe80::1", 0, rdma_checks.ROCE_V1), gid("fe80::1", 1), gid("::ffff:10.0.0.1", 3)]
 ALL_WELL = {"RDMA": OK, "GID": OK, "MTU": OK}
 
 
@@ -35,18 +38,18 @@ ALL_WELL = {"RDMA": OK, "GID": OK, "MTU": OK}
     ("gids", "named", "expected"),
     [
         (GOOD, [], ALL_WELL),
-        ([gid("fe80::1", fabric=rdma.INFINIBAND)], [], ALL_WELL),
+        ([gid("fe80::1", fabric=rdma_checks.INFINIBAND)], [], ALL_WELL),
         ([*GOOD, gid("fe80::2", device="mlx5_1", active=False)], [], ALL_WELL),
         ([*GOOD, gid("fe80::2", device="mlx5_1", active=False)], ["mlx5_1"], {"RDMA": WARNING}),
         (GOOD[:2], [], ALL_WELL | {"GID": WARNING}),
-        ([gid("::ffff:10.0.0.1", fabric=rdma.ROCE_V1)], [], ALL_WELL | {"GID": WARNING}),
+        ([gid("::ffff:10.0.0.1", fabric=rdma_checks.ROCE_V1)], [], ALL_WELL | {"GID": WARNING}),
         ([gid("::ffff:10.0.0.1", mtu=1024)], [], ALL_WELL | {"MTU": WARNING}),
         (GOOD, ["mlx5_9"], {"RDMA": FAILED}),
         ([], [], {"RDMA": WARNING}),
     ],
 )
 def test_ports(gids, named, expected):
-    assert verdicts(rdma.check_ports(gids, named)) == expected
+    assert verdicts(rdma_checks.check_ports(gids, named)) == expected
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_ports(gids, named, expected):
     [(None, 9, OK), (8, 9, FAILED), (10, 9, WARNING), (18, 9, OK), (1 << 23, None, WARNING)],
 )
 def test_memlock(limit, arena, verdict):
-    assert verdicts([rdma.check_memlock(limit, arena)]) == {"memlock": verdict}
+    assert verdicts([rdma_checks.check_memlock(limit, arena)]) == {"memlock": verdict}
 
 
 @pytest.mark.parametrize(
@@ -69,12 +72,15 @@ def test_huge_pages(tmp_path, reserved, mode, verdict):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert verdicts([host.check_huge_pages(1 << 30, tmp_path)]) == {"huge pages": verdict}
+    assert verdicts([host_checks.check_huge_pages(1 << 30, tmp_path)]) == {"huge pages": verdict}
 
 
 def test_a_drive_too_small_for_its_setting(tmp_path):
-    assert verdicts(host.check_drive(Drive(tmp_path / "new", 1 << 60)))["flash space"] == WARNING
-    assert "flash space" not in verdicts(host.check_drive(Drive(tmp_path, 1 << 24)))
+    assert (
+        verdicts(host_checks.check_drive(Drive(tmp_path / "new", 1 << 60)))["flash space"]
+        == WARNING
+    )
+    assert "flash space" not in verdicts(host_checks.check_drive(Drive(tmp_path, 1 << 24)))
     assert not list(tmp_path.iterdir())
 
 
@@ -95,7 +101,7 @@ def test_certificates(tmp_path, start, end, verdict, text):
         key, hashes.SHA256()
     )
     (tmp_path / "a.pem").write_bytes(built.public_bytes(serialization.Encoding.PEM))
-    finding = host.check_certificates(tmp_path / "a.pem")
+    finding = host_checks.check_certificates(tmp_path / "a.pem")
     assert finding.verdict == verdict
     assert text in finding.detail
 

@@ -12,7 +12,6 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["ctxmem"]):
-    from ctxmem.client.identity import Identity
     from ctxmem.errors import Error
     from ctxmem.index.manifest import ROW, Manifest, Origin
     from ctxmem.index.tombstones import Tombstones
@@ -22,6 +21,7 @@ with atheris.instrument_imports(include=["ctxmem"]):
     from ctxmem.tiers.format import HEADER_BYTES, Format, Header, read_records, records_of
     from ctxmem.tiers.keyring import PLAIN
     from ctxmem.tiers.salvage import salvage
+    from ctxmem.types.identity import Identity
 
 BLOCK = 2048
 KEYS = {PLAIN: bytes(32), b"some key": bytes(range(32))}

@@ -3,7 +3,7 @@
 import pytest
 
 from ctxmem.client.client import open_client
-from ctxmem.client.credentials import Credentials
+from ctxmem.credentials import Credentials
 from tests.hosts.etcd import PORT, RELEASES, EtcdProcess
 from tests.support import WAIT_SECONDS, eventually, new_keys, run_cli
 from tests.support.conversations import held_bytes, open_cache, put

@@ -71,7 +71,9 @@ def test_the_marker_is_on_no_wire_drive_or_bucket(network, start_node, tmp_path,
 
         cold = start(1, "--flash", f"{tmp_path}/flash1:16MiB", "--object", bucket.url)
         pool = start(2, "--dram", "4MiB", "--demote-to", cold.address)
-        client = stack.enter_context(trial.connect(pool.address, transport="tcp", timeout=WAIT_SECONDS))
+        client = stack.enter_context(
+            trial.connect(pool.address, transport="tcp", timeout=WAIT_SECONDS)
+        )
         stored = [store_marked(client, 64) for _ in range(20)]
         assert client.flush()
         objects = eventually(

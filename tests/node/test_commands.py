@@ -38,7 +38,9 @@ def test_bash_completes_commands_and_flags():
         echo "${COMPREPLY[@]}"
     """
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, timeout=WAIT_SECONDS)
+    done = subprocess.run(
+        ["bash", "-c", script], env=env, capture_output=True, timeout=WAIT_SECONDS
+    )
     assert done.stdout == b"doctor --strict\n", done.stderr
 
 

@@ -8,8 +8,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import ctxmem
 from ctxmem.cli.remote import call, node_status
-from ctxmem.client.identity import Identity
 from ctxmem.node.control import MAX_LISTED, MAX_LOOKUP_KEYS
+from ctxmem.types.identity import Identity
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import WAIT_SECONDS, contents, new_keys, wire
 

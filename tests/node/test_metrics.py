@@ -12,7 +12,7 @@ from tests.tiers.support import BLOCK, flip_bit, get, namespace, put, segments
 HIT, MISSED = "lookup_hit_blocks_total", "lookup_missed_blocks_total"
 
 
-def fates(*nodes):
+def lookup_outcomes(*nodes):
     """The hits by tier and the misses by reason, which must add up to the blocks asked for."""
     counts, asked = {}, 0
     for counters in (node.counters() for node in nodes):
@@ -39,7 +39,7 @@ def test_a_known_trace_gives_the_counts_worked_out_by_hand(node, transport):
         for parts in trace:
             turn(namespace(client), np.concatenate(parts))
     hits, new = 0 + 6 + 4 + 10, 6 + 4 + 3 + 4
-    assert fates(node) == {"dram": hits, "never_stored": new}
+    assert lookup_outcomes(node) == {"dram": hits, "never_stored": new}
     counters = node.counters()
     assert counters["saved_tokens_total"] == hits * 16
     assert (counters["get_bytes_total"], counters["put_bytes_total"]) == (hits * BLOCK, new * BLOCK)
@@ -59,7 +59,7 @@ def test_a_replayed_trace_is_counted_as_the_replay_saw_it(node, tmp_path):
     )
     done = run_cli("replay", tmp_path / "trace.jsonl", "--node", node.address, "--lanes", 1)
     assert done.returncode == 0, done.stderr
-    assert fates(node) == {"dram": 4, "never_stored": 7}
+    assert lookup_outcomes(node) == {"dram": 4, "never_stored": 7}
 
 
 def test_a_token_spread_over_ranks_is_saved_once(node):
@@ -84,7 +84,7 @@ def test_a_miss_is_counted_by_why_the_block_left(start_node):
         assert [cache.lookup(keys) for keys in (expired, purged, evicted)] == [0, 0, 0]
         assert cache.lookup(too_long) == stored < 70
     refused = 70 - stored
-    assert fates(node) == {
+    assert lookup_outcomes(node) == {
         "dram": stored, "expired": 2, "purged": 3, "evicted": 5, "refused": refused
     }  # fmt: skip
     assert node.counters()["put_refused_blocks_total.full"] == refused
@@ -105,7 +105,7 @@ def test_cold_hits_prefetches_and_damage_are_counted(start_node, tmp_path, tier)
         assert get(cache, read).all()
         client.session("unread").demote()
         eventually(lambda: node.counters()["prefetch_wasted_blocks_total"] == 2)
-    assert fates(node) == {tier: 6}
+    assert lookup_outcomes(node) == {tier: 6}
     assert node.counters()["prefetch_used_blocks_total"] == 4
     assert f"ctxmem_{tier}_compression_ratio " in node.fetch("/metrics")[1]
 
@@ -116,7 +116,7 @@ def test_cold_hits_prefetches_and_damage_are_counted(start_node, tmp_path, tier)
         cache = namespace(client)
         lost = sum(int((~get(cache, keys)).sum()) for keys in (read, unread))
         assert sum(int(cache.exists(keys).sum()) for keys in (read, unread)) == 6 - lost < 6
-    assert fates(node)["corrupt"] == lost
+    assert lookup_outcomes(node)["corrupt"] == lost
 
 
 def test_a_cluster_counts_each_block_once_and_blames_the_node_that_is_down(start_node):
@@ -125,12 +125,12 @@ def test_a_cluster_counts_each_block_once_and_blames_the_node_that_is_down(start
         cache = namespace(client)
         keys = put(cache, 6)
         assert cache.lookup(np.concatenate([keys, new_keys(2)])) == 6
-        eventually(lambda: fates(*nodes) == {"dram": 6, "never_stored": 2})
+        eventually(lambda: lookup_outcomes(*nodes) == {"dram": 6, "never_stored": 2})
         holder = next(node for node in nodes if node.counters()["blocks"])
         holder.kill()
         nodes.remove(holder)
         assert cache.lookup(keys) == 0
-    assert fates(*nodes) == {"node_down": 6}
+    assert lookup_outcomes(*nodes) == {"node_down": 6}
 
 
 def test_lookups_during_an_outage_are_counted_when_the_node_is_back(node):
@@ -138,4 +138,4 @@ def test_lookups_during_an_outage_are_counted_when_the_node_is_back(node):
         node.kill()
         assert namespace(client).lookup(new_keys(7)) == 0
         node.start()
-        eventually(lambda: fates(node) == {"node_down": 7})
+        eventually(lambda: lookup_outcomes(node) == {"node_down": 7})

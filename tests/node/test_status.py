@@ -64,7 +64,9 @@ def test_expired_blocks_go_without_being_asked_for(node):
 
 def test_idle_scrapers_are_bounded(node):
     port = int(node.status()["metrics_url"].removesuffix("/metrics").rpartition(":")[2])
-    idle = [socket.create_connection(("127.0.0.1", port), WAIT_SECONDS) for _ in range(MAX_SCRAPES + 1)]
+    idle = [
+        socket.create_connection(("127.0.0.1", port), WAIT_SECONDS) for _ in range(MAX_SCRAPES + 1)
+    ]
     assert idle[-1].recv(1) == b""
     assert node.terminate() == 0
     for connection in idle:

@@ -3,8 +3,8 @@
 import hashlib
 
 import ctxmem
-from ctxmem.client.credentials import Credentials
 from ctxmem.cluster.remote import Remote
+from ctxmem.credentials import Credentials
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import WAIT_SECONDS
 

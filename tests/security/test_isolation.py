@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ctxmem
-from ctxmem.client.identity import Identity
+from ctxmem.types.identity import Identity
 from ctxmem.v1 import control_pb2 as pb
 from tests.security.support import call, connect, tenants, token
 from tests.support import POISON, contents, new_keys, wire

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import ctxmem
-from ctxmem.client.identity import Identity
 from ctxmem.cluster.authority import Authority
 from ctxmem.node import ipsec
+from ctxmem.types.identity import Identity
 from tests.support import WAIT_SECONDS, assert_blocks, eventually, new_keys, run_cli, wire
 from tests.support.conversations import ask, is_whole, open_cache, put
 from tests.support.trial import Trial

@@ -7,10 +7,10 @@ import grpc
 import pytest
 
 import ctxmem
-from ctxmem.client.credentials import read_tokens
-from ctxmem.client.identity import Identity
 from ctxmem.connectors.settings import Settings
+from ctxmem.credentials import read_tokens
 from ctxmem.node.config import ConfigError, load_config
+from ctxmem.types.identity import Identity
 from tests.security.support import call, connect, table, tenants, token
 from tests.support import WAIT_SECONDS, eventually, new_keys, run_cli, wire
 from tests.support.conversations import ask, is_whole, open_cache, put

@@ -10,8 +10,8 @@ from tests.support.processes import run_cli, run_python, start_cli  # noqa: E402
 from tests.support.waiting import WAIT_SECONDS, eventually  # noqa: E402
 
 __all__ = [
-    "WAIT_SECONDS",
     "POISON",
+    "WAIT_SECONDS",
     "NodeProcess",
     "assert_blocks",
     "contents",

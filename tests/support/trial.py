@@ -3,7 +3,7 @@
 import shlex
 
 import ctxmem
-from ctxmem.client.credentials import Credentials, read_tokens
+from ctxmem.credentials import Credentials, read_tokens
 from tests.support.processes import run_cli
 
 

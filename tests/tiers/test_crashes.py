@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import ctxmem
-from ctxmem.client.identity import Identity
 from ctxmem.index.database import Database, Indexed
 from ctxmem.index.manifest import ROW, Manifest, Origin
 from ctxmem.index.selectors import Selector
+from ctxmem.types.identity import Identity
 from tests.support import WAIT_SECONDS, contents, eventually, new_keys, run_cli
 from tests.tiers.disks import FailingDisk, PowerDisk, WatchedDisk
 from tests.tiers.support import BLOCK, flip_bit, get, namespace, put, segments

@@ -34,7 +34,9 @@ def echo():
 
 
 def post(address, body):
-    with contextlib.closing(http.client.HTTPConnection(address, timeout=WAIT_SECONDS)) as connection:
+    with contextlib.closing(
+        http.client.HTTPConnection(address, timeout=WAIT_SECONDS)
+    ) as connection:
         connection.request("POST", "/v1/completions", body, {"X-Session-Id": "s"})
         answer = connection.getresponse()
         return answer.status, answer.read()

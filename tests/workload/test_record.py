@@ -142,10 +142,10 @@ def test_a_full_disk_costs_only_the_trace_its_end(start):
     assert counts["left_out"] == {"it was not written: File too large": 6 - counts["requests"]}
 
 
-def test_traffic_outlasts_the_scribe(start):
+def test_traffic_outlasts_the_trace_writer(start):
     recorder = start()
-    (scribe,) = psutil.Process(recorder.process.pid).children()
-    scribe.kill()
+    (writer,) = psutil.Process(recorder.process.pid).children()
+    writer.kill()
     assert [status_of(recorder.url, chat("a", turn)) for turn in (1, 2, 3)] == [200] * 3
 
 

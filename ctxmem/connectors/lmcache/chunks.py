@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, PositiveInt
 
 import ctxmem
-from ctxmem.client.arguments import KEY_BYTES, Keys
+from ctxmem.types.arguments import KEY_BYTES, Keys
 
 _FORM_BYTES = 2048
 

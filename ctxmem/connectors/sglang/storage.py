@@ -17,13 +17,13 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 import ctxmem
-from ctxmem.client.arguments import KEY_BYTES, Keys
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.sglang.hits import longest, restorable_ends
 from ctxmem.connectors.sglang.identity import Identity
 from ctxmem.connectors.sglang.pools import HostPool
 from ctxmem.connectors.sglang.updates import weight_watch
+from ctxmem.types.arguments import KEY_BYTES, Keys
 
 log = logging.getLogger("ctxmem")
 

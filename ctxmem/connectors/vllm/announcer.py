@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from vllm.config import VllmConfig
 
-from ctxmem.client.arguments import KEY_BYTES, Keys
 from ctxmem.connectors.vllm.events import BlockEvents
 from ctxmem.connectors.vllm.groups import Group, Kind, leading
 from ctxmem.connectors.vllm.tracked import Tracked
+from ctxmem.types.arguments import KEY_BYTES, Keys
 
 
 class Announcer:

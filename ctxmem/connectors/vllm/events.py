@@ -10,8 +10,8 @@ from vllm.v1.core.kv_cache_utils import (
 )
 from vllm.v1.request import Request
 
-from ctxmem.client.arguments import Keys
 from ctxmem.connectors.vllm.holdings import Exists, Holdings
+from ctxmem.types.arguments import Keys
 
 
 class BlockEvents:

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ctxmem.client.arguments import Keys
 from ctxmem.errors import Error
+from ctxmem.types.arguments import Keys
 
 log = logging.getLogger("ctxmem")
 

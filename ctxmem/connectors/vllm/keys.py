@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 import ctxmem
-from ctxmem.client.arguments import KEY_BYTES, Keys
 from ctxmem.connectors.loading import Versions, verified_id, versions_of
 from ctxmem.connectors.weights import Source, content_digest, model_id
+from ctxmem.types.arguments import KEY_BYTES, Keys
 
 
 def adapter_source(lora_request: Any) -> Source:

@@ -11,8 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from ctxmem.client.arguments import Keys
 from ctxmem.connectors.vllm.identity import Identity
+from ctxmem.types.arguments import Keys
 
 
 @dataclass

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ctxmem.client.arguments import MAX_TEXT_BYTES, Keys
-from ctxmem.client.keys import salt_digest
-from ctxmem.client.session import HINTS
 from ctxmem.connectors.vllm.groups import Group
 from ctxmem.connectors.vllm.keys import Chain, adapter_id, media_is_hashed
 from ctxmem.connectors.vllm.messages import Adapter, Handshake, loaded_alike
 from ctxmem.errors import Error
 from ctxmem.logs import limited
+from ctxmem.types.arguments import MAX_TEXT_BYTES, Keys
+from ctxmem.types.keys import salt_digest
+from ctxmem.types.sessions import HINTS
 
 log = limited("ctxmem.requests")
 

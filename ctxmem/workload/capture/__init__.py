@@ -1,1 +1,1 @@
-"""A proxy that passes traffic through, and a scribe in another process that makes it a trace."""
+"""A proxy that passes traffic through, and a second process that writes it down as a trace."""

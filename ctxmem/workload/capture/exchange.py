@@ -1,4 +1,4 @@
-"""One request and the end of its answer, on their way from the proxy to the scribe."""
+"""One request and the end of its answer, on their way from the proxy to the trace writer."""
 
 import json
 import struct

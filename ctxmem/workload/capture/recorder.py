@@ -1,4 +1,4 @@
-"""Runs the proxy and its scribe."""
+"""Runs the proxy and its trace writer."""
 
 import asyncio
 import json
@@ -28,19 +28,21 @@ async def record(
     ready: Callable[[int], None],
 ) -> dict[str, Any]:
     """Until SIGINT or SIGTERM. Returns the counts."""
-    scribe = await asyncio.create_subprocess_exec(
+    writer = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "ctxmem.workload.capture.trace_writer"),
         *(folder, str(block_tokens), "" if estimate else upstream),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         start_new_session=True,  # Ctrl-C must not cost it its backlog
     )
-    pipe, left_out = scribe.stdin, Counter[str]()
-    assert pipe and scribe.stdout
+    pipe, left_out = writer.stdin, Counter[str]()
+    assert pipe and writer.stdout
 
     def hand_over(exchange: Exchange) -> None:
         if pipe.is_closing() or pipe.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
-            cause = "the scribe has ended" if pipe.is_closing() else "tokenizing is far behind"
+            cause = (
+                "the trace writer has ended" if pipe.is_closing() else "tokenizing is far behind"
+            )
             log.warning("a request is left out, since %s", cause)
             left_out[cause] += 1
         else:
@@ -57,8 +59,8 @@ async def record(
             asyncio.get_running_loop().add_signal_handler(signal.SIGINT, pipe.transport.abort)
     finally:
         pipe.close()
-        report = await scribe.stdout.read()
-    if await scribe.wait():
+        report = await writer.stdout.read()
+    if await writer.wait():
         raise Error(f"the process that writes the trace has died; {folder} has what came before")
     counts: dict[str, Any] = json.loads(report)
     counts["left_out"] |= left_out

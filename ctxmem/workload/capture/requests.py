@@ -66,7 +66,7 @@ class Tokenizer:
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
 
     def tokens(self, request: Request, authorization: str | None) -> Tokens:
-        """Raises OSError, ValueError or another of the scribe's expected errors."""
+        """Raises OSError, ValueError or another of the trace writer's expected errors."""
         if isinstance(request.prompt, list):
             return np.array(request.prompt, np.uint32)
         if self._upstream:

@@ -119,17 +119,17 @@ def main(folder: str, block_tokens: str, upstream: str) -> None:
     """Reads exchanges from stdin, and at its end prints the counts."""
     os.nice(19)
     logs.start(for_journal=False)
-    scribe = TraceWriter(Path(folder), int(block_tokens), Tokenizer(upstream or None))
+    writer = TraceWriter(Path(folder), int(block_tokens), Tokenizer(upstream or None))
     recorded, skipped = 0, Counter[str]()
     while exchange := Exchange.read(sys.stdin.buffer):
         try:
-            scribe.write(exchange)
+            writer.write(exchange)
             recorded += 1
         except SkippedError as cause:
             log.warning("a request is left out, since %s", cause)
             skipped[str(cause)] += 1
     print(
-        json.dumps({"requests": recorded, "sessions": scribe.sessions.count, "left_out": skipped})
+        json.dumps({"requests": recorded, "sessions": writer.sessions.count, "left_out": skipped})
     )
 
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ctxmem.doctor.differences import are_parts_of_one_engine, differences
+from ctxmem.types.differences import are_parts_of_one_engine, differences
 from ctxmem.v1.control_pb2 import Turn
 from ctxmem.workload.explain.turns import Explained, divergence, growth
 

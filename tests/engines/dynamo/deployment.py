@@ -108,5 +108,7 @@ class Deployment(contextlib.ExitStack):
 
     def _call(self, path, body=None):
         url, headers = f"http://{HOST}:{self._port}{path}", {"Content-Type": "application/json"}
-        with self._http.open(urllib.request.Request(url, body, headers), timeout=WAIT_SECONDS) as reply:
+        with self._http.open(
+            urllib.request.Request(url, body, headers), timeout=WAIT_SECONDS
+        ) as reply:
             return json.load(reply)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctxmem import _native
-from ctxmem.doctor.findings import failed, ok, warning
 from ctxmem.sizes import format_size
+from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1.control_pb2 import Finding
 
 INFINIBAND, ROCE_V1, ROCE_V2 = range(3)  # as on the wire

@@ -4,7 +4,7 @@ import functools
 import struct
 from dataclasses import dataclass
 
-from ctxmem.client.arguments import as_count, as_text
+from ctxmem.types.arguments import as_count, as_text
 
 MAX_BLOCK_BYTES = 1 << 30
 DEFAULT_TENANT = "default"

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import ctxmem
-from ctxmem.doctor.findings import failed, ok, warning
-from ctxmem.doctor.rdma import check_rdma
 from ctxmem.node import certificates
 from ctxmem.node.config import Config, ConfigError
+from ctxmem.node.rdma_checks import check_rdma
 from ctxmem.node.values import Drive
 from ctxmem.sizes import format_size
 from ctxmem.tiers.buffers import ALIGNMENT, Scratch
+from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1.control_pb2 import Finding
 
 RENEW_DAYS = 30

@@ -8,8 +8,8 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctxmem.client.arguments import KEY_BYTES, Keys, as_count, as_integers, as_text
 from ctxmem.errors import UsageError
+from ctxmem.types.arguments import KEY_BYTES, Keys, as_count, as_integers, as_text
 
 Extra = Mapping[int, bytes | str]
 

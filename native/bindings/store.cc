@@ -1,5 +1,6 @@
+#include "store/store.h"
 #include "bindings/bindings.h"
-#include "server/server.h"
+#include "wire/messages.h"
 
 namespace ctxmem::python {
 namespace {
@@ -51,29 +52,8 @@ nb::list turns(Store& store, const std::string& tenant, const std::string& sessi
   nb::list list;
   for (const auto& [space, turn] : found) {
     list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.found,
-                               turn.late, turn.lost, kOutcomeNames[static_cast<size_t>(turn.next)]));
-  }
-  return list;
-}
-
-auto latencies(const Server& server) {
-  const auto read = [](const Latency& latency) {
-    return std::pair(latency.counts(), static_cast<double>(latency.total_ns()) / 1e9);
-  };
-  const auto& all = server.latencies();
-  return std::map<std::string, std::pair<std::vector<uint64_t>, double>>{
-      {"lookup", read(all.lookup)},
-      {"get", read(all.get)},
-      {"put", read(all.put)},
-      {"flush", read(all.flush)}};
-}
-
-nb::list rdma_paths() {
-  nb::list list;
-  for (const rdma::Path& path : rdma::discover_paths()) {
-    list.append(nb::make_tuple(path.device, path.port, path.gid_index,
-                               static_cast<int>(path.fabric),
-                               nb::bytes(path.gid.data(), path.gid.size()), path.mtu, path.active));
+                               turn.late, turn.lost,
+                               kOutcomeNames[static_cast<size_t>(turn.next)]));
   }
   return list;
 }
@@ -100,21 +80,9 @@ nb::tuple scan_page(Store& store, EntryId from, bool leaves_only) {
   return nb::make_tuple(spaces, found.next);
 }
 
-void restrict_to(Server& server,
-                 const std::vector<std::tuple<nb::bytes, uint8_t, std::string, size_t>>& tuples) {
-  std::map<std::string, Grant> grants;
-  for (const auto& [digest, role, tenant, max_lanes] : tuples) {
-    grants[string_of(digest)] = {static_cast<Grant::Role>(role), tenant, max_lanes};
-  }
-  server.restrict_to(grants);
-}
-
 }  // namespace
 
-void bind_node(nb::module_& module) {
-  module.attr("FIRST_LATENCY_BOUND") = static_cast<double>(Latency::kFirstBound) / 1e9;
-  module.def("rdma_paths", rdma_paths);
-
+void bind_store(nb::module_& module) {
   nb::class_<Store::Group>(module, "Group")
       .def_prop_ro("space", [](const Store::Group& group) { return bytes_of(group.space); })
       .def_prop_ro("session",
@@ -150,8 +118,8 @@ void bind_node(nb::module_& module) {
           "session_call",
           [](Store& store, const std::string& tenant, const std::string& session, uint8_t action,
              double seconds) {
-            const SessionReply reply = store.session_call(session, static_cast<SessionAction>(action),
-                                                   millis_of(seconds).count(), tenant);
+            const SessionReply reply = store.session_call(
+                session, static_cast<SessionAction>(action), millis_of(seconds).count(), tenant);
             return std::pair(reply.status == Status::kOk, reply.blocks);
           },
           WithoutGil())
@@ -185,43 +153,6 @@ void bind_node(nb::module_& module) {
       .def("sweep", &Store::sweep, WithoutGil())
       .def("groups", &Store::groups, WithoutGil())
       .def("counters", &Store::counters, WithoutGil());
-
-  nb::class_<Server>(module, "Server")
-      .def(
-          "__init__",
-          [](Server* self, Store& store, const std::string& host, uint16_t port,
-             size_t max_connections, double stall_timeout) {
-            new (self) Server(store, {host, port, max_connections, millis_of(stall_timeout)});
-          },
-          nb::keep_alive<1, 2>())
-      .def_prop_ro("port", &Server::port)
-      .def(
-          "enable_rdma",
-          [](Server& server, const PathFilters& filters) {
-            return server.enable_rdma(filters_of(filters));
-          },
-          WithoutGil())
-      .def("set_tls", [](Server& server, const Tls& tls) { server.set_tls(tls.context); })
-      .def("set_members",
-           [](Server& server, const std::pair<std::string, uint16_t>& self,
-              const std::pair<std::string, uint16_t>& backing, const Endpoints& all,
-              uint16_t absent) {
-             server.set_members({{self.first, self.second},
-                                 {backing.first, backing.second},
-                                 endpoints_of(all),
-                                 absent});
-           })
-      .def("restrict_to", restrict_to)
-      .def("turn_out_strangers", &Server::turn_out_strangers, WithoutGil())
-      .def(
-          "pulse",
-          [](Server& server, double timeout) { return server.pulse(millis_of(timeout)); },
-          WithoutGil())
-      .def("latencies", latencies)
-      .def("start", &Server::start)
-      .def("stop", &Server::stop, WithoutGil())
-      .def("counters", &Server::counters, WithoutGil())
-      .def("take_log", [](Server& server) { return take_log(server.journal()); });
 }
 
 }  // namespace ctxmem::python
