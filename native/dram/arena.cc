@@ -6,8 +6,7 @@
 
 namespace ctxmem {
 
-Arena::Arena(size_t capacity)
-    : capacity_(round_down(capacity, kGranule)), mapping_(Mapping::prefaulted(capacity_)) {
+Arena::Arena(size_t capacity) : capacity_(round_down(capacity, kGranule)), file_(capacity_) {
   list({capacity_, 0});
 }
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <vector>
 
-#include "base/system.h"
+#include "dram/arena_file.h"
 
 namespace ctxmem {
 
@@ -29,7 +29,8 @@ class Arena {
   // Appends where the run's `size` bytes lie.
   void locate(Run run, size_t size, std::vector<Bytes>& out) const;
 
-  Bytes memory() const { return {mapping_.data(), capacity_}; }
+  const ArenaFile& file() const { return file_; }
+  Bytes memory() const { return file_.arena(); }
   size_t capacity() const { return capacity_; }
   size_t free_bytes() const { return listed_bytes_ + (spare_ ? spare_->size : 0); }
 
@@ -48,7 +49,7 @@ class Arena {
   void unlist(Range range);
 
   size_t capacity_;
-  Mapping mapping_;
+  ArenaFile file_;
   size_t listed_bytes_ = 0;
   // The range freed last is not listed yet: under eviction, the next block mostly just fits it.
   std::optional<Range> spare_;

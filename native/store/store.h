@@ -6,10 +6,10 @@
 #include <mutex>
 #include <thread>
 
-#include "tiering/faults.h"
+#include "cache/scoped_pin.h"
 #include "cache/session_pins.h"
 #include "store/lease.h"
-#include "cache/scoped_pin.h"
+#include "tiering/faults.h"
 #include "tiering/write_behind.h"
 
 namespace ctxmem {
@@ -79,8 +79,8 @@ class Store {
 
   // Acts on the blocks that were first put with the session. Pin and prefetch take in their
   // ancestors. Only a pin has a duration, and one of 0 ends it.
-  SessionReply session_call(const std::string& session, SessionAction action, uint64_t duration_ms = 0,
-                     std::string_view tenant = {});
+  SessionReply session_call(const std::string& session, SessionAction action,
+                            uint64_t duration_ms = 0, std::string_view tenant = {});
 
   // Ends the pins of that tenant, or of all, on that session, or on all.
   void unpin(const std::optional<std::string>& tenant, const std::optional<std::string>& session);
@@ -105,13 +105,14 @@ class Store {
   Interests interests();
   // The lookups of that session, and those that ended as one of `ends` did, with their namespaces.
   std::vector<std::pair<std::string, LookupLog::Turn>> turns(std::string_view tenant,
-                                                         const std::string& session,
-                                                         std::vector<uint64_t> ends);
+                                                             const std::string& session,
+                                                             std::vector<uint64_t> ends);
   // A name with a dot is one part of the figure before the dot.
   Counters counters();
   std::map<std::string, Counters> tenant_counters();
   // Returns unless the lock is stuck.
   void ping() { const Lock lock(mutex_); }
+  const ArenaFile& arena_file() const { return catalog_.arena.file(); }
   Bytes memory() const { return catalog_.arena.memory(); }
 
  private:
