@@ -66,8 +66,8 @@ def _stream() -> Iterator[Stream]:
 def _transfer(
     streams: list[Stream], source: memoryview, target: memoryview, total: int, size: int
 ) -> Meter:
-    def blocks(memory: memoryview, lane: int) -> list[memoryview]:
-        offsets = (o % len(memory) for o in range(lane * size, total, size * len(streams)))
+    def blocks(memory: memoryview, stream: int) -> list[memoryview]:
+        offsets = (o % len(memory) for o in range(stream * size, total, size * len(streams)))
         return [memory[offset : offset + size] for offset in offsets]
 
     def send(sock: socket.socket, views: list[memoryview]) -> None:
@@ -78,8 +78,8 @@ def _transfer(
         for view in views:
             system.receive_exactly(sock, view)
 
-    jobs = [(send, near, blocks(source, lane)) for lane, (near, _) in enumerate(streams)]
-    jobs += [(receive, far, blocks(target, lane)) for lane, (_, far) in enumerate(streams)]
+    jobs = [(send, near, blocks(source, stream)) for stream, (near, _) in enumerate(streams)]
+    jobs += [(receive, far, blocks(target, stream)) for stream, (_, far) in enumerate(streams)]
     with ThreadPoolExecutor(len(jobs)) as pool, Meter() as meter:
         for future in [pool.submit(work, sock, views) for work, sock, views in jobs]:
             future.result()

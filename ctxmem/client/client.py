@@ -146,7 +146,7 @@ class Client:
             allocation = Allocation(as_count(size, "size", 0, installed))
         except _native.Failure as error:
             raise Error(str(error)) from None
-        native.introduce(allocation.memory)
+        native.announce(allocation.memory)
         return np.asarray(allocation)
 
     def register(self, buffer: Buffer) -> Buffer:
@@ -158,7 +158,7 @@ class Client:
         name = array.ctypes.data, array.nbytes
         if name not in self._registered:
             registration = self._registered[name] = Registration(array)
-            native.introduce(registration.memory)
+            native.announce(registration.memory)
         return buffer
 
     def unregister(self, buffer: Any) -> None:

@@ -118,7 +118,7 @@ class GpuTransfers:
             if registration is None or native.transport() != _RDMA:
                 return "staged"
             if registration.memory.reach() == _UNASKED:
-                native.introduce(registration.memory)
+                native.announce(registration.memory)
             reaches.append(registration.memory.reach())
         return _PATHS[min(reaches)]
 
@@ -126,12 +126,12 @@ class GpuTransfers:
         self._native()  # refuses if the client is closed
         gpu = transfer.placement.gpu
         assert gpu is not None
-        call, computed, lane = GpuCall(transfer, deadline), gpu.mark(), (gpu, transfer.writing)
+        call, computed, queue = GpuCall(transfer, deadline), gpu.mark(), (gpu, transfer.writing)
         self._room.acquire()
         with self._lock:
-            if lane not in self._threads:
-                self._threads[lane] = futures.ThreadPoolExecutor(1, "ctxmem-gpu")
-            call.future = self._threads[lane].submit(self._work, lane, transfer, call, computed)
+            if queue not in self._threads:
+                self._threads[queue] = futures.ThreadPoolExecutor(1, "ctxmem-gpu")
+            call.future = self._threads[queue].submit(self._work, queue, transfer, call, computed)
             self._unfinished.add(call)
         call.future.add_done_callback(lambda _: self._forget(call))
         if wait:
@@ -159,7 +159,7 @@ class GpuTransfers:
         self._room.release()
 
     def _work(
-        self, lane: tuple[cuda.Gpu, bool], transfer: Transfer, call: GpuCall, computed: cuda.Event
+        self, queue: tuple[cuda.Gpu, bool], transfer: Transfer, call: GpuCall, computed: cuda.Event
     ) -> None:
         if not transfer.blocks:
             return
@@ -172,6 +172,6 @@ class GpuTransfers:
         if path != "staged":
             call.move(slice(0, transfer.blocks), transfer.placement)
             return
-        if lane not in self._rings:
-            self._rings[lane] = Ring(lane[0], lambda memory: self._native().introduce(memory))
-        self._rings[lane].run(transfer, call.move)
+        if queue not in self._rings:
+            self._rings[queue] = Ring(queue[0], lambda memory: self._native().announce(memory))
+        self._rings[queue].run(transfer, call.move)

@@ -29,8 +29,8 @@ class _Slot:
 class Ring:
     """While the GPU copies one slot, the node moves the other. For one thread."""
 
-    def __init__(self, gpu: Gpu, introduce: Callable[[_native.Memory], None]) -> None:
-        self._gpu, self._introduce = gpu, introduce
+    def __init__(self, gpu: Gpu, announce: Callable[[_native.Memory], None]) -> None:
+        self._gpu, self._announce = gpu, announce
         self._stream = gpu.new_stream()
         self._slots: list[_Slot] = []
 
@@ -41,7 +41,7 @@ class Ring:
         if not self._slots or len(self._slots[0].host) < block_bytes:
             self._slots = [_Slot(self._gpu, max(SLOT_BYTES, block_bytes)) for _ in range(2)]
             for slot in self._slots:
-                self._introduce(slot.registration.memory)
+                self._announce(slot.registration.memory)
         pages = range(transfer.blocks) if index is None else index.tolist()
 
         def copy(how: Callable[..., None], blocks: slice, slot: _Slot) -> None:

@@ -37,7 +37,7 @@ class Caller(NamedTuple):
 
 ANYONE = Caller(Role.TENANT | Role.ADMIN, DEFAULT_TENANT)  # on a node without tenants
 
-_GATE_ROLES = {Role.TENANT: 0, Role.PEER: 1, Role.ADMIN: 2, Role.MONITOR: 2}  # as Grant::Role
+_NATIVE_ROLES = {Role.TENANT: 0, Role.PEER: 1, Role.ADMIN: 2, Role.MONITOR: 2}  # as Grant::Role
 
 
 class Access:
@@ -88,10 +88,10 @@ class Access:
             return
         # One tenant must not be able to lock out the others.
         usual = max(1, config.max_connections // min(2, len(config.tenants)))
-        lanes = {name: tenant.max_connections or usual for name, tenant in config.tenants.items()}
+        limits = {name: tenant.max_connections or usual for name, tenant in config.tenants.items()}
         self._server.restrict_to(
             [
-                (digest, _GATE_ROLES[role], tenant_suffix(tenant), lanes.get(tenant, 0))
+                (digest, _NATIVE_ROLES[role], tenant_suffix(tenant), limits.get(tenant, 0))
                 for digest, (role, tenant, _) in callers.items()
             ]
         )

@@ -9,7 +9,7 @@ from ctxmem import _native
 from ctxmem.node import systemd
 
 CHECK_SECONDS = 1
-PULSE_SECONDS = 5
+LIVENESS_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,6 @@ class Health:
     def _find_fault(self, threads: Sequence[threading.Thread]) -> str | None:
         if dead := [thread.name for thread in threads if not thread.is_alive()]:
             return f"the {dead[0]} thread has died"
-        if not self._server.pulse(PULSE_SECONDS):
-            return f"no worker has reached the store for {PULSE_SECONDS} s"
+        if not self._server.check_liveness(LIVENESS_SECONDS):
+            return f"no worker has reached the store for {LIVENESS_SECONDS} s"
         return None

@@ -297,7 +297,7 @@ class Node:
             while not stopping.wait(HOUSEKEEPING_SECONDS):
                 self._store.sweep()
                 self._access.reread_tokens()
-                self._server.turn_out_strangers()
+                self._server.close_unauthorized()
                 if self._cold:
                     self._cold.reload_keys()
                 self._forward_log()

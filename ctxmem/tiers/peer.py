@@ -79,13 +79,13 @@ class PeerTier:
             self._client = fresh
 
     def _demote(self) -> None:
-        shuttle = _Shuttle()
+        staging = _StagingBuffer()
         while not self._stopping.is_set():
             batch = self._port.take_dirty(BATCH_BYTES, BATCH_BLOCKS, 60) if self.online else None
-            if batch is None or not self._write(batch, shuttle):
+            if batch is None or not self._write(batch, staging):
                 self._stopping.wait(PAUSE_SECONDS)
 
-    def _write(self, batch: _native.Batch, shuttle: "_Shuttle") -> bool:
+    def _write(self, batch: _native.Batch, staging: "_StagingBuffer") -> bool:
         with self._moving, self._arena.borrow(batch) as (blocks, pieces):
             rows = blocks.rows
             rows["length"] = 0
@@ -94,12 +94,12 @@ class PeerTier:
                 first, origin = rows[run[0]], blocks.origins[rows[run[0]]["origin"]]
                 sizes = np.ascontiguousarray(rows["size"][run])
                 stride = _block_bytes(blocks, run)
-                for slot, i in zip(shuttle.slots(stride, sizes), run, strict=True):
+                for slot, i in zip(staging.slots(stride, sizes), run, strict=True):
                     np.concatenate(pieces[i], out=slot)
                 chain = bool(rows["has_parent"][run[-1]])
                 parent = _keys(rows["parent"][run[:1]]) if first["has_parent"] else None
                 call = self._client.put(
-                    origin.space, stride, _keys(rows["key"][run]), *shuttle.placement(stride),
+                    origin.space, stride, _keys(rows["key"][run]), *staging.placement(stride),
                     sizes, chain, parent, origin.session, origin.salt, origin.ttl_ms / 1000,
                     1, None, True,
                 )  # fmt: skip
@@ -112,16 +112,16 @@ class PeerTier:
         return True
 
     def _promote(self) -> None:
-        shuttle = _Shuttle()
+        staging = _StagingBuffer()
         while batch := self._port.take_faults(TIER, BATCH_BYTES // 2, BATCH_BLOCKS):
             with self._arena.borrow(batch) as (blocks, pieces):
                 rows, outcomes = blocks.rows, np.full(len(blocks), FAILED, np.uint8)
                 for run in _alike(blocks, range(len(blocks))):
                     space, sizes = blocks.origins[rows[run[0]]["origin"]].space, rows["size"][run]
                     stride = _block_bytes(blocks, run)
-                    slots = shuttle.slots(stride, sizes)
+                    slots = staging.slots(stride, sizes)
                     call = self._client.get(
-                        space, 0, stride, _keys(rows["key"][run]), *shuttle.placement(stride),
+                        space, 0, stride, _keys(rows["key"][run]), *staging.placement(stride),
                         None, True,
                     )  # fmt: skip
                     got = zip(call.statuses(), np.frombuffer(call.sizes(), np.uint32), strict=True)
@@ -168,7 +168,7 @@ class PeerTier:
         return start
 
 
-class _Shuttle:
+class _StagingBuffer:
     """One thread's memory for the peer to reach. No key to the arena may leave the node."""
 
     def __init__(self) -> None:
@@ -193,7 +193,7 @@ def _block_bytes(blocks: Manifest, run: list[int]) -> int:
 
 
 def _alike(blocks: Manifest, numbers: Iterable[int]) -> Iterator[list[int]]:
-    """Runs of one origin that fit the shuttle, however short their blocks are."""
+    """Runs of one origin that fit the staging buffer, however short their blocks are."""
     for _, group in itertools.groupby(numbers, blocks.rows["origin"].tolist().__getitem__):
         run = list(group)
         step = max(1, BATCH_BYTES // _block_bytes(blocks, run))

@@ -102,7 +102,7 @@ class ClientHandle {
 
   nb::list log() {
     const auto client = client_.get();
-    return client ? take_log(client->fleet.ledger().journal) : nb::list();
+    return client ? take_log(client->cluster.stats().journal) : nb::list();
   }
 
  private:
@@ -145,7 +145,7 @@ void bind_calls(nb::class_<ClientHandle>& client) {
              return self.start(
                  std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
                                            layout_of(parts, index, on_gpu), std::move(options),
-                                           self.get()->durability, self.get()->convoys),
+                                           self.get()->durability, self.get()->inflight_puts),
                  std::move(buffer), wait, self.get()->put);
            })
       .def("session_call",
@@ -165,16 +165,16 @@ void bind_calls(nb::class_<ClientHandle>& client) {
            })
       .def("flush", [](ClientHandle& self, Deadline deadline) {
         return self.without_gil(
-            [&](Client& c) { return c.durability.flush(c.fleet, after(deadline)); });
+            [&](Client& c) { return c.durability.flush(c.cluster, after(deadline)); });
       });
 }
 
 wire::Welcome greet(const std::string& host, uint16_t port, const std::string& token,
                     const std::optional<Tls>& tls, double timeout) {
-  ClientLedger ledger;
+  ClientStats stats;
   return Address::try_each(host, port, [&](const Address& address) {
-    return Lane(address, {token, tls ? tls->context.get() : nullptr, host}, {millis_of(timeout)},
-                ledger)
+    return Connection(address, {token, tls ? tls->context.get() : nullptr, host},
+                      {millis_of(timeout)}, stats)
         .welcome();
   });
 }
@@ -240,19 +240,19 @@ void bind_client(nb::module_& module) {
       .def("first_failure",
            [](ClientHandle& self) -> std::optional<std::pair<nb::bytes, bool>> {
              const auto failure =
-                 self.without_gil([](Client& c) { return c.fleet.first_failure(); });
+                 self.without_gil([](Client& c) { return c.cluster.first_failure(); });
              if (!failure) return std::nullopt;
              return std::pair(bytes_of(failure->reason), failure->denied);
            })
       .def("transport",
-           [](ClientHandle& self) { return static_cast<int>(self.get()->fleet.transport()); })
+           [](ClientHandle& self) { return static_cast<int>(self.get()->cluster.transport()); })
       .def("nodes",
            [](ClientHandle& self) {
              const auto names = self.without_gil([](Client& c) {
                std::vector<std::string> up;
-               const auto peers = c.fleet.peers(Steady::time_point::max());
+               const auto peers = c.cluster.peers(Steady::time_point::max());
                for (const Peer& peer : *peers) {
-                 if (peer.link->view().up) up.push_back(peer.name.text());
+                 if (peer.pool->view().up) up.push_back(peer.name.text());
                }
                return up;
              });
@@ -260,14 +260,14 @@ void bind_client(nb::module_& module) {
              for (const std::string& name : names) list.append(bytes_of(name));
              return list;
            })
-      .def("introduce",
+      .def("announce",
            [](ClientHandle& self, const Memory& memory) {
-             self.without_gil([&](Client& c) { c.introduce(memory.bytes()); });
+             self.without_gil([&](Client& c) { c.announce(memory.bytes()); });
            })
       .def("counters",
            [](ClientHandle& self) {
              return std::map<std::string, uint64_t>{
-                 {"staged_bytes", self.get()->fleet.ledger().staged_bytes},
+                 {"staged_bytes", self.get()->cluster.stats().staged_bytes},
                  {"registrations", Region::registrations()}};
            })
       .def("outcomes",

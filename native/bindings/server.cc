@@ -30,8 +30,8 @@ nb::list rdma_paths() {
 void restrict_to(Server& server,
                  const std::vector<std::tuple<nb::bytes, uint8_t, std::string, size_t>>& tuples) {
   std::map<std::string, Grant> grants;
-  for (const auto& [digest, role, tenant, max_lanes] : tuples) {
-    grants[string_of(digest)] = {static_cast<Grant::Role>(role), tenant, max_lanes};
+  for (const auto& [digest, role, tenant, max_connections] : tuples) {
+    grants[string_of(digest)] = {static_cast<Grant::Role>(role), tenant, max_connections};
   }
   server.restrict_to(grants);
 }
@@ -68,9 +68,10 @@ void bind_server(nb::module_& module) {
                                  absent});
            })
       .def("restrict_to", restrict_to)
-      .def("turn_out_strangers", &Server::turn_out_strangers, WithoutGil())
+      .def("close_unauthorized", &Server::close_unauthorized, WithoutGil())
       .def(
-          "pulse", [](Server& server, double timeout) { return server.pulse(millis_of(timeout)); },
+          "check_liveness",
+          [](Server& server, double timeout) { return server.check_liveness(millis_of(timeout)); },
           WithoutGil())
       .def("latencies", latencies)
       .def("start", &Server::start)

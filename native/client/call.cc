@@ -5,7 +5,7 @@ namespace {
 
 // A window bounds what is pinned on the node, and what a timeout has to remap.
 constexpr size_t kWindowBytes = 8 * kMiB;
-// Less is not worth another lane.
+// Less is not worth another connection.
 constexpr size_t kLeastWindowBytes = kMiB;
 // Each range can become three segments, and a frame holds 4 MiB.
 constexpr size_t kWindowRanges = 32768;
@@ -18,22 +18,23 @@ Call::Call(Target target)
       sizes_(target_.keys.size()),
       done_(target_.keys.empty()) {}
 
-void Call::Leg::add(size_t block) {
+void Call::NodeBatch::add(size_t block) {
   if (ranges.empty() || ranges.back().end != block) ranges.push_back({block, block});
   ++ranges.back().end;
 }
 
-void Call::Leg::advance(size_t blocks) {
+void Call::NodeBatch::advance(size_t blocks) {
   ranges.front().first += blocks;
   if (ranges.front().first == ranges.front().end) ranges.pop_front();
 }
 
-Call::Leg& Call::leg_to(const std::shared_ptr<Link>& link) {
-  const auto known = std::ranges::find(legs_, link, &Leg::link);
-  return known != legs_.end() ? *known : legs_.emplace_back(link);
+Call::NodeBatch& Call::batch_for(const std::shared_ptr<ConnectionPool>& pool) {
+  const auto known = std::ranges::find(batches_, pool, &NodeBatch::pool);
+  return known != batches_.end() ? *known : batches_.emplace_back(pool);
 }
 
-// A node's failures end in Link::with_lane. What is left is this process running out of memory.
+// A node's failures end in ConnectionPool::with_connection. What is left is this process running
+// out of memory.
 void Call::or_miss(const auto& step) {
   try {
     step();
@@ -42,54 +43,56 @@ void Call::or_miss(const auto& step) {
   }
 }
 
-void Call::run(Fleet& fleet, const std::function<void()>& entered) {
+void Call::run(ClusterClient& cluster, const std::function<void()>& entered) {
   std::unique_lock lock(mutex_);
-  if (done_ || mending_) return;
+  if (done_ || retrying_) return;
   ++runners_;
   const size_t arrival = arrivals_++;
   lock.unlock();
   if (entered) entered();
   std::call_once(planned_, [&] {
-    if (going()) or_miss([&] { plan(fleet); });
+    if (going()) or_miss([&] { plan(cluster); });
   });
-  or_miss([&] { work_off_legs(arrival); });
+  or_miss([&] { run_batches(arrival); });
   lock.lock();
   if (runners_ > 1) return static_cast<void>(--runners_);
-  mending_ = true;
+  retrying_ = true;
   lock.unlock();
   Status for_the_rest = Status::kUnavailable;
-  or_miss([&] { for_the_rest = mend(fleet); });
+  or_miss([&] { for_the_rest = retry_failed(cluster); });
   lock.lock();
   --runners_;
   finish(for_the_rest);
 }
 
-void Call::work_off_legs(size_t first) {
-  for (size_t i = 0; i < legs_.size(); ++i) {
-    Leg& leg = legs_[(first + i) % legs_.size()];
-    if (!going(leg)) continue;
-    // A full node may refuse this thread a lane while it serves the others.
-    bool had_lane = false;
-    const Status outcome = leg.link->with_lane(target_.deadline, [&](Lane& lane) {
-      had_lane = true;
-      drain(leg, lane);
-    });
-    if (outcome != Status::kOk && had_lane) leg.stopped = outcome;
+void Call::run_batches(size_t first) {
+  for (size_t i = 0; i < batches_.size(); ++i) {
+    NodeBatch& batch = batches_[(first + i) % batches_.size()];
+    if (!going(batch)) continue;
+    // A full node may refuse this thread a connection while it serves the others.
+    bool had_connection = false;
+    const Status outcome =
+        batch.pool->with_connection(target_.deadline, [&](Connection& connection) {
+          had_connection = true;
+          drain(batch, connection);
+        });
+    if (outcome != Status::kOk && had_connection) batch.stopped = outcome;
   }
 }
 
 // Returns the status for the blocks that are left without one.
-Status Call::mend(Fleet& fleet) {
+Status Call::retry_failed(ClusterClient& cluster) {
   Status for_the_rest = Status::kUnavailable;
-  while (!legs_.empty()) {
-    std::deque<Leg> ended;
-    ended.swap(legs_);
-    for (Leg& leg : ended) {
-      if (leg.stopped == Status::kOk && !leg.ranges.empty()) leg.stopped = Status::kUnavailable;
-      if (leg.stopped != Status::kOk) for_the_rest = leg.stopped;
+  while (!batches_.empty()) {
+    std::deque<NodeBatch> ended;
+    ended.swap(batches_);
+    for (NodeBatch& batch : ended) {
+      if (batch.stopped == Status::kOk && !batch.ranges.empty())
+        batch.stopped = Status::kUnavailable;
+      if (batch.stopped != Status::kOk) for_the_rest = batch.stopped;
     }
-    if (going()) plan_again(fleet, ended);
-    work_off_legs(0);
+    if (going()) plan_again(cluster, ended);
+    run_batches(0);
   }
   going();
   return for_the_rest;
@@ -147,9 +150,9 @@ size_t Transfer::width() const {
   return std::max<size_t>(1, std::min(blocks, blocks * target_.block_bytes / kLeastWindowBytes));
 }
 
-size_t Transfer::blocks_per_window(size_t lanes) const {
-  // A small batch is still spread over the lanes.
-  const size_t share = target_.keys.size() * target_.block_bytes / std::max<size_t>(1, lanes);
+size_t Transfer::blocks_per_window(size_t connections) const {
+  // A small batch is still spread over the connections.
+  const size_t share = target_.keys.size() * target_.block_bytes / std::max<size_t>(1, connections);
   const size_t bytes = std::clamp(share, kLeastWindowBytes, kWindowBytes);
   const size_t blocks = width() == 1 ? target_.keys.size() : bytes / target_.block_bytes;
   return std::max<size_t>(

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "client/fleet.h"
+#include "client/cluster_client.h"
 
 namespace ctxmem {
 
@@ -10,8 +10,9 @@ namespace ctxmem {
 using Outcomes = std::array<std::atomic<uint64_t>, static_cast<size_t>(Status::kCancelled) + 1>;
 
 // One batch. Any number of threads may run it together: the first makes a plan, which gives each
-// node a leg, and all then work off the legs, each on a lane of its own. The last to finish makes
-// further plans for what has failed. Once it is done, nothing touches the caller's memory.
+// node a batch, and all then work off the batches, each on a connection of its own. The last to
+// finish makes further plans for what has failed. Once it is done, nothing touches the caller's
+// memory.
 class Call {
  public:
   struct Target {
@@ -28,7 +29,7 @@ class Call {
   // How many threads it can keep busy.
   virtual size_t width() const { return 1; }
   // `entered` runs once the call cannot finish without this thread.
-  void run(Fleet& fleet, const std::function<void()>& entered = {});
+  void run(ClusterClient& cluster, const std::function<void()>& entered = {});
   // Only before it runs.
   void count_in(std::shared_ptr<Outcomes> outcomes) { outcomes_ = std::move(outcomes); }
   // Windows that are under way finish.
@@ -47,13 +48,13 @@ class Call {
   };
 
   // The blocks that go to or come from one node.
-  struct Leg {
-    explicit Leg(std::shared_ptr<Link> to) : link(std::move(to)) {}
+  struct NodeBatch {
+    explicit NodeBatch(std::shared_ptr<ConnectionPool> to) : pool(std::move(to)) {}
     void add(size_t block);
     // Takes blocks off the first range.
     void advance(size_t blocks);
 
-    const std::shared_ptr<Link> link;
+    const std::shared_ptr<ConnectionPool> pool;
     std::mutex mutex;
     std::deque<Range> ranges;
     std::atomic<Status> stopped = Status::kOk;
@@ -61,18 +62,18 @@ class Call {
 
   explicit Call(Target target);
 
-  // Adds legs, or does the whole call.
-  virtual void plan(Fleet& fleet) = 0;
-  // Works off the leg's windows for as long as there are any and going(leg) holds.
-  virtual void drain(Leg& /*leg*/, Lane& /*lane*/) {}
-  // Adds legs for what the `ended` ones have left, if another node can do better.
-  virtual void plan_again(Fleet& /*fleet*/, const std::deque<Leg>& /*ended*/) {}
+  // Adds batches, or does the whole call.
+  virtual void plan(ClusterClient& cluster) = 0;
+  // Works off the batch's windows for as long as there are any and going(batch) holds.
+  virtual void drain(NodeBatch& /*batch*/, Connection& /*connection*/) {}
+  // Adds batches for what the `ended` ones have left, if another node can do better.
+  virtual void plan_again(ClusterClient& /*cluster*/, const std::deque<NodeBatch>& /*ended*/) {}
   // Runs once, as it becomes done.
   virtual void finishing() {}
 
-  Leg& leg_to(const std::shared_ptr<Link>& link);
+  NodeBatch& batch_for(const std::shared_ptr<ConnectionPool>& pool);
   bool going();
-  bool going(const Leg& leg) { return going() && leg.stopped == Status::kOk; }
+  bool going(const NodeBatch& batch) { return going() && batch.stopped == Status::kOk; }
   // Blocks that have no status yet will get this one.
   void stop(Status why);
   std::vector<Key> keys(size_t first, size_t count) const;
@@ -84,19 +85,19 @@ class Call {
 
  private:
   void or_miss(const auto& step);
-  void work_off_legs(size_t first);
-  Status mend(Fleet& fleet);
+  void run_batches(size_t first);
+  Status retry_failed(ClusterClient& cluster);
   void finish(Status for_the_rest);
 
   std::shared_ptr<Outcomes> outcomes_;
   std::once_flag planned_;
-  std::deque<Leg> legs_;
+  std::deque<NodeBatch> batches_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<Status> stopped_ = Status::kOk;
   size_t runners_ = 0;
   size_t arrivals_ = 0;
-  bool mending_ = false;
+  bool retrying_ = false;
   bool done_ = false;
 };
 
@@ -107,7 +108,7 @@ class Transfer : public Call {
 
  protected:
   Transfer(Target target, Layout layout) : Call(std::move(target)), layout_(std::move(layout)) {}
-  size_t blocks_per_window(size_t lanes) const;
+  size_t blocks_per_window(size_t connections) const;
 
   const Layout layout_;
 };

@@ -1,55 +1,55 @@
 #pragma once
 
-#include "client/crew.h"
 #include "client/put.h"
 #include "client/queries.h"
+#include "client/thread_pool.h"
 
 namespace ctxmem {
 
 // Thread-safe. It belongs to the process that made it.
 class Client {
  public:
-  explicit Client(ClientSettings settings) : fleet(std::move(settings)) {}
+  explicit Client(ClientSettings settings) : cluster(std::move(settings)) {}
 
   // On this thread, with help if the call is wide.
   void run(const std::shared_ptr<Call>& call) {
-    call->run(fleet, [&] { transfers_.enlist(call, width_of(*call) - 1); });
+    call->run(cluster, [&] { transfers_.enqueue(call, width_of(*call) - 1); });
     call->wait_until(Steady::time_point::max());
   }
 
   void submit(const std::shared_ptr<Call>& call) {
     const bool lookup = dynamic_cast<LookupCall*>(call.get()) != nullptr;
-    if (!(lookup ? lookups_ : transfers_).enlist(call, width_of(*call))) call->run(fleet);
+    if (!(lookup ? lookups_ : transfers_).enqueue(call, width_of(*call))) call->run(cluster);
   }
 
   // Shares or registers memory now, so that no transfer has to.
-  void introduce(Bytes memory) {
+  void announce(Bytes memory) {
     const auto forever = Steady::time_point::max();
-    if (fleet.transport() == Transport::kAuto) return;
-    const auto peers = fleet.peers(forever);
+    if (cluster.transport() == Transport::kAuto) return;
+    const auto peers = cluster.peers(forever);
     for (const Peer& peer : *peers) {
-      if (peer.link->view().transport == Transport::kTcp) continue;
-      peer.link->with_lane(forever, [&](Lane& lane) {
+      if (peer.pool->view().transport == Transport::kTcp) continue;
+      peer.pool->with_connection(forever, [&](Connection& connection) {
         for (size_t at = 0; at < memory.size(); at += wire::kMaxRegionBytes) {
-          lane.reaches(address_of(&memory[at]));
+          connection.reaches(address_of(&memory[at]));
         }
       });
     }
   }
 
-  Fleet fleet;
-  const std::shared_ptr<Convoys> convoys = std::make_shared<Convoys>();
+  ClusterClient cluster;
+  const std::shared_ptr<InflightPuts> inflight_puts = std::make_shared<InflightPuts>();
   Durability durability;
   const std::shared_ptr<Outcomes> looked_up = std::make_shared<Outcomes>();
   const std::shared_ptr<Outcomes> got = std::make_shared<Outcomes>();
   const std::shared_ptr<Outcomes> put = std::make_shared<Outcomes>();
 
  private:
-  size_t width_of(const Call& call) { return std::min(call.width(), fleet.lanes()); }
+  size_t width_of(const Call& call) { return std::min(call.width(), cluster.parallelism()); }
 
-  // Two crews, so that a lookup never waits behind a transfer.
-  Crew lookups_{fleet};
-  Crew transfers_{fleet};
+  // Two thread pools, so that a lookup never waits behind a transfer.
+  ThreadPool lookups_{cluster};
+  ThreadPool transfers_{cluster};
 };
 
 }  // namespace ctxmem

@@ -2,64 +2,66 @@
 
 namespace ctxmem {
 
-void Durability::note_put(const Link& link, uint64_t boot_id, const Receipt& receipt) {
+void Durability::note_put(const ConnectionPool& pool, uint64_t boot_id, const Receipt& receipt) {
   const std::lock_guard lock(mutex_);
   // Once a loss has been reported, the next flush speaks of the puts that came after it. So too
   // if another node has taken over from one that is away.
-  std::erase_if(owed_, [&](const auto& known) {
+  std::erase_if(unflushed_, [&](const auto& known) {
     return known.second.reported_lost ||
-           (known.second.reported_away && known.first != link.endpoint());
+           (known.second.reported_away && known.first != pool.endpoint());
   });
-  Owed& owed = owed_.try_emplace(link.endpoint(), Owed{boot_id, receipt}).first->second;
-  if (owed.boot_id == boot_id) {
-    owed.receipt.ticket = std::max(owed.receipt.ticket, receipt.ticket);
-    owed.receipt.losses = std::min(owed.receipt.losses, receipt.losses);
+  Unflushed& unflushed =
+      unflushed_.try_emplace(pool.endpoint(), Unflushed{boot_id, receipt}).first->second;
+  if (unflushed.boot_id == boot_id) {
+    unflushed.receipt.ticket = std::max(unflushed.receipt.ticket, receipt.ticket);
+    unflushed.receipt.losses = std::min(unflushed.receipt.losses, receipt.losses);
   }
-  owed.reported_away = false;
-  owed.serial = ++puts_;
+  unflushed.reported_away = false;
+  unflushed.serial = ++puts_;
 }
 
-Durability::Outcome Durability::flush_on(Link& link, const std::optional<Owed>& owed,
+Durability::Outcome Durability::flush_on(ConnectionPool& pool,
+                                         const std::optional<Unflushed>& unflushed,
                                          Steady::time_point deadline) {
   Outcome outcome = Outcome::kUnsynced;
-  const Status status = link.with_lane(deadline, [&](Lane& lane) {
-    if (owed && owed->boot_id != lane.welcome().boot_id) outcome = Outcome::kLost;
+  const Status status = pool.with_connection(deadline, [&](Connection& connection) {
+    if (unflushed && unflushed->boot_id != connection.welcome().boot_id) outcome = Outcome::kLost;
     while (outcome == Outcome::kUnsynced && Steady::now() < deadline) {
-      const auto reply =
-          lane.ask<wire::Flushed>(wire::Flush{lane.timeout_ms(), owed ? owed->receipt.ticket : 0});
+      const auto reply = connection.ask<wire::Flushed>(
+          wire::Flush{connection.timeout_ms(), unflushed ? unflushed->receipt.ticket : 0});
       if (reply.state == FlushState::kSynced) outcome = Outcome::kSynced;
-      if (owed && reply.losses != owed->receipt.losses) outcome = Outcome::kLost;
+      if (unflushed && reply.losses != unflushed->receipt.losses) outcome = Outcome::kLost;
       if (reply.state != FlushState::kProgressing) return;
     }
   });
   return status == Status::kUnavailable ? Outcome::kAway : outcome;
 }
 
-bool Durability::flush(Fleet& fleet, Steady::time_point deadline) {
-  const auto peers = fleet.peers(deadline);
+bool Durability::flush(ClusterClient& cluster, Steady::time_point deadline) {
+  const auto peers = cluster.peers(deadline);
   std::unique_lock lock(mutex_);
-  const auto debts = owed_;
+  const auto to_flush = unflushed_;
   lock.unlock();
-  if (debts.empty()) {
+  if (to_flush.empty()) {
     return std::ranges::any_of(*peers, [&](const Peer& peer) {
-      return flush_on(*peer.link, std::nullopt, deadline) == Outcome::kSynced;
+      return flush_on(*peer.pool, std::nullopt, deadline) == Outcome::kSynced;
     });
   }
 
   bool synced = true;
-  for (const auto& [endpoint, owed] : debts) {
+  for (const auto& [endpoint, unflushed] : to_flush) {
     const auto peer =
-        std::ranges::find(*peers, endpoint, [](auto& p) { return p.link->endpoint(); });
+        std::ranges::find(*peers, endpoint, [](auto& p) { return p.pool->endpoint(); });
     const Outcome outcome =
-        peer == peers->end() ? Outcome::kAway : flush_on(*peer->link, owed, deadline);
+        peer == peers->end() ? Outcome::kAway : flush_on(*peer->pool, unflushed, deadline);
     synced = synced && outcome == Outcome::kSynced;
     const std::lock_guard again(mutex_);
-    const auto now = owed_.find(endpoint);
-    if (now == owed_.end()) continue;
-    const bool unchanged = now->second.serial == owed.serial;
+    const auto now = unflushed_.find(endpoint);
+    if (now == unflushed_.end()) continue;
+    const bool unchanged = now->second.serial == unflushed.serial;
     now->second.reported_lost = now->second.reported_lost || outcome == Outcome::kLost;
     now->second.reported_away = outcome == Outcome::kAway && unchanged;
-    if (outcome == Outcome::kSynced && unchanged) owed_.erase(now);
+    if (outcome == Outcome::kSynced && unchanged) unflushed_.erase(now);
   }
   return synced;
 }

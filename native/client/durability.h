@@ -1,17 +1,17 @@
 #pragma once
 
-#include "client/fleet.h"
+#include "client/cluster_client.h"
 
 namespace ctxmem {
 
 // Remembers what a flush must cover, on each node. Thread-safe.
 class Durability {
  public:
-  void note_put(const Link& link, uint64_t boot_id, const Receipt& receipt);
-  bool flush(Fleet& fleet, Steady::time_point deadline);
+  void note_put(const ConnectionPool& pool, uint64_t boot_id, const Receipt& receipt);
+  bool flush(ClusterClient& cluster, Steady::time_point deadline);
 
  private:
-  struct Owed {
+  struct Unflushed {
     uint64_t boot_id;
     Receipt receipt;
     uint64_t serial = 0;  // of its latest put
@@ -20,10 +20,11 @@ class Durability {
   };
   enum class Outcome : uint8_t { kSynced, kUnsynced, kLost, kAway };
 
-  static Outcome flush_on(Link& link, const std::optional<Owed>& owed, Steady::time_point deadline);
+  static Outcome flush_on(ConnectionPool& pool, const std::optional<Unflushed>& unflushed,
+                          Steady::time_point deadline);
 
   std::mutex mutex_;
-  std::map<wire::Endpoint, Owed> owed_;
+  std::map<wire::Endpoint, Unflushed> unflushed_;
   uint64_t puts_ = 0;
 };
 

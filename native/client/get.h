@@ -13,18 +13,18 @@ class GetCall final : public Transfer {
       : Transfer(std::move(target), std::move(layout)), span_{offset, target_.block_bytes} {}
 
  private:
-  void plan(Fleet& fleet) override;
-  void plan_again(Fleet& fleet, const std::deque<Leg>& ended) override;
-  void drain(Leg& leg, Lane& lane) override;
-  // A link must not outlive its client, as a finished call may.
+  void plan(ClusterClient& cluster) override;
+  void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
+  void drain(NodeBatch& batch, Connection& connection) override;
+  // A pool must not outlive its client, as a finished call may.
   void finishing() override { peers_.reset(); }
   void assign(size_t window);
 
   wire::Span span_;
   std::shared_ptr<const Peers> peers_;
-  Holdings untried_;
+  PresenceByNode untried_;
   // Once a tier has been too slow, further windows take only what is at hand.
-  std::atomic<bool> impatient_ = false;
+  std::atomic<bool> skip_cold_ = false;
 };
 
 }  // namespace ctxmem

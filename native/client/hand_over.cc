@@ -2,8 +2,8 @@
 
 namespace ctxmem {
 
-void HandOverCall::plan(Fleet& fleet) {
-  const auto all = fleet.peers(target_.deadline);
+void HandOverCall::plan(ClusterClient& cluster) {
+  const auto all = cluster.peers(target_.deadline);
   const Peer& source = all->front();
   Peers others;
   for (Peer peer : std::span(*all).subspan(1)) {
@@ -27,11 +27,11 @@ void HandOverCall::plan(Fleet& fleet) {
       blocks_by_node[*node].push_back(i);
     }
   }
-  Courier courier(target_.space, target_.deadline, durability_, [this] { return going(); });
+  PrefixCopier copier(target_.space, target_.deadline, durability_, [this] { return going(); });
   for (const auto& [node, blocks] : blocks_by_node) {
     std::vector<Key> keys;
     for (const size_t i : blocks) keys.push_back(target_.keys[i]);
-    if (!courier.copy(*source.link, *others[node].link, keys)) continue;
+    if (!copier.copy(*source.pool, *others[node].pool, keys)) continue;
     for (const size_t i : blocks) statuses_[i] = Status::kOk;
   }
 }

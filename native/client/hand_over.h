@@ -1,7 +1,7 @@
 #pragma once
 
 #include "client/call.h"
-#include "client/courier.h"
+#include "client/prefix_copier.h"
 
 namespace ctxmem {
 
@@ -20,7 +20,7 @@ class HandOverCall final : public Call {
       : Call(std::move(target)), goal_(goal), durability_(durability) {}
 
  private:
-  void plan(Fleet& fleet) override;
+  void plan(ClusterClient& cluster) override;
 
   Goal goal_;
   Durability& durability_;

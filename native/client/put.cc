@@ -2,93 +2,93 @@
 
 namespace ctxmem {
 
-void Convoys::begin(const Name& name, std::shared_future<Links> links) {
+void InflightPuts::begin(const Name& name, std::shared_future<Pools> pools) {
   const std::lock_guard lock(mutex_);
-  under_way_[name] = std::move(links);
+  under_way_[name] = std::move(pools);
 }
 
-void Convoys::end(const Name& name) {
+void InflightPuts::end(const Name& name) {
   const std::lock_guard lock(mutex_);
   under_way_.erase(name);
 }
 
-std::optional<std::shared_future<Convoys::Links>> Convoys::find(const Name& name) {
+std::optional<std::shared_future<InflightPuts::Pools>> InflightPuts::find(const Name& name) {
   const std::lock_guard lock(mutex_);
   const auto found = under_way_.find(name);
   return found == under_way_.end() ? std::nullopt : std::optional(found->second);
 }
 
 PutCall::PutCall(Target target, Layout layout, Options options, Durability& durability,
-                 std::shared_ptr<Convoys> convoys)
+                 std::shared_ptr<InflightPuts> inflight_puts)
     : Transfer(std::move(target), std::move(layout)),
       options_(std::move(options)),
       durability_(durability),
-      convoys_(std::move(convoys)) {
+      inflight_puts_(std::move(inflight_puts)) {
   sizes_ = std::move(options_.sizes);
   sizes_.resize(target_.keys.size(), target_.block_bytes);
   if (!options_.chain || target_.keys.empty()) return;
-  if (options_.parent) ahead_ = convoys_->find({target_.space, *options_.parent});
-  convoys_->begin({target_.space, target_.keys.back()}, going_to_.emplace().get_future());
+  if (options_.parent) parent_put_ = inflight_puts_->find({target_.space, *options_.parent});
+  inflight_puts_->begin({target_.space, target_.keys.back()}, going_to_.emplace().get_future());
 }
 
 void PutCall::finishing() {
-  failed_.clear();  // a link must not outlive its client, as a finished call may
+  failed_.clear();  // a pool must not outlive its client, as a finished call may
   if (going_to_) going_to_->set_value({});
-  if (options_.chain) convoys_->end({target_.space, target_.keys.back()});
+  if (options_.chain) inflight_puts_->end({target_.space, target_.keys.back()});
 }
 
-void PutCall::plan(Fleet& fleet) {
-  const auto peers = fleet.peers(target_.deadline);
-  Convoys::Links links;
+void PutCall::plan(ClusterClient& cluster) {
+  const auto peers = cluster.peers(target_.deadline);
+  InflightPuts::Pools pools;
   if (peers->size() == 1) {
-    leg_to(peers->front().link).ranges.push_back({0, sizes_.size()});
-  } else if (links = follow_convoy(fleet.timeout()); links.empty()) {
-    links = place(*peers);
+    batch_for(peers->front().pool).ranges.push_back({0, sizes_.size()});
+  } else if (pools = follow_parent_put(cluster.timeout()); pools.empty()) {
+    pools = place(*peers);
   }
-  if (going_to_) std::exchange(going_to_, {})->set_value(links);
+  if (going_to_) std::exchange(going_to_, {})->set_value(pools);
 }
 
 // A node that has died, or has been closed for draining, leaves its part to another.
-void PutCall::plan_again(Fleet& fleet, const std::deque<Leg>& ended) {
-  const auto failed = [](const Leg& leg) { return leg.stopped != Status::kOk; };
+void PutCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) {
+  const auto failed = [](const NodeBatch& batch) { return batch.stopped != Status::kOk; };
   const bool left = std::ranges::any_of(
       statuses_, [](Status status) { return status == kPending || status == Status::kBusy; });
   if (!left || !failed_.empty() || std::ranges::none_of(ended, failed)) return;
-  for (const Leg& leg : ended) failed_.push_back(leg.link);
-  if (const auto peers = fleet.peers(target_.deadline); peers->size() > 1) place(*peers);
+  for (const NodeBatch& batch : ended) failed_.push_back(batch.pool);
+  if (const auto peers = cluster.peers(target_.deadline); peers->size() > 1) place(*peers);
 }
 
-Convoys::Links PutCall::follow_convoy(Millis timeout) {
+InflightPuts::Pools PutCall::follow_parent_put(Millis timeout) {
   const auto limit = std::min(target_.deadline, Steady::now() + timeout);
-  if (!ahead_ || ahead_->wait_until(limit) != std::future_status::ready) return {};
-  Convoys::Links links;
-  for (const auto& ahead : ahead_->get()) {
-    if (const auto link = ahead.lock()) {
-      leg_to(link).ranges.push_back({0, sizes_.size()});
-      links.push_back(link);
+  if (!parent_put_ || parent_put_->wait_until(limit) != std::future_status::ready) return {};
+  InflightPuts::Pools pools;
+  for (const auto& ahead : parent_put_->get()) {
+    if (const auto pool = ahead.lock()) {
+      batch_for(pool).ranges.push_back({0, sizes_.size()});
+      pools.push_back(pool);
     }
   }
-  return links;
+  return pools;
 }
 
 // Returns the nodes that the chain's next put should follow it to.
-Convoys::Links PutCall::place(const Peers& peers) {
+InflightPuts::Pools PutCall::place(const Peers& peers) {
   if (options_.chain) return place_chain(peers);
   place_unrelated(peers);
   return {};
 }
 
-Convoys::Links PutCall::place_chain(const Peers& peers) {
+InflightPuts::Pools PutCall::place_chain(const Peers& peers) {
   std::vector<Key> asked = keys(0, std::min(sizes_.size(), wire::kMaxLookupKeys - 1));
   if (options_.parent) asked.insert(asked.begin(), *options_.parent);
   const auto offers = collect_offers(peers, target_.space, asked, target_.deadline);
   placement::Choice choice = placement::for_chain(offers, asked, options_.replicas);
 
-  Courier courier(target_.space, target_.deadline, durability_, [this] { return going(); });
-  Convoys::Links links;
+  PrefixCopier copier(target_.space, target_.deadline, durability_, [this] { return going(); });
+  InflightPuts::Pools pools;
   for (size_t& node : choice.nodes) {
     const auto supplies = [&](size_t holder) {
-      return courier.copy(*peers[holder].link, *peers[node].link, {asked[choice.depth - 1]});
+      return copier.copy(*peers[holder].pool, *peers[node].pool, {asked[choice.depth - 1]});
     };
     const auto can_stand_in = [&](size_t holder) {
       return offers[holder].info->open && std::ranges::count(choice.nodes, holder) == 0;
@@ -98,12 +98,12 @@ Convoys::Links PutCall::place_chain(const Peers& peers) {
       const auto holder = std::ranges::find_if(choice.holders, can_stand_in);
       if (holder != choice.holders.end()) node = *holder;
     }
-    if (std::ranges::count(failed_, peers[node].link) > 0) continue;
-    leg_to(peers[node].link).ranges.push_back({0, sizes_.size()});
-    links.push_back(peers[node].link);
+    if (std::ranges::count(failed_, peers[node].pool) > 0) continue;
+    batch_for(peers[node].pool).ranges.push_back({0, sizes_.size()});
+    pools.push_back(peers[node].pool);
   }
   // If this put holds only a stored prefix, the next is the one that branches.
-  return choice.depth < asked.size() ? links : Convoys::Links{};
+  return choice.depth < asked.size() ? pools : InflightPuts::Pools{};
 }
 
 // Each key goes to the nodes that have it, and then to the best others.
@@ -113,13 +113,13 @@ void PutCall::place_unrelated(const Peers& peers) {
     const auto offers = collect_offers(peers, target_.space, keys(first, count), target_.deadline);
     std::vector<size_t> ranked = placement::rank(offers, target_.keys[first]);
     std::erase_if(ranked,
-                  [&](size_t node) { return std::ranges::count(failed_, peers[node].link); });
+                  [&](size_t node) { return std::ranges::count(failed_, peers[node].pool); });
     for (size_t i = 0; i < count; ++i) {
       size_t wanted = statuses_[first + i] == Status::kOk ? 0 : options_.replicas;
       for (const bool holding : {true, false}) {
         for (const size_t node : ranked) {
           if (wanted == 0 || offers[node].has(i) != holding) continue;
-          leg_to(peers[node].link).add(first + i);
+          batch_for(peers[node].pool).add(first + i);
           --wanted;
         }
       }
@@ -127,9 +127,9 @@ void PutCall::place_unrelated(const Peers& peers) {
   }
 }
 
-wire::Put PutCall::request(Lane& lane, size_t first, size_t count) const {
+wire::Put PutCall::request(Connection& connection, size_t first, size_t count) const {
   wire::Put put{target_.space,
-                lane.timeout_ms(),
+                connection.timeout_ms(),
                 options_.label,
                 options_.chain,
                 {},
@@ -140,28 +140,28 @@ wire::Put PutCall::request(Lane& lane, size_t first, size_t count) const {
   return put;
 }
 
-void PutCall::drain(Leg& leg, Lane& lane) {
-  const size_t window = blocks_per_window(lane.welcome().lanes);
+void PutCall::drain(NodeBatch& batch, Connection& connection) {
+  const size_t window = blocks_per_window(connection.welcome().connections);
   for (;;) {
     // Held while a window is reserved: out of order, a chain's later part could evict its earlier.
-    std::unique_lock turn(leg.mutex);
-    if (leg.ranges.empty() || !going(leg)) return;
-    const auto [first, end] = leg.ranges.front();
+    std::unique_lock turn(batch.mutex);
+    if (batch.ranges.empty() || !going(batch)) return;
+    const auto [first, end] = batch.ranges.front();
     wire::PutState state;
     try {
-      state = lane.reserve(request(lane, first, std::min(window, end - first)));
+      state = connection.reserve(request(connection, first, std::min(window, end - first)));
     } catch (const Broken&) {
-      // Before the turn passes, or each lane would pay its own timeout, one after the other.
-      leg.stopped = Status::kUnavailable;
+      // Before the turn passes, or each connection would pay its own timeout, one after the other.
+      batch.stopped = Status::kUnavailable;
       throw;
     }
-    leg.advance(state.statuses.size());
-    if (std::ranges::count(state.statuses, Status::kBusy) > 0) leg.stopped = Status::kBusy;
+    batch.advance(state.statuses.size());
+    if (std::ranges::count(state.statuses, Status::kBusy) > 0) batch.stopped = Status::kBusy;
     turn.unlock();
 
-    state = lane.fill(state, std::span(sizes_).subspan(first), layout_, first);
+    state = connection.fill(state, std::span(sizes_).subspan(first), layout_, first);
     if (std::ranges::count(state.statuses, Status::kOk) > 0) {
-      durability_.note_put(*leg.link, lane.welcome().boot_id, state.receipt);
+      durability_.note_put(*batch.pool, connection.welcome().boot_id, state.receipt);
     }
     settle(first, state.statuses);
   }

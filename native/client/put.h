@@ -3,24 +3,24 @@
 #include <future>
 
 #include "client/call.h"
-#include "client/courier.h"
+#include "client/prefix_copier.h"
 
 namespace ctxmem {
 
 // Where the puts that are under way are going, by their last keys. A put that continues one of
 // them follows it, since the nodes may not know its parent yet. Thread-safe.
-class Convoys {
+class InflightPuts {
  public:
-  using Links = std::vector<std::weak_ptr<Link>>;
+  using Pools = std::vector<std::weak_ptr<ConnectionPool>>;
   using Name = std::pair<std::string, Key>;
 
-  void begin(const Name& name, std::shared_future<Links> links);
+  void begin(const Name& name, std::shared_future<Pools> pools);
   void end(const Name& name);
-  std::optional<std::shared_future<Links>> find(const Name& name);
+  std::optional<std::shared_future<Pools>> find(const Name& name);
 
  private:
   std::mutex mutex_;
-  std::map<Name, std::shared_future<Links>> under_way_;
+  std::map<Name, std::shared_future<Pools>> under_way_;
 };
 
 // A block is ok once any of its replicas is stored.
@@ -35,26 +35,26 @@ class PutCall final : public Transfer {
   };
 
   PutCall(Target target, Layout layout, Options options, Durability& durability,
-          std::shared_ptr<Convoys> convoys);
+          std::shared_ptr<InflightPuts> inflight_puts);
 
  private:
-  void plan(Fleet& fleet) override;
-  void plan_again(Fleet& fleet, const std::deque<Leg>& ended) override;
-  void drain(Leg& leg, Lane& lane) override;
+  void plan(ClusterClient& cluster) override;
+  void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
+  void drain(NodeBatch& batch, Connection& connection) override;
   void finishing() override;
-  Convoys::Links follow_convoy(Millis timeout);
-  Convoys::Links place(const Peers& peers);
-  Convoys::Links place_chain(const Peers& peers);
+  InflightPuts::Pools follow_parent_put(Millis timeout);
+  InflightPuts::Pools place(const Peers& peers);
+  InflightPuts::Pools place_chain(const Peers& peers);
   void place_unrelated(const Peers& peers);
-  wire::Put request(Lane& lane, size_t first, size_t count) const;
+  wire::Put request(Connection& connection, size_t first, size_t count) const;
   void settle(size_t first, std::span<const Status> statuses);
 
   Options options_;
   Durability& durability_;
-  std::shared_ptr<Convoys> convoys_;
-  std::optional<std::shared_future<Convoys::Links>> ahead_;
-  std::optional<std::promise<Convoys::Links>> going_to_;  // until it is planned
-  std::vector<std::shared_ptr<Link>> failed_;
+  std::shared_ptr<InflightPuts> inflight_puts_;
+  std::optional<std::shared_future<InflightPuts::Pools>> parent_put_;
+  std::optional<std::promise<InflightPuts::Pools>> going_to_;  // until it is planned
+  std::vector<std::shared_ptr<ConnectionPool>> failed_;
   std::mutex settling_;
 };
 

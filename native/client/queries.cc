@@ -11,8 +11,8 @@ auto ask_presence(std::span<const Peer> peers, const auto& query, Steady::time_p
 
 }  // namespace
 
-void LookupCall::plan(Fleet& fleet) {
-  const auto peers = fleet.peers(target_.deadline);
+void LookupCall::plan(ClusterClient& cluster) {
+  const auto peers = cluster.peers(target_.deadline);
   for (size_t first = 0; first < statuses_.size() && going(); first += wire::kMaxLookupKeys) {
     const size_t count = std::min(wire::kMaxLookupKeys, statuses_.size() - first);
     const auto answers = std::span(statuses_).subspan(first, count);
@@ -23,7 +23,7 @@ void LookupCall::plan(Fleet& fleet) {
     if (!answered) {
       OutcomeCounts lost;
       lost[LookupOutcome::kNodeDown] = statuses_.size() - first;
-      if (kind_ != Kind::kPeek) peers->front().link->report(lost);
+      if (kind_ != Kind::kPeek) peers->front().pool->report(lost);
       return;
     }
     if (kind_ != Kind::kPrefix) continue;
@@ -75,23 +75,23 @@ bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::spa
   }
   if (best.second == nullptr) return false;
   std::ranges::transform(outcomes, answers.begin(), status_of);
-  best.second->link->report(OutcomeCounts::of(outcomes, prefix));
+  best.second->pool->report(OutcomeCounts::of(outcomes, prefix));
   return true;
 }
 
 bool LookupCall::peek(const Peers& peers, const std::vector<Key>& keys, std::span<Status> answers) {
-  const Holdings holdings = peek_all(peers, target_.space, keys, target_.deadline);
-  if (std::ranges::all_of(holdings, &std::vector<bool>::empty)) return false;
+  const PresenceByNode presence = peek_all(peers, target_.space, keys, target_.deadline);
+  if (std::ranges::all_of(presence, &std::vector<bool>::empty)) return false;
   for (size_t i = 0; i < answers.size(); ++i) {
     const auto has = [i](const std::vector<bool>& held) { return !held.empty() && held[i]; };
-    answers[i] = std::ranges::any_of(holdings, has) ? Status::kOk : Status::kMissing;
+    answers[i] = std::ranges::any_of(presence, has) ? Status::kOk : Status::kMissing;
   }
   return true;
 }
 
-void SessionCall::plan(Fleet& fleet) {
+void SessionCall::plan(ClusterClient& cluster) {
   for (const auto& reply :
-       ask_all<wire::SessionResult>(*fleet.peers(target_.deadline), request_, target_.deadline,
+       ask_all<wire::SessionResult>(*cluster.peers(target_.deadline), request_, target_.deadline,
                                     [](auto&) { return true; })) {
     if (!reply) continue;
     if (statuses_[0] == kPending || reply->status != Status::kOk) statuses_[0] = reply->status;
@@ -99,22 +99,22 @@ void SessionCall::plan(Fleet& fleet) {
   }
 }
 
-Holdings peek_all(std::span<const Peer> peers, const std::string& space, Keys keys,
-                  Steady::time_point deadline) {
-  Holdings holdings(peers.size());
+PresenceByNode peek_all(std::span<const Peer> peers, const std::string& space, Keys keys,
+                        Steady::time_point deadline) {
+  PresenceByNode presence(peers.size());
   for (size_t first = 0; first < keys.size(); first += wire::kMaxLookupKeys) {
     const Keys some = keys.subspan(first, std::min(wire::kMaxLookupKeys, keys.size() - first));
     const auto replies =
         ask_presence(peers, wire::Peek{space, {some.begin(), some.end()}}, deadline);
     for (size_t node = 0; node < peers.size(); ++node) {
       if (!replies[node]) continue;
-      holdings[node].resize(keys.size());
+      presence[node].resize(keys.size());
       for (size_t i = 0; i < some.size(); ++i) {
-        holdings[node][first + i] = replies[node]->statuses[i] == Status::kOk;
+        presence[node][first + i] = replies[node]->statuses[i] == Status::kOk;
       }
     }
   }
-  return holdings;
+  return presence;
 }
 
 }  // namespace ctxmem

@@ -17,7 +17,7 @@ class LookupCall final : public Call {
   LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
 
  private:
-  void plan(Fleet& fleet) override;
+  void plan(ClusterClient& cluster) override;
   // Each is false if no node has answered.
   bool ask_one(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
   bool ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
@@ -33,14 +33,14 @@ class SessionCall final : public Call {
       : Call({{}, 0, {Key{}}, deadline}), request_(std::move(request)) {}
 
  private:
-  void plan(Fleet& fleet) override;
+  void plan(ClusterClient& cluster) override;
 
   wire::SessionRequest request_;
 };
 
 // For each node, whether it has each key. A node that has not answered has an empty list.
-using Holdings = std::vector<std::vector<bool>>;
-Holdings peek_all(std::span<const Peer> peers, const std::string& space, Keys keys,
-                  Steady::time_point deadline);
+using PresenceByNode = std::vector<std::vector<bool>>;
+PresenceByNode peek_all(std::span<const Peer> peers, const std::string& space, Keys keys,
+                        Steady::time_point deadline);
 
 }  // namespace ctxmem

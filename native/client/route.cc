@@ -4,19 +4,19 @@
 
 namespace ctxmem {
 
-std::shared_ptr<rdma::Device> ClientCommons::device(const std::string& name) {
+std::shared_ptr<rdma::Device> ClientContext::device(const std::string& name) {
   const std::lock_guard lock(mutex_);
   auto& device = devices_[name];
   if (!device) device = rdma::Device::open(name);
   return device;
 }
 
-Route::Route(const Address& address, const std::string& host, ClientCommons& commons)
+Route::Route(const Address& address, const std::string& host, ClientContext& context)
     : address_(address),
-      commons_(commons),
+      context_(context),
       credentials_{settings_.token, settings_.tls.get(), host} {
-  const ClientSettings& settings = commons.settings;
-  Lane first(address, credentials_, {settings.timeout}, commons.ledger);
+  const ClientSettings& settings = context.settings;
+  Connection first(address, credentials_, {settings.timeout}, context.stats);
   welcome_ = first.welcome();
   if (!welcome_.reaches_blocks) {
     throw Refusal(Refusal::kDenied, "that token is an operator's; blocks need a tenant's");
@@ -73,7 +73,7 @@ void Route::try_rdma(const wire::Gid& source) {
   for (const auto& rank : rdma::rank_paths(usable, source)) {
     for (const rdma::Path& path : rank) {
       try {
-        const Nic nic{commons_.device(path.device), path};
+        const Nic nic{context_.device(path.device), path};
         dial(address_, &nic, {settings_.timeout});
         nics_.push_back(nic);
       } catch (const Broken& error) {
@@ -85,23 +85,23 @@ void Route::try_rdma(const wire::Gid& source) {
   throw Broken(last_error);
 }
 
-std::unique_ptr<Lane> Route::open_lane(const Timeouts& timeouts) {
+std::unique_ptr<Connection> Route::open_connection(const Timeouts& timeouts) {
   return dial(address_, nics_.empty() ? nullptr : &nics_[turn_++ % nics_.size()], timeouts);
 }
 
-std::unique_ptr<Lane> Route::dial(const Address& address, const Nic* nic,
-                                  const Timeouts& timeouts) {
+std::unique_ptr<Connection> Route::dial(const Address& address, const Nic* nic,
+                                        const Timeouts& timeouts) {
   const bool local = address.family() == AF_UNIX;
-  const Lane::Credentials ticket{welcome_.shm_ticket, nullptr, {}};
-  auto lane =
-      std::make_unique<Lane>(address, local ? ticket : credentials_, timeouts, commons_.ledger);
-  if (lane->welcome().boot_id != welcome_.boot_id) throw Broken("the node has restarted");
-  if (local && lane->welcome().shm_proof != welcome_.shm_proof) {
+  const Connection::Credentials ticket{welcome_.shm_ticket, nullptr, {}};
+  auto connection = std::make_unique<Connection>(address, local ? ticket : credentials_, timeouts,
+                                                 context_.stats);
+  if (connection->welcome().boot_id != welcome_.boot_id) throw Broken("the node has restarted");
+  if (local && connection->welcome().shm_proof != welcome_.shm_proof) {
     throw Refusal(Refusal::kTransport, "another process poses as the node's Unix socket");
   }
-  if (nic != nullptr) lane->switch_to_rdma(nic->device, nic->path);
-  if (lane->transport() != Transport::kTcp) lane->prove_path();
-  return lane;
+  if (nic != nullptr) connection->switch_to_rdma(nic->device, nic->path);
+  if (connection->transport() != Transport::kTcp) connection->prove_path();
+  return connection;
 }
 
 }  // namespace ctxmem

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "client/lane.h"
+#include "client/connection.h"
 
 namespace ctxmem {
 
@@ -14,14 +14,14 @@ struct ClientSettings {
   bool follow = true;  // also use the nodes that these name
 };
 
-// What all of a client's links share.
-struct ClientCommons {
-  explicit ClientCommons(ClientSettings given) : settings(std::move(given)) {}
+// What all of a client's pools share.
+struct ClientContext {
+  explicit ClientContext(ClientSettings given) : settings(std::move(given)) {}
   // Devices stay open across reconnections, and with them the registrations.
   std::shared_ptr<rdma::Device> device(const std::string& name);
 
   const ClientSettings settings;
-  ClientLedger ledger;
+  ClientStats stats;
 
  private:
   std::mutex mutex_;
@@ -32,9 +32,9 @@ struct ClientCommons {
 class Route {
  public:
   // Tries the transports that the settings allow, best first. Throws Broken.
-  Route(const Address& address, const std::string& host, ClientCommons& commons);
+  Route(const Address& address, const std::string& host, ClientContext& context);
 
-  std::unique_ptr<Lane> open_lane(const Timeouts& timeouts);
+  std::unique_ptr<Connection> open_connection(const Timeouts& timeouts);
 
   Transport transport() const { return transport_; }
   const wire::Welcome& welcome() const { return welcome_; }
@@ -49,12 +49,13 @@ class Route {
 
   void try_shm(const Socket& greeted);
   void try_rdma(const wire::Gid& source);
-  std::unique_ptr<Lane> dial(const Address& address, const Nic* nic, const Timeouts& timeouts);
+  std::unique_ptr<Connection> dial(const Address& address, const Nic* nic,
+                                   const Timeouts& timeouts);
 
   Address address_;
-  ClientCommons& commons_;
-  const ClientSettings& settings_ = commons_.settings;
-  const Lane::Credentials credentials_;
+  ClientContext& context_;
+  const ClientSettings& settings_ = context_.settings;
+  const Connection::Credentials credentials_;
   wire::Welcome welcome_;
   Transport transport_ = Transport::kTcp;
   std::vector<Nic> nics_;

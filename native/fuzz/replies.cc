@@ -1,14 +1,14 @@
-// A client's lane, given any answers. It must stay inside the caller's buffer.
+// A client's connection, given any answers. It must stay inside the caller's buffer.
 #include <future>
 
-#include "client/lane.h"
+#include "client/connection.h"
 #include "fuzz/inventor.h"
 #include "fuzz/loopback.h"
 
 using namespace ctxmem;
 using namespace ctxmem::wire;
 
-static void ask_something(Lane& lane, uint8_t choice) {
+static void ask_something(Connection& connection, uint8_t choice) {
   const std::vector<Key> keys(3);
   const std::vector<uint32_t> sizes(keys.size(), kFuzzBlock);
   std::vector<std::byte> buffer(keys.size() * kFuzzBlock);
@@ -16,12 +16,12 @@ static void ask_something(Lane& lane, uint8_t choice) {
   switch (choice) {
     case 0:
     case 1:
-      return static_cast<void>(lane.get({"", 0, keys, {}, {choice, kFuzzBlock}}, layout, 0));
+      return static_cast<void>(connection.get({"", 0, keys, {}, {choice, kFuzzBlock}}, layout, 0));
     case 2:
-      return static_cast<void>(
-          lane.fill(lane.reserve({"", 0, {}, true, {}, keys, sizes}), sizes, layout, 0));
+      return static_cast<void>(connection.fill(
+          connection.reserve({"", 0, {}, true, {}, keys, sizes}), sizes, layout, 0));
     default:
-      const Frame frame = receive_frame(lane.socket());
+      const Frame frame = receive_frame(connection.socket());
       [&]<typename... Replies>(Replies...) {
         (..., (frame.type == Replies::kType ? void(frame.as<Replies>()) : void()));
       }(Prefix{}, Presence{}, LookupOutcomes{}, wire::PlacementInfo{}, Lineage{}, Members{},
@@ -54,13 +54,13 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     shutdown(socket.fd(), SHUT_WR);
     return socket;
   });
-  ClientLedger ledger;
+  ClientStats stats;
   try {
-    Lane lane(address, {}, {}, ledger);
-    for (const uint8_t question : questions) ask_something(lane, question);
+    Connection connection(address, {}, {}, stats);
+    for (const uint8_t question : questions) ask_something(connection, question);
     node.get();
   } catch (const Broken&) {
-    return 0;  // the one way for a lane to fail
+    return 0;  // the one way for a connection to fail
   }
   return 0;
 }

@@ -5,7 +5,7 @@
 
 #include "fuzz/inventor.h"
 #include "fuzz/loopback.h"
-#include "server/connection.h"
+#include "server/server_connection.h"
 
 using namespace ctxmem;
 using namespace ctxmem::wire;
@@ -36,7 +36,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (input.seldom()) {
     input.add_frame<Hello>(stream);
   } else {
-    add(Hello{.token = local ? services.gate.admit("").holder->ticket : ""});
+    add(Hello{.token = local ? services.authenticator.admit("").principal->ticket : ""});
     if (local) add(Share{0, false});
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
@@ -49,7 +49,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   Socket accepted = accept_next(local);
   client.send(stream, {}, local ? memory.get() : -1);
   shutdown(client.fd(), SHUT_WR);
-  for (Connection connection(std::move(accepted), services); connection.serve();) {
+  for (ServerConnection connection(std::move(accepted), services); connection.serve();) {
   }
   const Store::Counters left = store.counters();
   check(left.at("pins") == 0 && left.at("dram_reserved_bytes") == 0);

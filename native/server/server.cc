@@ -10,7 +10,7 @@ namespace ctxmem {
 namespace {
 
 constexpr int kRetireAfterMs = 10'000;
-constexpr size_t kMaxLanes = 16;
+constexpr size_t kMaxConnectionsPerClient = 16;
 
 wire::Welcome new_identity() {
   wire::Welcome welcome;
@@ -28,7 +28,7 @@ Server::Server(Store& store, const Settings& settings)
       local_(Socket::listen(Address::local(services_.welcome.shm_socket))),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       stop_signal_(eventfd(0, EFD_CLOEXEC)),
-      pulse_signal_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+      liveness_signal_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   epoll_event event{EPOLLIN, {.fd = stop_signal_.get()}};
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_signal_.get(), &event) != 0) throw_errno("epoll");
 }
@@ -42,12 +42,13 @@ std::string Server::enable_rdma(const std::vector<rdma::PathFilter>& filters) {
 void Server::start(uint16_t control_port, uint16_t metrics_port) {
   services_.welcome.control_port = control_port;
   services_.welcome.metrics_port = metrics_port;
-  services_.welcome.lanes = static_cast<uint16_t>(std::min(kMaxLanes, 2 * cores_));
+  services_.welcome.connections =
+      static_cast<uint16_t>(std::min(kMaxConnectionsPerClient, 2 * cores_));
   watch(tcp_.fd(), EPOLL_CTL_ADD);
   watch(local_.fd(), EPOLL_CTL_ADD);
-  watch(pulse_signal_.get(), EPOLL_CTL_ADD);
+  watch(liveness_signal_.get(), EPOLL_CTL_ADD);
   const std::lock_guard lock(mutex_);
-  while (workers_.size() < cores_) hire();
+  while (workers_.size() < cores_) start_worker();
 }
 
 void Server::stop() {
@@ -71,15 +72,15 @@ void Server::restrict_to(const std::map<std::string, Grant>& by_digest) {
   std::set<std::string> tenants;
   for (const auto& [digest, grant] : by_digest) tenants.insert(grant.tenant);
   services_.files.set_tenants(tenants.size());
-  services_.gate.restrict_to(by_digest);
-  turn_out_strangers();
+  services_.authenticator.restrict_to(by_digest);
+  close_unauthorized();
 }
 
-void Server::turn_out_strangers() {
+void Server::close_unauthorized() {
   const auto overdue = Steady::now() - settings_.stall_timeout;
   const std::lock_guard lock(mutex_);
   for (const auto& open : connections_) {
-    if (open.second->unwelcome_since(overdue)) open.second->socket().interrupt();
+    if (open.second->unauthorized_since(overdue)) open.second->socket().interrupt();
   }
 }
 
@@ -90,7 +91,7 @@ void Server::watch(int fd, int operation) const {
 }
 
 // Called with the lock.
-void Server::hire() {
+void Server::start_worker() {
   const auto self = workers_.emplace(workers_.end());
   try {
     *self = std::thread([this, self] { work(self); });
@@ -117,7 +118,7 @@ void Server::work(Worker self) {
       return;
     }
     if (ready <= 0) continue;
-    if (--free_workers_ == 0) hire();
+    if (--free_workers_ == 0) start_worker();
     lock.unlock();
     handle(event.data.fd);
     lock.lock();
@@ -128,7 +129,7 @@ void Server::work(Worker self) {
 void Server::handle(int fd) {
   if (fd == tcp_.fd()) return accept_from(tcp_);
   if (fd == local_.fd()) return accept_from(local_);
-  if (fd == pulse_signal_.get()) return answer_pulse();
+  if (fd == liveness_signal_.get()) return answer_liveness_check();
   std::unique_lock lock(mutex_);
   const auto open = connections_.find(fd);
   lock.unlock();
@@ -139,23 +140,23 @@ void Server::handle(int fd) {
   lock.unlock();  // unmapping a client's memory takes a while
 }
 
-bool Server::pulse(Millis timeout) {
-  std::unique_lock lock(pulse_mutex_);
-  const uint64_t before = pulses_;
-  eventfd_write(pulse_signal_.get(), 1);
-  return pulsed_.wait_for(lock, timeout, [&] { return pulses_ > before; });
+bool Server::check_liveness(Millis timeout) {
+  std::unique_lock lock(liveness_mutex_);
+  const uint64_t before = liveness_answers_;
+  eventfd_write(liveness_signal_.get(), 1);
+  return liveness_answered_.wait_for(lock, timeout, [&] { return liveness_answers_ > before; });
 }
 
-void Server::answer_pulse() {
+void Server::answer_liveness_check() {
   eventfd_t asked = 0;
-  eventfd_read(pulse_signal_.get(), &asked);
+  eventfd_read(liveness_signal_.get(), &asked);
   services_.store.ping();
   {
-    const std::lock_guard lock(pulse_mutex_);
-    ++pulses_;
+    const std::lock_guard lock(liveness_mutex_);
+    ++liveness_answers_;
   }
-  pulsed_.notify_all();
-  watch(pulse_signal_.get(), EPOLL_CTL_MOD);
+  liveness_answered_.notify_all();
+  watch(liveness_signal_.get(), EPOLL_CTL_MOD);
 }
 
 void Server::accept_from(const Socket& listener) {
@@ -173,7 +174,7 @@ void Server::accept_from(const Socket& listener) {
       const int fd = socket->fd();
       socket->timeouts.timeout = settings_.stall_timeout;
       watch(fd, EPOLL_CTL_ADD);
-      connections_[fd] = std::make_unique<Connection>(std::move(*socket), services_);
+      connections_[fd] = std::make_unique<ServerConnection>(std::move(*socket), services_);
     }
   } catch (const std::system_error& error) {
     // Out of descriptors. The listener stays readable, so without a pause this would spin.

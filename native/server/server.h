@@ -3,7 +3,7 @@
 #include <list>
 #include <thread>
 
-#include "server/connection.h"
+#include "server/server_connection.h"
 
 namespace ctxmem {
 
@@ -38,10 +38,10 @@ class Server {
   void set_members(wire::Members members) { services_.members.set(std::move(members)); }
   void restrict_to(const std::map<std::string, Grant>& by_digest);
   // Ends the connections whose token is revoked, or that have not greeted within stall_timeout.
-  void turn_out_strangers();
+  void close_unauthorized();
 
   // Whether a worker wakes and gets at the store within `timeout`, as it must for a request.
-  bool pulse(Millis timeout);
+  bool check_liveness(Millis timeout);
 
   const auto& latencies() const { return services_.latencies; }
   uint16_t port() const { return tcp_.local_address().port(); }
@@ -51,10 +51,10 @@ class Server {
  private:
   using Worker = std::list<std::thread>::iterator;
 
-  void hire();
+  void start_worker();
   void work(Worker self);
   void handle(int fd);
-  void answer_pulse();
+  void answer_liveness_check();
   void accept_from(const Socket& listener);
   void watch(int fd, int operation) const;
 
@@ -64,20 +64,20 @@ class Server {
   Socket local_;
   Fd epoll_;
   Fd stop_signal_;
-  Fd pulse_signal_;
+  Fd liveness_signal_;
   const size_t cores_ = usable_cores();
 
   std::mutex mutex_;
-  std::map<int, std::unique_ptr<Connection>> connections_;
+  std::map<int, std::unique_ptr<ServerConnection>> connections_;
   std::list<std::thread> workers_;
   std::thread retired_;  // each retiring worker joins the one before
   size_t free_workers_ = 0;
   bool stopping_ = false;
 
   // Apart from the server's lock, which may be what is stuck.
-  std::mutex pulse_mutex_;
-  std::condition_variable pulsed_;
-  uint64_t pulses_ = 0;
+  std::mutex liveness_mutex_;
+  std::condition_variable liveness_answered_;
+  uint64_t liveness_answers_ = 0;
 };
 
 }  // namespace ctxmem

@@ -38,7 +38,7 @@ void send_refusal(Socket& socket, const Refusal& refusal) {
   try {
     send(socket, Error{refusal.code(), refusal.what()});
   } catch (const Broken&) {
-    return;  // the lane is over in any case
+    return;  // the connection is over in any case
   }
 }
 

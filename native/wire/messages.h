@@ -89,7 +89,7 @@ struct Welcome {
   static constexpr Type kType = Type::kWelcome;
   uint16_t version = 0;
   uint64_t boot_id = 0;
-  uint16_t lanes = 0;
+  uint16_t connections = 0;
   uint16_t control_port = 0;
   uint16_t metrics_port = 0;
   bool rdma = false;
@@ -99,7 +99,7 @@ struct Welcome {
   bool reaches_blocks = false;
   Members members;
   static void fields(auto& m, auto& io) {
-    io(m.version, m.boot_id, m.lanes, m.control_port, m.metrics_port, m.rdma, m.shm_socket,
+    io(m.version, m.boot_id, m.connections, m.control_port, m.metrics_port, m.rdma, m.shm_socket,
        m.shm_ticket, m.shm_proof, m.reaches_blocks, m.members);
   }
 };

@@ -323,7 +323,7 @@ bool Socket::readable() const {
   return has_buffered() || poll(&watched, 1, 0) > 0;
 }
 
-bool Socket::linger(std::chrono::microseconds longest) {
+bool Socket::spin_for_input(std::chrono::microseconds longest) {
   const auto until = Steady::now() + longest;
   while (!readable()) {
     if (Steady::now() > until) return false;

@@ -73,7 +73,7 @@ class Socket {
     return buffered_from_ < buffered_to_ || (tls_ && tls_->has_buffered());
   }
   // Polls for a moment: an answer that is microseconds away comes sooner than a sleeper wakes.
-  bool linger(std::chrono::microseconds longest);
+  bool spin_for_input(std::chrono::microseconds longest);
   // A reply is sure to come, and may have to wait for the node to wake. A request may never come.
   static constexpr std::chrono::microseconds kForReply{250};
   static constexpr std::chrono::microseconds kForRequest{100};

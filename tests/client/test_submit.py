@@ -11,7 +11,7 @@ from tests.client.common import BLOCK, MIB, assert_hits, new_cache, statuses, st
 from tests.support import POISON, WAIT_SECONDS, assert_blocks, contents, eventually, new_keys
 from tests.support.wire import Type
 
-# Blocks that fill more windows than a client has lanes. Only SHORT bytes of each are stored.
+# Blocks that fill more windows than a client has connections. Only SHORT bytes of each are stored.
 MANY, SHORT = 256, 64
 
 

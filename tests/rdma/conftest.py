@@ -3,19 +3,19 @@ import contextlib
 import pytest
 
 import ctxmem
+from tests.rdma.connection import Connection
 from tests.rdma.encoding import Space
-from tests.rdma.lane import Lane
 
 
 @pytest.fixture
-def open_lane(shared_node):
-    with contextlib.ExitStack() as lanes:
-        yield lambda: lanes.enter_context(contextlib.closing(Lane(shared_node.address)))
+def open_connection(shared_node):
+    with contextlib.ExitStack() as connections:
+        yield lambda: connections.enter_context(contextlib.closing(Connection(shared_node.address)))
 
 
 @pytest.fixture
-def lane(open_lane):
-    return open_lane()
+def connection(open_connection):
+    return open_connection()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ctxmem
-from tests.rdma.lane import OK, WANTED
+from tests.rdma.connection import OK, WANTED
 
 BLOCKS = 1024
 
@@ -45,7 +45,7 @@ def test_many_blocks_cost_few_doorbells_and_no_staging(shared_node, client, cach
         assert moved == size
         assert staged == 0
 
-    # The client opens lanes as it needs them, and each one's probe rings a doorbell too.
+    # The client opens connections as it needs them, and each one's probe rings a doorbell too.
     assert all(cache.put(cache.keys(tokens, salt="warm"), buffer).ok)
 
     pages[::stride] = data
@@ -60,14 +60,14 @@ def test_many_blocks_cost_few_doorbells_and_no_staging(shared_node, client, cach
 
 
 @pytest.mark.parametrize(("count", "get_doorbells"), [(127, 1), (128, 2)])
-def test_a_doorbell_carries_128_work_requests(shared_node, lane, space, count, get_doorbells):
-    keys, region = space.keys(range(count * 4)), lane.register(bytes(2 * count * 4096))
+def test_a_doorbell_carries_128_work_requests(shared_node, connection, space, count, get_doorbells):
+    keys, region = space.keys(range(count * 4)), connection.register(bytes(2 * count * 4096))
     apart = [region.segment(2 * i * 4096, 4096) for i in range(count)]
     before = shared_node.counters()
-    assert lane.put(space, keys) == [WANTED] * count
-    assert lane.fill(apart) == [OK] * count
+    assert connection.put(space, keys) == [WANTED] * count
+    assert connection.fill(apart) == [OK] * count
     assert cost(shared_node, before) == (1, count, count * 4096)
 
     before = shared_node.counters()
-    assert lane.get(space, keys, apart)[0] == [OK] * count
+    assert connection.get(space, keys, apart)[0] == [OK] * count
     assert cost(shared_node, before) == (get_doorbells, count + 1, count * 4096)

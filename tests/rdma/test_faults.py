@@ -1,4 +1,4 @@
-"""A transfer that fails ends its own lane and nothing else."""
+"""A transfer that fails ends its own connection and nothing else."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 
 import ctxmem
 from tests.client.common import BLOCK, assert_exact_or_missing, new_cache, store
-from tests.rdma.lane import MALFORMED, OK, TRANSPORT, WANTED, NodeError
+from tests.rdma.connection import MALFORMED, OK, TRANSPORT, WANTED, NodeError
 from tests.rdma.verbs import REMOTE_WRITE
 from tests.support import WAIT_SECONDS
 from tests.support.processes import exit_status, forked
@@ -21,8 +21,10 @@ FAULTS = {
 
 @pytest.mark.parametrize("operation", ["get", "put"])
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_bad_segment_ends_only_its_lane(shared_node, open_lane, space, fault, operation):
-    faulty, other = open_lane(), open_lane()
+def test_a_bad_segment_ends_only_its_connection(
+    shared_node, open_connection, space, fault, operation
+):
+    faulty, other = open_connection(), open_connection()
     (stored, new), data = space.keys(range(8)), randbytes(4096)
     source = other.register(data)
     assert other.put(space, [stored]) == [WANTED]
@@ -41,23 +43,23 @@ def test_a_bad_segment_ends_only_its_lane(shared_node, open_lane, space, fault, 
 
     assert other.put(space, [stored, new]) == [OK, WANTED]
     assert other.fill([source.segment()]) == [OK, OK]
-    for lane in (other, open_lane()):
-        target = lane.register(bytes(2 * 4096))
-        assert lane.get(space, [stored, new], [target.segment()]) == ([OK] * 2, [4096] * 2)
+    for connection in (other, open_connection()):
+        target = connection.register(bytes(2 * 4096))
+        assert connection.get(space, [stored, new], [target.segment()]) == ([OK] * 2, [4096] * 2)
         assert target.contents() == data * 2
 
 
-def test_a_target_needs_remote_read_access(lane):
-    target = lane.register(bytes(8), access=REMOTE_WRITE)
+def test_a_target_needs_remote_read_access(connection):
+    target = connection.register(bytes(8), access=REMOTE_WRITE)
     with pytest.raises(NodeError) as raised:
-        lane.probe(target.segment())
+        connection.probe(target.segment())
     assert raised.value.code == TRANSPORT
 
 
-def test_segments_must_cover_misses_too(lane, space):
-    target = lane.register(bytes(4095))
+def test_segments_must_cover_misses_too(connection, space):
+    target = connection.register(bytes(4095))
     with pytest.raises(NodeError) as raised:
-        lane.get(space, space.keys(range(4)), [target.segment()])
+        connection.get(space, space.keys(range(4)), [target.segment()])
     assert raised.value.code == MALFORMED
 
 

@@ -153,7 +153,7 @@ def test_a_certificate_for_another_address_or_for_a_client_is_refused(start_node
         node.reload()
 
 
-def test_sighup_takes_new_certificates_and_keeps_open_lanes(start_node, tmp_path):
+def test_sighup_takes_new_certificates_and_keeps_open_connections(start_node, tmp_path):
     old, new = Trial(tmp_path / "old"), Trial(tmp_path / "new")
     node = start_node(config=old.config(etcd=False))
     with old.connect(node.address, transport="tcp") as client:

@@ -24,7 +24,7 @@ Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT DENIED")
 class Welcome(NamedTuple):
     version: int
     boot_id: int
-    lanes: int
+    connections: int
     control_port: int
     metrics_port: int
     rdma: bool

@@ -6,7 +6,7 @@
 #include "base/ranges.h"
 #include "movers/rdma.h"
 #include "movers/shm.h"
-#include "server/gate.h"
+#include "server/authenticator.h"
 #include "server/latency.h"
 #include "store/store.h"
 
@@ -36,7 +36,7 @@ struct Services {
 
   Store& store;
   wire::Welcome welcome;
-  Gate gate;
+  Authenticator authenticator;
   Replaceable<std::shared_ptr<const TlsContext>> tls;  // null without TLS
   Replaceable<wire::Members> members;
   std::unique_ptr<rdma::Nics> nics;  // null without RDMA
@@ -50,19 +50,19 @@ struct Services {
   std::atomic<uint64_t> stalls = 0;
 };
 
-// The node's end of one lane. A request holds its pins and reservations on the stack, so however
-// it ends, nothing stays behind.
-class Connection {
+// The node's end of one connection. A request holds its pins and reservations on the stack, so
+// however it ends, nothing stays behind.
+class ServerConnection {
  public:
-  Connection(Socket socket, Services& services);
+  ServerConnection(Socket socket, Services& services);
 
   // Serves the requests that have arrived. False if the connection is over.
   bool serve();
 
   const Socket& socket() const { return socket_; }
   // Whether it has had no right to be open since before then. Any thread may ask.
-  bool unwelcome_since(Steady::time_point then) const {
-    return greeted_ ? pass_.holder->revoked.load() : accepted_ < then;
+  bool unauthorized_since(Steady::time_point then) const {
+    return greeted_ ? admission_.principal->revoked.load() : accepted_ < then;
   }
 
  private:
@@ -86,8 +86,8 @@ class Connection {
   Socket socket_;
   Services& services_;
   const Steady::time_point accepted_ = Steady::now();
-  Gate::Pass pass_;
-  std::atomic<bool> greeted_ = false;  // from then on, the pass stays as it is
+  Authenticator::Admission admission_;
+  std::atomic<bool> greeted_ = false;  // from then on, the admission stays as it is
   bool brief_ = true;                  // whether the last request took only microseconds
   std::unique_ptr<Mover> mover_;       // null over TCP
 };

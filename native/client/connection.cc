@@ -1,4 +1,4 @@
-#include "client/lane.h"
+#include "client/connection.h"
 
 #include <system_error>
 
@@ -28,10 +28,10 @@ void require_reach(const Layout& layout, bool by_nic) {
 
 }  // namespace
 
-Lane::Lane(const Address& address, const Credentials& credentials, const Timeouts& timeouts,
-           ClientLedger& ledger)
+Connection::Connection(const Address& address, const Credentials& credentials,
+                       const Timeouts& timeouts, ClientStats& stats)
     : socket_(Socket::connect(address, timeouts)),
-      ledger_(ledger),
+      stats_(stats),
       transport_(address.family() == AF_UNIX ? Transport::kShm : Transport::kTcp) {
   if (credentials.tls != nullptr && !socket_.start_tls(*credentials.tls, credentials.host)) {
     throw_plain_refusal(socket_);
@@ -46,14 +46,14 @@ Lane::Lane(const Address& address, const Credentials& credentials, const Timeout
                  welcome_.version <= wire::kNewestVersion);
 }
 
-void Lane::switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path) {
+void Connection::switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path) {
   device_ = std::move(device);
   queue_pair_ = device_->create_queue_pair(path, rdma::Role::kTarget);
   queue_pair_->connect(ask<wire::RdmaConnect>(queue_pair_->endpoint()));
   transport_ = Transport::kRdma;
 }
 
-void Lane::prove_path() {
+void Connection::prove_path() {
   wire::Segment target = staging(sizeof(uint64_t));
   target.length = sizeof(uint64_t);
   ask<wire::Done>(wire::Probe{target});
@@ -62,11 +62,11 @@ void Lane::prove_path() {
   }
 }
 
-std::optional<wire::Segment> Lane::expose(const std::shared_ptr<Region>& region) {
+std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& region) {
   if (transport_ == Transport::kRdma) {
     std::string refusal;
     const auto rkey = region->rkey(device_, refusal);
-    if (!refusal.empty()) ledger_.journal.write(Journal::kWarning, refusal);
+    if (!refusal.empty()) stats_.journal.write(Journal::kWarning, refusal);
     if (!rkey) return std::nullopt;
     return wire::Segment{*rkey, 0, address_of(region->bytes().data())};
   }
@@ -82,12 +82,12 @@ std::optional<wire::Segment> Lane::expose(const std::shared_ptr<Region>& region)
   return wire::Segment{region->number(), 0, 0};
 }
 
-bool Lane::reaches(uintptr_t address) {
+bool Connection::reaches(uintptr_t address) {
   const auto region = AddressMap::instance().find(address).region;
   return region && expose(region);
 }
 
-void Lane::drop_dead_regions() {
+void Connection::drop_dead_regions() {
   std::erase_if(shared_, [&](const auto& entry) {
     if (!entry.second.expired()) return false;
     wire::send(socket_, wire::Unshare{entry.first});
@@ -95,7 +95,7 @@ void Lane::drop_dead_regions() {
   });
 }
 
-wire::Segment Lane::staging(size_t size) {
+wire::Segment Connection::staging(size_t size) {
   if (!staging_ || staging_->bytes().size() < size) {
     try {
       staging_ = Region::shared(std::bit_ceil(size));
@@ -108,25 +108,25 @@ wire::Segment Lane::staging(size_t size) {
   return *seen_at;
 }
 
-void Lane::stage(Plan& plan, const Layout& layout) {
+void Connection::stage(Plan& plan, const Layout& layout) {
   if (plan.staging_bytes() == 0) return;
   require_reach(layout, false);
   const wire::Segment seen_at = staging(plan.staging_bytes());
   plan.stage_in(staging_->bytes(), seen_at);
 }
 
-Plan Lane::new_plan(bool whole_pages) {
+Plan Connection::new_plan(bool whole_pages) {
   return {[this](const auto& region) { return expose(region); }, whole_pages};
 }
 
-uint32_t Lane::timeout_ms() const {
+uint32_t Connection::timeout_ms() const {
   const auto left = std::chrono::floor<Millis>(socket_.timeouts.deadline - Steady::now());
   const int64_t millis = std::min(left, socket_.timeouts.timeout).count();
   return static_cast<uint32_t>(std::clamp<int64_t>(millis * 3 / 4, 0, UINT32_MAX));
 }
 
-wire::Blocks Lane::receive_blocks(size_t asked, wire::Span span) {
-  if (asked * span.length <= kBriefBytes) socket_.linger(Socket::kForReply);
+wire::Blocks Connection::receive_blocks(size_t asked, wire::Span span) {
+  if (asked * span.length <= kBriefBytes) socket_.spin_for_input(Socket::kForReply);
   auto reply = wire::receive<wire::Blocks>(socket_);
   expect_of_node(reply.statuses.size() <= asked && reply.sizes.size() == reply.statuses.size());
   for (size_t i = 0; i < reply.sizes.size(); ++i) {
@@ -138,19 +138,19 @@ wire::Blocks Lane::receive_blocks(size_t asked, wire::Span span) {
   return reply;
 }
 
-bool Lane::goes_in_parts(const Layout& layout, size_t first, size_t bytes) {
+bool Connection::goes_in_parts(const Layout& layout, size_t first, size_t bytes) {
   if (transport_ == Transport::kTcp || layout.on_gpu || bytes <= kPartBytes) return false;
   return !reaches(address_of(layout.start(first)));
 }
 
-wire::Segment Lane::part_of_staging(size_t size) {
+wire::Segment Connection::part_of_staging(size_t size) {
   wire::Segment part = staging(kPartBytes);
   part.length = static_cast<uint32_t>(size);
-  ledger_.staged_bytes += size;
+  stats_.staged_bytes += size;
   return part;
 }
 
-void Lane::receive_in_parts(RangeCursor targets) {
+void Connection::receive_in_parts(RangeCursor targets) {
   while (targets.left() > 0) {
     const wire::Segment part = part_of_staging(std::min(kPartBytes, targets.left()));
     wire::send(socket_, wire::Part{part});
@@ -164,7 +164,7 @@ void Lane::receive_in_parts(RangeCursor targets) {
 }
 
 // Returns the last part, which goes with the FILL.
-wire::Segment Lane::send_in_parts(RangeCursor sources) {
+wire::Segment Connection::send_in_parts(RangeCursor sources) {
   for (;;) {
     const wire::Segment part = part_of_staging(std::min(kPartBytes, sources.left()));
     std::byte* to = staging_->bytes().data();
@@ -175,7 +175,7 @@ wire::Segment Lane::send_in_parts(RangeCursor sources) {
   }
 }
 
-wire::Blocks Lane::get(wire::Get request, const Layout& layout, size_t first) {
+wire::Blocks Connection::get(wire::Get request, const Layout& layout, size_t first) {
   require_reach(layout, transport_ == Transport::kRdma);
   const size_t count = request.keys.size();
   const bool in_parts = goes_in_parts(layout, first, count * request.span.length);
@@ -194,7 +194,7 @@ wire::Blocks Lane::get(wire::Get request, const Layout& layout, size_t first) {
   return reply;
 }
 
-wire::Blocks Lane::get_by_plan(wire::Get request, const Layout& layout, size_t first) {
+wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, size_t first) {
   const size_t count = request.keys.size();
   Plan plan = new_plan(transport_ == Transport::kShm);
   for (size_t block = 0; block < count; ++block) {
@@ -208,7 +208,7 @@ wire::Blocks Lane::get_by_plan(wire::Get request, const Layout& layout, size_t f
   try {
     wire::send(socket_, request);
     wire::Blocks reply = receive_blocks(count, request.span);
-    ledger_.staged_bytes += plan.copy_from_staging(reply.sizes);
+    stats_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
   } catch (const std::exception&) {
     // The node may be frozen, and write when it thaws.
@@ -220,14 +220,14 @@ wire::Blocks Lane::get_by_plan(wire::Get request, const Layout& layout, size_t f
   }
 }
 
-wire::PutState Lane::reserve(const wire::Put& put) {
+wire::PutState Connection::reserve(const wire::Put& put) {
   auto state = ask<wire::PutState>(put);
   expect_of_node(state.statuses.size() <= put.keys.size());
   return state;
 }
 
-wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
-                          const Layout& layout, size_t first) {
+wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
+                                const Layout& layout, size_t first) {
   if (std::ranges::count(reserved.statuses, Status::kWanted) == 0) return reserved;
   require_reach(layout, transport_ == Transport::kRdma);
   std::vector<uint32_t> wanted(sizes.begin(), sizes.begin() + std::ssize(reserved.statuses));
@@ -243,7 +243,7 @@ wire::PutState Lane::fill(const wire::PutState& reserved, std::span<const uint32
     Plan plan = new_plan(false);
     for (const Bytes range : payload) plan.add(0, 0, range);
     stage(plan, layout);
-    ledger_.staged_bytes += plan.copy_to_staging();
+    stats_.staged_bytes += plan.copy_to_staging();
     fill = {!plan.direct().empty(), plan.segments()};
   }
   transport_ == Transport::kTcp ? wire::send(socket_, fill, payload) : wire::send(socket_, fill);

@@ -7,31 +7,31 @@
 namespace ctxmem {
 
 // Threads that run calls in the background. They start when first needed, and sleep when idle.
-class Crew {
+class ThreadPool {
  public:
-  explicit Crew(Fleet& fleet) : fleet_(fleet) {}
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
+  explicit ThreadPool(ClusterClient& cluster) : cluster_(cluster) {}
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
   // Cancels what is queued or running.
-  ~Crew();
+  ~ThreadPool();
 
   // Has up to `runners` threads join the call. Waits while the queue is full. False if the
   // system gives it no thread.
-  bool enlist(const std::shared_ptr<Call>& call, size_t runners);
+  bool enqueue(const std::shared_ptr<Call>& call, size_t runners);
 
  private:
-  struct Ticket {
+  struct Job {
     std::shared_ptr<Call> call;
     size_t runners;
   };
 
   void work(size_t number);
 
-  Fleet& fleet_;
+  ClusterClient& cluster_;
   std::mutex mutex_;
   std::condition_variable queued_;
   std::condition_variable taken_;
-  std::deque<Ticket> queue_;
+  std::deque<Job> queue_;
   std::vector<std::thread> threads_;
   std::vector<std::shared_ptr<Call>> running_;  // by thread
   bool closing_ = false;

@@ -1,4 +1,4 @@
-#include "client/fleet.h"
+#include "client/cluster_client.h"
 
 #include <set>
 #include <system_error>
@@ -6,39 +6,39 @@
 namespace ctxmem {
 namespace {
 
-constexpr Millis kBuryPause{1000};
+constexpr Millis kCleanupPause{1000};
 
 }  // namespace
 
-Fleet::Fleet(ClientSettings settings) : commons_(std::move(settings)) {
+ClusterClient::ClusterClient(ClientSettings settings) : context_(std::move(settings)) {
   std::set<wire::Endpoint> seen;
-  for (const wire::Endpoint& endpoint : commons_.settings.endpoints) {
-    if (seen.insert(endpoint).second) add_link(endpoint);
+  for (const wire::Endpoint& endpoint : context_.settings.endpoints) {
+    if (seen.insert(endpoint).second) add_pool(endpoint);
   }
-  given_ = links_.size();
+  given_ = pools_.size();
   publish();
-  follower_ = background_thread("ctxmem-fleet", [this] { follow(); });
+  membership_thread_ = background_thread("ctxmem-cluster", [this] { track_membership(); });
 }
 
-Fleet::~Fleet() {
+ClusterClient::~ClusterClient() {
   {
     const Lock lock(mutex_);
     closing_ = true;
   }
-  to_follow_.notify_all();
-  follower_.join();
-  for (const auto& link : links_) link->begin_closing();
+  membership_changed_.notify_all();
+  membership_thread_.join();
+  for (const auto& pool : pools_) pool->begin_closing();
 }
 
-void Fleet::add_link(const wire::Endpoint& endpoint) {
-  links_.push_back(std::make_shared<Link>(endpoint, commons_, [this] {
+void ClusterClient::add_pool(const wire::Endpoint& endpoint) {
+  pools_.push_back(std::make_shared<ConnectionPool>(endpoint, context_, [this] {
     const Lock lock(mutex_);
     stale_ = true;
-    to_follow_.notify_all();
+    membership_changed_.notify_all();
   }));
 }
 
-std::shared_ptr<const Peers> Fleet::peers(Steady::time_point deadline) {
+std::shared_ptr<const Peers> ClusterClient::peers(Steady::time_point deadline) {
   Lock lock(mutex_);
   if (worth_waiting_ && !settled_) {
     const auto limit = std::min(deadline, Steady::now() + timeout());
@@ -47,103 +47,103 @@ std::shared_ptr<const Peers> Fleet::peers(Steady::time_point deadline) {
   return peers_;
 }
 
-std::optional<Fleet::Failure> Fleet::first_failure() {
+std::optional<ClusterClient::Failure> ClusterClient::first_failure() {
   Lock lock(mutex_);
   published_.wait(lock, [&] { return settled_; });
   return failure_;
 }
 
-void Fleet::follow() {
+void ClusterClient::track_membership() {
   const auto woken = [&] { return stale_ || closing_; };
   for (Lock lock(mutex_);; lock.lock()) {
     if (retired_.empty()) {
-      to_follow_.wait(lock, woken);
+      membership_changed_.wait(lock, woken);
     } else {
-      to_follow_.wait_for(lock, kBuryPause, woken);
+      membership_changed_.wait_for(lock, kCleanupPause, woken);
     }
     if (closing_) return;
     stale_ = false;
     lock.unlock();
     try {
-      if (commons_.settings.follow) adopt_members();
+      if (context_.settings.follow) adopt_members();
     } catch (const std::system_error& error) {
-      ledger().journal.write(Journal::kWarning,
-                             std::string("going without a node: ") + error.what());
+      stats().journal.write(Journal::kWarning,
+                            std::string("going without a node: ") + error.what());
     }
     publish();
-    std::erase_if(retired_, [](const auto& link) { return link.use_count() == 1; });
+    std::erase_if(retired_, [](const auto& pool) { return pool.use_count() == 1; });
   }
 }
 
 // A node that has lost etcd still names itself, so it stays for as long as it answers.
-void Fleet::adopt_members() {
+void ClusterClient::adopt_members() {
   std::set<wire::Endpoint> members;
-  std::set<wire::Endpoint> linked;
+  std::set<wire::Endpoint> known;
   bool any_up = false;
-  for (const auto& link : links_) {
-    const Link::View view = link->view();
-    linked.insert({link->endpoint(), view.members.self});
+  for (const auto& pool : pools_) {
+    const ConnectionPool::View view = pool->view();
+    known.insert({pool->endpoint(), view.members.self});
     any_up = any_up || view.up;
     if (view.up) members.insert(view.members.all.begin(), view.members.all.end());
   }
   if (!any_up) return;
-  for (auto link = links_.begin() + static_cast<ptrdiff_t>(given_); link != links_.end();) {
-    if (members.contains((*link)->endpoint())) {
-      ++link;
+  for (auto pool = pools_.begin() + static_cast<ptrdiff_t>(given_); pool != pools_.end();) {
+    if (members.contains((*pool)->endpoint())) {
+      ++pool;
       continue;
     }
-    (*link)->begin_closing();
-    retired_.push_back(*link);
-    link = links_.erase(link);
+    (*pool)->begin_closing();
+    retired_.push_back(*pool);
+    pool = pools_.erase(pool);
   }
   for (const wire::Endpoint& member : members) {
-    if (!linked.contains(member) && links_.size() < given_ + wire::kMaxMembers) add_link(member);
+    if (!known.contains(member) && pools_.size() < given_ + wire::kMaxMembers) add_pool(member);
   }
 }
 
-void Fleet::publish() {
+void ClusterClient::publish() {
   auto peers = std::make_shared<Peers>();
   std::set<uint64_t> boots;  // one node may have two names
   std::set<wire::Endpoint> backings;
   std::set<Transport> transports;
   Failure failure;
   bool all_tried = true;
-  size_t lanes = 0;
-  for (const auto& link : links_) {
-    const Link::View view = link->view();
+  size_t connections = 0;
+  for (const auto& pool : pools_) {
+    const ConnectionPool::View view = pool->view();
     all_tried = all_tried && view.tried;
     if (view.up && !boots.insert(view.boot_id).second) continue;
     const wire::Endpoint& self = view.members.self;
-    peers->push_back({link, self.host.empty() ? link->endpoint() : self, view.members.backing});
+    peers->push_back({pool, self.host.empty() ? pool->endpoint() : self, view.members.backing});
     if (view.up) {
       peers->back().others_absent = view.members.absent > 0;
       backings.insert(view.members.backing);
       transports.insert(view.transport);
-      lanes = std::max(lanes, view.lanes);
+      connections = std::max(connections, view.connections);
     } else {
       failure.reason += (failure.reason.empty() ? "" : "; ") + view.failure;
       failure.denied = failure.denied || view.denied;
     }
   }
   for (Peer& peer : *peers) {
-    peer.behind = backings.contains(peer.name) || backings.contains(peer.link->endpoint());
-    peer.link->set_dispensable(boots.size() > (peer.link->view().up ? 1U : 0U));
+    peer.behind = backings.contains(peer.name) || backings.contains(peer.pool->endpoint());
+    peer.pool->set_dispensable(boots.size() > (peer.pool->view().up ? 1U : 0U));
   }
   if (transports.size() > 1) transports.erase(Transport::kRdma);
   if (!boots.empty()) {
     transport_ = *transports.rbegin();
-    lanes_ = lanes;
+    connections_ = connections;
   }
 
   const Lock lock(mutex_);
   peers_ = std::move(peers);
-  // If a link has changed meanwhile, it may have named members that have no link yet.
+  // If a pool has changed meanwhile, it may have named members that have no pool yet.
   if (settled_ || !all_tried || stale_) return;
   settled_ = true;
   if (boots.empty()) {
     failure_ = failure;
   } else if (!failure.reason.empty()) {
-    ledger().journal.write(Journal::kWarning, "going on without " + failure.reason);
+    stats().journal.write(Journal::kWarning, "going on without " + failure.reason);
   }
   published_.notify_all();
 }
@@ -151,11 +151,11 @@ void Fleet::publish() {
 // Each request goes out before any reply is awaited, and each node's timeout runs from its own.
 void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request,
                       Steady::time_point deadline,
-                      const std::function<void(size_t, Lane&)>& receive) {
+                      const std::function<void(size_t, Connection&)>& receive) {
   if (at == peers.size()) return;
   bool others_asked = false;
-  peers[at].link->with_lane(deadline, [&](Lane& lane) {
-    Socket& socket = lane.socket();
+  peers[at].pool->with_connection(deadline, [&](Connection& connection) {
+    Socket& socket = connection.socket();
     socket.send(request);
     if (at + 1 < peers.size()) {
       const auto sent = Steady::now();
@@ -164,8 +164,8 @@ void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request
       Millis& timeout = socket.timeouts.timeout;
       timeout = std::max(timeout / 16, timeout - std::chrono::floor<Millis>(Steady::now() - sent));
     }
-    socket.linger(Socket::kForReply);
-    receive(at, lane);
+    socket.spin_for_input(Socket::kForReply);
+    receive(at, connection);
   });
   if (!others_asked) ask_from(peers, at + 1, request, deadline, receive);
 }

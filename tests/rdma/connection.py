@@ -21,7 +21,7 @@ class NodeError(Exception):
         self.code = code
 
 
-class Lane:
+class Connection:
     def __init__(self, address):
         host, port = address.rsplit(":", 1)
         self._socket = socket.create_connection((host, int(port)), timeout=60)

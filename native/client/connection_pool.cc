@@ -1,57 +1,60 @@
-#include "client/link.h"
+#include "client/connection_pool.h"
 
 namespace ctxmem {
 namespace {
 
-constexpr size_t kMaxIdleLanes = 32;
+constexpr size_t kMaxIdleConnections = 32;
 constexpr Millis kRetryPause{200};
-constexpr Millis kTendPause{1000};
+constexpr Millis kMaintenancePause{1000};
 constexpr Millis kQuickFailure{50};
 constexpr Millis kLastReportTimeout{200};
 
 }  // namespace
 
-Link::Link(wire::Endpoint endpoint, ClientCommons& commons, std::function<void()> changed)
+ConnectionPool::ConnectionPool(wire::Endpoint endpoint, ClientContext& context,
+                               std::function<void()> changed)
     : endpoint_(std::move(endpoint)),
-      commons_(commons),
+      context_(context),
       on_change_(std::move(changed)),
-      keeper_(background_thread("ctxmem-link", [this] { keep(); })) {}
+      maintenance_thread_(background_thread("ctxmem-pool", [this] { maintain(); })) {}
 
-Link::~Link() {
+ConnectionPool::~ConnectionPool() {
   begin_closing();
-  keeper_.join();
+  maintenance_thread_.join();
 }
 
-void Link::begin_closing() {
+void ConnectionPool::begin_closing() {
   const Lock lock(mutex_);
   closing_ = true;
   worth_waiting_ = false;
   changed_.notify_all();
 }
 
-Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lane&)>& work,
-                       bool may_wait) {
-  const Timeouts timeouts{commons_.settings.timeout, deadline};
+Status ConnectionPool::with_connection(Steady::time_point deadline,
+                                       const std::function<void(Connection&)>& work,
+                                       bool may_wait) {
+  const Timeouts timeouts{context_.settings.timeout, deadline};
   // The second round is for a node that has restarted since the last call.
   for (int round = 0; round < 2; ++round) {
     Lock lock(mutex_);
     const std::shared_ptr<Route> route = may_wait ? current_route(lock, deadline) : route_;
     if (!route) break;
-    std::unique_ptr<Lane> lane;
+    std::unique_ptr<Connection> connection;
     if (!idle_.empty()) {
-      lane = std::move(idle_.back());
+      connection = std::move(idle_.back());
       idle_.pop_back();
     }
     lock.unlock();
     bool started = false;
     try {
-      if (lane && lane->socket().readable()) throw Broken("connection closed");
-      if (!lane) lane = route->open_lane(timeouts);
-      lane->socket().timeouts = timeouts;
+      if (connection && connection->socket().readable()) throw Broken("connection closed");
+      if (!connection) connection = route->open_connection(timeouts);
+      connection->socket().timeouts = timeouts;
       started = true;
-      work(*lane);
+      work(*connection);
       lock.lock();
-      if (route == route_ && idle_.size() < kMaxIdleLanes) idle_.push_back(std::move(lane));
+      if (route == route_ && idle_.size() < kMaxIdleConnections)
+        idle_.push_back(std::move(connection));
       lock.unlock();
       return Status::kOk;
     } catch (const OutOfTime&) {
@@ -61,9 +64,9 @@ Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lan
       lock.unlock();
       return Status::kDeadline;
     } catch (const Refusal& refusal) {
-      // A full node still serves the lanes that we have.
+      // A full node still serves the connections that we have.
       if (!started && refusal.code() == Refusal::kLimit) {
-        commons_.ledger.journal.write(Journal::kWarning, refusal.what());
+        context_.stats.journal.write(Journal::kWarning, refusal.what());
       } else {
         lose(route, refusal);
       }
@@ -72,26 +75,26 @@ Status Link::with_lane(Steady::time_point deadline, const std::function<void(Lan
       lose(route, error);
       if (started) break;
     } catch (const std::exception& error) {  // this process is out of memory or descriptors
-      commons_.ledger.journal.write(Journal::kWarning, error.what());
+      context_.stats.journal.write(Journal::kWarning, error.what());
       break;
     }
   }
   return Status::kUnavailable;
 }
 
-std::shared_ptr<Route> Link::current_route(Lock& lock, Steady::time_point deadline) {
+std::shared_ptr<Route> ConnectionPool::current_route(Lock& lock, Steady::time_point deadline) {
   if (route_ || !worth_waiting_) return route_;
   const uint64_t fresh = attempts_begun_ + 1;
   wanted_ = true;
   changed_.notify_all();
-  const auto stall = Steady::now() + (dispensable_ ? kQuickFailure : commons_.settings.timeout);
+  const auto stall = Steady::now() + (dispensable_ ? kQuickFailure : context_.settings.timeout);
   const auto settled = [&] { return route_ || !worth_waiting_ || attempts_ended_ >= fresh; };
   if (!changed_.wait_until(lock, std::min(deadline, stall), settled)) worth_waiting_ = false;
   return route_;
 }
 
-void Link::lose(const std::shared_ptr<Route>& route, const Broken& why) {
-  std::vector<std::unique_ptr<Lane>> spent;
+void ConnectionPool::lose(const std::shared_ptr<Route>& route, const Broken& why) {
+  std::vector<std::unique_ptr<Connection>> spent;
   const Lock lock(mutex_);
   if (route != route_) return;
   route_.reset();
@@ -99,14 +102,14 @@ void Link::lose(const std::shared_ptr<Route>& route, const Broken& why) {
   worth_waiting_ = !closing_ && dynamic_cast<const Stalled*>(&why) == nullptr;
   view_.up = false;
   view_.failure = endpoint_.text() + ": " + why.what();
-  commons_.ledger.journal.write(Journal::kWarning, "lost the node " + endpoint_.text() + " (" +
-                                                       why.what() +
-                                                       "); its blocks miss until it is back");
+  context_.stats.journal.write(Journal::kWarning, "lost the node " + endpoint_.text() + " (" +
+                                                      why.what() +
+                                                      "); its blocks miss until it is back");
   changed_.notify_all();
   on_change_();
 }
 
-void Link::keep() {
+void ConnectionPool::maintain() {
   Lock lock(mutex_);
   while (!closing_) {
     if (!route_) reconnect(lock);
@@ -114,15 +117,15 @@ void Link::keep() {
       changed_.wait_for(lock, kRetryPause, [&] { return closing_ || wanted_; });
       continue;
     }
-    changed_.wait_for(lock, kTendPause, [&] { return closing_ || suspect_ || !route_; });
-    if (route_ && !closing_) tend(lock);
+    changed_.wait_for(lock, kMaintenancePause, [&] { return closing_ || suspect_ || !route_; });
+    if (route_ && !closing_) check_connections(lock);
     if (route_ && !closing_ && !view_.members.all.empty()) refresh_members(lock);
     if (!closing_) report_outcomes(lock);
   }
   report_outcomes(lock);
 }
 
-void Link::reconnect(Lock& lock) {
+void ConnectionPool::reconnect(Lock& lock) {
   wanted_ = suspect_ = false;
   ++attempts_begun_;
   lock.unlock();
@@ -132,7 +135,7 @@ void Link::reconnect(Lock& lock) {
   bool denied = false;
   try {
     route = Address::try_each(endpoint_.host, endpoint_.port, [&](const Address& address) {
-      return std::make_shared<Route>(address, endpoint_.host, commons_);
+      return std::make_shared<Route>(address, endpoint_.host, context_);
     });
   } catch (const std::exception& error) {
     const auto* refusal = dynamic_cast<const Refusal*>(&error);
@@ -142,14 +145,15 @@ void Link::reconnect(Lock& lock) {
   lock.lock();
   const bool news = route || !view_.tried;
   if (route) {
-    commons_.ledger.journal.write(
+    context_.stats.journal.write(
         Journal::kInfo, "connected to " + endpoint_.text() + " over " + route->explanation());
     view_.boot_id = route->welcome().boot_id;
     view_.members = route->welcome().members;
     view_.transport = route->transport();
-    view_.lanes = std::clamp<size_t>(route->welcome().lanes, 1, 2 * size_t{usable_cores()});
+    view_.connections =
+        std::clamp<size_t>(route->welcome().connections, 1, 2 * size_t{usable_cores()});
   } else if (denied && view_.tried && !view_.denied) {
-    commons_.ledger.journal.write(Journal::kWarning, "turned away by " + failure);
+    context_.stats.journal.write(Journal::kWarning, "turned away by " + failure);
   }
   view_.tried = true;
   view_.up = route != nullptr;
@@ -163,16 +167,16 @@ void Link::reconnect(Lock& lock) {
 }
 
 // Checks on a node that a deadline has cast doubt on, and lets it unmap freed buffers.
-void Link::tend(Lock& lock) {
+void ConnectionPool::check_connections(Lock& lock) {
   const std::shared_ptr<Route> route = route_;
   const bool suspect = std::exchange(suspect_, false);
   try {
-    for (const auto& lane : idle_) {
-      lane->socket().timeouts = {Millis(0)};  // an idle socket has room, and we hold the lock
-      lane->drop_dead_regions();
+    for (const auto& connection : idle_) {
+      connection->socket().timeouts = {Millis(0)};  // an idle socket has room, and we hold the lock
+      connection->drop_dead_regions();
     }
     lock.unlock();
-    if (suspect) route->open_lane({commons_.settings.timeout});
+    if (suspect) route->open_connection({context_.settings.timeout});
   } catch (const Broken& error) {
     if (lock) lock.unlock();
     lose(route, error);
@@ -181,34 +185,36 @@ void Link::tend(Lock& lock) {
 }
 
 // It also finds a node that has frozen, mostly before a call does.
-void Link::refresh_members(Lock& lock) {
+void ConnectionPool::refresh_members(Lock& lock) {
   lock.unlock();
   std::optional<wire::Members> members;
-  with_lane(
+  with_connection(
       Steady::time_point::max(),
-      [&](Lane& lane) { members = lane.ask<wire::Members>(wire::Roster{}); }, false);
+      [&](Connection& connection) { members = connection.ask<wire::Members>(wire::Roster{}); },
+      false);
   lock.lock();
   if (!members || *members == view_.members) return;
   view_.members = *members;
   on_change_();
 }
 
-void Link::report(const OutcomeCounts& counts) {
+void ConnectionPool::report(const OutcomeCounts& counts) {
   const Lock lock(mutex_);
   unreported_ += counts;
 }
 
 // What a failure may have lost is not sent again, so nothing counts twice.
-void Link::report_outcomes(Lock& lock) {
+void ConnectionPool::report_outcomes(Lock& lock) {
   if (!route_ || unreported_ == OutcomeCounts{}) return;
   const wire::OutcomeReport report{std::exchange(unreported_, {})};
   const auto deadline = closing_ ? Steady::now() + kLastReportTimeout : Steady::time_point::max();
   lock.unlock();
-  with_lane(deadline, [&](Lane& lane) { lane.ask<wire::Done>(report); }, false);
+  with_connection(
+      deadline, [&](Connection& connection) { connection.ask<wire::Done>(report); }, false);
   lock.lock();
 }
 
-Link::View Link::view() {
+ConnectionPool::View ConnectionPool::view() {
   const Lock lock(mutex_);
   return view_;
 }

@@ -2,13 +2,13 @@
 
 #include <optional>
 
-#include "client/link.h"
+#include "client/connection_pool.h"
 
 namespace ctxmem {
 
 // A node, as a call sees it.
 struct Peer {
-  std::shared_ptr<Link> link;
+  std::shared_ptr<ConnectionPool> pool;
   wire::Endpoint name;  // the same for every client, if the node is in a cluster
   wire::Endpoint backing;
   bool behind = false;  // a pool node demotes to it, and is to be preferred
@@ -16,18 +16,18 @@ struct Peer {
 };
 using Peers = std::vector<Peer>;
 
-// A link to each node that the client was given, and to each that those know of. Thread-safe.
-class Fleet {
+// A pool to each node that the client was given, and to each that those know of. Thread-safe.
+class ClusterClient {
  public:
   struct Failure {
     std::string reason;
     bool denied = false;  // by a node that does not take the client's credentials
   };
 
-  explicit Fleet(ClientSettings settings);
-  Fleet(const Fleet&) = delete;
-  Fleet& operator=(const Fleet&) = delete;
-  ~Fleet();
+  explicit ClusterClient(ClientSettings settings);
+  ClusterClient(const ClusterClient&) = delete;
+  ClusterClient& operator=(const ClusterClient&) = delete;
+  ~ClusterClient();
 
   // Never empty, and the given nodes come first. Some may be down. At the start, it waits until
   // each has been tried.
@@ -37,24 +37,24 @@ class Fleet {
 
   // kAuto until a node has answered. It is kRdma only if it is so for all of them.
   Transport transport() const { return transport_; }
-  size_t lanes() const { return lanes_; }
-  Millis timeout() const { return commons_.settings.timeout; }
-  ClientLedger& ledger() { return commons_.ledger; }
+  size_t parallelism() const { return connections_; }
+  Millis timeout() const { return context_.settings.timeout; }
+  ClientStats& stats() { return context_.stats; }
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  void follow();
-  void add_link(const wire::Endpoint& endpoint);
+  void track_membership();
+  void add_pool(const wire::Endpoint& endpoint);
   void adopt_members();
   void publish();
 
-  ClientCommons commons_;
+  ClientContext context_;
   std::atomic<Transport> transport_ = Transport::kAuto;
-  std::atomic<size_t> lanes_ = 1;
+  std::atomic<size_t> connections_ = 1;
 
   std::mutex mutex_;
-  std::condition_variable to_follow_;
+  std::condition_variable membership_changed_;
   std::condition_variable published_;
   std::shared_ptr<const Peers> peers_;
   std::optional<Failure> failure_;
@@ -63,17 +63,17 @@ class Fleet {
   bool worth_waiting_ = true;
   bool closing_ = false;
 
-  // The follower's. Links that have left wait until no call has them, so that none ends in a call.
-  std::vector<std::shared_ptr<Link>> links_;
+  // The follower's. Pools that have left wait until no call has them, so that none ends in a call.
+  std::vector<std::shared_ptr<ConnectionPool>> pools_;
   size_t given_ = 0;
-  std::vector<std::shared_ptr<Link>> retired_;
-  std::thread follower_;
+  std::vector<std::shared_ptr<ConnectionPool>> retired_;
+  std::thread membership_thread_;
 };
 
 namespace detail {
 
 void ask_from(std::span<const Peer> peers, size_t at, ConstBytes request,
-              Steady::time_point deadline, const std::function<void(size_t, Lane&)>& receive);
+              Steady::time_point deadline, const std::function<void(size_t, Connection&)>& receive);
 
 }  // namespace detail
 
@@ -83,11 +83,12 @@ template <typename Reply, typename Request, typename Fits>
 std::vector<std::optional<Reply>> ask_all(std::span<const Peer> peers, const Request& request,
                                           Steady::time_point deadline, Fits fits) {
   std::vector<std::optional<Reply>> replies(peers.size());
-  detail::ask_from(peers, 0, wire::encode(request), deadline, [&](size_t i, Lane& lane) {
-    auto reply = wire::receive<Reply>(lane.socket());
-    expect_of_node(fits(reply));
-    replies[i] = std::move(reply);
-  });
+  detail::ask_from(peers, 0, wire::encode(request), deadline,
+                   [&](size_t i, Connection& connection) {
+                     auto reply = wire::receive<Reply>(connection.socket());
+                     expect_of_node(fits(reply));
+                     replies[i] = std::move(reply);
+                   });
   return replies;
 }
 

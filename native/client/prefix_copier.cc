@@ -1,11 +1,11 @@
-#include "client/courier.h"
+#include "client/prefix_copier.h"
 
 #include "base/hash.h"
 
 namespace ctxmem {
 namespace {
 
-constexpr size_t kParcelBytes = 8 * kMiB;
+constexpr size_t kCopyWindowBytes = 8 * kMiB;
 
 uint64_t hash_of(const wire::Endpoint& name) {
   uint64_t hash = 0;
@@ -30,33 +30,33 @@ std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const 
   return offers;
 }
 
-Courier::Courier(const std::string& space, Steady::time_point deadline, Durability& durability,
-                 std::function<bool()> going)
+PrefixCopier::PrefixCopier(const std::string& space, Steady::time_point deadline,
+                           Durability& durability, std::function<bool()> going)
     : space_(space),
       deadline_(deadline),
       durability_(durability),
       going_(std::move(going)),
       block_bytes_(wire::Namespace::decode(wire::Namespace::without_tenant(space)).block_bytes),
-      window_(std::clamp<size_t>(kParcelBytes / block_bytes_, 1, wire::kMaxTransferKeys)) {}
+      window_(std::clamp<size_t>(kCopyWindowBytes / block_bytes_, 1, wire::kMaxTransferKeys)) {}
 
-bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
+bool PrefixCopier::copy(ConnectionPool& from, ConnectionPool& to, const std::vector<Key>& keys) {
   for (uint32_t first = 0;;) {
     wire::Lineage lineage;
     wire::Peek all{space_, {}};
-    const auto trace = [&](Lane& lane) {
-      lineage = lane.ask<wire::Lineage>(wire::Trace{space_, keys, first});
+    const auto trace = [&](Connection& connection) {
+      lineage = connection.ask<wire::Lineage>(wire::Trace{space_, keys, first});
       for (const BlockRun& block_run : lineage.block_runs) {
         expect_of_node(block_run.sizes.size() == block_run.keys.size());
         std::ranges::copy(block_run.keys, std::back_inserter(all.keys));
       }
     };
     std::vector<Status> present;
-    const auto peek = [&](Lane& lane) {
-      present = lane.ask<wire::Presence>(all).statuses;
+    const auto peek = [&](Connection& connection) {
+      present = connection.ask<wire::Presence>(all).statuses;
       expect_of_node(present.size() == all.keys.size());
     };
-    if (from.with_lane(deadline_, trace) != Status::kOk) return false;
-    if (to.with_lane(deadline_, peek) != Status::kOk) return false;
+    if (from.with_connection(deadline_, trace) != Status::kOk) return false;
+    if (to.with_connection(deadline_, peek) != Status::kOk) return false;
     std::span<const Status> left = present;
     for (const BlockRun& block_run : lineage.block_runs) {
       if (!copy_run(from, to, block_run, left.first(block_run.keys.size()))) return false;
@@ -67,8 +67,8 @@ bool Courier::copy(Link& from, Link& to, const std::vector<Key>& keys) {
   }
 }
 
-bool Courier::copy_run(Link& from, Link& to, const BlockRun& block_run,
-                       std::span<const Status> present) {
+bool PrefixCopier::copy_run(ConnectionPool& from, ConnectionPool& to, const BlockRun& block_run,
+                            std::span<const Status> present) {
   for (size_t first = 0, end = 0; first < present.size(); first = std::max(end, first + 1)) {
     for (end = first; end < std::min(present.size(), first + window_); ++end) {
       if (present[end] == Status::kOk) break;
@@ -86,17 +86,18 @@ bool Courier::copy_run(Link& from, Link& to, const BlockRun& block_run,
   return true;
 }
 
-bool Courier::read(Link& from, const std::vector<Key>& keys, std::span<const uint32_t> sizes) {
+bool PrefixCopier::read(ConnectionPool& from, const std::vector<Key>& keys,
+                        std::span<const uint32_t> sizes) {
   if (!buffer_) {
     buffer_ = std::make_unique_for_overwrite<std::byte[]>(window_ * block_bytes_);
     layout_.parts = {{address_of(buffer_.get()), block_bytes_, block_bytes_}};
   }
   size_t done = 0;
-  from.with_lane(deadline_, [&](Lane& lane) {
+  from.with_connection(deadline_, [&](Connection& connection) {
     while (done < keys.size() && going_()) {
       const std::vector<Key> rest(keys.data() + done, keys.data() + keys.size());
-      const wire::Blocks reply =
-          lane.get({space_, lane.timeout_ms(), rest, {}, {0, block_bytes_}}, layout_, done);
+      const wire::Blocks reply = connection.get(
+          {space_, connection.timeout_ms(), rest, {}, {0, block_bytes_}}, layout_, done);
       // A miss has the size 0.
       if (!std::ranges::equal(reply.sizes, sizes.subspan(done, reply.sizes.size()))) return;
       done += reply.sizes.size();
@@ -105,15 +106,16 @@ bool Courier::read(Link& from, const std::vector<Key>& keys, std::span<const uin
   return done == keys.size();
 }
 
-bool Courier::write(Link& to, wire::Put put) {
+bool PrefixCopier::write(ConnectionPool& to, wire::Put put) {
   size_t done = 0;
-  to.with_lane(deadline_, [&](Lane& lane) {
+  to.with_connection(deadline_, [&](Connection& connection) {
     while (!put.keys.empty() && going_()) {
-      put.timeout_ms = lane.timeout_ms();
-      const wire::PutState state = lane.fill(lane.reserve(put), put.sizes, layout_, done);
+      put.timeout_ms = connection.timeout_ms();
+      const wire::PutState state =
+          connection.fill(connection.reserve(put), put.sizes, layout_, done);
       const auto count = std::ssize(state.statuses);
       const auto stored = std::ranges::count(state.statuses, Status::kOk);
-      if (stored > 0) durability_.note_put(to, lane.welcome().boot_id, state.receipt);
+      if (stored > 0) durability_.note_put(to, connection.welcome().boot_id, state.receipt);
       if (stored < count) return;
       if (count > 0) put.parent = {put.keys[count - 1]};
       put.keys.erase(put.keys.begin(), put.keys.begin() + count);

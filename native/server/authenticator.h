@@ -21,15 +21,15 @@ struct Grant {
 
   Role role = Role::kTenant;
   std::string tenant;  // empty for the default one
-  size_t max_lanes = SIZE_MAX;
+  size_t max_connections = SIZE_MAX;
 };
 
-// Says who may open a lane. It knows tokens only by their SHA-256. Thread-safe.
-class Gate {
+// Says who may open a connection. It knows tokens only by their SHA-256. Thread-safe.
+class Authenticator {
  public:
   // One token's standing. The Unix socket has no TLS, and anyone on a client's host could pose
   // as it, so no token goes there: the client shows a ticket, and the node the proof.
-  struct Holder {
+  struct Principal {
     Grant grant;
     std::string name;  // starts each of its tickets
     std::string key;   // signs them, and never leaves the node
@@ -37,40 +37,40 @@ class Gate {
     std::atomic<bool> revoked = false;
   };
 
-  // Held for as long as the lane is open.
-  struct Pass {
-    std::shared_ptr<const Holder> holder;
-    std::shared_ptr<const void> seat;
+  // Held for as long as the connection is open.
+  struct Admission {
+    std::shared_ptr<const Principal> principal;
+    std::shared_ptr<const void> slot;
   };
 
   // At first anyone is admitted, as the default tenant.
-  Gate();
+  Authenticator();
 
-  // From now on, only these. Passes of other tokens are revoked.
+  // From now on, only these. Admissions of other tokens are revoked.
   void restrict_to(const std::map<std::string, Grant>& by_digest);
 
   // A client on another host would hand its ticket to whoever has the socket's name there. So a
   // ticket is good only for `process`, and with none, for nobody.
-  static std::string ticket(const Holder& holder, const std::optional<PeerProcess>& process);
+  static std::string ticket(const Principal& principal, const std::optional<PeerProcess>& process);
   // For a node that admits anyone in any case.
   static constexpr PeerProcess kAnyProcess{static_cast<uid_t>(-1), 0};
   bool open() const { return open_; }
 
   // Both throw Refusal.
-  Pass admit(const std::string& token);
-  Pass admit_by_ticket(const std::string& ticket, const PeerProcess& bearer);
+  Admission admit(const std::string& token);
+  Admission admit_by_ticket(const std::string& ticket, const PeerProcess& bearer);
 
  private:
-  using Holders = std::map<std::string, std::shared_ptr<Holder>>;
+  using Principals = std::map<std::string, std::shared_ptr<Principal>>;
 
-  std::shared_ptr<Holder> enrol(const Grant& grant);
-  Pass seat(const std::shared_ptr<Holder>& holder);
+  std::shared_ptr<Principal> add_principal(const Grant& grant);
+  Admission take_slot(const std::shared_ptr<Principal>& principal);
 
   std::mutex mutex_;
   std::atomic<bool> open_ = true;
-  Holders by_token_;
-  Holders by_name_;
-  std::map<std::string, std::shared_ptr<const void>> seats_;  // a tenant's lanes share one
+  Principals by_token_;
+  Principals by_name_;
+  std::map<std::string, std::shared_ptr<const void>> slots_;  // a tenant's connections share one
 };
 
 }  // namespace ctxmem

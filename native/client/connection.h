@@ -9,8 +9,8 @@ namespace ctxmem {
 
 enum class Transport : uint8_t { kAuto, kShm, kRdma, kTcp };
 
-// What a client's lanes report to.
-struct ClientLedger {
+// What a client's connections report to.
+struct ClientStats {
   Journal journal;
   std::atomic<uint64_t> staged_bytes = 0;
 };
@@ -19,9 +19,9 @@ inline void expect_of_node(bool condition) {
   if (!condition) throw Broken("the node's reply does not fit the request");
 }
 
-// One connection to a node, with one request at a time. Every call may throw Broken; the lane is
-// then spent, and the node can no longer write to the caller's memory through it.
-class Lane {
+// One connection to a node, with one request at a time. Every call may throw Broken; the connection
+// is then spent, and the node can no longer write to the caller's memory through it.
+class Connection {
  public:
   struct Credentials {
     std::string token;
@@ -29,9 +29,9 @@ class Lane {
     std::string host;  // that the node's certificate must name
   };
 
-  // Connects and greets. A Unix address makes a shm lane, any other a TCP lane.
-  Lane(const Address& address, const Credentials& credentials, const Timeouts& timeouts,
-       ClientLedger& ledger);
+  // Connects and greets. A Unix address makes a shm connection, any other a TCP connection.
+  Connection(const Address& address, const Credentials& credentials, const Timeouts& timeouts,
+             ClientStats& stats);
 
   void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
   // Has the node write to our memory once.
@@ -40,7 +40,7 @@ class Lane {
   template <typename Reply, typename Request>
   Reply ask(const Request& request) {
     wire::send(socket_, request);
-    socket_.linger(Socket::kForReply);
+    socket_.spin_for_input(Socket::kForReply);
     return wire::receive<Reply>(socket_);
   }
 
@@ -76,7 +76,7 @@ class Lane {
   wire::Blocks receive_blocks(size_t asked, wire::Span span);
 
   Socket socket_;
-  ClientLedger& ledger_;
+  ClientStats& stats_;
   Transport transport_;
   wire::Welcome welcome_;
   std::map<uint32_t, std::weak_ptr<Region>> shared_;

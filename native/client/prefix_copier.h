@@ -11,18 +11,19 @@ std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const 
 
 // Copies blocks, with their ancestors, from one node to another. They keep their first put's bytes
 // and labels, so a purge finds them on both.
-class Courier {
+class PrefixCopier {
  public:
-  Courier(const std::string& space, Steady::time_point deadline, Durability& durability,
-          std::function<bool()> going);
+  PrefixCopier(const std::string& space, Steady::time_point deadline, Durability& durability,
+               std::function<bool()> going);
 
   // Whether `to` now has all that `from` had of them. At most wire::kMaxTransferKeys keys.
-  bool copy(Link& from, Link& to, const std::vector<Key>& keys);
+  bool copy(ConnectionPool& from, ConnectionPool& to, const std::vector<Key>& keys);
 
  private:
-  bool copy_run(Link& from, Link& to, const BlockRun& block_run, std::span<const Status> present);
-  bool read(Link& from, const std::vector<Key>& keys, std::span<const uint32_t> sizes);
-  bool write(Link& to, wire::Put put);
+  bool copy_run(ConnectionPool& from, ConnectionPool& to, const BlockRun& block_run,
+                std::span<const Status> present);
+  bool read(ConnectionPool& from, const std::vector<Key>& keys, std::span<const uint32_t> sizes);
+  bool write(ConnectionPool& to, wire::Put put);
 
   const std::string& space_;
   Steady::time_point deadline_;

@@ -1,4 +1,4 @@
-#include "server/connection.h"
+#include "server/server_connection.h"
 
 #include <algorithm>
 
@@ -55,10 +55,10 @@ std::vector<Move> next_part(RangeCursor& payload, const wire::Frame& frame) {
 
 }  // namespace
 
-Connection::Connection(Socket socket, Services& services)
+ServerConnection::ServerConnection(Socket socket, Services& services)
     : socket_(std::move(socket)), services_(services) {}
 
-bool Connection::serve() {
+bool ServerConnection::serve() {
   const auto refuse = [this](const Refusal& refusal) {
     ++(refusal.code() == Refusal::kDenied ? services_.denials : services_.refusals);
     services_.journal.write(Journal::kWarning, std::string("refused a client: ") + refusal.what());
@@ -68,7 +68,7 @@ bool Connection::serve() {
     do {
       brief_ = true;
       greeted_ ? dispatch(wire::receive_frame(socket_)) : greet();
-    } while (brief_ ? socket_.linger(Socket::kForRequest) : socket_.has_buffered());
+    } while (brief_ ? socket_.spin_for_input(Socket::kForRequest) : socket_.has_buffered());
     return true;
   } catch (const Refusal& refusal) {
     refuse(refusal);
@@ -88,10 +88,10 @@ bool Connection::serve() {
 
 // The one place where a request's namespace becomes its tenant's.
 template <typename Request>
-Request Connection::checked(const wire::Frame& frame, size_t max_keys) {
+Request ServerConnection::checked(const wire::Frame& frame, size_t max_keys) {
   auto request = frame.as<Request>();
   require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
-  const Grant& grant = pass_.holder->grant;
+  const Grant& grant = admission_.principal->grant;
   if (grant.role == Grant::Role::kNode) {
     wire::Namespace::decode(wire::Namespace::without_tenant(request.space));
   } else {
@@ -101,13 +101,13 @@ Request Connection::checked(const wire::Frame& frame, size_t max_keys) {
   return request;
 }
 
-void Connection::dispatch(const wire::Frame& frame) {
-  require(!pass_.holder->revoked, Refusal::kDenied, "the token has been revoked");
+void ServerConnection::dispatch(const wire::Frame& frame) {
+  require(!admission_.principal->revoked, Refusal::kDenied, "the token has been revoked");
   if (frame.type == Type::kRoster) {
     frame.as<wire::Roster>();
     return wire::send(socket_, services_.members.get());
   }
-  require(pass_.holder->grant.role != Grant::Role::kOperator, Refusal::kDenied,
+  require(admission_.principal->grant.role != Grant::Role::kOperator, Refusal::kDenied,
           "an operator's token reaches no blocks");
   Store& store = services_.store;
   switch (frame.type) {
@@ -124,7 +124,8 @@ void Connection::dispatch(const wire::Frame& frame) {
                         wire::LookupOutcomes{store.seek(query.space, query.keys, query.prefix)});
     }
     case Type::kOutcomeReport:
-      store.count_lookups(pass_.holder->grant.tenant, frame.as<wire::OutcomeReport>().counts);
+      store.count_lookups(admission_.principal->grant.tenant,
+                          frame.as<wire::OutcomeReport>().counts);
       return wire::send(socket_, wire::Done{});
     case Type::kExists: {
       const Latency::Timer timer(services_.latencies.lookup);
@@ -172,7 +173,7 @@ void Connection::dispatch(const wire::Frame& frame) {
   }
 }
 
-void Connection::greet() {
+void ServerConnection::greet() {
   const bool local = socket_.local_address().family() == AF_UNIX;
   const auto tls = local ? nullptr : services_.tls.get();
   const bool exposed = tls && !socket_.start_tls(*tls);
@@ -188,25 +189,27 @@ void Connection::greet() {
                                          std::to_string(wire::kOldestVersion) + " to " +
                                          std::to_string(wire::kNewestVersion));
   }
-  pass_ = local ? services_.gate.admit_by_ticket(hello.token, unix_peer(socket_))
-                : services_.gate.admit(hello.token);
+  admission_ = local ? services_.authenticator.admit_by_ticket(hello.token, unix_peer(socket_))
+                     : services_.authenticator.admit(hello.token);
   greeted_ = true;
   welcome.shm_ticket = local ? hello.token : new_ticket(tls != nullptr);
-  if (local) mover_ = std::make_unique<ShmMover>(services_.files, pass_.holder->grant.tenant);
-  welcome.shm_proof = pass_.holder->proof;
-  welcome.reaches_blocks = pass_.holder->grant.role != Grant::Role::kOperator;
+  if (local)
+    mover_ = std::make_unique<ShmMover>(services_.files, admission_.principal->grant.tenant);
+  welcome.shm_proof = admission_.principal->proof;
+  welcome.reaches_blocks = admission_.principal->grant.role != Grant::Role::kOperator;
   welcome.members = services_.members.get();
   wire::send(socket_, welcome);
 }
 
-std::string Connection::new_ticket(bool over_tls) const {
-  const Gate::Holder& holder = *pass_.holder;
-  if (services_.gate.open() && !over_tls) return Gate::ticket(holder, Gate::kAnyProcess);
-  const bool needed = holder.grant.role != Grant::Role::kOperator;
-  return Gate::ticket(holder, needed ? tcp_peer(socket_) : std::nullopt);
+std::string ServerConnection::new_ticket(bool over_tls) const {
+  const Authenticator::Principal& principal = *admission_.principal;
+  if (services_.authenticator.open() && !over_tls)
+    return Authenticator::ticket(principal, Authenticator::kAnyProcess);
+  const bool needed = principal.grant.role != Grant::Role::kOperator;
+  return Authenticator::ticket(principal, needed ? tcp_peer(socket_) : std::nullopt);
 }
 
-void Connection::trace(const wire::Trace& request) {
+void ServerConnection::trace(const wire::Trace& request) {
   wire::Lineage reply;
   for (BlockRun& block_run : services_.store.lineage(request.space, request.keys, request.first,
                                                      wire::Lineage::kMaxBlocks)) {
@@ -215,11 +218,11 @@ void Connection::trace(const wire::Trace& request) {
   wire::send(socket_, reply);
 }
 
-Lease Connection::read(const auto& request, wire::Blocks& reply) {
+Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
   brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
   Portion portion{request.span.offset, request.span.length};
   // A block that is read by layers counts once, and one that goes to another node not at all.
-  if (portion.offset == 0 && pass_.holder->grant.role != Grant::Role::kNode) {
+  if (portion.offset == 0 && admission_.principal->grant.role != Grant::Role::kNode) {
     portion.tokens =
         wire::Namespace::decode(wire::Namespace::without_tenant(request.space)).tokens_saved();
   }
@@ -228,7 +231,7 @@ Lease Connection::read(const auto& request, wire::Blocks& reply) {
   return lease;
 }
 
-void Connection::get(const wire::Get& request) {
+void ServerConnection::get(const wire::Get& request) {
   const Latency::Timer timer(services_.latencies.get);
   wire::Blocks reply;
   std::optional<Lease> lease(read(request, reply));
@@ -246,7 +249,7 @@ void Connection::get(const wire::Get& request) {
   wire::send(socket_, reply);
 }
 
-void Connection::open(const wire::Open& request) {
+void ServerConnection::open(const wire::Open& request) {
   const Latency::Timer timer(services_.latencies.get);
   Mover& out = mover();
   wire::Blocks reply;
@@ -259,7 +262,7 @@ void Connection::open(const wire::Open& request) {
 }
 
 // A client learns only from our answer which of its memory we need, and shares it then.
-wire::Frame Connection::next_step() {
+wire::Frame ServerConnection::next_step() {
   for (;;) {
     wire::Frame frame = wire::receive_frame(socket_);
     if (frame.type != Type::kShare && frame.type != Type::kUnshare) return frame;
@@ -267,7 +270,7 @@ wire::Frame Connection::next_step() {
   }
 }
 
-void Connection::put(const wire::Put& request) {
+void ServerConnection::put(const wire::Put& request) {
   const Latency::Timer timer(services_.latencies.put);
   const uint32_t block_bytes = block_bytes_of(request);
   const auto fits = [&](uint32_t size) { return size > 0 && size <= block_bytes; };
@@ -293,7 +296,7 @@ void Connection::put(const wire::Put& request) {
   report();
 }
 
-void Connection::fill(RangeCursor payload) {
+void ServerConnection::fill(RangeCursor payload) {
   wire::Frame step = next_step();
   for (; step.type == Type::kPart; step = next_step()) {
     mover().pull(next_part(payload, step));
@@ -313,16 +316,16 @@ void Connection::fill(RangeCursor payload) {
   }
 }
 
-void Connection::session_call(const wire::SessionRequest& request) {
+void ServerConnection::session_call(const wire::SessionRequest& request) {
   require(request.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
   require(!request.session.empty() && request.action <= SessionAction::kPerson, Refusal::kMalformed,
           "a session is empty, or the action is unknown");
-  const auto reply = services_.store.session_call(request.session, request.action,
-                                                  request.duration_ms, pass_.holder->grant.tenant);
+  const auto reply = services_.store.session_call(
+      request.session, request.action, request.duration_ms, admission_.principal->grant.tenant);
   wire::send(socket_, wire::SessionResult{reply.status, static_cast<uint32_t>(reply.blocks)});
 }
 
-void Connection::connect_rdma(const wire::RdmaConnect& theirs) {
+void ServerConnection::connect_rdma(const wire::RdmaConnect& theirs) {
   require(services_.nics != nullptr, Refusal::kTransport, "the node has no RDMA");
   require(!mover_, Refusal::kMalformed, "the connection has a mover already");
   wire::RdmaConnect ours;
@@ -330,12 +333,12 @@ void Connection::connect_rdma(const wire::RdmaConnect& theirs) {
   wire::send(socket_, ours);
 }
 
-Mover& Connection::mover() {
+Mover& ServerConnection::mover() {
   require(mover_ != nullptr, Refusal::kMalformed, "a TCP connection has no segments");
   return *mover_;
 }
 
-ShmMover& Connection::shm() {
+ShmMover& ServerConnection::shm() {
   auto* shm = dynamic_cast<ShmMover*>(mover_.get());
   if (shm == nullptr) throw Refusal(Refusal::kMalformed, "only the Unix socket can share memory");
   return *shm;

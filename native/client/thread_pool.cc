@@ -1,4 +1,4 @@
-#include "client/crew.h"
+#include "client/thread_pool.h"
 
 #include <system_error>
 
@@ -9,11 +9,11 @@ constexpr size_t kMaxQueued = 4096;
 
 }  // namespace
 
-Crew::~Crew() {
+ThreadPool::~ThreadPool() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
-    for (const Ticket& ticket : queue_) ticket.call->cancel();
+    for (const Job& job : queue_) job.call->cancel();
     for (const auto& call : running_) {
       if (call) call->cancel();
     }
@@ -22,17 +22,17 @@ Crew::~Crew() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-bool Crew::enlist(const std::shared_ptr<Call>& call, size_t runners) try {
+bool ThreadPool::enqueue(const std::shared_ptr<Call>& call, size_t runners) try {
   if (runners == 0) return true;
-  const size_t lanes = fleet_.lanes();
+  const size_t connections = cluster_.parallelism();
   std::unique_lock lock(mutex_);
   taken_.wait(lock, [&] { return queue_.size() < kMaxQueued; });
-  running_.resize(std::max(running_.size(), lanes));
-  threads_.reserve(lanes);
+  running_.resize(std::max(running_.size(), connections));
+  threads_.reserve(connections);
   try {
-    while (threads_.size() < lanes) {
+    while (threads_.size() < connections) {
       threads_.push_back(
-          background_thread("ctxmem-lane", [this, number = threads_.size()] { work(number); }));
+          background_thread("ctxmem-call", [this, number = threads_.size()] { work(number); }));
     }
   } catch (const std::system_error&) {
     if (threads_.empty()) return false;
@@ -45,7 +45,7 @@ bool Crew::enlist(const std::shared_ptr<Call>& call, size_t runners) try {
   return false;
 }
 
-void Crew::work(size_t number) {
+void ThreadPool::work(size_t number) {
   std::unique_lock lock(mutex_);
   for (;;) {
     queued_.wait(lock, [&] { return closing_ || !queue_.empty(); });
@@ -56,7 +56,7 @@ void Crew::work(size_t number) {
       taken_.notify_one();
     }
     lock.unlock();
-    call.run(fleet_);
+    call.run(cluster_);
     lock.lock();
     running_[number].reset();
   }
