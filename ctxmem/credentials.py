@@ -36,7 +36,8 @@ class Tls:
 
     def _context(self, for_node: bool = False) -> _native.Tls:
         for file in filter(None, (self.ca, self.cert, self.key)):
-            with contextlib.suppress(OSError):  # OpenSSL's message says which role the file has
+            # Check only the size here. OpenSSL reports an unreadable file better, with its role.
+            with contextlib.suppress(OSError):
                 read_small(file)
         files = (os.fsencode(file or "") for file in (self.ca, self.cert, self.key))
         try:
@@ -52,7 +53,7 @@ class Credentials:
 
     @classmethod
     def of(cls, token: object = None, tls: object = None) -> "Credentials":
-        """What is None comes from the environment."""
+        """An argument that is None is taken from the environment."""
         return cls(_token(token), _tls(tls))
 
     def native_tls(self) -> _native.Tls | None:
@@ -60,7 +61,7 @@ class Credentials:
 
 
 def read_tokens(file: PathLike) -> list[str]:
-    """One a line. A node takes them all, and a client uses the last."""
+    """Reads one token from each line. A node accepts them all, and a client uses the last."""
     try:
         with Path(file).open(encoding="utf-8-sig", errors="replace") as opened:
             text = opened.read(MAX_TOKEN_FILE_BYTES + 1)

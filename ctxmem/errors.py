@@ -1,4 +1,4 @@
-"""What ctxmem raises. An outage is none of these: it is a miss."""
+"""The exceptions that ctxmem raises. An outage during a call raises none: it is a miss."""
 
 
 class Error(Exception):
@@ -10,7 +10,7 @@ class UsageError(Error):
 
 
 class DeniedError(UsageError):
-    """The caller is known, and may not do that."""
+    """The caller is authenticated, but lacks the permission."""
 
 
 class ConnectError(Error):

@@ -10,7 +10,7 @@ MAX_BYTES = 1 << 20
 
 
 def read_small(file: str | os.PathLike[str], limit: int = MAX_BYTES) -> bytes:
-    """Raises OSError, or UsageError if it is larger than `limit`, as a model's weights would be."""
+    """Raises OSError, or UsageError above `limit`, as when the path names weights by mistake."""
     with Path(file).open("rb") as opened:
         data = opened.read(limit + 1)
     if len(data) > limit:

@@ -16,7 +16,7 @@ _SYSLOG_PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL
 
 @dataclass
 class _Place:
-    """One call of the logger in the source, or one `kind` of the lines that it relays."""
+    """One logging call in the source, or one `kind` of the lines that such a call relays."""
 
     logger: str
     said: dict[str, float] = field(default_factory=dict)
@@ -24,9 +24,10 @@ class _Place:
 
 
 class RateLimit(logging.Filter):
-    """Passes a warning or an error once a minute, and ten different ones from one place.
+    """Passes each warning or error once a minute, and at most ten a minute from one call site.
 
-    Good news from the same logger ends the silence, so that the next outage is told at once.
+    A record below WARNING, such as a recovery, resets its logger's limits, so that the next outage
+    is logged at once.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -54,7 +55,7 @@ class RateLimit(logging.Filter):
 
 
 class Logfmt(logging.Formatter):
-    """The journal keeps the time by itself, and reads the priority from a prefix."""
+    """For the journal it omits the time, which the journal adds, and prefixes the priority."""
 
     def __init__(self, for_journal: bool) -> None:
         super().__init__()
@@ -78,12 +79,12 @@ class Logfmt(logging.Formatter):
 
 
 def _quoted(text: str) -> str:
-    """Clients choose some of the text, so it must not end the field or the line."""
+    """Quotes and escapes text, so that what a client chose cannot end the field or the line."""
     return json.dumps(text, ensure_ascii=not text.isprintable())
 
 
 def start(for_journal: bool) -> None:
-    """For a process of our own."""
+    """Configures logging for a ctxmem process. Not for use inside an engine."""
     handler = logging.StreamHandler()
     handler.setFormatter(Logfmt(for_journal))
     handler.addFilter(RateLimit())
@@ -92,7 +93,7 @@ def start(for_journal: bool) -> None:
 
 
 def limited(name: str) -> logging.Logger:
-    """For what may go wrong with every request, in a process whose handlers are not ours."""
+    """Returns a rate-limited logger, for per-request errors inside an engine's process."""
     logger = logging.getLogger(name)
     if not logger.filters:
         logger.addFilter(RateLimit())

@@ -1,4 +1,4 @@
-"""Text that others have chosen, on its way to a terminal or a page."""
+"""Escapes untrusted text before it is shown in a terminal or on a page."""
 
 
 def printable(text: str) -> str:

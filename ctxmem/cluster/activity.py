@@ -16,7 +16,7 @@ def activity(before: Mapping[str, Any], after: Mapping[str, Any], seconds: float
     earlier = {node["address"]: node["counters"] for node in before["nodes"]}
     nodes, total = [], Counter[str]()
     for node in after["nodes"]:
-        # A node that was not seen before may have been up for long.
+        # A new node's totals may cover a long time, so its growth counts as zero.
         growth = _growth(earlier.get(node["address"], node["counters"]), node["counters"])
         total.update(growth)
         shown = {"address": node["address"], "state": _state(node), "tiers": node["tiers"]}

@@ -25,7 +25,10 @@ class Authority:
         self.pem = self._sign(self._name, self._key, [], is_authority=True)
 
     def issue(self, name: str, hosts: Sequence[str] = ()) -> Pem:
-        """Without hosts it is for a client only, so that its holder cannot pose as a server."""
+        """Issues a certificate.
+
+        Without hosts it is a client's only, and cannot pose as a server.
+        """
         uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *[ExtendedKeyUsageOID.SERVER_AUTH] * bool(hosts)]
         extensions: list[x509.ExtensionType] = [x509.ExtendedKeyUsage(uses)]
         if hosts:

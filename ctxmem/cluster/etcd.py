@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where a store's history stands. One that is restored from a snapshot goes back."""
+    """A point in etcd's history. The revision goes back if etcd is restored from a snapshot."""
 
     cluster: str
     revision: int
@@ -44,7 +44,7 @@ class Etcd:
         return str(self._post("lease/grant", TTL=seconds)["ID"])
 
     def renew(self, lease: str) -> tuple[bool, Position]:
-        """Whether the lease was still alive, and where the store stands."""
+        """Renews a lease. Returns whether it was still alive, and etcd's current position."""
         result = self._post("lease/keepalive", ID=lease)["result"]
         header = result["header"]
         return int(result.get("TTL", 0)) > 0, Position(
@@ -61,13 +61,13 @@ class Etcd:
         return "deleted" in self._post("kv/deleterange", key=_encode(key.encode()))
 
     def summary(self, prefix: str) -> object:
-        """Changes whenever the set of keys under the prefix does. The answer is short."""
+        """Returns a small value that changes whenever the keys under the prefix do."""
         newest = {"sort_target": "MOD", "sort_order": "DESCEND", "limit": 1, "keys_only": True}
         reply = self._post("kv/range", **_range(prefix), **newest)
         return reply.get("count"), reply.get("kvs")
 
     def list(self, prefix: str) -> list[Entry]:
-        """Oldest first."""
+        """Returns the entries under the prefix, least recently modified first."""
         reply = self._post("kv/range", **_range(prefix))
         entries = [
             Entry(
@@ -80,7 +80,7 @@ class Etcd:
         return sorted(entries, key=lambda entry: entry.revision)
 
     def changes(self, prefix: str) -> Iterator[None]:
-        """Yields once it watches, and then on each change. It ends on silence or a failure."""
+        """Yields once the watch is set up, then on each change. Ends on a timeout or an error."""
         connection = self._connect(WATCH_SECONDS)
         with (
             contextlib.closing(connection),

@@ -16,7 +16,7 @@ from ctxmem.errors import ConnectError, DeniedError, UsageError
 from ctxmem.v1 import control_pb2 as pb
 
 GREETING_SECONDS = 2.0
-# The request's metadata that lists members which the node need not ask; `*` for all of them.
+# The gRPC metadata key that lists members which the node need not ask; `*` means all of them.
 SKIP = "ctxmem-skip"
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Control"].full_name
@@ -34,7 +34,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 
 class Remote:
-    """A node that has answered a greeting. It raises ConnectError or UsageError."""
+    """A node that has answered a handshake. Failures raise ConnectError or UsageError."""
 
     def __init__(
         self, address: str, credentials: Credentials, timeout: float = GREETING_SECONDS
@@ -86,6 +86,6 @@ class Remote:
 
 
 def _channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
-    # gRPC's own roots are a bundled list, not the system's.
+    # Name the system's CA file, since gRPC would otherwise use its own bundled roots.
     files = tls.ca or ssl.get_default_verify_paths().cafile, tls.key, tls.cert
     return grpc.ssl_channel_credentials(*(Path(f).read_bytes() if f else None for f in files))

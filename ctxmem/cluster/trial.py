@@ -23,8 +23,8 @@ class Trial:
     mutual: bool
 
     def files(self) -> dict[str, str]:
-        """By their paths in the directory."""
-        # etcd has an authority of its own, or a tenant's certificate would open it.
+        """Returns each file's contents, keyed by its path in the directory."""
+        # etcd has its own authority, or it would accept a tenant's client certificate.
         ours, etcds = Authority("ctxmem trial"), Authority("ctxmem trial etcd")
         holders = [*OPERATORS, *(f"tenants/{name}" for name in self.tenants)]
         tokens = {holder: secrets.token_urlsafe(32) for holder in holders}
@@ -46,7 +46,7 @@ class Trial:
         return files
 
     def _path(self, name: str) -> str:
-        """As a string of TOML or YAML."""
+        """Returns the file's absolute path, quoted for TOML or YAML."""
         return json.dumps(str(self.directory / name), ensure_ascii=False)
 
     def _node_settings(self, name: str, address: str, tokens: dict[str, str]) -> str:

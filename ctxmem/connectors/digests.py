@@ -17,7 +17,7 @@ _DIGEST_BYTES = 64
 
 
 class Version(NamedTuple):
-    """Changes whenever a file is written, replaced or renamed."""
+    """A file's identity and times, which change whenever it is written, replaced or renamed."""
 
     device: int
     inode: int
@@ -27,7 +27,7 @@ class Version(NamedTuple):
 
     @classmethod
     def of(cls, file: Path) -> "Version":
-        """Of a link itself, not of its target."""
+        """Describes a symlink itself, not its target."""
         status = file.lstat()
         return cls(
             status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -35,7 +35,11 @@ class Version(NamedTuple):
 
 
 def file_digest(file: Path) -> str:
-    """The memo is optional: containers often have a home that is read-only, full or absent."""
+    """Returns the file's SHA-256 in hex.
+
+    It works without the cache of digests too, since a container's home is often read-only, full or
+    absent.
+    """
     file = file.resolve()
     version, digest = Version.of(file), None
     with contextlib.suppress(OSError, RuntimeError), _open_memo(version) as memo:
@@ -52,8 +56,11 @@ def file_digest(file: Path) -> str:
 
 
 def _await_next_tick(version: Version) -> None:
-    """A second write within one tick of the file system's clock leaves the version as it was."""
-    tick = 0.02 if version.ctime_ns % 10**9 else 2  # some keep only whole or even seconds
+    """Waits until the file system's clock has passed the file's ctime.
+
+    A second write within the same tick would not change the version, so it could go unnoticed.
+    """
+    tick = 0.02 if version.ctime_ns % 10**9 else 2  # some file systems round to 1 or 2 s
     time.sleep(min(tick, max(0, version.ctime_ns / 1e9 + tick - time.time())))
 
 

@@ -1,8 +1,8 @@
-"""Names the weights that an engine has loaded, which need not be those that lie there now.
+"""Identifies the weights that an engine loaded, which may differ from the files on disk now.
 
-An engine makes its connector after it has read the weights. In between, a link or a hub branch may
-have moved, or a file may have been replaced. So files stand for the loaded weights only if nothing
-on the way to them has changed from before the engine read them until after they are hashed.
+An engine creates its connector after it has read the weights. In between, a symlink or a hub branch
+may have moved, or a file may have been replaced. So the files identify the loaded weights only if
+neither they nor the links to them changed between the start of loading and the end of hashing.
 """
 
 import contextlib
@@ -21,9 +21,9 @@ log = logging.getLogger("ctxmem")
 
 Versions = dict[Path, Version]
 
-_MAX_LINKS = 40  # as the kernel's limit for one path
+_MAX_LINKS = 40  # the kernel's limit on symlinks in one path
 
-# By Source.model.
+# Both are keyed by Source.model.
 _before_loading: dict[str, tuple[Source, Versions]] = {}
 _names: dict[str, str] = {}
 
@@ -39,12 +39,12 @@ def note_before_loading(source: Source) -> None:
 
 
 def noted_source(model: str) -> Source:
-    """For a connector that is told only the model's name: the engine may have named a revision."""
+    """Returns the source that the plug-in noted, with its revision, given only the model's name."""
     return _before_loading[model][0] if model in _before_loading else Source(model)
 
 
 def loaded_id(source: Source) -> str:
-    """The `model_id` of what was loaded; if that is in doubt, a name that no other engine has.
+    """Returns the `model_id` of the loaded weights, or a unique name if that is uncertain.
 
     Raises UsageError if the source names no weights at all.
     """
@@ -66,7 +66,11 @@ def unshared_id(model: str, reason: str) -> str:
 
 
 def verified_id(source: Source, before: Versions | None, identify: Callable[[Source], str]) -> str:
-    """`before` is from before the weights were read. Without it, the files' own times decide."""
+    """Returns `identify(source)`, or raises ChangedError if the files may have changed.
+
+    `before` holds their versions from before the weights were read. Without it, any file that
+    changed after this process started counts as changed.
+    """
     now = versions_of(source)
     if before is None:
         started, suspects = _process_start_ns(), now | _renamed_folders(now)
@@ -84,7 +88,7 @@ def verified_id(source: Source, before: Versions | None, identify: Callable[[Sou
 
 
 def versions_of(source: Source) -> Versions:
-    """Of the files that decide which weights the source names, as far as they can be read."""
+    """Returns the versions of the files that determine the weights, up to any unreadable one."""
     versions = {}
     with contextlib.suppress(OSError, UsageError):
         for file in _deciding_files(source):
@@ -104,7 +108,11 @@ def _deciding_files(source: Source) -> Iterator[Path]:
 
 
 def _links_to(path: Path, depth: int = 0) -> Iterator[Path]:
-    """A link that has moved and moved back leads to the same files, but has another version."""
+    """Yields every symlink on the way to `path`.
+
+    A link that was repointed and then restored leads to the same files, so only its own version
+    shows the change.
+    """
     for step in (path, *path.parents):
         if depth < _MAX_LINKS and step.is_symlink():
             yield step
@@ -112,13 +120,16 @@ def _links_to(path: Path, depth: int = 0) -> Iterator[Path]:
 
 
 def _renamed_folders(files: Versions) -> Versions:
-    """A rename sets a folder's ctime alone, where a new entry in it sets its mtime too."""
+    """Finds renamed folders: a rename changes only the ctime, a new entry the mtime too."""
     folders = {folder: Version.of(folder) for file in files for folder in file.parents}
     return {folder: v for folder, v in folders.items() if v.ctime_ns > v.mtime_ns}
 
 
 def _has_one_snapshot(source: Source) -> bool:
-    """As after a first download, which is what wrote the ref."""
+    """Returns whether the hub's cache has only one snapshot of the model.
+
+    A first download writes the ref during loading, but then no other weights can have been read.
+    """
     if Path(source.model).exists() or not (ref := source.hub_ref()):
         return False
     repository = next(folder for folder in ref.parents if folder.name.startswith("models--"))
@@ -126,7 +137,7 @@ def _has_one_snapshot(source: Source) -> bool:
 
 
 def _process_start_ns() -> int:
-    """On the wall clock, rounded up to the kernel's next tick."""
+    """Returns the process's start time on the wall clock, rounded up to a kernel tick."""
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19]) + 1
     age_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
     return time.time_ns() - age_ns

@@ -41,11 +41,11 @@ class Meter:
         self._dropped: Counter[str] = Counter()
 
     def drop(self, call: Literal["load", "save"], blocks: int) -> None:
-        """For those that never reach the client."""
+        """Counts blocks that were dropped before they reached the client."""
         self._dropped[call] += blocks
 
     def take(self) -> Counter[tuple[str, str, str]]:
-        """The growth since the last time, by the values of LABELS."""
+        """Returns the counts since the previous call, keyed by the values of LABELS."""
         totals, growth = self._client._connection.native.outcomes(), Counter[tuple[str, str, str]]()
         if totals == self._taken and not self._dropped:
             return growth
@@ -61,7 +61,8 @@ class Meter:
 def export(client: ctxmem.Client) -> ctxmem.Client:
     """Feeds prometheus_client's default registry until the client is closed.
 
-    Engines gather their processes' metrics from files, which a collector would not write.
+    It uses a thread rather than a custom collector, since engines gather their processes' metrics
+    from files, which a collector does not write.
     """
     meter, counter = Meter(client), _counter()
 
@@ -81,7 +82,8 @@ def export(client: ctxmem.Client) -> ctxmem.Client:
 
 @functools.cache
 def _counter() -> "prometheus_client.Counter":
-    # Its first import decides whether counters go to files, so the engine must come first.
+    # Imported late: the first import decides whether counters go to files, so the engine must have
+    # configured that by then.
     import prometheus_client
 
     return prometheus_client.Counter(NAME, MEANING, LABELS)

@@ -1,6 +1,6 @@
 """The entry points that vLLM and SGLang call in each of their processes, before any weights load.
 
-They run in every engine that has ctxmem installed, so they only look, and import little.
+They run in every engine that has ctxmem installed, so they only observe, and import little.
 """
 
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 from ctxmem.connectors.loading import note_before_loading
 from ctxmem.connectors.weights import Source
 
-# Server arguments that name a file, which counts by its contents.
+# Server arguments that name a file whose contents, not its path, go into the namespace.
 SGLANG_FILES = ("quantization_param_path", "decrypted_config_file", "decrypted_draft_config_file")
 
 
@@ -47,7 +47,7 @@ def note_sglang_sources() -> None:
 
 
 def sglang_sources(argument: Any) -> tuple[Source, dict[str, Source], dict[str, Source]]:
-    """The model, other weights by their argument, and adapters by their id.
+    """Returns the model, other weights keyed by argument, and adapters keyed by id.
 
     `argument(name)` gives one of the server's arguments.
     """

@@ -1,4 +1,4 @@
-"""What every engine's connector is told about its node."""
+"""The settings that all connectors share."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
@@ -23,12 +23,13 @@ class Settings(BaseModel):
     rdma_devices: tuple[str, ...] = ()
     ttl: PositiveFloat | None = None
     replicas: Literal[1, 2] = 1
-    # Files, since an engine logs its settings. Unset, they come from the environment.
+    # Secrets are given as files, since an engine logs its settings. Any that are unset come from
+    # the environment.
     token_file: str | None = None
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
-    # Stands for the weights, where they cannot be identified or hashing them takes too long.
+    # Names the weights, for when they cannot be identified or hashing them takes too long.
     weights_id: str | None = Field(default=None, min_length=1)
 
     @classmethod
@@ -43,7 +44,7 @@ class Settings(BaseModel):
             ) from None
 
     def connect(self) -> ctxmem.Client:
-        """An absent node must not stop an engine: calls miss until it appears."""
+        """Connects even if the node is down, so the engine starts; calls miss until it is up."""
         tls = self.tls_ca, self.tls_cert, self.tls_key
         return ctxmem.connect(
             self.address,

@@ -32,8 +32,9 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 class PrefixCache:
     """The KV cache of one model's prompts, kept on a node.
 
-    `node` is an address, which need not be up yet, or a client that stays the caller's to close.
-    Every call looks at the model as it is then, so weights and adapters may change between calls.
+    `node` is either an address, where the node need not be up yet, or a client, which the caller
+    remains responsible for closing. Every call inspects the model afresh, so weights and adapters
+    may change between calls.
     """
 
     def __init__(
@@ -49,7 +50,8 @@ class PrefixCache:
         self._block_tokens = block_tokens
         self._weights = _WeightDigest()
         self._layout: tuple[str, list[_Spec]] | None = None
-        # The first request should neither wait for the hash nor be the one to be refused.
+        # Hash the weights and check the model now, so that the first request neither waits for the
+        # hash nor fails on an unsupported model.
         self._weights.of(model)
         self._describe()
         self._owns_client = isinstance(node, str)
@@ -102,7 +104,7 @@ class PrefixCache:
             raise ctxmem.UsageError("this cache's shapes or dtypes are not this model's")
         size = self._block_tokens
         keys = namespace.keys(tokens[: min(tensor.shape[2] for tensor in tensors)], salt=salt)
-        # A session and a lifetime must reach the blocks that are stored already, too.
+        # With a session or a ttl, put every block, so that those already stored get them too.
         start = namespace.lookup(keys) if session is None and ttl is None else 0
         if start == len(keys):
             return start * size
@@ -287,7 +289,7 @@ def _settings(model: PreTrainedModel) -> dict[str, object]:
 
 
 class _WeightDigest:
-    """Names weights by their contents: a loaded model does not know its revision."""
+    """Identifies weights by their contents, since a loaded model does not know its revision."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], str] = {}
@@ -309,7 +311,8 @@ class _WeightDigest:
         if tensor.is_meta or type(tensor.data) is not torch.Tensor:
             raise ctxmem.UsageError(f"cannot read {name}: it is offloaded, sharded or packed")
         version = 0 if tensor.is_inference() else tensor._version
-        # Writes through .data, such as a LoRA merge, leave the version as it was.
+        # Sample the values too: writes through .data, such as a LoRA merge, do not bump the
+        # version.
         sample = tensor.detach().reshape(-1)[:: tensor.numel() // _WEIGHT_SAMPLES + 1]
         return name, tensor.data_ptr(), tensor.dtype, version, _bytes(sample).tobytes()
 

@@ -1,4 +1,4 @@
-"""Names the weights that lie at a path or under a hub name now."""
+"""Identifies the weights that are now at a path or under a hub name."""
 
 import hashlib
 import os
@@ -23,7 +23,10 @@ class Source(NamedTuple):
 
     @property
     def pinned_commit(self) -> str | None:
-        """vLLM resolves a branch once, and attaches the commit that all its downloads then use."""
+        """The commit that the revision fixes, if any.
+
+        vLLM resolves a branch once, and attaches the commit to the revision as `resolved`.
+        """
         commit = getattr(self.revision, "resolved", self.revision) or ""
         return commit if re.fullmatch("[0-9a-f]{40}", commit) else None
 
@@ -40,7 +43,7 @@ class Source(NamedTuple):
 def model_id(model: str, revision: str | None = None, cache_dir: str | None = None) -> str:
     """`org/name@commit` for a model from the hub; `name@digest` for a local folder or file.
 
-    Copies of a folder get one id on every host, wherever they lie.
+    Copies of a folder that keep its name get the same id on every host, whatever their path.
     """
     path = Path(model).absolute()
     if not path.exists():
@@ -52,7 +55,10 @@ def model_id(model: str, revision: str | None = None, cache_dir: str | None = No
 
 
 def is_snapshot(path: Path) -> bool:
-    """An engine in offline mode replaces a hub name with the path of one commit's files."""
+    """Returns whether the path is one commit's folder in the hub's cache.
+
+    An engine in offline mode replaces a hub name with such a path.
+    """
     in_cache = path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--")
     return in_cache and not path.is_symlink()
 

@@ -1,8 +1,8 @@
 """The durable block index, in RocksDB.
 
 It holds one manifest for each segment, so indexing a segment is one atomic write however many
-blocks it has. The segments are the truth: on any error the index starts again empty, and is
-refilled from them.
+blocks it has. The index can be rebuilt from the segment files, so on any error it is deleted and
+then refilled from them.
 """
 
 import json
@@ -50,7 +50,8 @@ class Database:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True  # a thread that hung in a drive may still call
+            # A thread that was stuck on a drive may still call, and must not reopen the index.
+            self._closed = True
             self._close()
 
     def segment(self, serial: int) -> Indexed | None:
@@ -65,7 +66,8 @@ class Database:
         return None if data is None else Manifest.decode(data)
 
     def holding(self, selector: Selector) -> tuple[set[int], set[int]]:
-        """The segments with records of the selector, and all those that the index covers."""
+        """Returns the serials of the segments that may match the selector, and of all indexed ones.
+        """
 
         def read() -> tuple[set[int], set[int]]:
             rows = self._scan(f"by_{selector.field}", selector.broad.digest)
@@ -90,7 +92,7 @@ class Database:
             self._run(lambda: self._write(serial, None, rows))
 
     def note(self, name: str) -> Any:
-        """A small fact that is good to have after a restart, and harmless to lose."""
+        """Reads a small value that is useful after a restart but harmless to lose."""
         data = self._run(lambda: self._families["default"].get(b"note " + name.encode()))
         return None if data is None else json.loads(data)
 
@@ -99,18 +101,22 @@ class Database:
         self._run(lambda: self._families["default"].put(b"note " + name.encode(), data))
 
     def _scan(self, family: str, prefix: bytes = b"") -> Iterator[tuple[int, bytes]]:
-        """The serials that follow the prefix, with their values."""
+        """Yields the serial and the value of each row whose key starts with `prefix`."""
         cursor = self._families[family].iter()
         cursor.seek(prefix)
         while cursor.valid() and (key := cursor.key()).startswith(prefix):
             yield int.from_bytes(key[len(prefix) :], "big"), cursor.value()
             cursor.next()
-        cursor.status()  # damage ends a scan just as the last row does
+        # Raises if the scan ended on damage, which otherwise looks like the last row.
+        cursor.status()
 
     def _write(
         self, serial: int, indexed: Indexed | None, rows: list[tuple[str, bytes, bytes]]
     ) -> None:
-        """Puts the rows and the segment's own, or with no `indexed` deletes them."""
+        """Writes the rows and the segment's own row atomically.
+
+        If `indexed` is None, it deletes them instead.
+        """
         database, batch = self._families["default"], WriteBatch(raw_mode=True)
         facts = json.dumps([indexed.tier, indexed.size, indexed.header.hex()] if indexed else None)
         handles = {name: database.get_column_family_handle(name) for name in _FAMILIES}
@@ -134,7 +140,7 @@ class Database:
                     self._open()
                 return operation()
             except Exception as error:  # noqa: BLE001  rocksdict raises nothing narrower
-                if self.resets.bit_count() <= 1:  # ever more rarely, should it keep failing
+                if self.resets.bit_count() <= 1:  # back off, in case the index keeps failing
                     cause = str(error)  # a kept traceback would keep the database open
                     log.warning(
                         "rebuilding the index in %s from the segments: %s", self._path, cause
@@ -157,7 +163,7 @@ class Database:
             self._segments[serial] = Indexed(tier, size, bytes.fromhex(header))
 
     def _close(self) -> None:
-        # RocksDB closes with the last handle, and that way raises nothing.
+        # RocksDB closes when its last handle is dropped, which, unlike close(), cannot raise.
         self._families.clear()
         self._segments.clear()
 

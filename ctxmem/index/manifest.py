@@ -1,4 +1,4 @@
-"""A manifest describes records: whose they are, and where they lie in their segment."""
+"""A manifest lists a segment's records: the block in each, its origin and its offset."""
 
 import json
 import struct
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ctxmem import _native
 from ctxmem.types.identity import tenant_of
 
-# As native/store/tier_port.h lays it out.
+# The layout must match the row that the native TierPort reads and writes.
 ROW = np.dtype(
     [
         ("key", "V16"),
@@ -55,11 +55,17 @@ class Manifest:
 
     @property
     def weight(self) -> int:
-        """In the unit of TierPort.live_bytes, where each record has its origin's whole overhead."""
+        """The records' size as TierPort.live_bytes counts it.
+
+        Each record is charged the whole overhead of its origin, even if others share it.
+        """
         return int(self._record_bytes().sum() + self._origin_overheads().sum())
 
     def packed_bytes(self) -> NDArray[np.int64]:
-        """What each record takes if written in this order, where neighbours share an origin."""
+        """Returns the bytes that each record takes if they are written in this order.
+
+        Consecutive records with the same origin pay for that origin only once.
+        """
         changes = np.diff(self.rows["origin"].astype(np.int64), prepend=-1) != 0
         packed: NDArray[np.int64] = self._record_bytes() + self._origin_overheads() * changes
         return packed
@@ -86,7 +92,7 @@ class Manifest:
 
     @classmethod
     def decode(cls, data: bytes) -> "Manifest":
-        """`data` has passed an integrity check."""
+        """Does not validate `data`, which must have passed an integrity check already."""
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
         unhex = bytes.fromhex
         origins = [

@@ -23,7 +23,7 @@ class Selector(NamedTuple):
 
     @property
     def digest(self) -> bytes:
-        """Stands for it in views and tombstones, which thus hold no names."""
+        """Identifies the selector in the index's keys and in tombstones, so they hold no names."""
         kind = f"{self.field} of {self.tenant}" if self.tenant else self.field
         return hashlib.sha256(kind.encode() + b"\0" + self.value).digest()[:16]
 

@@ -12,12 +12,12 @@ class TierError(Error):
 
 
 class Appender(Protocol):
-    """A file that is being written. What it has been given can be read at once."""
+    """A file that is being written. Appended data can be read back at once."""
 
-    survives_sync: bool  # if not, only `finish` makes anything durable
+    survives_sync: bool  # whether `sync` makes data durable; if not, only `finish` does
 
     def append(self, data: Buffer) -> None:
-        """`data` is aligned, in address and in length."""
+        """The address and the length of `data` must be multiples of ALIGNMENT."""
 
     def sync(self) -> None: ...
 
@@ -40,16 +40,16 @@ class Tier(Protocol):
     def sizes(self) -> dict[str, int]: ...
 
     def read(self, name: str, offset: int, length: int, scratch: Scratch) -> Buffer:
-        """Fewer bytes if the file ends sooner. The result may lie in `scratch`."""
+        """Returns fewer bytes if the file ends sooner. The result may point into `scratch`."""
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
-        """Atomic and durable."""
+        """Creates or replaces a file, atomically and durably."""
 
     def append_to(self, name: str, size: int) -> Appender:
-        """A new file, which will hold at most `size` bytes."""
+        """Creates a file that will hold at most `size` bytes."""
 
     def sync(self, name: str) -> None:
         """Makes durable a file that an earlier run was appending to."""
 
     def delete(self, name: str) -> None:
-        """Durable, and no error if the file is absent."""
+        """Deletes a file durably. It is no error if the file is absent."""

@@ -23,18 +23,18 @@ T = TypeVar("T")
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
 SILENCE = timedelta(seconds=5)
-# The time that a request's body takes to go up counts as silence.
+# The read timeout also runs while a request's body is being sent, so uploads need a longer one.
 UPLOAD_SILENCE = timedelta(seconds=20)
 SMALL_BYTES = 1 << 20
 THROTTLED_ATTEMPTS, THROTTLED_SECONDS = 5, 1
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AZURE_STORAGE_ENDPOINT")
 _NO_BUCKET = re.compile(r"NoSuchBucket|ContainerNotFound|InvalidBucketName")
-# S3 answers these with 400, although only new settings can help.
+# S3 reports these with status 400, but they mean bad credentials, as 401 and 403 do.
 _BAD_CREDENTIALS = re.compile(
     r"ExpiredToken|InvalidToken|TokenRefreshRequired|AuthorizationHeaderMalformed|InvalidSecurity"
 )
-# S3 and Azure answer these with 403, although they pass once the host's clock is set.
+# S3 and Azure report these with status 403, but the cause is the host's clock, not credentials.
 _WRONG_CLOCK = re.compile(r"RequestTimeTooSkewed|Request date header too (old|new)")
 _ERRNOS = {"404": errno.ENOENT, "416": errno.ERANGE, "429": errno.EAGAIN}
 
@@ -48,7 +48,7 @@ class Bucket:
         self._store, self._patient_store = _connect(url, SILENCE), _connect(url, UPLOAD_SILENCE)
 
     def open(self, create: bool) -> None:
-        """A bucket has no lock, and is made by its owner."""
+        """Does nothing: a bucket cannot be locked, and the operator creates it."""
 
     def close(self) -> None:
         self._unsent.clear()
@@ -82,12 +82,15 @@ class Bucket:
             obstore.put(store, name, parts, chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT)
 
     def keeps_deleted(self, name: str) -> bool:
-        """Whether the bucket is versioned, so that a delete erases nothing. It writes `name`."""
+        """Returns whether the bucket is versioned, so that a delete erases nothing.
+
+        It finds out by writing and deleting an object called `name`.
+        """
         version = _paced(lambda: obstore.put(self._store, name, b"probe"))["version"]
         self.delete(name)
         if not self.name.startswith("gs:"):
             return version not in (None, "null")
-        # Every object in GCS has a version, so the question is whether this one is still there.
+        # GCS gives every object a version, so check whether the deleted one can still be read.
         try:
             with _as_os_error():
                 obstore.get(self._store, name, options={"version": version or ""})
@@ -110,7 +113,7 @@ class Bucket:
 
 
 class Upload:
-    """Objects cannot grow, so a segment is gathered in memory and goes up whole."""
+    """Buffers a segment in memory and uploads it whole, since objects cannot be appended to."""
 
     survives_sync = False
 
@@ -134,12 +137,12 @@ class Upload:
 
 
 def _connect(url: str, silence: timedelta) -> ObjectStore:
-    """Sends no request."""
+    """Creates the client without sending a request."""
     plain = any(os.environ.get(name, "").startswith("http://") for name in _ENDPOINTS)
     try:
         return from_url(
             url,
-            # Deletes go one by one, and not every store that speaks S3 has the call for several.
+            # We delete one object at a time, and some S3-compatible stores lack bulk deletes.
             config={"disable_bulk_delete": True} if url.startswith("s3:") else None,
             client_options={
                 "allow_http": plain,
@@ -162,7 +165,11 @@ def _connect(url: str, silence: timedelta) -> ObjectStore:
 
 
 def _paced(change: Callable[[], T]) -> T:
-    """GCS and R2 take one change a second to a name, and obstore's own retries come sooner."""
+    """Runs `change`, and retries it while the store throttles it.
+
+    GCS and R2 allow one change a second to an object, and obstore's own retries come too soon for
+    that.
+    """
     for _ in range(THROTTLED_ATTEMPTS - 1):
         with suppress(BlockingIOError), _as_os_error():
             return change()
@@ -180,7 +187,10 @@ def _as_os_error() -> Iterator[None]:
 
 
 def _explain(error: Exception) -> OSError:
-    """obstore has only text for most errors. A reply's body may echo the signed request."""
+    """Converts an obstore error, most of which are only text, into an OSError.
+
+    The reply's body is left out of the message, since it may echo the signed request.
+    """
     text = str(error)
     if not (status := re.search(r"status code: ((\d{3})[\w ]*)", text)):
         number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EIO
@@ -198,5 +208,5 @@ def _explain(error: Exception) -> OSError:
 
 
 def _first_line(error: Exception) -> str:
-    """Without the query of any URL, where a shared access signature would be."""
+    """Returns the error's first line without URL queries, which may hold an access signature."""
     return re.sub(r"\?\S+", "", str(error).partition("\n")[0])[:300]

@@ -23,7 +23,7 @@ def align_up(size: int) -> int:
 
 
 class Scratch:
-    """One thread's aligned buffer. Each `take` ends the life of the last."""
+    """One thread's reusable aligned buffer. Each `take` invalidates the previous result."""
 
     def __init__(self) -> None:
         self._kept: Buffer = np.empty(0, np.uint8)
@@ -41,7 +41,7 @@ class Scratch:
 
 
 class Arena:
-    """The store's memory, for the blocks that it has lent out."""
+    """A view of the store's memory, for reading and filling the blocks of a batch."""
 
     def __init__(self, store: _native.Store) -> None:
         self._store = store  # owns the memory
@@ -50,7 +50,7 @@ class Arena:
 
     @contextlib.contextmanager
     def borrow(self, batch: _native.Batch) -> Iterator[tuple[Manifest, list[list[Buffer]]]]:
-        """The batch's blocks, and the pieces of each. The loan ends with the `with` block."""
+        """Yields the batch's manifest and each block's buffers, valid until the `with` ends."""
         try:
             pieces = [self._bytes[at - self._address :][:size] for at, size in batch.pieces()]
             first = batch.first_piece

@@ -1,7 +1,8 @@
 """AES-256-GCM for one segment.
 
-A key is derived from the segment's random salt, and a nonce is an offset in the segment. A segment
-is written once, by one run, and never after a failed write, so no pair of the two is used twice.
+The key is derived from the segment's random salt, and each nonce is an offset in the segment. A
+segment is written once, by one process, and never after a failed write, so no key is ever used
+twice with the same nonce.
 """
 
 import functools

@@ -16,7 +16,7 @@ Bytes = NDArray[np.uint8]
 
 
 class Codec(IntEnum):
-    """Stored on disk: a new format takes a new value."""
+    """These values are stored on disk, so a new format needs a new value."""
 
     RAW = 0
     BF16 = 1
@@ -50,7 +50,7 @@ def choose(setting: Setting, dtype: str) -> Codec:
 
 
 def compress(codec: Codec, source: Bytes, out: Bytes) -> int | None:
-    """Writes to the start of `out`, which is as long as `source`, and returns how much.
+    """Compresses into `out`, which is as long as `source`, and returns the compressed size.
 
     None means that the block should be stored raw, and leaves `out` undefined.
     """
@@ -62,7 +62,10 @@ def compress(codec: Codec, source: Bytes, out: Bytes) -> int | None:
 
 
 def decompress(codec: Codec, source: Bytes, out: Bytes) -> None:
-    """Fills `out` exactly, or raises ValueError. It checks the form, and is no checksum."""
+    """Fills `out` exactly, or raises ValueError.
+
+    Damage that leaves the encoding well formed is not detected here.
+    """
     try:
         filled = _expand(Codec(codec), source, out)
     except cramjam.DecompressionError as error:
@@ -72,7 +75,10 @@ def decompress(codec: Codec, source: Bytes, out: Bytes) -> None:
 
 
 def _promising(codec: Codec, source: Bytes, scratch: Bytes) -> bool:
-    """Tries a few pieces, an eighth of the block at most, until one shrinks."""
+    """Returns whether any of a few samples shrinks.
+
+    Small blocks pass untested. The samples cover at most an eighth of the block.
+    """
     count = min(_MOST_SAMPLES, len(source) // (8 * _SAMPLE_BYTES))
     pieces = len(source) // _SAMPLE_BYTES
     for sample in range(count):
@@ -90,7 +96,7 @@ def _shrink(codec: Codec, source: Bytes, out: Bytes) -> int | None:
         if Codec(codec) == Codec.LZ4:
             return cramjam.lz4.compress_block_into(source.data, room.data, store_size=False)
         return cramjam.zstd.compress_into(source.data, room.data, level=_ZSTD_LEVEL)
-    except cramjam.CompressionError:  # how it says that the room ran out
+    except cramjam.CompressionError:  # the output did not fit into `room`
         return None
 
 

@@ -70,7 +70,8 @@ class Directory:
             try:
                 self._disk.allocate(fd, size)
             except OSError as error:
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # then it grows as it goes
+                # Without fallocate support, the file simply grows as it is written.
+                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                     raise
         sync_directory(self._disk, self._path)
         return FileAppender(
@@ -86,7 +87,10 @@ class Directory:
         sync_directory(self._disk, self._path)
 
     def transfer(self, fd: int, move: Callable[[], T]) -> T:
-        """Some file systems accept direct I/O when a file is opened, and refuse it later."""
+        """Runs `move`, and repeats it without O_DIRECT if the file system rejects that.
+
+        Some file systems accept the flag when a file is opened, and fail only on reads and writes.
+        """
         try:
             return move()
         except OSError as error:
@@ -99,7 +103,8 @@ class Directory:
         return result
 
     def _fill(self, fd: int, buffer: Buffer, offset: int) -> int:
-        """A short read that passed for the end of the file would pass for damage."""
+        """Reads until the buffer is full or the file ends, so a short read is not taken for damage.
+        """
         got = 0
         while got < len(buffer):
             more = self._disk.read(fd, buffer[got:], offset + got)

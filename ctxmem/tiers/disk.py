@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ctxmem.tiers.buffers import Buffer
 
-PARTIAL = ".partial"  # ends the name of a file that is not yet whole
+PARTIAL = ".partial"  # the suffix of a file that is still being written
 
 
 class Disk:
@@ -71,7 +71,7 @@ def sync_directory(disk: Disk, path: Path) -> None:
 
 
 def make_directory(disk: Disk, path: Path) -> None:
-    """With its parents, and durably."""
+    """Creates the directory and any missing parents, durably."""
     if not path.is_dir():
         make_directory(disk, path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
@@ -79,7 +79,7 @@ def make_directory(disk: Disk, path: Path) -> None:
 
 
 def replace_file(disk: Disk, path: Path, chunks: Iterable[bytes]) -> None:
-    """After a crash the file is either as before or whole."""
+    """Replaces a file atomically: after a crash it has either its old or its new contents."""
     partial, offset = path.with_name(path.name + PARTIAL), 0
     try:
         with opened(disk, partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:

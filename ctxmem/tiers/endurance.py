@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ctxmem.tiers.worth import Worth
 
 DAY = 86400.0
-OVERDRAFT = 0.1  # of a day's budget, for promising blocks only
+OVERDRAFT = 0.1  # the share of a day's budget that WANTED blocks may spend beyond it
 
 
 class Endurance:
@@ -23,7 +23,7 @@ class Endurance:
         self._at, self._spent, self._recent = clock(), 0.0, 0.0
 
     def state(self) -> list[float]:
-        """As of the last write, so it changes only when there is something to save."""
+        """Returns the state as of the last write, so an idle drive has nothing new to save."""
         with self._lock:
             return [self._at, self._spent, self._recent]
 
@@ -37,7 +37,7 @@ class Endurance:
             self._at, self._spent, self._recent = now, spent + written, recent + written
 
     def admits_from(self) -> Worth:
-        """The least that a block must be worth to be written now."""
+        """Returns the lowest Worth that a block needs in order to be written now."""
         with self._lock:
             _, spent, _ = self._now()
         if spent < self._daily:
@@ -53,6 +53,7 @@ class Endurance:
     def _now(self) -> tuple[float, float, float]:
         now = self._clock()
         if (days := (now - self._at) / DAY) <= 0:
-            self._at = now  # or a clock that was set back would stop the refill
+            # If the clock was set back, refill from now on instead of waiting for it to catch up.
+            self._at = now
             return now, self._spent, self._recent
         return now, max(0.0, self._spent - days * self._daily), self._recent * math.exp(-days)

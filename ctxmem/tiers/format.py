@@ -26,7 +26,8 @@ _EXTENT = struct.Struct("<8sIII")  # magic, length, and the manifest's offset an
 _IDENTITY = struct.Struct("<16sIB")
 _NAME = re.compile(r"([0-9a-f]{16})\.segment")
 
-Read = Callable[[int, int], Buffer]  # offset and length; it ends the life of its last result
+# Takes an offset and a length. Each call invalidates the buffer that the previous one returned.
+Read = Callable[[int, int], Buffer]
 
 
 def segment_name(serial: int) -> str:
@@ -64,8 +65,8 @@ class Record(NamedTuple):
     length: int
     size: int
     codec: int
-    identity: bytes  # what its tag binds it to
-    tenant: str  # whose key seals it
+    identity: bytes  # authenticated with the record, so that it cannot pass for another block
+    tenant: str  # selects the key that the record is sealed with
 
     @property
     def payload_bytes(self) -> int:
@@ -93,7 +94,7 @@ def _identity(manifest: Manifest, origin: int, key: bytes, size: int, codec: int
 
 
 def extent_bytes(payload_bytes: int, records: int, manifest_bytes: int) -> int:
-    """At most."""
+    """Returns an upper bound on the size of an extent with these contents."""
     return align_up(
         _EXTENT.size + payload_bytes + (records + 1) * TAG_BYTES + manifest_bytes + _U32.size
     )
@@ -112,9 +113,10 @@ class Format:
     def build_extent(
         self, offset: int, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]], out: Buffer
     ) -> Buffer:
-        """Takes a codec and a payload for each row, and fills in where its record lies.
+        """Builds an extent in `out`, from a codec and a payload for each row of the manifest.
 
-        With no payloads it makes a footer, whose manifest describes the whole segment.
+        It fills in each row's offset, length and codec. With no payloads it builds a footer, whose
+        manifest describes the whole segment.
         """
         rows, at, places = manifest.rows, _EXTENT.size, []
         ciphers = [self._records(origin.tenant) for origin in manifest.origins]
@@ -141,13 +143,14 @@ class Format:
         self._records(record.tenant).open(record.offset, sealed, record.identity, out)
 
     def unpack(self, record: Record, sealed: Buffer, scratch: Scratch) -> Buffer:
-        """The record's payload, still compressed."""
+        """Returns the record's payload, verified and decrypted but still compressed."""
         payload = scratch.take(record.payload_bytes)
         self.open_record(record, sealed, payload)
         return payload
 
     def read_extent(self, read: Read, offset: int, file_size: int) -> tuple[Manifest, int]:
-        """Its manifest, and the offset behind it."""
+        """Returns the manifest of the extent at `offset`, and the offset at which the extent ends.
+        """
         head = read(offset, _EXTENT.size).tobytes()
         if len(head) < _EXTENT.size or not head.startswith(EXTENT_MAGIC):
             raise DamagedError
@@ -159,7 +162,10 @@ class Format:
         return Manifest.decode(text.tobytes()), offset + length
 
     def read_footer(self, read: Read, file_size: int) -> Manifest:
-        """A footer is written only after all that it describes is durable."""
+        """Returns the whole segment's manifest.
+
+        Its records need no check, since a footer is written only after they are durable.
+        """
         tail = read(file_size - _U32.size, _U32.size).tobytes()
         if len(tail) < _U32.size or not HEADER_BYTES <= _U32.unpack(tail)[0] < file_size:
             raise DamagedError
@@ -171,7 +177,7 @@ class Format:
 
 
 def read_records(read: Read, records: list[Record]) -> Iterator[tuple[Record, Buffer]]:
-    """Each record with its stored bytes. Neighbours are fetched in one read."""
+    """Yields each record with its stored bytes. Nearby records are fetched in one read."""
     first = 0
     while first < len(records):
         start, last = records[first].offset, first + 1

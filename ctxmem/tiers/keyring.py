@@ -1,4 +1,4 @@
-"""Master keys: one a line in hex, and the last is current."""
+"""The key file: one master key a line, in hex. New segments use the last one."""
 
 import contextlib
 import fcntl
@@ -32,7 +32,7 @@ class Keyring:
         return self._keys[key_id]
 
     def reload(self) -> None:
-        """Keys that have left the file stay usable until the node stops."""
+        """Rereads the key file. Keys that were removed from it stay usable until the node stops."""
         with self._lock:
             keys = _read(self.path)
             if not keys and self.current != PLAIN:
@@ -51,7 +51,10 @@ class Keyring:
 
 
 class KeepingAccess(Disk):
-    """Keeps a replaced file's owner and mode, or root would lock a node out of its keys."""
+    """Preserves a replaced file's owner and mode.
+
+    Otherwise a key rotation run by root would leave a key file that the node cannot read.
+    """
 
     def rename(self, source: Path, target: Path) -> None:
         old = target.stat()
@@ -61,11 +64,11 @@ class KeepingAccess(Disk):
 
 
 def add_key(path: Path, disk: Disk) -> None:
-    path = path.resolve()  # a link stays a link
+    path = path.resolve()  # replace a symlink's target, not the symlink
     try:
         make_directory(disk, path.parent)
         with opened(disk, path.parent, os.O_RDONLY | os.O_DIRECTORY) as directory:
-            # Two writers at once would lose a key that may be in use already.
+            # Without the lock, one of two concurrent writers could drop a key that is in use.
             with contextlib.suppress(OSError):  # NFS cannot lock a directory
                 fcntl.flock(directory, fcntl.LOCK_EX)
             keys = [*_read(path), secrets.token_bytes(32)]

@@ -27,14 +27,14 @@ class _Open:
     manifests: list[Manifest]
     length: int = 0
     manifest_bytes: int = 0
-    synced: int = 0  # manifests
+    synced: int = 0  # how many of `manifests` are durable
     opened_at: float = 0.0
 
 
 class Log:
-    """Hold `lock` for every call.
+    """An append-only series of segments on one volume. Callers hold `lock` for every call.
 
-    On an OSError the open segment is over: what was synced stays, and the rest is given up.
+    An OSError abandons the open segment: its synced records stay, and the rest are dropped.
     """
 
     def __init__(self, volume: Volume, segments: Segments, for_reclaim: bool = False) -> None:
@@ -46,15 +46,15 @@ class Log:
         self.extent_bytes = min(MAX_EXTENT_BYTES, self._segment_bytes // 4)
         self._scratch = Scratch()
         self._open: _Open | None = None
-        self._most = 0  # bytes in the extent that is being chosen
+        self._most = 0  # the space that `choosing` has reserved for the next extent, in bytes
 
     @contextlib.contextmanager
     def choosing(self, candidates: Manifest, payload_bytes: int) -> Iterator[None]:
-        """Makes room for an extent. Choose the live ones among the candidates inside this block.
+        """Reserves room for an extent. Pick the live candidates inside the `with` block.
 
-        The open segment is then newer than every tombstone, and no purge is under way. So what was
-        purged before is not chosen, and what is purged later lies in a segment that its tombstone
-        voids, however long the write takes. May raise NoRoomError.
+        Inside the block, the open segment is newer than every tombstone, and no purge can add one.
+        So a block that was purged earlier is not picked, and one that is purged later lands in a
+        segment that its tombstone covers, however long the write takes. May raise NoRoomError.
         """
         manifest_bytes = len(candidates.encode())
         most = extent_bytes(payload_bytes, len(candidates), manifest_bytes)
@@ -70,7 +70,8 @@ class Log:
                     return
 
     def append(self, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]]) -> Segment:
-        """Takes those that were chosen, and fills in the rows' places."""
+        """Writes the blocks picked under `choosing`, and fills in their rows' offsets and lengths.
+        """
         current, most, manifest_bytes = self._open, self._most, len(manifest.encode())
         assert current is not None
         with self._guard(current):
@@ -91,7 +92,7 @@ class Log:
         current.synced = len(current.manifests)
 
     def rest(self) -> None:
-        """What to do when there is nothing to write."""
+        """Idle work: seals the open segment if it is outdated, and otherwise syncs it when due."""
         if (current := self._open) is None:
             return
         if self._outdated(current.segment):
@@ -128,7 +129,11 @@ class Log:
         )
 
     def _outdated(self, segment: Segment) -> bool:
-        """By damage, a new key, or a tombstone that would void what is added to it."""
+        """Returns whether the segment must take no more records.
+
+        That is so if it is stale, if the key has been rotated, or if a newer tombstone would void
+        what is added to it.
+        """
         segments = self._segments
         return (
             segment.stale
@@ -142,7 +147,8 @@ class Log:
         try:
             file = self.volume.tier.append_to(segment.name, size)
         except OSError as error:
-            # In this order, so that the manager's check deletes what is left of it.
+            # Forget the segment before reporting the error. The manager's check then sees any
+            # partial file as unknown, and deletes it.
             self._segments.forget([segment])
             self.volume.report(error, writing=True)
             raise
@@ -175,7 +181,10 @@ class Log:
             raise
 
     def _abandon(self, current: _Open) -> None:
-        """Writing on would reuse a nonce, and what is unsynced can no longer be trusted."""
+        """Closes the segment after an error, and drops its unsynced records.
+
+        Those may not have reached the drive, and writing to the segment again could reuse a nonce.
+        """
         segment, unsynced = current.segment, Manifest.join(current.manifests[current.synced :])
         if not self._for_reclaim:
             self._segments.port.count_loss(len(unsynced))
@@ -189,5 +198,5 @@ class Log:
 
     def _end(self, current: _Open) -> None:
         self._open = None
-        with contextlib.suppress(OSError):  # what matters has been synced or given up
+        with contextlib.suppress(OSError):  # every record is already synced or dropped
             current.file.close()

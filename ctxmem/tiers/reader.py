@@ -14,14 +14,14 @@ from ctxmem.tiers.format import Format, Record, read_records, records_of
 from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import KINDS, Kind, Segment
 
-# As TierPort::Outcome.
+# The values of the native TierPort::Outcome.
 FAILED, FILLED, DAMAGED = range(3)
 BATCH_BYTES = {"flash": 2 << 20, "object": 4 << 20}
 BATCH_BLOCKS = 512
 
 
 class Reader:
-    """One thread's work. Several together overlap reading, decrypting and decoding."""
+    """One reader thread. Several run at once, to overlap reading, decrypting and decoding."""
 
     def __init__(self, kind: Kind, segments: Segments, arena: Arena) -> None:
         self._kind, self._segments, self._arena = kind, segments, arena
@@ -56,11 +56,13 @@ class Reader:
                 outcomes.append(self._decode(form, record, sealed, pieces))
         except OSError as error:
             if isinstance(error, FileNotFoundError) and not segment.sealed:
-                segment.stale = True  # its log must let go of it before it can be forgotten
+                # Make its log close the segment, since only a sealed one can be forgotten.
+                segment.stale = True
             if not segment.removed:
                 segment.volume.report(error, writing=False)
         if DAMAGED in outcomes:
-            segment.stale = True  # or a restart would bring the damaged records back
+            # Have the segment rewritten, or a restart would index the damaged records again.
+            segment.stale = True
         return outcomes
 
     def _decode(self, form: Format, record: Record, sealed: Buffer, pieces: list[Buffer]) -> int:

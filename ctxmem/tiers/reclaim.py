@@ -1,4 +1,7 @@
-"""Frees whole segments: rewrites what should stay, and hands down or gives up the rest."""
+"""Frees whole segments.
+
+Records that should stay are rewritten, and the rest move to the object tier or are dropped.
+"""
 
 import contextlib
 import functools
@@ -18,9 +21,10 @@ from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import READ_ATTEMPTS, NoRoomError, Segment, Volume
 from ctxmem.tiers.worth import Worth, as_worth
 
-# The last tier evicts chains until a segment is this empty, or the volume is only this full.
+# Shares of live bytes. The last tier evicts chains until some segment is at most NEARLY_DEAD live,
+# or the whole volume is at most FULL_ENOUGH live; then it rewrites segments.
 NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
-# At most this much of a segment stays on flash when the rest is handed down.
+# At most this share of a segment is kept on flash when the segment moves to the object tier.
 KEPT_SHARE = 0.5
 MAX_REWRITTEN = 32
 LEAST_SEGMENT_BYTES = 3 * ALIGNMENT  # a header, an extent and a footer
@@ -29,7 +33,7 @@ WAIT_FOR_ROOM_SECONDS = 10
 
 
 class Reclaimer:
-    """Used by one volume's manager. Calls may raise OSError, which has been reported."""
+    """Used by one volume's manager. Any OSError that it raises has been reported to the volume."""
 
     def __init__(self, volume: Volume, segments: Segments, volumes: list[Volume]) -> None:
         self.log = Log(volume, segments, for_reclaim=True)
@@ -41,19 +45,20 @@ class Reclaimer:
         self._stored, self._packed = Scratch(), Scratch()
 
     def make_room(self, stopping: threading.Event) -> bool:
-        """One step. False if there is nothing worth doing now."""
+        """Takes one step towards free space. Returns False if no step is worthwhile now."""
         sealed = self._segments.sealed_on(self._volume)
         if not sealed:
             return False
-        # Padding counts as dead, or a tenant that flushes tiny blocks would fill the volume with it
-        # at the cost of the others' blocks.
+        # Padding counts as dead space. Otherwise a tenant that flushes tiny blocks could fill the
+        # volume with padding and push out other tenants' blocks.
         sizes = np.array([segment.size for segment in sealed])
         packing = [min(s.size, s.packed_bytes) / max(1, s.weight) for s in sealed]
         live = np.array(self._port.live_bytes([segment.id for segment in sealed])) * packing
         if batch := self._worth_rewriting(sealed, live, NEARLY_DEAD):
             self.rewrite(*batch)
         elif self._below is not None:
-            # A stale segment cannot go down whole, and so would make no room.
+            # Prefer segments that are not stale: a stale one must be rewritten rather than
+            # uploaded, which frees little.
             oldest = min(sealed, key=lambda segment: (segment.stale, segment.serial))
             self._hand_down(oldest, self._below, stopping)
         elif live.sum() <= FULL_ENOUGH * sizes.sum() and (
@@ -61,7 +66,8 @@ class Reclaimer:
         ):
             self.rewrite(*batch)
         elif all(volume.pressed or not volume.writable for volume in self._siblings):
-            # In log order a chain's head would go first, so the store picks what goes.
+            # Dropping the oldest segment would lose the heads of chains first, so the store's
+            # eviction policy picks the victims.
             return self._port.trim(self._volume.segment_bytes // 4) > 0
         else:
             return False
@@ -70,11 +76,14 @@ class Reclaimer:
     def _worth_rewriting(
         self, sealed: list[Segment], live: NDArray[np.float64], at_most: float
     ) -> list[Segment]:
-        """The emptiest segments. Small ones go together, since one alone may shrink no further."""
+        """Returns the emptiest segments whose rewrite frees space, each at most `at_most` live.
+
+        Small segments are merged, since rewriting one alone may free nothing.
+        """
         sizes = np.array([segment.size for segment in sealed])
         order = (live / sizes).argsort(kind="stable")
         order = order[live[order] <= at_most * sizes[order]]
-        # One segment is held back for the copies.
+        # The copies must fit into the one segment that is reserved for reclaim.
         fitting = live[order].cumsum() <= FULL_ENOUGH * self._volume.segment_bytes
         for batch in (order[fitting][:MAX_REWRITTEN], *order[:, None]):
             kept = live[batch].sum()
@@ -83,7 +92,10 @@ class Reclaimer:
         return []
 
     def rewrite(self, *batch: Segment, may_evict: bool = True) -> bool:
-        """Keeps what is live, and deletes the files. False if that would evict, and it may not."""
+        """Copies the segments' live records, and deletes their files.
+
+        If the copies do not fit and `may_evict` is false, it deletes nothing and returns False.
+        """
         manifests = {segment: self.manifest(segment) for segment in batch}
         surviving = self._segments.tombstones.surviving
         kept = self._keep({s: surviving(s.serial, manifest) for s, manifest in manifests.items()})
@@ -135,11 +147,12 @@ class Reclaimer:
             except OSError as error:
                 below.account(-segment.size)
                 self._segments.in_transit.discard(segment.serial)
-                if unreadable:  # no fault of the tier below
+                if unreadable:  # the read from flash failed, so do not blame the object tier
                     with self._reading(segment):
                         raise unreadable[0] from None
                 else:
-                    below.report(error, writing=True)  # its check finds a copy that has landed
+                    # The upload may have succeeded anyway; the manager's check then finds the copy.
+                    below.report(error, writing=True)
                 return False
             below.count_written(segment.size)
             self._segments.move(segment, below)
@@ -151,14 +164,17 @@ class Reclaimer:
         return True
 
     def manifest(self, segment: Segment) -> Manifest:
-        """Empty if it stays unreadable."""
+        """Returns the segment's manifest, or an empty one once reading it has failed too often."""
         with self._reading(segment):
             return self._segments.manifest(segment)
         return Manifest.join([])
 
     @contextlib.contextmanager
     def _reading(self, segment: Segment) -> Iterator[None]:
-        """A part that stays unreadable is given up, or it would hold up reclaim for ever."""
+        """Reports read errors, and swallows them once the segment has had READ_ATTEMPTS.
+
+        Otherwise one unreadable segment would block reclaim for ever.
+        """
         try:
             yield
         except OSError as error:
@@ -171,9 +187,9 @@ class Reclaimer:
         return as_worth(self._port.survey(segment.id, manifest.origins, manifest.row_bytes))
 
     def _keep(self, manifests: dict[Segment, Manifest]) -> bool:
-        """Copies the live records. False if the volume could not take them all.
+        """Copies the live records. Returns False if the volume could not take them all.
 
-        They point to their copies only once those are durable.
+        The store is pointed at the copies only once they are durable.
         """
         parts = [
             (segment, part)
@@ -203,14 +219,15 @@ class Reclaimer:
             self.log.sync()
             for segment, old, target, new in copies:
                 if target.removed or (target.sealed and target.loose is not None):
-                    raise OSError("the copies were lost")  # a purge's seal of the log has failed
+                    # A purge tried to seal this log in the meantime, and failed.
+                    raise OSError("the copies were lost")
                 offsets = np.ascontiguousarray(new.rows["offset"])
                 self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
                 self._segments.counters.add("rewritten_blocks", len(old))
         return complete
 
     def _read(self, segment: Segment, part: Manifest) -> tuple[Manifest, list[tuple[int, Buffer]]]:
-        """Those of the records that are live and intact, decrypted but still compressed."""
+        """Returns the records that are live and intact, decrypted but still compressed."""
         part = part.select(self._survey(segment, part) != Worth.DEAD)
         form, space = (
             self._segments.format(segment),
@@ -232,7 +249,7 @@ class Reclaimer:
 
     def _delete(self, segment: Segment, manifest: Manifest) -> None:
         self._segments.give_up(segment, manifest)
-        segment.removed = True  # for readers that are on their way to it
+        segment.removed = True  # tells reads in flight that the missing file is no error
         with self._volume.writing():
             self._volume.tier.delete(segment.name)
         self._segments.forget([segment])

@@ -14,14 +14,19 @@ _MAGIC = int.from_bytes(EXTENT_MAGIC, "little")
 
 
 def salvage(form: Format, read: Read, file_size: int) -> Manifest:
-    """Checks every record, since a torn one would hide an older, intact copy of its block."""
+    """Returns the intact records.
+
+    Each is verified, since a torn record would otherwise replace an older, intact copy of its
+    block.
+    """
     found, scratch = [], Scratch()
     for offset in _extent_offsets(read, file_size):
         try:
             manifest, _ = form.read_extent(read, offset, file_size)
         except DamagedError:
             continue
-        manifest = manifest.select(manifest.rows["offset"] > offset)  # a footer repeats the others
+        # A footer lists the records of earlier extents again, so skip those rows.
+        manifest = manifest.select(manifest.rows["offset"] > offset)
         intact = []
         for record, sealed in read_records(read, records_of(manifest)):
             try:

@@ -25,18 +25,32 @@ _NOWHERE = np.empty(0, np.uint32)
 
 
 class Segments:
-    """Thread-safe. An open segment belongs to its log, and a sealed one to its volume's manager."""
+    """Thread-safe. An open segment belongs to its log, and a sealed one to its volume's manager.
+
+    The cold tiers' locks are taken in this order, outermost first:
+
+    1. Purger's locks: the one that admits one purge at a time, or the one for a volume, not both.
+    2. Log.lock, of one log at a time.
+    3. `adopting` or `loading`, not both.
+    4. TombstoneFile's lock or Volume.changed, not both.
+    5. Locks under which no other of these is taken: those of Segments, Tombstones and Database.
+
+    The native store may be called under any of them, and never calls back. No I/O is done under
+    `adopting`, so a hung drive cannot keep a purge from adding its tombstone.
+    """
 
     def __init__(
         self, port: _native.TierPort, index: Database, keyring: Keyring, counters: Counters
     ) -> None:
         self.port, self.index, self.keyring, self.counters = port, index, keyring, counters
         self.tombstones = Tombstones()
-        # Held from checking records against the tombstones until the store has them.
+        # Held while records are checked against the tombstones and the result is acted on, and
+        # while a purge adds its tombstone, so that no tombstone falls between check and action.
         self.adopting = threading.Lock()
-        # Held from finding a serial unknown until it is added: two tiers may have the same one.
+        # Held while a segment found on a volume is looked up and added, since an interrupted upload
+        # can leave the same serial on two volumes.
         self.loading = threading.Lock()
-        self.in_transit: set[int] = set()  # serials that are being handed down
+        self.in_transit: set[int] = set()  # serials that are being uploaded from flash
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._by_id: dict[int, Segment] = {}
@@ -57,20 +71,23 @@ class Segments:
         return [segment for segment in self.all() if segment.volume is volume and segment.sealed]
 
     def holding(self, selector: Selector) -> list[Segment]:
-        """Those that may have records of the selector, oldest first."""
+        """Returns the segments that may have records of the selector, oldest first."""
         segments = self.all()
         found, covered = self.index.holding(selector)
         segments = [s for s in segments if s.serial in found or s.serial not in covered]
         return sorted(segments, key=lambda segment: segment.serial)
 
     def next_serial(self) -> int:
-        """The time, since an absent drive may hold serials that nothing else remembers."""
+        """Returns a serial higher than any before.
+
+        Serials follow the clock, since an unmounted drive may hold some that nothing else records.
+        """
         with self._lock:
             self._last_serial = max(time.time_ns(), self._last_serial + 1, self.tombstones.latest)
             return self._last_serial
 
     def create(self, volume: Volume, size: int) -> Segment:
-        """The caller has claimed the space."""
+        """Registers a new segment. The caller has already claimed its space."""
         header = Header(self.next_serial(), secrets.token_bytes(32), self.keyring.current)
         return self.add(header, volume, size)
 
@@ -89,14 +106,14 @@ class Segments:
         segment.loose = None
 
     def move(self, segment: Segment, volume: Volume) -> None:
-        """The caller has claimed the space, and copied the file."""
+        """Reassigns the segment to `volume`, where the caller has claimed space and copied it."""
         self.port.set_segment(segment.id, segment.serial, KINDS.index(volume.kind))
         self.index.move(segment.serial, volume.name)
         source, segment.volume = segment.volume, volume
         source.account(-segment.size)
 
     def give_up(self, segment: Segment, manifest: Manifest) -> None:
-        """Those of these records that are still cold copies stop being so."""
+        """Tells the store that this segment no longer holds a copy of these blocks."""
         self.port.relocate(segment.id, manifest.origins, manifest.row_bytes, 0, _NOWHERE)
 
     def forget(self, segments: list[Segment]) -> None:
@@ -112,7 +129,7 @@ class Segments:
         return Format(segment.header, self.keyring)
 
     def manifest(self, segment: Segment) -> Manifest:
-        """Raises OSError if it has to come from the tier, and that fails."""
+        """Returns the segment's manifest from memory, the index or the file. May raise OSError."""
         if (loose := segment.loose) is not None:
             return Manifest.join(list(loose))
         manifest = self.index.manifest(segment.serial)
@@ -124,7 +141,8 @@ class Segments:
             manifest = form.read_footer(read, segment.size)
         except DamagedError:
             manifest = salvage(form, read, segment.size)
-            # No manifest covers its torn parts, so no purge would find them.
+            # Torn records are in no manifest, so no purge would find them. Have the segment
+            # rewritten to erase them.
             segment.loose, segment.stale = [manifest], True
         else:
             self.record(segment, manifest)

@@ -1,4 +1,4 @@
-"""A tier as the node runs it: its segments, its space and its health."""
+"""A tier at run time: its segments, its space and its health."""
 
 import errno
 import logging
@@ -17,12 +17,12 @@ from ctxmem.tiers.endurance import Endurance
 from ctxmem.tiers.format import Header, segment_name
 
 Kind = Literal["flash", "object"]
-KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum
+KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum of tiers
 
 READS_IN_FLIGHT = {"flash": 8, "object": 16}
 QUIET_SECONDS = 60
 SQUEEZED_SECONDS = 600
-READ_ATTEMPTS = 3  # before a part of a volume that otherwise answers is given up
+READ_ATTEMPTS = 3  # failed reads of a segment, on a working volume, before it is dropped
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +33,21 @@ class Segment:
     header: Header
     volume: "Volume"
     size: int
-    # Of all its records, live or not: as the store weighs them, and as a rewrite would pack them.
+    # Totals over all its records, live or dead: as TierPort.live_bytes counts them, and as a
+    # rewrite would pack them.
     weight: int = 0
     packed_bytes: int = 0
     sealed: bool = False
-    stale: bool = False  # to be rewritten and deleted, whatever the space
-    doubted: bool = False  # to be checked against the tombstones
+    # It is damaged or holds purged records, so the manager rewrites and deletes it even if space is
+    # plentiful. Never cleared.
+    stale: bool = False
+    # A tombstone may cover some of its records. The manager checks, sets `stale` if so, and clears
+    # this flag, all under Segments.adopting.
+    doubted: bool = False
     removed: bool = False
     failed_reclaims: int = 0
-    # Its manifests, while it has no footer to read them from.
+    # Its manifests, kept in memory while the file has no valid footer. None once they can be read
+    # from the index or the footer.
     loose: list[Manifest] | None = field(default_factory=list)
 
     @property
@@ -63,15 +69,20 @@ class Segment:
         except FileNotFoundError:
             if self.volume is volume:
                 raise
-        return self.volume.read(self.name, scratch, offset, length)  # it has been handed down
+        # It has moved to the object tier.
+        return self.volume.read(self.name, scratch, offset, length)
 
 
 class NoRoomError(Exception):
-    """Reclaim has yet to make room."""
+    """The volume has no free space until reclaim makes some."""
 
 
 class Volume:
-    """Thread-safe. Whoever meets an error reports it; the volume's manager then looks into it."""
+    """Thread-safe. Any thread that meets an error calls `report`; the manager then checks the tier.
+
+    `changed` guards the accounting of space and the health, and is notified when they change.
+    Segments states the lock order.
+    """
 
     def __init__(
         self,
@@ -118,7 +129,7 @@ class Volume:
 
     @property
     def pressed(self) -> bool:
-        """Reclaim starts a little before writers would have to wait."""
+        """Whether reclaim should run. It starts a little before writers would have to wait."""
         return self._free() < 4 * self._unit
 
     @property
@@ -126,7 +137,10 @@ class Volume:
         return self._free() >= 2 * self._unit
 
     def claim(self, size: int, for_reclaim: bool = False) -> None:
-        """One segment's worth is held back, for reclaim to rewrite into."""
+        """Takes space, or raises NoRoomError.
+
+        The last segment's worth is reserved for reclaim, which needs somewhere to copy to.
+        """
         with self.changed:
             self._widen_unit(size)
             if self._free() < size + (0 if for_reclaim else self._unit):
@@ -142,11 +156,14 @@ class Volume:
             self.changed.notify_all()
 
     def _widen_unit(self, size: int) -> None:
-        """Capped, or a segment made for a larger volume would leave this one no room for good."""
+        """Tracks the largest segment, in units of which free space is reserved.
+
+        The cap keeps a segment that was made for a larger volume from reserving all of this one.
+        """
         self._unit = max(self._unit, min(size, self.capacity // 7))
 
     def read(self, name: str, scratch: Scratch, offset: int, length: int) -> Buffer:
-        # A hung drive would otherwise take every reader with it.
+        # Limit the reads in flight, or a hung drive would tie up every reader thread.
         if not self._reads.acquire(timeout=5):
             self.readable = False
             self.report(TimeoutError(errno.ETIMEDOUT, "reads hang"), writing=False)
@@ -177,7 +194,8 @@ class Volume:
             self.problem = getattr(error, "strerror", None) or str(error)
             self.needs_check = True
             self.writable = self.writable and not writing
-            # The disk has less room than it was said to have: make do with what we hold.
+            # The disk is full below its configured capacity, so for a while treat the space in use
+            # as the capacity.
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
             if full and self._used >= 8 * self._unit and not self.pressed:
                 self._squeezed_to, self._squeezed_until = self._used, now + SQUEEZED_SECONDS

@@ -55,7 +55,7 @@ class VolumeManager:
                     volume.changed.wait(PAUSE_SECONDS)
 
     def check(self) -> None:
-        """Finds out what works. Raises Error if the tier is not ours to use."""
+        """Tests whether the tier can be read and written. Raises Error if it is not ours to use."""
         volume, readable, writable = self.volume, False, False
         volume.needs_check = False
         try:
@@ -70,7 +70,9 @@ class VolumeManager:
             own = [segment.id for segment in self._segments.all() if segment.volume is volume]
             self._segments.port.set_online(own, readable)
             self._next_check = time.monotonic() + PAUSE_SECONDS
-            with volume.changed:  # whoever sees it healthy may flush at once
+            # Update the volume and the store under one lock: a caller that sees the volume healthy
+            # may flush at once, and the store must accept that.
+            with volume.changed:
                 if writable:
                     volume.mark_healthy()
                 self._health_changed()
@@ -82,12 +84,12 @@ class VolumeManager:
         self._saved_state = state
 
     def _work(self, stopping: threading.Event) -> bool:
-        """One step of each kind, so that neither starves the other."""
+        """Takes one step of reclaim and one of other upkeep, so that neither starves the other."""
         made_room = self.volume.pressed and self.reclaimer.make_room(stopping)
         return (self.volume.writable and self._tidy(stopping)) or made_room
 
     def _rewrite(self, segment: Segment, stopping: threading.Event) -> bool:
-        """Flushed blocks are given up only if no room can be made for their copies."""
+        """Rewrites the segment. Its blocks are dropped only if no room can be made for copies."""
         reclaimer = self.reclaimer
         if reclaimer.rewrite(segment, may_evict=False):
             return True
@@ -97,7 +99,8 @@ class VolumeManager:
 
     def _tidy(self, stopping: threading.Event) -> bool:
         segments = self._segments
-        with self.volume.writing():  # a purge tells the volumes only for as long as it waits
+        # Catch up on tombstones, since a purge writes them to the volumes only until its timeout.
+        with self.volume.writing():
             self.attachment.tombstones.update()
         sealed = segments.sealed_on(self.volume)
         if doubted := next((s for s in sealed if s.doubted), None):
@@ -118,9 +121,12 @@ class VolumeManager:
         return True
 
     def _examine(self, segment: Segment) -> None:
-        """Getting its manifest also puts it back into a rebuilt index."""
+        """Marks the segment stale if it has purged records, or no readable ones.
+
+        Reading its manifest also restores it to an index that is being rebuilt.
+        """
         segments, manifest = self._segments, self.reclaimer.manifest(segment)
-        with segments.adopting:  # no tombstone may come between the check and the verdict
+        with segments.adopting:  # so that no tombstone arrives before the flags are updated
             survives = segments.tombstones.surviving(segment.serial, manifest) is manifest
             segment.stale = segment.stale or not (survives and len(manifest))
             segment.doubted = False

@@ -1,4 +1,4 @@
-"""What a block is worth to a tier that cannot keep everything."""
+"""How much a block deserves space and writes on a tier that cannot keep everything."""
 
 import enum
 
@@ -8,12 +8,12 @@ from ctxmem.tiers.buffers import Buffer
 
 
 class Worth(enum.IntEnum):
-    """The first three as in native/store/tier_port.h."""
+    """The first three values must match the native TierPort's."""
 
     DEAD = 0
     LIVE = 1
     WANTED = 2
-    UNMATCHED = 3  # a bar that no block meets
+    UNMATCHED = 3  # a threshold that no block reaches
 
 
 def as_worth(values: bytearray) -> Buffer:

@@ -21,7 +21,7 @@ IDLE_SECONDS = 1.0
 
 
 class Writer:
-    """One thread's work. A volume has two: one encodes while the other waits for the disk."""
+    """One writer thread. A volume has two, so one encodes while the other waits for the disk."""
 
     def __init__(
         self, volume: Volume, segments: Segments, arena: Arena, setting: compression.Setting
@@ -91,7 +91,11 @@ class Writer:
 
 
 def sync_for_flushes(port: _native.TierPort, logs: list[Log], stopping: threading.Event) -> None:
-    """A log whose sync fails counts its losses, and those make the flush false."""
+    """Syncs the logs for each flush.
+
+    An error needs no handling here: the log counts its lost blocks, which makes the flush return
+    False.
+    """
     while not stopping.is_set():
         if ticket := port.take_sync(60):
             for log in logs:

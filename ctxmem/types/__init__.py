@@ -1,1 +1,1 @@
-"""What the client, the node and the tools all speak of: keys, namespaces and statuses."""
+"""Types that the client, the node and the tools share: keys, namespaces and statuses."""

@@ -70,7 +70,7 @@ def as_seconds(value: object, name: str) -> float:
 
 
 def as_deadline(value: object) -> float | None:
-    """A time that has already run out is no mistake: callers compute what they have left."""
+    """Treats a negative deadline as zero, since callers compute it from the time they have left."""
     if value is None:
         return None
     if not isinstance(value, Real) or math.isnan(value):

@@ -8,7 +8,7 @@ _RANK = re.compile(r"\d+(?=/\d)")  # the 1 of tp=1/2
 
 
 def are_parts_of_one_engine(ours: pb.Identity, theirs: pb.Identity) -> bool:
-    """Different ranks or cache groups, which never share blocks."""
+    """Returns whether these are different ranks or cache groups, which never share blocks."""
     split_alike = _RANK.sub("", ours.shard) == _RANK.sub("", theirs.shard)
     return split_alike and (ours.shard, ours.group) != (theirs.shard, theirs.group)
 
@@ -16,7 +16,7 @@ def are_parts_of_one_engine(ours: pb.Identity, theirs: pb.Identity) -> bool:
 def differences(here: pb.Identity, there: pb.Identity) -> list[str]:
     ours, theirs = _fields(here), _fields(there)
     names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    # An engine's digest differs whenever a setting does, and says nothing beside one.
+    # The layout's digest differs whenever a setting does, so omit it if another field differs.
     if len(names) > 1 and "layout" in names and any(n.startswith("layout.") for n in ours):
         names.remove("layout")
     return [contrast(name, ours.get(name, ""), theirs.get(name, "")) for name in names]
@@ -27,7 +27,7 @@ def contrast(name: str, here: object, there: object) -> str:
 
 
 def _fields(identity: pb.Identity) -> dict[str, object]:
-    """A text such as `a=1,b=2` counts as a field for each setting."""
+    """Returns the identity's fields, with `a=1,b=2` in a layout or a shard split into settings."""
     fields: dict[str, object] = {}
     for name in (field.name for field in identity.DESCRIPTOR.fields):
         fields[name] = value = getattr(identity, name)

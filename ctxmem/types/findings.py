@@ -1,4 +1,4 @@
-"""What a check reports. Whatever is not ok names its remedy."""
+"""The findings of `ctxmem doctor`'s checks. Each warning or failure names its remedy."""
 
 from ctxmem.v1.control_pb2 import Finding
 

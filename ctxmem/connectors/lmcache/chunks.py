@@ -18,7 +18,7 @@ _FORM_BYTES = 2048
 
 
 class Form(BaseModel):
-    """What it takes to make a memory object like the one that was stored."""
+    """The metadata needed to allocate a memory object like the one that was stored."""
 
     shapes: list[list[int]]
     dtypes: list[str]
@@ -37,7 +37,7 @@ class Form(BaseModel):
 
 
 class Name(NamedTuple):
-    text: str  # all of LMCache's key
+    text: str  # the whole of LMCache's key
     salt: str = ""  # labels the blocks for a purge
 
 
@@ -49,7 +49,7 @@ class Chunks:
         self._forms = self._namespace("forms", _FORM_BYTES)
 
     def put(self, names: Sequence[Name], chunks: Sequence[Any], *, chain: bool) -> list[bool]:
-        """`chain`: each chunk is of no use without the one before it."""
+        """Stores the chunks. Set `chain` if each is useless without the one before it."""
         parents: list[Keys | None] = [None, None]
         calls = []
         try:
@@ -84,7 +84,7 @@ class Chunks:
         ]
 
     def exist(self, names: Sequence[Name]) -> list[bool]:
-        """A form can outlast the bytes that it describes, so this checks both."""
+        """Checks for both blocks of each chunk, since its form can outlive its data."""
         by_class: dict[int, dict[int, Keys]] = {}
         for index, form in enumerate(self.forms(names)):
             if form:
@@ -118,12 +118,15 @@ class Chunks:
 
 
 def _size_class(form: Form) -> int:
-    """Keeps the namespaces few. A block takes only its own size on the node."""
+    """Rounds the size up to a power of two, to keep the namespaces few.
+
+    That wastes nothing, since the node stores only a block's actual bytes.
+    """
     return 1 << (form.size - 1).bit_length()
 
 
 def _data_key(name: Name, form: Form) -> Keys:
-    """With the form in it, so that no writer's form is ever paired with another's bytes."""
+    """The key covers the form, so one writer's form is never paired with another's bytes."""
     return _keys([form.model_dump_json() + name.text])
 
 

@@ -73,7 +73,7 @@ class CtxmemL2Adapter(L2AdapterInterface):
         return self._loads.pop(task_id)
 
     def report_status(self) -> dict[str, object]:
-        """Healthy during an outage too, which costs only misses."""
+        """Reports healthy even during an outage, since an outage only causes misses."""
         return {
             "is_healthy": True,
             "address": self._settings.address,
@@ -110,7 +110,11 @@ class CtxmemL2Adapter(L2AdapterInterface):
 
 
 def _fits(stored: Form, room: Form) -> bool:
-    """LMCache's key has no shape or dtype. A serializer may have filled only part of its buffer."""
+    """Checks shapes and dtypes, which LMCache's key leaves out.
+
+    The stored chunk may be smaller than the buffer, since a serializer may have filled only part of
+    its own.
+    """
     return (stored.shapes, stored.dtypes) == (room.shapes, room.dtypes) and stored.size <= room.size
 
 

@@ -26,7 +26,7 @@ from ctxmem.connectors.vllm.sources import serves_adapters
 log = logging.getLogger("ctxmem")
 
 _PREFIX = "remote_storage_plugin.ctxmem."
-# What shapes a chunk, though LMCache's key leaves it out.
+# Settings that affect a chunk's bytes but are not in LMCache's key.
 _METADATA = ("kv_dtype", "kv_shape", "use_mla", "chunk_size")
 _CONFIG = ("use_layerwise", "enable_blending", "use_gpu_connector_v3", "remote_serde")
 _THREADS = 2
@@ -45,7 +45,7 @@ class CtxmemRemoteConnector(RemoteConnector):
         if pool is not None and pool.numel():
             self._client.register(pool)
         self._storing: dict[asyncio.Future[Any], set[Name]] = {}  # used on the event loop only
-        # Apart, so that neither a lookup nor a load waits behind other chunks' stores.
+        # Separate pools, so that lookups and loads never queue behind stores.
         self._lookups, self._loads, self._stores = (
             ThreadPoolExecutor(_THREADS, f"ctxmem-{job}") for job in ("lookup", "load", "store")
         )
@@ -64,7 +64,8 @@ class CtxmemRemoteConnector(RemoteConnector):
     async def batched_async_contains(
         self, lookup_id: str, keys: Sequence[CacheEngineKey], pin: bool = False
     ) -> int:
-        # LMCache cannot tell when a batch has been stored, and expects to find it at once.
+        # LMCache looks a batch up without waiting for its store, and expects a hit. So wait for any
+        # stores of these chunks first.
         names = set(_names(keys))
         if stores := [store for store, batch in self._storing.items() if batch & names]:
             await asyncio.wait(stores)
@@ -77,7 +78,7 @@ class CtxmemRemoteConnector(RemoteConnector):
         load = self._loads.submit(self._load, _names(keys))
         try:
             return await asyncio.wrap_future(load)
-        except asyncio.CancelledError:  # LMCache's own timeout; the thread goes on
+        except asyncio.CancelledError:  # LMCache timed out, but the thread still runs
             load.add_done_callback(_release_loaded)
             raise
 
@@ -98,7 +99,8 @@ class CtxmemRemoteConnector(RemoteConnector):
         # A batch is consecutive chunks of one prompt.
         names = _names(keys)
         store = self._stores.submit(self._chunks.put, names, memory_objs, chain=True)
-        # The caller lets go of them even if it is cancelled while the thread still reads.
+        # Hold our own references: a cancelled caller releases the chunks while the thread may still
+        # be reading them.
         store.add_done_callback(_hold(memory_objs))
         stored = asyncio.wrap_future(store)
         self._storing[stored] = set(names)
@@ -124,7 +126,10 @@ class CtxmemRemoteConnector(RemoteConnector):
         return [chunk if ok else None for chunk, ok in zip(chunks, loaded, strict=True)]
 
     def _allocate(self, form: Form) -> MemoryObj | None:
-        """None if LMCache's pool is full. Waiting could deadlock on the batch's own chunks."""
+        """Returns None if LMCache's pool is full.
+
+        Waiting could deadlock, since this batch's own chunks may be what fills the pool.
+        """
         chunk = self._allocator.allocate(
             [torch.Size(shape) for shape in form.shapes],
             [getattr(torch, dtype, None) for dtype in form.dtypes],  # a byte string has none
@@ -171,7 +176,7 @@ def _names(keys: Sequence[CacheEngineKey]) -> list[Name]:
 
 
 def _hold(chunks: Sequence[MemoryObj]) -> Callable[[object], None]:
-    """Returns what releases them."""
+    """Takes a reference to each chunk, and returns a callback that releases them."""
     for chunk in chunks:
         chunk.ref_count_up()
     return lambda _: _release(chunks)

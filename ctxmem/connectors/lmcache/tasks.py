@@ -33,7 +33,7 @@ class Tasks(Generic[T]):
         return int(self._notifier.fileno())
 
     def submit(self, work: Callable[[], T], failed: T) -> int:
-        """Should the work raise, its result is `failed`: LMCache would wait for ever otherwise."""
+        """Runs `work`. If it raises, the result is `failed`, or LMCache would wait for ever."""
         task = next(self._ids)
 
         def finish(future: Future[T]) -> None:

@@ -12,5 +12,5 @@ def restorable_ends(stored: NDArray[np.bool_], window: int) -> NDArray[np.bool_]
 
 
 def longest(ends: NDArray[np.bool_]) -> int:
-    """In pages."""
+    """Returns the length in pages of the longest restorable prefix."""
     return int(np.flatnonzero(ends)[-1]) + 1 if ends.any() else 0

@@ -1,4 +1,4 @@
-"""What shapes a page's bytes, apart from what SGLang's page hash covers.
+"""Everything that affects a page's bytes and is not covered by SGLang's page hash.
 
 The hash covers the tokens, media (as placeholder tokens), the salt, the extra key and a LoRA's id.
 """
@@ -22,8 +22,8 @@ from ctxmem.connectors.plugins import SGLANG_FILES, sglang_sources
 from ctxmem.connectors.sglang.pools import HostPool
 from ctxmem.connectors.weights import Source
 
-# Server arguments that count, as patterns of GROUP.NAME. Whole groups, so that a new argument
-# costs a miss rather than a wrong hit.
+# Server arguments that go into the namespace, as patterns of GROUP.NAME. Whole groups are listed,
+# so that an argument added by a later SGLang causes a miss rather than a wrong hit.
 _COUNTED = (
     "model.*",
     "exec.kernel.*",
@@ -54,7 +54,8 @@ _COUNTED = (
     "spec.speculative_draft_*",
     "spec.enable_multi_layer_eagle",
 )
-# Of those, the ones that say only where things are or how they are fetched.
+# Exceptions to that list: arguments that do not affect the KV, such as where files are fetched
+# from.
 _IGNORED = (
     "*_path",
     "*_file",
@@ -100,11 +101,12 @@ class Identity:
                 name: _file_digest(arguments[name]) for name in SGLANG_FILES if arguments[name]
             },
             "more_weights": {} if weights_id else {n: loaded_id(s) for n, s in others.items()},
-            # The page hash knows these by name and path, which outlive their contents. An adapter
-            # that is loaded later gets a random id instead.
+            # The page hash identifies start-up adapters by name and path, which stay the same when
+            # their contents change. An adapter that is loaded later gets a random id instead.
             "adapters": sorted((name, loaded_id(source)) for name, source in adapters.items()),
             "variables": [os.environ.get(name) for name in _VARIABLES],
-            # The pools hold fp8 as bytes, and one --kv-cache-dtype names other formats on AMD.
+            # The pools store fp8 as plain bytes, and the same --kv-cache-dtype means a different
+            # format on AMD.
             "fp8": [fp8_dtype, torch.version.hip is not None],
         }
 
@@ -130,7 +132,7 @@ class Identity:
             layout=described(whole, shown),
             shard=f"tp={tp},pp={ranks.pp_rank}/{ranks.pp_size}"
             f",cp={ranks.attn_cp_rank}/{ranks.attn_cp_size}",
-            # The node's eviction favours groups of this name.
+            # The node's eviction policy recognizes the "recurrent" prefix, and favours such groups.
             group=f"recurrent/{name}" if pool.recurrent else name,
         )
 
@@ -143,7 +145,7 @@ def _counts(group: str, name: str) -> bool:
 
 
 def _plain(value: object) -> object:
-    """A set's order differs from process to process."""
+    """Serializes a value for JSON. Sets are sorted, since their order varies between processes."""
     return sorted(map(str, value)) if isinstance(value, set | frozenset) else str(value)
 
 

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 import ctxmem
 
-# The pool classes whose pages are known to hold all of their state, and whether every
-# tensor-parallel rank holds the same bytes. Not their subclasses, which add state such as scales.
+# The pool classes whose pages are known to hold all of their state, mapped to whether every
+# tensor-parallel rank holds the same bytes. Subclasses are not accepted, since they add state such
+# as scales.
 _REPLICATED = {
     "MHATokenToKVPoolHost": False,
     "AsymmetricMHATokenToKVPoolHost": False,
@@ -24,7 +25,7 @@ _MLA_SPLIT_BUFFERS = ("k_buffer", "v_buffer", "index_k_buffer", "index_k_scale_b
 
 
 class HostPool:
-    """One of the engine's pools. Making it refuses a pool that cannot be restored exactly."""
+    """One of the engine's pools. Raises UsageError for a pool that cannot be restored exactly."""
 
     def __init__(self, pool: Any) -> None:
         kind = type(pool).__name__
@@ -72,7 +73,7 @@ def _tensors(pool: Any) -> list[torch.Tensor]:
 
 
 def _parts(pool: Any, buffers: list[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
-    """Asks the pool once where its pages lie, so that no call has to list pointers."""
+    """Returns strided views of the pool's pages, so that no get or put has to list pointers."""
     if not buffers:
         raise ValueError("it holds no memory")
     size, count = pool.page_size, pool.size // pool.page_size

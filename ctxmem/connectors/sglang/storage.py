@@ -1,4 +1,4 @@
-"""The backend. An outage is a miss in the client; SGLang logs any exception and counts a miss."""
+"""The storage backend. The client turns outages into misses, and SGLang does so with exceptions."""
 
 import logging
 from typing import Any, NamedTuple, NoReturn
@@ -87,7 +87,7 @@ class CtxmemStorage(HiCacheStorage):
             pool_ends = self._ends(transfer, prefix)
             hits[transfer.name] = longest(pool_ends)
             ends &= pool_ends
-        # All of the ends, for SGLang to pick the last one that every rank has.
+        # Return every possible end, so that SGLang can pick the last one that all ranks have.
         return PoolTransferResult(longest(ends), hits, (np.flatnonzero(ends) + 1).tolist())
 
     def batch_get_v1(
@@ -141,7 +141,7 @@ class CtxmemStorage(HiCacheStorage):
         if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
             return np.arange(len(prefix)) < blocks.lookup(prefix)
         if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
-            # Peeking lets the states and windows that a conversation has passed grow old.
+            # Peek, so that states and windows that the conversation has moved past are not renewed.
             stored = blocks.exists(prefix, peek=True)
             return restorable_ends(stored, window=len(transfer.keys or ()) or 1)
         raise ctxmem.UsageError(f"ctxmem does not know the hit policy {transfer.hit_policy}")
@@ -159,7 +159,8 @@ class CtxmemStorage(HiCacheStorage):
         keys = _keys(transfer.keys)
         if not self._on or not len(keys):
             return [False] * len(keys)
-        # A state or a window is of use without those before it, so it must not keep them stored.
+        # A state or a window is useful without earlier ones, so it is not chained to them: a chain
+        # would keep them all stored.
         chain = transfer.hit_policy == PoolHitPolicy.ALL_PAGES
         before = info.prefix_keys if chain and info else None
         result = blocks.put(
@@ -173,6 +174,6 @@ class CtxmemStorage(HiCacheStorage):
 
 
 def _keys(page_hashes: list[str]) -> Keys:
-    """The hashes are chained SHA-256 in hex."""
+    """Truncates SGLang's page hashes, which are chained SHA-256 digests in hex, to keys."""
     raw = bytes.fromhex("".join(page[: 2 * KEY_BYTES] for page in page_hashes))
     return np.frombuffer(raw, np.uint8).reshape(len(page_hashes), KEY_BYTES)

@@ -1,4 +1,4 @@
-"""Notices live weight updates, of which SGLang tells a storage backend nothing."""
+"""Detects live weight updates, which SGLang does not report to a storage backend."""
 
 import functools
 import logging
@@ -16,7 +16,10 @@ _WRITERS = ("update_weights_from_", "load_weights_from_", "begin_weight_update")
 
 
 class WeightWatch:
-    """Outlives a backend, which SGLang can detach and attach again."""
+    """Tracks which model names are still valid.
+
+    There is one for each process, since SGLang can detach a backend and attach another.
+    """
 
     def __init__(self) -> None:
         self._current: set[str] = set()
@@ -28,7 +31,11 @@ class WeightWatch:
             setattr(WeightUpdater, name, self._watched(getattr(WeightUpdater, name)))
 
     def admit(self, model: str, named: bool) -> None:
-        """`named`: the operator vouches for the name, rather than the files at start-up."""
+        """Accepts `model` as the name of the current weights, or raises UsageError.
+
+        `named` means that the operator gave the name as weights_id; otherwise it comes from the
+        files at start-up.
+        """
         if model in self._retired:
             raise ctxmem.UsageError(f"the weights are no longer {model}: give a new weights_id")
         watched_throughout = get_server_args().hicache_storage_backend == "dynamic"
@@ -45,7 +52,7 @@ class WeightWatch:
     def _watched(self, writer: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(writer)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            # Before the write, since one that fails may have changed some of the weights.
+            # Retire the names first, since a failed update may still have changed some weights.
             if self._current:
                 log.warning(
                     "the weights change: ctxmem is off until attached with a new weights_id"

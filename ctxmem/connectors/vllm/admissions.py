@@ -1,14 +1,15 @@
-"""Takes back a step whose layerwise load failed.
+"""Rolls back a step whose layerwise load failed.
 
-vLLM enters such pages in its prefix cache before they are loaded, and counts on the loading request
-to repair them before another reads them. But that request may be aborted, preempted or overtaken.
+vLLM adds pages to its prefix cache before they are loaded, and relies on the loading request to
+recompute failed ones before another request reads them. But that request may be aborted, preempted
+or overtaken.
 """
 
 from typing import Any
 
 
 class Admissions:
-    """The requests admitted in one step: only these can share the pages that it loads."""
+    """The requests admitted in one step, which are the only ones that can share its loads."""
 
     def __init__(self, manager: Any, block_tokens: int) -> None:
         self._manager, self._block_tokens = manager, block_tokens

@@ -14,7 +14,7 @@ from ctxmem.types.arguments import KEY_BYTES, Keys
 
 
 class Announcer:
-    """Silent unless vLLM publishes KV events. Routers follow the first full-attention group."""
+    """Does nothing unless vLLM publishes KV events. Covers the first full-attention group only."""
 
     def __init__(
         self, config: VllmConfig, groups: Sequence[Group], hash_tokens: int, blocks_a_key: int = 1
@@ -34,7 +34,10 @@ class Announcer:
             self._events.held(tracked.request, tracked.keys(self._group, blocks))
 
     def saved(self, tracked: Tracked) -> None:
-        """Once after the prompt and once at the end, since each walks the whole chain."""
+        """Announces saved blocks after the prompt and when the request ends.
+
+        It does not do so on every save, since each announcement walks the whole chain.
+        """
         if not self._events or tracked.saves_under_way or not tracked.all_saved:
             return
         request, blocks = tracked.request, tracked.next_to_save[self._group.number]
@@ -44,7 +47,7 @@ class Announcer:
             self._events.held(request, tracked.keys(self._group, blocks))
 
     def lost(self, keys: Collection[bytes] | None) -> None:
-        """None: all of them."""
+        """Withdraws these blocks from routers, or all blocks if `keys` is None."""
         if self._events and keys is None:
             self._events.lost()
         elif self._events and keys:

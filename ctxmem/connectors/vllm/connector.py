@@ -32,7 +32,8 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
         transfer = vllm_config.kv_transfer_config
         self._options = Options.read(transfer.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config, self._options)
-        # The default answers an evicted block with HTTP 500. The scheduler reads this next.
+        # With vLLM's default policy, an evicted block fails the request with HTTP 500. The
+        # scheduler reads this setting after it has created the connector.
         transfer.kv_load_failure_policy = "recompute"
         if role is KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._options)
@@ -69,7 +70,7 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         if not all(isinstance(each, Handshake) for each in metadata.values()):
             raise UsageError("ctxmem cannot share a MultiConnector with one that has a handshake")
-        if not hasattr(self, "_scheduler"):  # vLLM repeats it on waking up
+        if not hasattr(self, "_scheduler"):  # vLLM repeats the handshake after sleep mode
             self._scheduler = Scheduler(
                 self._vllm_config,
                 self._kv_cache_config,
@@ -97,7 +98,7 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.on_output(connector_output)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        # Saves hold just their own pages, so vLLM need not keep the request's.
+        # Each save holds references to its own pages, so vLLM may free the request's.
         return False, self._scheduler.on_finish(request)
 
     request_finished_all_groups = request_finished
@@ -134,7 +135,7 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
         self._worker.wait_for_layer(layer_name)
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """A block goes as a whole, after the last layer."""
+        """Does nothing: a block is saved whole, after the last layer."""
 
     def wait_for_save(self) -> None:
         self._worker.start_saves()

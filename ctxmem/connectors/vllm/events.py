@@ -15,11 +15,11 @@ from ctxmem.types.arguments import Keys
 
 
 class BlockEvents:
-    """For one full-attention cache group, on the scheduler's thread. No method waits.
+    """Events for one full-attention cache group. Used on the scheduler's thread; never blocks.
 
-    `hash_tokens` is the spacing of a request's `block_hashes`. A key stands for `blocks_a_key` of
-    vLLM's blocks. `exists(keys)` gives a bool a key, true if every rank has it; it is called on
-    another thread, may block, and must peek.
+    `hash_tokens` is the number of tokens between two of a request's `block_hashes`. One key covers
+    `blocks_a_key` of vLLM's blocks. `exists(keys)` returns for each key whether every rank has it;
+    it runs on another thread, may block, and must not count as a use of the blocks.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class BlockEvents:
         self._stored: list[KVCacheEvent] = []
 
     def held(self, request: Request, keys: Keys) -> None:
-        """The request's first keys were stored or found. Repeats say nothing new."""
+        """Announces the request's first blocks as stored, skipping those already announced."""
         # Routers know a block by the hash that vLLM's own events give it, not by our key.
         hashes = request.block_hashes[self._hashes_a_block - 1 :: self._hashes_a_block]
         each = self._blocks_a_key
@@ -43,11 +43,11 @@ class BlockEvents:
             self._stored.append(self._describe(request, hashes, blocks))
 
     def lost(self, keys: Keys | None = None) -> None:
-        """These blocks failed to load. None withdraws all, as when the weights have changed."""
+        """Withdraws blocks that failed to load, or all blocks if `keys` is None."""
         self._holdings.drop(keys)
 
     def take(self) -> list[KVCacheEvent]:
-        """For the connector's `take_events`."""
+        """Returns the events since the last call, for the connector's `take_events`."""
         events, self._stored = self._stored, []
         if lost := self._holdings.take_lost():
             hashes = [maybe_convert_block_hash(one) for name in lost for one in name]

@@ -16,10 +16,11 @@ import ctxmem
 class Kind(enum.Enum):
     FULL = "full"  # needs every block of the prefix
     WINDOW = "window"  # needs the last few
-    STATE = "recurrent"  # needs the state at exactly the hit's end; the node knows this name
+    # Needs the state at exactly the hit's end. The node's eviction policy recognizes this name.
+    STATE = "recurrent"
 
 
-# Exact types, since a subclass may keep state that its pages do not show.
+# Matched by exact type, since a subclass may keep state outside its pages.
 _KINDS = {
     specs.FullAttentionSpec: Kind.FULL,
     specs.MLAAttentionSpec: Kind.FULL,
@@ -30,7 +31,7 @@ _KINDS = {
 
 
 def kind_of(group: Any) -> Kind:
-    """Refuses what it does not know how to restore."""
+    """Returns the group's kind, or raises UsageError if ctxmem cannot restore it."""
     kinds = set()
     for spec in specs.iter_layer_specs(group.kv_cache_spec):
         if type(spec) not in _KINDS or group.host_resident or not group.enable_kv_transfer:
@@ -48,13 +49,14 @@ def kind_of(group: Any) -> Kind:
 
 @dataclass(frozen=True)
 class Group:
-    """As the scheduler sees it."""
+    """A cache group as the scheduler sees it."""
 
     number: int
     kind: Kind
     block_tokens: int
     shards: Sequence[ctxmem.Namespace]
-    skipped_tokens: Callable[[int], int]  # how many a request at that position no longer needs
+    # Given a position, returns how many leading tokens a request there no longer needs.
+    skipped_tokens: Callable[[int], int]
 
     def needed(self, have: int, end: int) -> range:
         """The blocks that take a request from `have` computed tokens to `end`."""
@@ -65,7 +67,7 @@ class Group:
 def known_prefix(
     groups: Sequence[Group], stored: Sequence[NDArray[np.bool_]], have: int, limit: int
 ) -> int:
-    """How far, up to `limit`, the full-attention groups can be restored. No hit is longer."""
+    """Returns how many tokens the full-attention groups can restore: a bound on any hit."""
     for group, flags in zip(groups, stored, strict=True):
         blocks = len(flags)
         if group.kind is Kind.FULL:

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import ctxmem
 from ctxmem.connectors.vllm.tracked import Tracked
 
-# Each may take a timeout while the node is frozen, and a late hint is of no use.
+# Further hints are dropped. Each can take a whole timeout while the node is frozen, and a late hint
+# is useless.
 _MAX_WAITING = 256
 
 
@@ -17,10 +18,10 @@ class Hints:
         self._room = threading.Semaphore(_MAX_WAITING)
 
     def send_if_due(self, tracked: Tracked) -> None:
-        """A hint is about stored blocks, so it follows the request's last save."""
+        """Sends the hint once the request's last save has ended, since it acts on stored blocks."""
         if not tracked.request.is_finished() or tracked.saves_under_way:
             return
-        if tracked.params.get("do_remote_decode"):  # the turn goes on in another engine
+        if tracked.params.get("do_remote_decode"):  # the turn continues in a decode engine
             return
         hint, tracked.hint = tracked.hint, None
         if tracked.session and hint and self._room.acquire(blocking=False):

@@ -1,4 +1,4 @@
-"""The blocks that routers have been told of, and a watch for those that the node drops."""
+"""Tracks the blocks announced to routers, and polls the node to learn which it has dropped."""
 
 import logging
 import threading
@@ -33,15 +33,15 @@ class Holdings(Generic[Name]):
         self._lock = threading.Lock()
         self._names: OrderedDict[bytes, Name] = OrderedDict()
         self._lost: dict[bytes, Name] = {}
-        self._in_doubt: set[bytes] = set()  # being asked about, and not seen since
+        self._in_doubt: set[bytes] = set()  # keys being polled, unless added again since
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="ctxmem-sweep", daemon=True).start()
 
     def add(self, keys: Keys, names: Sequence[Name]) -> list[int]:
-        """The node has this run of a chain. Returns the indices of the blocks that are news."""
+        """Records consecutive blocks that the node has. Returns the indices of the new ones."""
         news, flat = [], keys.tobytes()
         with self._lock:
-            # Backwards, so that a chain is forgotten from its tail.
+            # Insert in reverse, so that at capacity a chain's tail is dropped before its head.
             for index in reversed(range(len(keys))):
                 key = flat[16 * index : 16 * index + 16]
                 self._in_doubt.discard(key)
@@ -56,7 +56,7 @@ class Holdings(Generic[Name]):
         return news[::-1]
 
     def drop(self, keys: Keys | None = None) -> None:
-        """The node lacks these blocks, or with None, is of no more use for any."""
+        """Marks these blocks as lost, or all blocks if `keys` is None."""
         with self._lock:
             self._drop(list(self._names) if keys is None else map(bytes, keys))
 
@@ -85,7 +85,7 @@ class Holdings(Generic[Name]):
             keys = np.frombuffer(b"".join(batch), np.uint8).reshape(-1, 16)
             try:
                 missing = keys[~self._exists(keys)]
-            except Error as error:  # the client was closed under it
+            except Error as error:  # the client has been closed
                 log.debug("no longer watching for evictions: %s", error)
                 return
             with self._lock:

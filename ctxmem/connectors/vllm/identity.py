@@ -1,4 +1,4 @@
-"""All that shapes a block's bytes in vLLM, other than its request. Any difference is a miss."""
+"""Everything but the request that affects a block's bytes in vLLM. Any difference is a miss."""
 
 import dataclasses
 import hashlib
@@ -18,7 +18,7 @@ from ctxmem.connectors.layouts import described
 from ctxmem.connectors.loading import loaded_id
 from ctxmem.connectors.vllm.sources import draft_of, source_of
 
-# Where a model was loaded from, and by what, has no bearing on its KV.
+# Config fields that say where a model came from, and do not affect its KV.
 _PROVENANCE = {"_name_or_path", "_commit_hash", "transformers_version"}
 # These releases write unquantized keys and values alike, so they may share such pages.
 _RELEASES_ALIKE = ("0.31.0", "0.33.0")
@@ -27,7 +27,7 @@ _BACKENDS_ALIKE = {"CPU_ATTN", "FLASH_ATTN"}
 
 @dataclass(frozen=True)
 class Engine:
-    """What the configuration tells: the same on every rank and every data-parallel replica."""
+    """The part of the identity that comes from the configuration, and is equal on all ranks."""
 
     weights: str
     architecture: str
@@ -82,7 +82,7 @@ class Identity:
     pcp: str = "0/1"
 
     def namespace(self, client: ctxmem.Client) -> ctxmem.Namespace:
-        """The digest covers every field; the rest is there for people to read."""
+        """The layout's digest covers every field. The rest of the layout is for people to read."""
         shown = {k: v for k, v in vars(self.engine).items() if k not in ("weights", "dtype")}
         shown |= {"backend": self.backend, "kv_scales": self.kv_scales, "pages": self.layout}
         return client.namespace(
@@ -97,14 +97,14 @@ class Identity:
 
 
 def across_releases(engine: Engine, backends: set[str]) -> Engine:
-    """For a group of plain, unquantized attention layers."""
+    """Lets compatible releases share blocks. Only for groups of plain, unquantized attention."""
     if engine.release in _RELEASES_ALIKE and backends <= _BACKENDS_ALIKE:
         return dataclasses.replace(engine, release=",".join(_RELEASES_ALIKE))
     return engine
 
 
 def digest(record: object) -> str:
-    """The same in every process, whatever its hash seed."""
+    """Returns a digest that is the same in every process, whatever its hash seed."""
     return hashlib.sha256(json.dumps(_plain(record)).encode()).hexdigest()[:32]
 
 
@@ -163,7 +163,7 @@ def _draft(config: VllmConfig, weights_id: str | None) -> object:
 
 
 def _media(settings: Any) -> object:
-    """An item's hash covers its request's options, but not the engine's."""
+    """Returns the engine's media settings. A media item's hash covers only its request's."""
     if settings is None:
         return None
     return [
@@ -191,7 +191,7 @@ def _adapters(config: VllmConfig) -> dict[str, object]:
 
 
 def _hardware() -> str:
-    """Kernels pack a page to suit the instructions that they were built for."""
+    """Names the hardware, since kernels lay out a page to suit its instruction set."""
     if current_platform.is_cpu():
         amx = "+amx" if torch.cpu._is_amx_tile_supported() else ""
         return f"cpu/{platform.machine()}/{torch.backends.cpu.get_cpu_capability()}{amx}"

@@ -1,4 +1,4 @@
-"""A request's block keys. They owe nothing to vLLM's block hashes, its hash function or seed."""
+"""A request's block keys, which do not depend on vLLM's block hashes, hash function or seed."""
 
 import hashlib
 import os
@@ -20,9 +20,9 @@ def adapter_source(lora_request: Any) -> Source:
 
 
 def adapter_id(lora_request: Any, before: Versions | None = None) -> str:
-    """Names a LoRA adapter by its files, whatever it is called and wherever it lies.
+    """Identifies a LoRA adapter by the contents of its files, not by its name or path.
 
-    Raises ChangedError if they are no longer those of `before`.
+    Raises ChangedError if the files have changed since `before` was taken.
     """
     source = adapter_source(lora_request)
     contents = verified_id(source, versions_of(source) if before is None else before, _contents)
@@ -35,7 +35,10 @@ def _contents(source: Source) -> str:
 
 
 def media_is_hashed(config: Any) -> bool:
-    """With both of its caches off, vLLM numbers media, and every engine uses the same numbers."""
+    """Returns whether vLLM identifies media items by their contents.
+
+    With both of its caches off it numbers them instead, and different engines' numbers collide.
+    """
     media = config.model_config.multimodal_config
     return bool(
         media is None or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
@@ -57,7 +60,8 @@ class Chain:
         self._keys: Keys = np.empty((0, KEY_BYTES), np.uint8)
 
     def keys(self, blocks: int) -> Keys:
-        """Of the first `blocks` blocks, whose tokens and lookahead must be known."""
+        """Returns the keys of the first `blocks` blocks, whose tokens and lookahead must be known.
+        """
         known, size = len(self._keys), self._cache.block_tokens
         if blocks > known:
             more = self._cache.keys(

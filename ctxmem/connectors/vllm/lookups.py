@@ -1,4 +1,4 @@
-"""Asks the node what it has of each waiting request, without holding up the scheduler."""
+"""Looks up each waiting request's blocks on the node, without blocking the scheduler."""
 
 import contextlib
 import time
@@ -13,11 +13,12 @@ import ctxmem
 from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.tracked import Tracked
 
-# For all lookups of one step. A healthy node answers sooner, and a missed answer costs a step.
+# The total that one step may wait for lookups. A healthy node answers within it, and a later answer
+# delays its request by a step.
 _MAX_WAIT_SECONDS = 0.001
-# A request that has queued for longer may meanwhile have gained blocks, or lost them.
+# Seconds until a lookup is repeated, since the node may gain or lose blocks while a request queues.
 _FRESH_FOR = 0.5
-# Well below the number at which the client makes a caller wait.
+# Well below the number of pending calls at which the client blocks its caller.
 _MAX_CALLS = 2048
 
 Call = ctxmem.Pending[NDArray[np.bool_]]
@@ -64,7 +65,7 @@ class Lookups:
 
     def _ask(self, tracked: Tracked, group: Group) -> list[Call]:
         keys = tracked.keys(group, tracked.nameable_tokens // group.block_tokens)
-        # Of a window or a state, only the blocks that are then loaded count as used.
+        # Peek at windows and states, so that only those that are then loaded count as used.
         calls = [
             shard.submit_exists(keys, peek=group.kind is not Kind.FULL) for shard in group.shards
         ]

@@ -17,13 +17,13 @@ from ctxmem.types.arguments import Keys
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
-    """Only a worker knows its layers, backends and layout."""
+    """Sent by each worker at start-up, since only it knows its layers, backends and layout."""
 
     identities: dict[int, Identity]  # by cache group
 
 
 def loaded_alike(handshakes: Iterable[Handshake]) -> bool:
-    """Ranks that loaded different weights compute KV that belongs to none of them."""
+    """Returns whether all ranks loaded the same weights. If not, their KV matches no one model."""
     engines = [identity.engine for each in handshakes for identity in each.identities.values()]
     return len({(engine.weights, engine.draft) for engine in engines}) == 1
 
@@ -64,10 +64,10 @@ class Step(KVConnectorMetadata):
 
 @dataclass
 class Report(KVConnectorWorkerMetadata):
-    ended_saves: Counter[int] = field(default_factory=Counter)  # the ranks that are done, by save
+    ended_saves: Counter[int] = field(default_factory=Counter)  # ranks finished, by save number
     failed_saves: set[int] = field(default_factory=set)
     failed_loads: dict[str, set[bytes]] = field(default_factory=dict)  # keys, by request
-    outdated_epochs: set[str] = field(default_factory=set)  # the weights have changed in these
+    outdated_epochs: set[str] = field(default_factory=set)  # epochs in which the weights changed
 
     def aggregate(self, other: "Report") -> "Report":
         self.ended_saves += other.ended_saves

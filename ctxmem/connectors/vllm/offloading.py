@@ -1,7 +1,7 @@
-"""vLLM's offloading connector, telling the ctxmem tier what vLLM tells no tier.
+"""vLLM's offloading connector, extended to tell the ctxmem tier which weights are in use.
 
-A tier is given only the model's name and vLLM's block hashes. These say nothing of the weights'
-revision or an adapter's files, and they vary with the hash seed.
+vLLM gives a tier only the model's name and its own block hashes. Those cover neither the weights'
+revision nor an adapter's files, and they vary with the hash seed.
 """
 
 from collections.abc import Iterator
@@ -35,7 +35,11 @@ class _Step(OffloadingConnectorMetadata):
 
 @dataclass
 class _Report(OffloadingWorkerMetadata):
-    """A change reaches the scheduler no later than the first block that was computed after it."""
+    """Adds changes of weights and adapters to a worker's report.
+
+    The scheduler thus learns of a change no later than of the first block that was computed after
+    it.
+    """
 
     weights_changed: bool = False
     adapters: list[Sighting] = field(default_factory=list)
@@ -49,7 +53,7 @@ class _Report(OffloadingWorkerMetadata):
 
 
 class _Watch(Updates):
-    """Leaves the judging to the scheduler."""
+    """Collects the adapters that a worker loads, to pass them on to the scheduler."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -119,7 +123,7 @@ class CtxmemOffloadingConnector(OffloadingConnector):
 
     def reset_cache(self) -> bool:
         super().reset_cache()
-        # A reset often comes with new weights, and nothing says which.
+        # A reset often comes with new weights, which we have no way to identify.
         self._tier.stop_sharing("the connector was reset")
         return True
 

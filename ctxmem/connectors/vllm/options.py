@@ -20,7 +20,8 @@ def check_engine(config: VllmConfig, kv_cache_config: Any, options: Options) -> 
         raise UsageError("ctxmem needs an autoregressive model with a KV cache")
     if model.pooler_config and not model.is_prefix_caching_supported:
         raise UsageError("ctxmem cannot skip a prefix: this model pools over all of its tokens")
-    # It takes a page's reference count for the number of requests that share it. Gone in 0.33.
+    # Cascade attention reads a page's reference count as the number of requests that share it, and
+    # our saves hold references too. vLLM 0.33 no longer has the setting.
     if not getattr(model, "disable_cascade_attn", True):
         raise UsageError("ctxmem cannot serve cascade attention: leave it disabled")
     if parallel.enable_fault_tolerance:
@@ -31,7 +32,7 @@ def check_engine(config: VllmConfig, kv_cache_config: Any, options: Options) -> 
         )
     if not options.layerwise:
         return
-    # Such a load can fail in mid-forward, and vLLM must then take that forward back.
+    # A layerwise load can fail during the forward pass, which vLLM must then roll back.
     if kinds != [Kind.FULL]:
         raise UsageError("ctxmem's layerwise setting needs a model with full attention only")
     if config.max_concurrent_batches > 1 or config.use_v2_model_runner:

@@ -19,10 +19,10 @@ def pool_groups(
     manager: Any,
     handshakes: Sequence[Handshake],
 ) -> Iterator[Group]:
-    """A group's blocks are vLLM's chunks here. Its one shard covers every rank."""
+    """Yields the cache groups, with one of vLLM's chunks as a block and one shard for all ranks."""
     offloading = spec.config
     copies = 1 if spec.replicated_layout else offloading.parallel.world_size
-    # Groups overlay each other in a row, so each one's bytes depend on all of them.
+    # All groups share the pool's rows, so each group's layout depends on all the others.
     layout = digest(
         [
             {digest(item) for each in handshakes for item in each.identities.items()},

@@ -13,7 +13,7 @@ from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.messages import Blocks, Report, Save
 from ctxmem.connectors.vllm.tracked import Tracked
 
-# Well below the number at which the client makes a caller wait.
+# Well below the number of pending calls at which the client blocks its caller.
 _MAX_SAVES = 1024
 
 
@@ -37,9 +37,10 @@ class Saves:
         self._meter = meter
         self._tables = [each.req_to_blocks for each in manager.coordinator.single_type_managers]
         self._ranks = config.parallel_config.world_size
-        # A draft model goes back over this many tokens.
+        # A draft model may still rewrite the KV of this many trailing tokens.
         self._unsettled = max(0, config.num_prefill_lookahead_tokens - 1)
-        # Otherwise a page need not hold the state at its block's end.
+        # With speculation or ReplaySSM, a page written during decode may not hold the state at its
+        # block's end.
         self._decode_leaves_states = not (
             config.speculative_config or config.cache_config.use_replayssm
         )
@@ -53,11 +54,12 @@ class Saves:
         return bool(self._holds)
 
     def hold_free_pages(self) -> bool:
-        """Whether their end would give pages back, which beats a preemption."""
+        """Returns whether finishing the saves would free pages, so vLLM can wait and not preempt.
+        """
         return any(block.ref_cnt == 1 for hold in self._holds.values() for block in hold.blocks)
 
     def advance(self, tracked: Tracked) -> None:
-        """Saves the blocks that will be complete when the step in the making has run."""
+        """Saves the blocks that will be complete once the step being scheduled has run."""
         tokens = min(tracked.scheduled_tokens - self._unsettled, tracked.nameable_tokens)
         due = [g for g in self._groups if tokens // g.block_tokens > tracked.next_to_save[g.number]]
         if not due:
@@ -79,7 +81,7 @@ class Saves:
             self._save(tracked, group, dict(enumerate(table[start:stop], start)))
 
     def take_states(self, tracked: Tracked, offers: Iterable[tuple[int, int, int]]) -> None:
-        """vLLM names the states of a prefill that it keeps: group, page and position."""
+        """Saves the recurrent states that vLLM kept during a prefill: (group, page, position)."""
         for number, page, end in offers:
             group = self._groups[number]
             blocks, rest = divmod(end, group.block_tokens)
@@ -108,11 +110,11 @@ class Saves:
                 yield hold.tracked
 
     def _congested(self) -> bool:
-        """A slow node must not starve the engine of pages."""
+        """Returns whether to hold off saving, so that a slow node cannot tie up all the pages."""
         return len(self._holds) >= _MAX_SAVES or 2 * self._held_blocks > self._pool.num_gpu_blocks
 
     def _save(self, tracked: Tracked, group: Group, table: Mapping[int, Any]) -> None:
-        """`table` has vLLM's blocks by their place in the request."""
+        """`table` maps a block's index in the request to vLLM's block."""
         stored = tracked.stored[group.number]
         wanted = [
             index
@@ -122,7 +124,7 @@ class Saves:
         if not wanted:
             return
         chained = group.kind is Kind.FULL
-        if chained:  # a put is an unbroken run, and the node skips the blocks that it has
+        if chained:  # a chained put may have no gaps; the node skips blocks that it has
             wanted = list(range(wanted[0], wanted[-1] + 1))
         keys, blocks = tracked.keys(group, wanted[-1] + 1), [table[index] for index in wanted]
         save = Save(

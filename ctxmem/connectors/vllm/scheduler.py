@@ -24,7 +24,8 @@ from ctxmem.logs import limited
 
 log = limited("ctxmem.requests")
 
-# A second try finds the shorter hit; a block that is listed but unreadable must not cause a loop.
+# After a failed load, one retry finds the shorter hit. The limit keeps a block that is listed but
+# unreadable from causing a loop.
 _MAX_LOADS = 2
 _PROMISE = "ctxmem_tokens"
 
@@ -50,7 +51,7 @@ class Scheduler:
         self._tracker = Tracker(
             config, self._groups, handshakes, config.num_prefill_lookahead_tokens
         )
-        self._requests: dict[str, Tracked | None] = {}  # None: it goes without the cache
+        self._requests: dict[str, Tracked | None] = {}  # None: the request bypasses the cache
         self._loads: list[Load] = []
         self._admissions = Admissions(manager, self._groups[0].block_tokens)
         self._steps = itertools.count()
@@ -63,7 +64,7 @@ class Scheduler:
             self._lookups.start(tracked)
 
     def match(self, request: Any, local_tokens: int) -> int | None:
-        """How many more tokens can be loaded. None: ask again."""
+        """Returns how many more tokens can be loaded, or None if vLLM should ask again later."""
         tracked = self._track(request)
         if tracked and tracked.hashing_its_adapter:
             return None
@@ -104,7 +105,7 @@ class Scheduler:
 
     def build_step(self, output: Any) -> Step:
         loads, self._loads = self._loads, []
-        # If a layerwise load fails, all that is computed on top of it is wrong.
+        # Save nothing during a layerwise load: if it fails, all KV computed from it is wrong.
         self._in_doubt = self._options.layerwise and bool(loads)
         saving = self._config.kv_transfer_config.is_kv_producer and not self._in_doubt
         for request_id, tokens in output.num_scheduled_tokens.items():
@@ -141,7 +142,8 @@ class Scheduler:
         """Returns what a decode engine needs to know, if one is to follow."""
         self._lookups.forget(request.request_id)
         tracked = self._requests.pop(request.request_id, None)
-        # A request that stops by itself has got through its step; one that is aborted may not.
+        # A request that ended normally has completed its step. An aborted one may have KV from a
+        # failed layerwise load.
         if not tracked or (self._in_doubt and request.status is RequestStatus.FINISHED_ABORTED):
             return None
         producing = self._config.kv_transfer_config.is_kv_producer
@@ -157,7 +159,7 @@ class Scheduler:
         return {_PROMISE: tokens, "ctxmem_session": tracked.session, "ctxmem_hint": tracked.hint}
 
     def reset(self) -> None:
-        """A reset often comes with new weights, and nothing says which: so share no more."""
+        """Stops sharing blocks: a reset often comes with new weights that we cannot identify."""
         self._tracker.stop_sharing("the connector was reset")
         self._forget_everything()
         self._outdated = False
@@ -182,7 +184,7 @@ class Scheduler:
         return False
 
     def _awaits_prefill(self, tracked: Tracked, hit: int) -> bool:
-        """A prefill engine answers while its last blocks are still on their way to the node."""
+        """Returns whether to wait for blocks that a prefill engine is still saving."""
         promised, request = tracked.params.get(_PROMISE), tracked.request
         if not isinstance(promised, int) or request.num_preemptions or tracked.fruitless_loads:
             return False
@@ -193,9 +195,10 @@ class Scheduler:
         return hit < expected and time.monotonic() - tracked.arrival < self._options.timeout
 
     def _mark_fork(self, tracked: Tracked, hit: int) -> None:
-        """Has vLLM keep the recurrent state where this prompt leaves a stored one.
+        """Has vLLM keep the recurrent state at the point where this prompt leaves a stored prefix.
 
-        That is how a shared system prompt comes to hit. vLLM does so for its own cache only.
+        Later prompts with the same system prompt can then hit there. vLLM marks such points by
+        itself only for its own cache.
         """
         if {Kind.FULL, Kind.STATE} <= {group.kind for group in self._groups}:
             request, step = tracked.request, self._manager.coordinator.scheduler_block_size

@@ -19,7 +19,8 @@ class Layer(NamedTuple):
 
 
 class Shard:
-    """A block is each layer's page in turn, as opaque bytes: kernels pack them as they like."""
+    """A block is the layers' pages in order, as opaque bytes, since each kernel has its own layout.
+    """
 
     def __init__(
         self,
@@ -45,7 +46,7 @@ class Shard:
         self.cache = self.identity.namespace(client)
 
     def writes(self, save_number: int) -> bool:
-        """Ranks that hold the same bytes take turns."""
+        """Returns whether this rank does that save. Ranks that hold the same bytes take turns."""
         return save_number % self._replicas == self._replica
 
 
@@ -53,7 +54,7 @@ def group_tensors(
     layout: Any, kv_caches: Mapping[str, torch.Tensor]
 ) -> Iterator[tuple[int, Any, dict[str, torch.Tensor]]]:
     """The number, description and layers of each cache group that has pages on this worker."""
-    # The other layers read one of these.
+    # Layers that are not in this set share the KV of one that is.
     owners = {name for tensor in layout.kv_cache_tensors for name in tensor.layers}
     for number, group in enumerate(layout.kv_cache_groups):
         if names := [name for name in group.layer_names if name in owners]:
@@ -62,7 +63,7 @@ def group_tensors(
 
 
 def contiguous_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views that between them hold each page's bytes: one, or in a head-major layout one a head."""
+    """Yields contiguous views that cover each page: one, or one for each head if head-major."""
     tensor = tensor.permute(0, *_memory_order(tensor))
     if tensor[0].is_contiguous():
         yield tensor.view(len(tensor), -1)
@@ -76,7 +77,10 @@ def _memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def _replica(config: VllmConfig, group: Any) -> tuple[int, int]:
-    """This rank's place among those that hold the same pages, as all do under MLA."""
+    """Returns this rank's index among the ranks with identical pages, and how many there are.
+
+    Under MLA, all tensor-parallel ranks have identical pages.
+    """
     layers = specs.iter_layer_specs(group.kv_cache_spec)
     if _dcp_size(config, group) == 1 and all(
         getattr(layer, "max_tp_shards", None) == 1 for layer in layers
@@ -111,7 +115,7 @@ def identify(
         layout=digest(
             [
                 [(t.dtype, tuple(t.shape[1:]), _memory_order(t)) for t in tensors.values()],
-                # A recurrent layer's page is one run of bytes, in which these lie.
+                # A recurrent layer's page is untyped bytes, so add the states that it holds.
                 [_states(spec) for spec in specs.iter_layer_specs(group.kv_cache_spec)],
             ]
         ),

@@ -10,7 +10,7 @@ _workers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 
 def note_worker(worker: Any) -> None:
-    """The worker has just been made. No rank loads weights until all have met."""
+    """Called as a worker is created. That precedes all loading, as the ranks first rendezvous."""
     config = worker.vllm_config
     _workers[id(config)] = worker
     note_before_loading(source_of(config.model_config, config.load_config))
@@ -31,7 +31,7 @@ def draft_of(config: Any) -> tuple[Any, Any] | None:
 
 
 def adapter_manager(config: Any) -> Any:
-    """None if vLLM was told not to load our plug-in."""
+    """Returns the worker's LoRA manager, or None if vLLM was told not to load our plug-in."""
     worker = _workers.get(id(config))
     return worker and worker.model_runner.lora_manager
 

@@ -14,7 +14,7 @@ from ctxmem.connectors import meter
 
 @dataclass
 class Stats(KVConnectorStats):
-    """A name with slashes is the labels of a sample for /metrics, and any other is for the log."""
+    """A key with slashes holds the labels of a sample for /metrics. Other keys are for the log."""
 
     data: dict[str, int]
 

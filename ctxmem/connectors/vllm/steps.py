@@ -1,13 +1,13 @@
-"""Tells whether a worker's pages hold what the scheduler takes them to hold."""
+"""Tracks whether every step has completed, so that a worker's pages are safe to save."""
 
 import sys
 
 
 class Steps:
-    """A step that raises leaves pages unwritten, and saving those would poison every engine.
+    """A step that raises leaves pages unwritten, and saving those would corrupt other engines.
 
-    vLLM asks for that step's saves all the same, from a `finally`, and may run the next step
-    before the engine stops.
+    vLLM still asks for that step's saves, from a `finally`, and may run the next step before the
+    engine stops.
     """
 
     def __init__(self) -> None:
@@ -24,6 +24,6 @@ class Steps:
             self._ended = self._current
 
     def intact(self) -> bool:
-        """Once false, it stays so."""
+        """Returns whether no step has raised or been skipped. Once false, it stays false."""
         self._intact &= sys.exc_info()[1] in (None, self._handled_before)
         return self._intact

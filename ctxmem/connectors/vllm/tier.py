@@ -38,9 +38,10 @@ from ctxmem.connectors.vllm.updates import Updates
 # True while CtxmemOffloadingConnector has vLLM build its tiers.
 BUILDING = ContextVar("building", default=False)
 
-# The pool may evict a chunk while its request waits. That must not go on for ever.
+# Loads of one chunk for one request. The pool may evict the chunk while the request waits, which
+# could otherwise repeat for ever.
 _MAX_LOADS = 2
-# With the lookups, still below the number of calls at which the client makes a caller wait.
+# Together with the lookups, below the number of pending calls at which the client blocks.
 _MAX_TRANSFERS = 1024
 
 
@@ -91,7 +92,7 @@ class CtxmemTier(SecondaryTierManager):
         self.updates = Updates()
         self._hints = Hints(self._client)
         self._groups: list[Group] = []
-        self._requests: dict[str, _Request] = {}  # the others go without the node
+        self._requests: dict[str, _Request] = {}  # requests that are not here bypass the node
         self._jobs: list[_Job] = []
         self._transfers = 0
 
@@ -104,7 +105,7 @@ class CtxmemTier(SecondaryTierManager):
         manager: Any,
         handshakes: Sequence[Handshake],
     ) -> None:
-        if self._groups:  # vLLM repeats the handshake on waking up
+        if self._groups:  # vLLM repeats the handshake after sleep mode
             return
         spec = self._offloading_spec
         self._groups += pool_groups(self._client, spec, kv_cache_config, manager, handshakes)
@@ -145,7 +146,8 @@ class CtxmemTier(SecondaryTierManager):
         return stats
 
     def on_new_request(self, req_context: ReqContext) -> RequestOffloadingContext:
-        # Also what the pool already holds: else a node that lost a chain's head never regains it.
+        # Have vLLM also offer the chunks that its pool already holds. Otherwise a node that lost
+        # the head of a chain would never get it back.
         return RequestOffloadingContext(OffloadPolicy.REQUEST_LEVEL)
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
@@ -156,7 +158,7 @@ class CtxmemTier(SecondaryTierManager):
         tracked, loads = request.tracked, request.loads
         if not self._lookups.answered(tracked):
             return LookupResult.RETRY
-        # More would push the request's first chunks out of the pool.
+        # Loading more chunks than the pool holds would evict the request's first ones.
         fits = key in loads or len(loads) < self._offloading_spec.num_chunks
         chunk = self._chunk(key, 0, req_context, tracked)
         if chunk and _held(tracked, chunk) and fits and loads[key] < _MAX_LOADS:
@@ -185,7 +187,7 @@ class CtxmemTier(SecondaryTierManager):
         wanted = [c for c in self._chunks(job_metadata, tracked) if not _held(tracked, c)]
         for run in self._runs(wanted):
             group, first = self._groups[run[0].group], run[0].position
-            chained = group.kind is Kind.FULL  # the others are of use without their ancestors
+            chained = group.kind is Kind.FULL  # windows and states need no ancestors
             put = partial(
                 group.shards[0].submit_put,
                 parent=tracked.keys(group, first)[-1] if chained and first else None,
@@ -239,7 +241,10 @@ class CtxmemTier(SecondaryTierManager):
         del self._pool
 
     def _derive_keys(self, request_id: str) -> _Request | None:
-        """None until its adapter is hashed. A request that can have no keys is forgotten."""
+        """Returns the request once it has keys, and None while its adapter is being hashed.
+
+        A request whose keys cannot be derived is forgotten.
+        """
         request = self._requests.get(request_id)
         if request is None or request.has_keys:
             return request
@@ -256,7 +261,7 @@ class CtxmemTier(SecondaryTierManager):
         self._lookups.forget(request_id)
 
     def _chunk(self, key: bytes, row: int, context: ReqContext, tracked: Tracked) -> _Chunk | None:
-        """None for what has no key here, such as a prompt's partial last chunk."""
+        """Returns None for a chunk that has no ctxmem key, such as a prompt's partial last one."""
         number, end = get_offload_group_idx(key), context.get_offload_key_position(key)
         chunks, rest = divmod(end or 0, self._groups[number].block_tokens)
         if not chunks or rest or end > tracked.nameable_tokens:
@@ -269,7 +274,7 @@ class CtxmemTier(SecondaryTierManager):
         return sorted(filter(None, chunks))
 
     def _runs(self, chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:
-        """Each is one put: of one group, and without a gap if it is a chain."""
+        """Splits the chunks into puts: one group each, and without gaps if the group is chained."""
 
         def run_of(item: tuple[int, _Chunk]) -> tuple[int, int]:
             count, chunk = item
@@ -325,7 +330,7 @@ class CtxmemTier(SecondaryTierManager):
             self._hints.send_if_due(tracked)
 
     def _note_lost(self, request: _Request, chunks: dict[bytes, _Chunk]) -> None:
-        """The node may go on listing a block that it cannot read, so none is tried again."""
+        """Marks the chunks as not to be retried: the node may still list a block it cannot read."""
         for chunk in chunks.values():
             request.loads[chunk.name] = _MAX_LOADS
         request.tracked.doubt_the_node()

@@ -42,7 +42,7 @@ class Tracked:
         self.stored: list[NDArray[np.bool_]] = [np.zeros(0, np.bool_) for _ in groups]
         self.next_to_save = [0 for _ in groups]
         self.local_tokens = 0  # vLLM's own hit
-        self.admitted_tokens = 0  # beyond these it advances a token at a time
+        self.admitted_tokens = 0  # its length when admitted; later tokens are decoded one by one
         self.scheduled_tokens = 0  # whose KV is in place once the steps under way have run
         self.fruitless_loads = 0
         self.saves_under_way = 0
@@ -61,7 +61,10 @@ class Tracked:
 
     @property
     def nameable_tokens(self) -> int:
-        """Blocks up to here have keys. A streaming session may yet take back what it sampled."""
+        """The number of leading tokens whose blocks can be given keys.
+
+        Sampled tokens of a streaming session are left out, since it may still discard them.
+        """
         request = self.request
         known: int = request.num_prompt_tokens if request.resumable else request.num_tokens
         return max(0, known - self._lookahead)
@@ -75,9 +78,10 @@ class Tracked:
         return self._chains[group.block_tokens].keys(blocks)
 
     def derive_keys(self) -> bool:
-        """False if it can have none, and so must go without the cache."""
+        """Returns False if the keys cannot be derived, so that the request must bypass the cache.
+        """
         try:
-            if not self._chains:  # a bad salt shows before a block is full
+            if not self._chains:  # reject a bad salt now, even if no block is full yet
                 salt_digest(self.request.cache_salt or "")
             for group in self._groups:
                 self.keys(group, self.nameable_tokens // group.block_tokens)
@@ -87,7 +91,10 @@ class Tracked:
         return True
 
     def doubt_the_node(self) -> None:
-        """Offers every block again; the node takes only those that it lacks."""
+        """Forgets what the node had, so all blocks are saved again.
+
+        It takes only those it lacks.
+        """
         self.stored = [flags[:0] for flags in self.stored]
         self.next_to_save = [0 for _ in self.next_to_save]
 
@@ -103,7 +110,7 @@ class Tracker:
             self.stop_sharing("the ranks cannot tell that they have loaded the same weights")
 
     def track(self, request: Any) -> Tracked | None:
-        """None if its media have no names that another engine would agree on."""
+        """Returns None if the request has media that vLLM does not identify by content."""
         if request.mm_features and not media_is_hashed(self._config):
             return None
         lora = request.lora_request
@@ -120,7 +127,7 @@ class Tracker:
 
 
 def _session(value: object) -> str | None:
-    """It comes from the API's caller, and a bad one must not cost the request anything."""
+    """Returns the session id if it is valid. An API caller's bad one must not fail the request."""
     if isinstance(value, str) and 0 < len(value.encode(errors="surrogatepass")) <= MAX_TEXT_BYTES:
         return value
     return None

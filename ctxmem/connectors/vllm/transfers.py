@@ -1,4 +1,4 @@
-"""A worker's gets and puts. Whatever goes wrong in one becomes blocks that are not ok."""
+"""A worker's gets and puts. Any error in one is reported as failed blocks, and never raised."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ Submit = Callable[[], ctxmem.Pending[ctxmem.Result]]
 
 
 class Transfer:
-    """Without `submit`, it has failed from the start."""
+    """One get or put. If `submit` is None, all of its blocks count as failed."""
 
     def __init__(self, blocks: Blocks, submit: Submit | None) -> None:
         self.blocks = blocks

@@ -1,6 +1,6 @@
-"""Notices when a worker's weights or adapters change under their names.
+"""Detects when a worker's weights or adapters change while their names stay the same.
 
-vLLM tells a connector of neither, so the methods that make such changes are wrapped.
+vLLM reports neither to a connector, so the methods that make such changes are wrapped.
 """
 
 import contextlib
@@ -30,7 +30,8 @@ _read_ahead: dict[tuple[str, int, str], Any] = {}  # adapters that vLLM has yet 
 class Updates:
     def __init__(self) -> None:
         self.weights_changed = False
-        # By name and by number. None: more than one content, whose KV vLLM's own cache may mix.
+        # Adapters' digests, keyed by name and by id. None means unknown or changed contents: vLLM's
+        # own cache may then mix the KV of different adapters.
         self._contents: dict[str | int, str | None] = {}
         _wrap_vllm()
         _watches.add(self)
@@ -48,8 +49,10 @@ class Updates:
         return len(self._contents) < _MAX_ADAPTER_NAMES and not labels <= self._contents.keys()
 
     def read_ahead(self, config: Any, lora_request: Any) -> None:
-        """Reads an adapter before its KV is loaded. vLLM would read it only afterwards, by when
-        its files may hold other weights."""
+        """Reads an adapter before its KV is loaded, to check that the two match.
+
+        vLLM would read it only afterwards, when its files may hold other weights.
+        """
         if not self.awaits(lora_request):
             return
         manager, source = adapter_manager(config), adapter_source(lora_request)
@@ -82,7 +85,8 @@ def _wrap_vllm() -> None:
 def _changing_weights(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for watch in _watches:  # first, since an update that fails leaves some weights changed
+        # Set the flag first, since a failed update may still have changed some weights.
+        for watch in _watches:
             watch.weights_changed = True
         return method(*args, **kwargs)
 

@@ -41,7 +41,7 @@ class Worker:
         for number, group, tensors in group_tensors(self._kv_cache_config, kv_caches):
             self._shards[number] = Shard(self._client, self._config, self._engine, group, tensors)
             owners += tensors
-        # Sleep swaps the pages under these addresses, and a NIC would keep to the old ones.
+        # Sleep mode remaps these addresses to other memory, and a NIC would keep using the old.
         if not self._config.model_config.enable_sleep_mode:
             for tensor in (kv_caches[name] for name in owners):
                 whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
@@ -52,7 +52,8 @@ class Worker:
 
     def begin(self, step: Step) -> None:
         self._steps.begin(step.number)
-        self.start_saves()  # vLLM skips that call on early pipeline stages when it speculates
+        # With speculation, vLLM skips wait_for_save on early pipeline stages, so catch up here.
+        self.start_saves()
         self._due_saves = step.saves
         if step.epoch != self._epoch:
             self._epoch, self._updates.weights_changed = step.epoch, False
@@ -77,7 +78,8 @@ class Worker:
         self._finish_layer(name)
 
     def start_saves(self) -> None:
-        """After the forward pass is queued: the client orders a put behind the caller's stream."""
+        """Called once the forward pass is queued; the client runs each put after that stream work.
+        """
         saves, self._due_saves = self._due_saves, []
         for save in saves:
             shard = self._shards.get(save.blocks.group)
@@ -89,7 +91,7 @@ class Worker:
                 save.blocks.keys,
                 shard.pages.select(save.blocks.pages),
                 parent=save.parent,
-                chain=shard.kind is Kind.FULL,  # the others are of use without their ancestors
+                chain=shard.kind is Kind.FULL,  # windows and states need no ancestors
                 salt=save.salt,
                 session=save.session,
                 ttl=self._options.ttl,
@@ -136,7 +138,10 @@ class Worker:
         self._client.close()
 
     def _resumes_at_a_failure(self) -> bool:
-        """Any other model lacks the window or the state that it would need there."""
+        """Returns whether a request can keep the blocks before a failed one.
+
+        Only a full-attention model can: others lack the window or the state for that position.
+        """
         groups = self._kv_cache_config.kv_cache_groups
         return len(groups) == 1 and self._shards[0].kind is Kind.FULL
 
