@@ -173,6 +173,7 @@ lint: build ## Run ruff, mypy, shellcheck, clang-format and clang-tidy
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy; ls -S $(BUILD)/CMakeFiles/*/Unity/*.cxx | xargs -n 1 -P $(JOBS) \
 		$(BIN)/clang-tidy --quiet --config-file .clang-tidy -p $(BUILD) --extra-arg=-Wno-error \
+		--extra-arg=-Wthread-safety \
 		--extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-ignored-optimization-argument
 
 format: $(VENV)/.requirements ## Format the Python and the C++

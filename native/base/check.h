@@ -14,4 +14,13 @@ inline void check(bool invariant, std::source_location at = std::source_location
   }
 }
 
+// For invariants on paths that run for every block. Only builds without NDEBUG test them, which
+// includes every build under a sanitizer.
+inline void debug_check([[maybe_unused]] bool invariant, [[maybe_unused]] std::source_location at =
+                                                             std::source_location::current()) {
+#ifndef NDEBUG
+  check(invariant, at);
+#endif
+}
+
 }  // namespace ctxmem
