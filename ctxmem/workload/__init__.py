@@ -1,1 +1,1 @@
-"""Loads to put on a node, and how to measure it under them."""
+"""Workloads for a node, and the tools that measure it under them."""

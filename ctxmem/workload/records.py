@@ -23,7 +23,7 @@ from ctxmem.sizes import format_size
 Location = Sequence[str | int]  # keys and indices that lead to a value
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
-MAX_VALUE_BYTES = 1 << 30  # of a line, or of a file that is one value
+MAX_VALUE_BYTES = 1 << 30  # for one line, or for a file that is a single value
 
 
 class _TooLargeError(Exception):
@@ -31,14 +31,14 @@ class _TooLargeError(Exception):
 
 
 def _open_zstd(path: Path, limit: int) -> io.BufferedReader:
-    """The library decompresses only whole files, so here the limit is the file's."""
+    """Decompresses the whole file, since cramjam cannot stream. `limit` thus bounds the file."""
     if path.stat().st_size > limit:
         raise _TooLargeError
     with mmap.mmap(-1, limit + 1) as room:  # only the pages that are written take memory
         try:
             size = cramjam.zstd.decompress_into(path.read_bytes(), room)
         except cramjam.DecompressionError as error:
-            if "whole buffer" in str(error):  # how it says that the room ran out
+            if "whole buffer" in str(error):  # cramjam's message for a full output buffer
                 raise _TooLargeError from None
             raise
         return io.BufferedReader(io.BytesIO(room[:size]))
@@ -53,7 +53,7 @@ DECOMPRESSORS: dict[str, Callable[[Path, int], Any]] = {
 _NOT_TEXT = f"not text; a compressed file's name must end in {', '.join(DECOMPRESSORS)}"
 _UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error, cramjam.DecompressionError)
 _DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
+_SPACE = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
 _PUNCTUATION = re.compile(r"\s*[\[{,:]?\s*")
 
 
@@ -103,9 +103,9 @@ class Record:
 def read_records(
     path: Path, rewrite: Callable[[str], str] = str, limit: int = MAX_VALUE_BYTES
 ) -> Iterator[Record]:
-    """The values of a JSON or JSON Lines file; an array gives its items.
+    """Yields the values of a JSON or JSON Lines file. A top-level array yields its items.
 
-    `rewrite` sees the text before it is parsed, and must keep its length.
+    `rewrite` is applied to the text before it is parsed, and must preserve its length.
     """
     try:
         with DECOMPRESSORS.get(path.suffix, _open_plain)(path, limit) as stream:
@@ -120,7 +120,7 @@ def read_records(
                         following = _read(lines.readline, limit)
                         if not _is_cut_short(error) or _are_both_records(line, following):
                             raise _syntax_error(path, error, number) from None
-                        # The value goes on, so this is no file of one value a line.
+                        # The value continues on the next line, so parse the rest as a whole.
                         rest = rewrite(line + following + _read(lines.read, limit))
                         yield from _split_rest(path, rest, number)
                     else:
@@ -185,12 +185,12 @@ def _is_cut_short(error: json.JSONDecodeError) -> bool:
 
 
 def _are_both_records(line: str, following: str) -> bool:
-    """Whether an unfinished line is one of JSON Lines, rather than one before a list's items."""
+    """Whether an unfinished line is a truncated JSON Lines record, not a longer value's start."""
     return line.startswith("{") and following.startswith("{") and not line.rstrip().endswith("[")
 
 
 def _find(text: str, start: int, at: Location) -> int:
-    """Where the value at `at` begins, or else the deepest value on the way to it."""
+    """Returns the offset of the value at `at`, or of its deepest ancestor that exists."""
     for step in at:
         members = _members(text, start)
         if (found := next((where for name, where in members if name == step), None)) is None:

@@ -39,7 +39,7 @@ class Reply:
     error: str | None = None
 
     def take_line(self, line: bytes) -> None:
-        """Of a stream of server-sent events. Raises ValueError, as `take` does."""
+        """Takes in one line of server-sent events. Raises ValueError if its data is malformed."""
         if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"", b"[DONE]"):
             self.take(data)
 

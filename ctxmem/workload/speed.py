@@ -1,8 +1,8 @@
-"""How the speed of a block store is measured, for `ctxmem bench` and for its peers alike.
+"""Measures a block store's speed, for `ctxmem bench` and the comparisons with other stores.
 
-One thread makes blocking calls of up to 64 MiB. Its buffer is a ring larger than a CPU's caches
-and the store holds the whole working set, so both ends of a copy are cold. Making keys, filling
-the ring and checking every byte that comes back are not timed. A GB is 1e9 bytes.
+One thread makes blocking calls of up to 64 MiB. Its buffer is a ring larger than a CPU's caches and
+the store holds the whole working set, so both ends of a copy are cold. Making keys, filling the
+ring and checking every byte that comes back are not timed. A GB is 1e9 bytes.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Store(abc.ABC, Generic[Keys]):
         """Called between working sets; the blocks put so far will not be read again."""
 
     def block(self, slot: int, size: int) -> Bytes:
-        """The part of the ring that is this slot."""
+        """Returns the part of the ring that holds this slot."""
         return self.ring[slot * size : (slot + 1) * size]
 
 
@@ -101,7 +101,7 @@ class ClientStore(Store[Bytes]):
         return self.caches[size].lookup(keys)
 
     def make_room(self) -> None:
-        """The node evicts when it has to."""
+        """Does nothing, since the node evicts by itself."""
 
 
 class PagedStore(ClientStore):
@@ -157,7 +157,7 @@ def random_keys(count: int) -> Bytes:
 
 
 class Blocks(Generic[Keys]):
-    """A working set. A block is shared noise XOR its key, so a byte out of place shows."""
+    """A working set. Each block is shared noise XOR its key, so misplaced bytes are detected."""
 
     def __init__(self, store: Store[Keys], count: int, size: int) -> None:
         self.store, self.size, self.keys = store, size, random_keys(count)
@@ -176,7 +176,7 @@ class Blocks(Generic[Keys]):
     def get(self) -> Meter:
         meter = Meter(self.store.server_clocks)
         for lap in self._laps():
-            self.store.ring.fill(0)  # it may still hold these very blocks
+            self.store.ring.fill(0)  # clear the put's data, or a get that wrote nothing would pass
             self._move(self.store.get, lap, meter)
             for slot, number in enumerate(lap):
                 self._verify(slot, number)

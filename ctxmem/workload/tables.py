@@ -1,4 +1,4 @@
-"""Stats as people read them, for the terminal and for a web page alike."""
+"""Formats figures for people, in the terminal or on a web page."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ class Table:
 
 
 def number(value: float | None) -> str:
-    """To three significant digits, or to the unit if it has more."""
+    """Formats to three significant digits, or as a whole number from 1,000 up."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
@@ -27,7 +27,7 @@ def percent(share: float) -> str:
 
 
 def decimal_size(size: float) -> str:
-    """In the units that drives and links are sold in."""
+    """Formats a size in powers of 1,000, as drives and links are rated."""
     for unit in _DECIMAL_UNITS:
         if size < 999.5 or unit == _DECIMAL_UNITS[-1]:
             break

@@ -1,1 +1,1 @@
-"""A proxy that passes traffic through, and a second process that writes it down as a trace."""
+"""A pass-through proxy, and a second process that records its traffic as a trace."""

@@ -1,4 +1,4 @@
-"""One request and the end of its answer, on their way from the proxy to the trace writer."""
+"""One request and the tail of its response, which the proxy sends to the trace writer."""
 
 import json
 import struct
@@ -28,7 +28,7 @@ class Exchange:
 
     @classmethod
     def read(cls, stream: BinaryIO) -> "Exchange | None":
-        """None at the end of the stream, also if that cuts one short."""
+        """Reads one exchange. Returns None at the end of the stream, even in mid-exchange."""
         if len(header := stream.read(_LENGTHS.size)) < _LENGTHS.size:
             return None
         lengths = _LENGTHS.unpack(header)

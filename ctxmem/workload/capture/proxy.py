@@ -1,4 +1,4 @@
-"""Passes HTTP through as it comes. It parses nothing, and waits for no one but its two ends."""
+"""Forwards HTTP as it arrives. It parses no bodies, and waits only for client and upstream."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from yarl import URL
 
 from ctxmem.workload.capture.exchange import Exchange
 
-MAX_REQUEST_BYTES = 64 << 20  # of one that is recorded
+MAX_REQUEST_BYTES = 64 << 20  # larger requests are forwarded, but not recorded
 ANSWER_TAIL_BYTES = 1 << 20
 SESSION_HEADER = "X-Session-Id"
 # Below the 5 s after which the engines' servers close an idle connection.
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class _Tail:
-    """The last chunks of a stream, back to at least `size` bytes."""
+    """Keeps a stream's latest chunks, enough to cover its last `size` bytes."""
 
     def __init__(self, size: int) -> None:
         self._size, self._held, self._chunks = size, 0, deque[bytes]()
@@ -48,7 +48,7 @@ class Proxy:
 
     @asynccontextmanager
     async def serving(self, host: str, port: int) -> AsyncIterator[int]:
-        """Yields the port. At the end, answers under way get some time to finish."""
+        """Serves and yields the port. On exit, responses in flight get STOP_SECONDS to finish."""
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(),
@@ -56,7 +56,7 @@ class Proxy:
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         ) as self._http:
-            # A client that leaves ends its request at the engine too.
+            # When a client disconnects, cancel its request to the engine too.
             server = web.Server(
                 self._pass, handler_cancellation=True, auto_decompress=False, access_log=None
             )
@@ -72,7 +72,8 @@ class Proxy:
         started_at, began = time.time(), time.perf_counter()
         wanted = request.method == "POST" and request.path.endswith("/completions")
         body, tail = _Tail(MAX_REQUEST_BYTES if wanted else 1), _Tail(ANSWER_TAIL_BYTES)
-        if not request.raw_path.startswith("/"):  # or it could name another host
+        # Any other target could name a different host when it is appended to the upstream URL.
+        if not request.raw_path.startswith("/"):
             return web.Response(status=400, text="the request's target must be a path\n")
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -107,7 +108,8 @@ class Proxy:
                 await response.write(chunk)
             await response.write_eof()
         except (aiohttp.ClientError, ConnectionError):
-            if request.transport:  # a proper end would pass for a whole answer
+            # Drop the connection, so that the client does not take a truncated response as whole.
+            if request.transport:
                 request.transport.close()
         finally:
             answer.release()

@@ -27,13 +27,13 @@ async def record(
     estimate: bool,
     ready: Callable[[int], None],
 ) -> dict[str, Any]:
-    """Until SIGINT or SIGTERM. Returns the counts."""
+    """Records until SIGINT or SIGTERM. Returns counts of requests, sessions and omissions."""
     writer = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "ctxmem.workload.capture.trace_writer"),
         *(folder, str(block_tokens), "" if estimate else upstream),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        start_new_session=True,  # Ctrl-C must not cost it its backlog
+        start_new_session=True,  # so that Ctrl-C does not kill it before its backlog is written
     )
     pipe, left_out = writer.stdin, Counter[str]()
     assert pipe and writer.stdout

@@ -1,4 +1,4 @@
-"""What a request to /completions or /chat/completions has in it, and its tokens."""
+"""Parses and tokenizes requests to /completions and /chat/completions."""
 
 import json
 import logging
@@ -58,15 +58,15 @@ def canonical(value: object) -> bytes:
 
 
 class Tokenizer:
-    """Asks the endpoint, whose chat template and tokenizer are the ones that count."""
+    """Tokenizes through the endpoint, so that the chat template and tokenizer are the engine's."""
 
     def __init__(self, upstream: str | None) -> None:
-        """Without one, four bytes stand for a token."""
+        """Without an upstream, every four bytes of text count as one token."""
         self._upstream = upstream
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
 
     def tokens(self, request: Request, authorization: str | None) -> Tokens:
-        """Raises OSError, ValueError or another of the trace writer's expected errors."""
+        """Returns the prompt's tokens. Raises the errors in the trace writer's `_UNTOKENIZED`."""
         if isinstance(request.prompt, list):
             return np.array(request.prompt, np.uint32)
         if self._upstream:
@@ -93,7 +93,7 @@ class Tokenizer:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would take the caller's key along."""
+    """Refuses redirects, since urllib would send the caller's API key to the new address."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None

@@ -1,4 +1,4 @@
-"""Which conversation a request belongs to, and the file of each."""
+"""Assigns requests to sessions, and writes each session's file."""
 
 import json
 import os
@@ -14,7 +14,10 @@ _END = b"\n]}\n"
 
 @dataclass
 class SessionFile:
-    """One weka session. It is whole JSON after each append, also after one that fails."""
+    """One session in the weka format.
+
+    The file is valid JSON after each append, even a failed one.
+    """
 
     path: Path
     block_tokens: int
@@ -22,7 +25,8 @@ class SessionFile:
     size: int = 0
 
     def append(self, at: float, fields: Mapping[str, object]) -> None:
-        # Answers may end in another order than their requests came in.
+        # Requests are recorded as they finish, so this one may have begun before the session's
+        # first.
         request = {"t": round(max(0.0, at - self.started_at), 3), **fields}
         line = json.dumps(request, separators=(",", ":")).encode()
         offset = self.size and self.size - len(_END)
@@ -60,7 +64,10 @@ class Sessions:
         self.count = 0
 
     def find(self, earlier: Sequence[int], own: int, at: float) -> SessionFile:
-        """The session with the last known of the `earlier` marks, or a new one. It gets `own`."""
+        """Returns the session of the last known mark in `earlier`, or a new session.
+
+        A mark is a hash that identifies a session. `own` becomes a mark of the returned one.
+        """
         known = self._by_mark
         session = next((known[mark] for mark in reversed(earlier) if mark in known), None)
         if session is None:

@@ -1,4 +1,4 @@
-"""Turns exchanges into a trace. No text reaches it, and its hashes' key dies with the process."""
+"""Turns exchanges into a trace. The trace holds no text, only hashes whose key is never saved."""
 
 import contextlib
 import hashlib
@@ -19,7 +19,7 @@ from ctxmem.workload.capture.requests import Request, Tokenizer, canonical
 from ctxmem.workload.capture.sessions import SessionFile, Sessions
 from ctxmem.workload.replies import Reply
 
-MAX_ANSWER_BYTES = 64 << 20  # unpacked
+MAX_ANSWER_BYTES = 64 << 20  # after decompression
 
 _STOPS = {
     "stop": "end_turn",
@@ -34,7 +34,7 @@ log = logging.getLogger("ctxmem.record")
 
 
 class SkippedError(Exception):
-    """Its message quotes nothing of the request."""
+    """A request is left out of the trace. The message never quotes the request."""
 
 
 class TraceWriter:
@@ -58,7 +58,8 @@ class TraceWriter:
         blocks = (data[at : at + step] for at in range(0, len(data) - step + 1, step))
         ids = list(self._chained(canonical([request.model, request.cache_salt]), blocks))
         reply = _reply_in(exchange)
-        # An estimate's blocks are not the engine's tokens, but its count of hits is in those.
+        # The engine counts cached tokens with its own tokenizer, so scale the count to our length,
+        # which may be an estimate.
         cached = reply.cached_tokens
         if cached and reply.prompt_tokens:
             cached = cached * len(tokens) // reply.prompt_tokens
@@ -82,19 +83,23 @@ class TraceWriter:
             raise SkippedError(f"it was not written: {error.strerror}") from None
 
     def _session(self, exchange: Exchange, request: Request, ids: list[int]) -> SessionFile:
-        """A chat is followed by its dialogue, so a changing system prompt does not split it."""
+        """Finds the request's session by its name, or else its dialogue, or else its blocks.
+
+        The dialogue excludes the system prompt, so a change to that does not split a session.
+        """
         if name := exchange.session or request.session:
             earlier = marks = list(self._chained(b"name", [canonical(name)]))
         elif request.messages is not None:
             marks = list(self._chained(b"dialogue", request.dialogue))
-            # Many open with the same words, but a longer dialogue that comes again is a retry.
+            # Unrelated chats often share a first message, so a single message starts a new session.
+            # A longer dialogue that repeats is a retry.
             earlier = marks if len(marks) > 1 else []
         else:
             earlier = marks = ids
         return self.sessions.find(earlier, marks[-1] if marks else 0, exchange.started_at)
 
     def _chained(self, root: bytes, parts: Iterable[bytes]) -> Iterator[int]:
-        """Of 53 bits, which every reader of JSON keeps."""
+        """Yields a chained hash for each part. It has 53 bits, so JSON readers keep it exact."""
         digest = hashlib.blake2b(root, key=self._key, digest_size=16).digest()
         for part in parts:
             digest = hashlib.blake2b(digest + part, key=self._key, digest_size=16).digest()
@@ -102,7 +107,7 @@ class TraceWriter:
 
 
 def _reply_in(exchange: Exchange) -> Reply:
-    """As much as can be read: the tail may start in mid-line."""
+    """Parses what it can of the response's tail, which may start in mid-line."""
     reply, body = Reply(), exchange.answer_tail
     with contextlib.suppress(zlib.error):
         body = (
@@ -116,7 +121,7 @@ def _reply_in(exchange: Exchange) -> Reply:
 
 
 def main(folder: str, block_tokens: str, upstream: str) -> None:
-    """Reads exchanges from stdin, and at its end prints the counts."""
+    """Reads exchanges from stdin until it closes, then prints the counts."""
     os.nice(19)
     logs.start(for_journal=False)
     writer = TraceWriter(Path(folder), int(block_tokens), Tokenizer(upstream or None))

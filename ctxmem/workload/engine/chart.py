@@ -16,7 +16,7 @@ _MAX_POINTS = 500
 
 
 def waits_chart(runs: Sequence[Run]) -> str:
-    """A line that ends below 100% had failures."""
+    """Plots each run's distribution. A line ends below 100% if some of its requests failed."""
     all_waits = [waits(run.answers) for run in runs]
     logs = [[math.log10(max(t, 1e-3)) for t in each if math.isfinite(t)] for each in all_waits]
     low = math.floor(min((each[0] for each in logs if each), default=0))

@@ -1,4 +1,4 @@
-"""The closed loop: a lane sends a request once the last is answered and its pause is over."""
+"""A closed-loop load: each lane waits for a response and the trace's pause, then sends again."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ class _NoAnswerError(Exception):
 
 
 class Player:
-    """SIGINT and SIGTERM end `run` early, with the answers so far."""
+    """Plays a trace. SIGINT or SIGTERM ends `run` early, and the answers so far are kept."""
 
     def __init__(self, prompts: Prompts, target: Target, advance: Advance) -> None:
         self._prompts, self._trace = prompts, prompts.trace
@@ -51,7 +51,8 @@ class Player:
     async def run(self) -> None:
         key = os.environ.get("OPENAI_API_KEY")
         async with aiohttp.ClientSession(
-            # Anew each time: an engine may close an idle connection just as it is used.
+            # Use a new connection for each request, since an engine may close an idle one just as
+            # it is reused.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=self._target.timeout),
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -73,7 +74,7 @@ class Player:
         self._playing.cancel()
 
     async def _greet(self) -> str:
-        """The model to ask for, once it is known that the prompts fit it."""
+        """Returns the name of the model to request, after checking that the prompts fit it."""
         url, wanted = f"{self._target.url}/v1/models", self._target.model
         try:
             async with self._http.get(url, timeout=aiohttp.ClientTimeout(GREETING_SECONDS)) as page:

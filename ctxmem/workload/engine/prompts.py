@@ -26,23 +26,30 @@ class Prompts:
 
     @cached_property
     def reusable(self) -> Counts:
-        """The tokens that each prompt shares with an earlier one. An engine computes its last."""
+        """How many tokens each prompt shares with an earlier one.
+
+        A prompt's last token never counts, since an engine always computes it.
+        """
         shared = np.floor(self.trace.reusable_blocks * self._block_tokens).astype(np.int64)
         return np.asarray(np.minimum(shared, self.lengths - 1))
 
     def tokens(self, request: int) -> list[int]:
-        """A token follows from its position, and from the block in which its stretch ends."""
+        """Returns the request's prompt.
+
+        A token depends on its position and its block, so shared blocks give equal tokens. A token
+        that spans several blocks after scaling belongs to the last of them.
+        """
         chain = self.trace.chain(int(self.trace.leaf[request]))
         positions = np.arange(self.lengths[request])
         blocks = np.ceil((positions + 1) / self._block_tokens).astype(np.int64) - 1
-        # What follows the last block is this request's alone.
+        # Tokens after the last whole block are unique to this request.
         owners = np.append(chain, -1 - request)[np.minimum(blocks, len(chain))]
         drawn = _mixed(_mixed(owners + (self.seed << 31)) + positions) >> 1
-        low = self.vocabulary // 10  # special tokens come first
+        low = self.vocabulary // 10  # skip the low ids, where special tokens usually are
         return list((low + drawn % (self.vocabulary - low)).tolist())
 
     def fingerprint(self) -> str:
-        """Equal for runs that asked the same of their engines, whatever their seeds."""
+        """Returns a hash of the workload's shape, which does not depend on the seed."""
         parts = (
             self.lengths,
             self.output_lengths,

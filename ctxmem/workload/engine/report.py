@@ -23,7 +23,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def ratios(run: Run, base: Run) -> dict[str, float]:
-    """Empty unless both did all of the same work."""
+    """Returns `run`'s figures over `base`'s, or nothing unless both completed the same work."""
     if not (run.whole and base.whole and _same_work(run, base)):
         return {}
     ours, theirs = vars(run.summary), vars(base.summary)

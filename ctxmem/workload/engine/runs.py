@@ -17,7 +17,7 @@ Count = Annotated[int, Field(ge=0, le=2**40)]
 
 
 class Answer(BaseModel):
-    """To one request. All but the first five are of an answer that is ok."""
+    """The result of one request. The last three fields are set only if the outcome is ok."""
 
     session: str
     started_seconds: Seconds
@@ -32,7 +32,7 @@ class Answer(BaseModel):
 
 
 class Summary(BaseModel):
-    """None stands for a figure that a failed request makes unbounded, or that is not known."""
+    """A run's figures. One is None if it is unknown, or if a failed request makes it infinite."""
 
     answered: int
     failures: dict[str, int]
@@ -53,7 +53,7 @@ class Run(BaseModel):
     label: str
     model: str
     source: str
-    workload: str  # a fingerprint
+    workload: str  # from Prompts.fingerprint
     length_scale: float
     time_scale: float
     page_tokens: Annotated[int, Field(ge=1)]
@@ -72,7 +72,8 @@ class Run(BaseModel):
         good = [one for one in self.answers if one.outcome == "ok"]
         prompt = sum(one.prompt_tokens for one in good)
         output = sum(one.output_tokens for one in good)
-        # SGLang leaves the count out when it is 0, but an engine that never gives it is not cold.
+        # SGLang omits the count when it is 0. If no answer has one, the count is unknown rather
+        # than 0.
         counted = any(one.cached_tokens is not None for one in good)
         cached = sum(one.cached_tokens or 0 for one in good)
         reusable = sum(one.reusable_tokens // self.page_tokens * self.page_tokens for one in good)
@@ -98,7 +99,7 @@ class Run(BaseModel):
 
 
 def waits(answers: Sequence[Answer]) -> list[float]:
-    """Times to first token, in order. A request that failed waits for ever."""
+    """Returns the sorted times to first token. A failed request counts as infinite."""
     return sorted(one.ttft_seconds if one.outcome == "ok" else math.inf for one in answers)
 
 

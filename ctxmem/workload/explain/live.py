@@ -1,4 +1,4 @@
-"""A session as the nodes have seen it."""
+"""Explains a session from the nodes' lookup logs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,8 @@ from ctxmem.types.differences import are_parts_of_one_engine, differences
 from ctxmem.v1.control_pb2 import Turn
 from ctxmem.workload.explain.turns import Explained, divergence, growth
 
-# Nodes that saw the same last key within this time saw one lookup.
+# Reports from different nodes are of one lookup if they have the same last key and are this close
+# in time.
 SAME_LOOKUP_MS = 2000
 NEVER_STORED = "never_stored"
 
@@ -22,7 +23,10 @@ _CAUSES = {
 
 
 def explain(own: Sequence[Turn], all_views: Sequence[Turn]) -> Iterator[Explained]:
-    """`own` are from the nodes that got the session's puts, and `all_views` from every node."""
+    """Explains each turn of a session.
+
+    `own` holds the turns from nodes that received its puts, and `all_views` those from every node.
+    """
     turns = _joined(own, all_views)
     for previous, turn in zip([None, *turns], turns, strict=False):
         seconds = (turn.unix_ms - turns[0].unix_ms) / 1000

@@ -1,4 +1,7 @@
-"""A session of a trace. Its hits are the engine's own count, a simulation's, or else the ideal."""
+"""Explains a session of a trace.
+
+Hits come from a simulation if there is one, or else the engine's own count, or else an ideal cache.
+"""
 
 from collections.abc import Iterator
 
@@ -7,12 +10,13 @@ import numpy as np
 from ctxmem.workload.explain.turns import Explained, divergence, growth
 from ctxmem.workload.traces.trace import Counts, Trace
 
-# An engine caches whole pages, and always computes a prompt's last token.
+# An engine caches only whole pages and always computes a prompt's last token, so a shortfall this
+# small is not an eviction.
 _SLACK_TOKENS = 64
 
 
 def worst_session(trace: Trace, simulated: Counts | None) -> int:
-    """The one that lost the most of its earlier turns."""
+    """Returns the session that missed the most blocks which its previous turns had covered."""
     order = np.argsort(trace.session, kind="stable")
     session, blocks, hits = (
         trace.session[order],
@@ -32,7 +36,8 @@ def explain(
         blocks, reusable = int(trace.blocks[request]), int(trace.reusable_blocks[request])
         hit, pause = int(hits[request]), int(trace.pause_ms[request]) / 1000
         chain = trace.chain(int(trace.leaf[request]))
-        # A subagent's turns come between its parent's, so it may go on from an earlier one.
+        # A subagent's turns are interleaved with its parent's, so a turn may continue any earlier
+        # one, not only the last.
         goes_on = reusable == blocks or (reusable and int(chain[reusable - 1]) in ends)
         ends.add(int(trace.leaf[request]))
         if previous is not None and not reusable and trace.model[request] != trace.model[previous]:

@@ -13,7 +13,7 @@ class Explained:
 
 
 def growth(hit: int, blocks: int, first: bool) -> tuple[str, str]:
-    """For a turn that has lost nothing."""
+    """Returns `reason` and `why` for a turn that missed nothing but new text."""
     if hit == blocks:
         return "hit", ""
     return "new", "the first turn" if first else "new text"

@@ -11,7 +11,7 @@ from ctxmem.workload.records import NUMBER, Location, Record, read_records
 Count = Annotated[int, Field(ge=1, le=2**30), NUMBER]
 Index = Annotated[int, Field(ge=0, le=2**30), NUMBER]
 
-MAX_CONFIG_BYTES = 16 << 20  # a quantized model's may list every one of its tensors
+MAX_CONFIG_BYTES = 16 << 20  # a quantized model's config may list all its tensors
 
 _TEXT_MODEL_KEYS = ("thinker_config", "text_config", "llm_config", "language_config")
 # These make some layers' caches differ in ways that are not modelled.
@@ -30,7 +30,7 @@ _UNMODELLED_KEYS = (
     "per_layer_config",
 )
 _UNMODELLED_FAMILIES = ("deepseek_v4", "gemma4", "mimo_v2", "zamba")
-# What a family's published files leave unsaid.
+# Defaults for the fields that a model family's published configs omit.
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 _FAMILY_DEFAULTS: dict[object, dict[str, Any]] = {
     "cohere2": {"sliding_window_pattern": 4},

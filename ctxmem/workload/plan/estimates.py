@@ -7,7 +7,7 @@ from ctxmem.workload.plan.shape import Shape
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic
 from ctxmem.workload.replay.simulation import Bandwidths
 
-FLASH_LIVE_SHARE = 0.8  # beyond which a node's last tier evicts
+FLASH_LIVE_SHARE = 0.8  # a node's last tier evicts when live blocks exceed this share
 MAX_PREFIX_TOKENS = 2**24
 
 _GB, _HOUR, _DAY = 1e9, 3600, 86_400
@@ -20,12 +20,12 @@ class Assumptions:
     prefill_tokens_per_s: float
     latency_seconds: float
     bandwidths: Bandwidths
-    write_bytes_per_s: float | None  # onto the drives, if it is known apart from the traffic
+    write_bytes_per_s: float | None  # the write rate to flash; overrides the traffic's
     drives: int
     drive_bytes: float | None
-    dram_price: float | None  # of a GB for a month
+    dram_price: float | None  # per GB-month
     flash_price: float | None
-    engine_price: float | None  # of an hour of the engine that prefills at that rate
+    engine_price: float | None  # per hour, for an engine that does prefill_tokens_per_s
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Endurance:
 
 @dataclass(frozen=True)
 class BreakEven:
-    """Where reloading beats recomputing. None is never, or for want of a price."""
+    """The points at which reloading beats recomputing. None means never, or a missing price."""
 
     bytes_per_s: float
     dram_tokens: int | None
@@ -49,7 +49,7 @@ class BreakEven:
 
 @dataclass(frozen=True)
 class MonthlyCost:
-    """None is for want of a price."""
+    """Costs and savings per month. A field is None if a price that it needs is missing."""
 
     dram: float | None
     flash: float | None
@@ -99,7 +99,8 @@ def make_plan(
 
 def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
     def shortest_prefix(bandwidth: float) -> int | None:
-        # A load's time is concave in its tokens, so once it wins it goes on winning.
+        # Load time is concave in the token count, so loading wins for every prefix beyond the first
+        # where it does. That allows bisection.
         def loading_wins(tokens: int) -> bool:
             loading = given.latency_seconds + shape.load_bytes(tokens) / bandwidth
             return loading < tokens / given.prefill_tokens_per_s

@@ -30,8 +30,8 @@ _INDEXER_SCALE_BYTES = 4  # a sparse-attention indexer keeps an fp8 key and its 
 @dataclass(frozen=True)
 class Shape:
     description: str
-    full_bytes: int  # a token, in the layers that attend to every token
-    window_bytes: int = 0  # a token, in those that attend to the last `window_tokens`
+    full_bytes: int  # per token, in the layers that attend to every token
+    window_bytes: int = 0  # per token, in the layers that attend to the last `window_tokens`
     window_tokens: int = 0
     state_bytes: int = 0  # all recurrent layers' state, at one position
 
@@ -40,17 +40,20 @@ class Shape:
         return self.full_bytes + self.window_bytes
 
     def stored_token_bytes(self, checkpoint_tokens: int) -> float:
-        """Any prefix may come back, so a store keeps every token's window layers too."""
+        """Returns the bytes stored per token.
+
+        Any prefix may be reused, so the sliding-window layers are stored for every token too.
+        """
         return self.token_bytes + self.state_bytes / checkpoint_tokens
 
     def load_bytes(self, tokens: int) -> int:
-        """What an engine needs to go on from a prefix of that length."""
+        """Returns the bytes that an engine loads to resume from a prefix of that length."""
         window = self.window_bytes * min(tokens, self.window_tokens)
         return self.full_bytes * tokens + window + self.state_bytes
 
 
 def shape_of(config: ConfigFile, kv_dtype: str | None) -> Shape:
-    """`kv_dtype` is that of attention's cache; by default it is the model's own."""
+    """Works out a model's cache sizes. `kv_dtype`, for attention, defaults to the model's dtype."""
     fields = config.fields
     model_dtype = (config.dtype or "bfloat16").removeprefix("torch.")
     model_dtype = model_dtype if model_dtype in _VALUE_BYTES else "bfloat16"
@@ -106,7 +109,7 @@ def _layer_types(config: ConfigFile) -> list[str]:
 
 
 def _attending_layers(config: ConfigFile, numbers: range) -> set[int] | None:
-    """Of a hybrid model, in each family's way of listing them."""
+    """Returns a hybrid model's attention layers, or None if its config does not list them."""
     fields = config.fields
     if period := fields.attn_layer_period:
         return set(numbers[fields.attn_layer_offset :: period])
@@ -144,7 +147,7 @@ def _head_dim(config: ConfigFile) -> int:
 
 
 def _attention(config: ConfigFile, value_bytes: int) -> tuple[int, str]:
-    """One layer's bytes a token, and what they are."""
+    """Returns one attention layer's bytes per token, and a description of its heads."""
     fields = config.fields
     indexer = fields.index_head_dim + _INDEXER_SCALE_BYTES if fields.index_head_dim else 0
     if fields.kv_lora_rank:
@@ -160,7 +163,7 @@ def _attention(config: ConfigFile, value_bytes: int) -> tuple[int, str]:
 
 
 def _state_values(config: ConfigFile) -> tuple[int, int]:
-    """One recurrent layer's values: its convolution's past inputs, and its state."""
+    """Returns how many values a recurrent layer keeps: (past convolution inputs, state)."""
     fields, need = config.fields, config.need
     if linear := fields.linear_attn_config:  # Kimi's delta attention
         width = linear.num_heads * linear.head_dim

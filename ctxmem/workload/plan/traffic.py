@@ -12,7 +12,7 @@ from ctxmem.workload.replay.simulation import simulate
 from ctxmem.workload.replay.summary import TraceFacts, facts_of
 from ctxmem.workload.traces.trace import Counts, Trace
 
-# The part of what a node could add to HBM's hits that a suggested size must add.
+# A suggested size must give this share of the hits that an unbounded node would add to HBM's.
 DRAM_GOAL, FLASH_GOAL = 0.8, 0.99
 RATIO_EDGES = (1, 10, 100, 1000)
 PEAK_SECONDS = 60
@@ -22,11 +22,11 @@ _SIZES_PER_DOUBLING, _DOUBLINGS = 4, 12
 
 @dataclass(frozen=True)
 class Traffic:
-    """Sizes are bytes of blocks, and rates are for each second."""
+    """A node's load. Sizes are in bytes of block data, and rates are per second."""
 
     dram_bytes: float
     flash_bytes: float
-    hit_tokens_per_s: float  # those that the node serves
+    hit_tokens_per_s: float  # tokens that the node serves, not counting HBM's hits
     read_bytes_per_s: float
     write_bytes_per_s: float
     flash_read_bytes_per_s: float | None = None
@@ -43,7 +43,7 @@ class Ratios:
     p50: float
     p90: float
     p99: float
-    shares: list[float]  # of the requests, in the ranges that RATIO_EDGES part
+    shares: list[float]  # the share of requests in each range between RATIO_EDGES
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class TraceFindings:
 def steady_traffic(
     token_bytes: float, token_rate: float, ttl: float, dram_ttl: float, hit_rate: float
 ) -> Traffic:
-    """`token_rate` counts new tokens. Every one goes to flash, which keeps it for `ttl`."""
+    """Models a steady `token_rate` of new tokens, each written to flash and kept for `ttl`."""
     written = token_bytes * token_rate
     hits = token_rate * hit_rate / (1 - hit_rate)
     return Traffic(written * min(dram_ttl, ttl), written * ttl, hits, hits * token_bytes, written)
@@ -78,7 +78,7 @@ def steady_traffic(
 def trace_traffic(
     trace: Trace, source: str, token_bytes: float, setup: Setup, advance: Advance
 ) -> tuple[Traffic, TraceFindings]:
-    """A setup without DRAM has its sizes chosen."""
+    """Simulates the trace. If `setup` has no DRAM size, it first searches for suitable sizes."""
     if not trace.seconds:
         raise UsageError("the trace's requests all come at one time, so it has no rates")
     block_bytes = token_bytes * trace.block_tokens
@@ -124,7 +124,7 @@ class _SizeSearch:
         self.hit_rates: dict[int, float] = {}
 
     def smallest(self, goal: float) -> int:
-        """By bisection, which takes it that more room never hits less."""
+        """Bisects for the smallest size that meets `goal`, assuming that hits grow with size."""
 
         def reaches(size: int) -> bool:
             gain = self._hit_rate(size) - self._hbm_hit_rate

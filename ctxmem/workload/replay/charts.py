@@ -16,7 +16,7 @@ TIERS = {"hbm": "HBM", "dram": "DRAM", "flash": "Flash", "missed": "Missed"}
 
 
 def capacity_chart(curve: Sequence[CurvePoint], capacity: int, hit_rate: float) -> str:
-    """The ring marks the replay itself."""
+    """Plots hit rate against capacity. A ring marks this replay's own result."""
     low, high = (math.log(point.capacity_blocks) for point in (curve[0], curve[-1]))
 
     def x(blocks: int) -> float:

@@ -1,4 +1,4 @@
-"""Playing a trace against running nodes, with bytes that are checked."""
+"""Plays a trace against running nodes, and verifies every byte that is read."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ from ctxmem.workload.replay.outcome import Advance, Outcome, Setup, intervals
 from ctxmem.workload.replay.simulation import simulate
 from ctxmem.workload.traces.trace import Counts, Hint, Trace
 
-WINDOW_BYTES = 8 << 20  # of one get or put, which bounds a lane's buffer
+WINDOW_BYTES = 8 << 20  # the most that one get or put moves, which bounds a lane's buffer
 
 Words = NDArray[np.uint64]
 
@@ -38,11 +38,11 @@ class FlashTotals:
 class LiveOutcome(Outcome):
     load_seconds: NDArray[np.float64]
     wall_seconds: float
-    failed_blocks: int  # that a node was too slow or too broken to get or put
+    failed_blocks: int  # blocks whose get or put timed out or failed
 
 
 class Payload:
-    """Keys and bytes that no other replay has. A block is shared noise XOR a stamp of its own."""
+    """Makes keys and bytes unique to this replay. A block is shared noise XOR its own stamp."""
 
     def __init__(self, block_bytes: int) -> None:
         self.marker = os.urandom(8)
@@ -80,13 +80,16 @@ class _Cache:
         self.failed_blocks = 0
 
     def load(self, chain: Counts, have: int) -> tuple[int, float]:
-        """How far the node takes a prefix of `have` blocks, and the seconds spent in calls."""
+        """Loads the blocks that follow the first `have`.
+
+        Returns the length of the prefix that is then held, and the seconds spent in client calls.
+        """
         keys = self._payload.keys(chain)
         began = time.perf_counter()
         held = self._cache.lookup(keys)
         seconds = time.perf_counter() - began
         for window, rows in self._windows(have, held):
-            rows.fill(0)  # they may still hold these very blocks
+            rows.fill(0)  # clear earlier data, or a get that wrote nothing would pass
             began = time.perf_counter()
             result = self._cache.get(keys[window], rows.view(np.uint8).ravel())
             seconds += time.perf_counter() - began
@@ -131,9 +134,10 @@ class _Turn:
 
 
 def _catch_up(running: dict[int, _Turn], lane: int, trace_seconds: float) -> bool:
-    """Waits for the lane's turn, and gives the others as much real time as the trace gave them.
+    """Waits for running turns before `lane` starts another. Returns whether it had to wait.
 
-    So the time scale shortens only the pauses. Returns whether that took a wait.
+    The lane's own turn must finish. Other turns get as much real time as the trace gave them, so
+    the time scale shortens only the pauses.
     """
     behind = False
     for other, turn in list(running.items()):
@@ -147,7 +151,7 @@ def _catch_up(running: dict[int, _Turn], lane: int, trace_seconds: float) -> boo
 
 
 class LiveReplay:
-    """Turns start in the trace's order. One whose lane is still busy holds up the trace's clock.
+    """Starts turns in the trace's order. The trace's clock stops while a turn's lane is busy.
 
     Engines and their HBM are simulated.
     """
@@ -191,7 +195,7 @@ class LiveReplay:
         return self._outcome(readings, wall_seconds)
 
     def _events(self) -> list[tuple[int, bool, int]]:
-        """Turns and hints in order. A hint that its session's next turn overtakes is dropped."""
+        """Returns turns and hints in time order. A hint due after the next turn is dropped."""
         trace, events = self._trace, []
         next_turn_ms: dict[int, int] = {}
         for request in reversed(range(len(trace))):

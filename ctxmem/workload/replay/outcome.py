@@ -1,4 +1,4 @@
-"""What a replay is run with, and what comes of it, whether simulated or live."""
+"""The settings and the results of a replay, whether simulated or live."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from ctxmem.workload.traces.trace import Counts, Trace
 
-INTERVALS = 60  # of a timeline
+INTERVALS = 60  # how many intervals a timeline has
 
-Advance = Callable[[int], None]  # told of each step of progress
+Advance = Callable[[int], None]  # a progress callback, given the number of steps just done
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Engines:
 class Setup:
     dram_blocks: int  # 0 for no node
     flash_blocks: int = 0
-    policy: str | None = "adaptive"  # None is that of a live node
+    policy: str | None = "adaptive"  # None for a live node, which has its own
     hints: bool = False
     engines: Engines = Engines()
 
@@ -44,9 +44,10 @@ class Setup:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """Blocks, for each request.
+    """Block counts for each request.
 
-    A live node only has totals of the last two. Each reading goes to the request before it.
+    A live node reports only totals of flash hits and writes, so the growth between two readings is
+    assigned to the request just before the later one.
     """
 
     hbm_hits: Counts

@@ -14,13 +14,13 @@ from ctxmem.workload.traces.trace import Trace
 POLICIES = ("adaptive", "lru")
 CURVE_POINTS = 7
 
-_SLICE_REQUESTS = 512  # between reports of progress, and chances to interrupt
-_MAX_THREADS = 4  # each holds a store
+_SLICE_REQUESTS = 512  # requests per native call; progress and Ctrl-C are handled in between
+_MAX_THREADS = 4  # each thread holds a whole store in memory
 
 
 @dataclass(frozen=True)
 class Bandwidths:
-    """Bytes a second, for modelling loads. Nothing queues."""
+    """Bytes per second, for modelling load times. Queueing is not modelled."""
 
     link: float
     flash: float
@@ -81,14 +81,14 @@ def hit_rate(trace: Trace, setup: Setup) -> float:
 
 
 def optimal_hit_rate(trace: Trace, setup: Setup) -> float:
-    """Of one cache that knows the future, as large as the node and all HBM together."""
+    """Returns the hit rate of an offline-optimal cache the size of the node plus all HBM."""
     capacity = setup.capacity_blocks + setup.engines.count * setup.engines.hbm_blocks
     leaves = trace.leaf[trace.blocks > 0].astype(np.int32)
     return _native.optimum(trace.parent, leaves, capacity) / int(trace.blocks.sum())
 
 
 def capacity_curve(trace: Trace, setup: Setup, advance: Advance) -> list[CurvePoint]:
-    """At the setup's capacity and its doublings and halvings, up to one that holds everything."""
+    """Simulates doublings and halvings of the setup's capacity, up to one that holds everything."""
     largest = setup.capacity_blocks << CURVE_POINTS // 2
     while largest >= 2 * len(trace.parent) and largest > setup.capacity_blocks:
         largest //= 2

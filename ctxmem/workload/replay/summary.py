@@ -43,7 +43,7 @@ class Tiers:
 
 @dataclass(frozen=True)
 class LoadTimes:
-    """Of the turns that loaded something from a node."""
+    """Load-time percentiles over the turns that loaded something from a node."""
 
     turns: int
     p50_ms: float | None = None

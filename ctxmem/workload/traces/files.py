@@ -14,7 +14,7 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 def trace_files(paths: Sequence[Path]) -> list[Path]:
-    """Each file, and the JSON files that are not hidden at any depth in each folder."""
+    """Expands each folder to the JSON files at any depth in it, except hidden ones."""
     files = []
     for path in paths:
         found = sorted(_files_in(path)) if path.is_dir() else [path]
@@ -29,7 +29,7 @@ def read_trace(
     block_tokens: int | None = None,
     advance: Callable[[int], None] = lambda files: None,
 ) -> Recording:
-    """`block_tokens` overrides what the format or the files say."""
+    """Reads files of one format. `block_tokens` overrides the block size of format and files."""
     reader: Reader | None = None
     for path in files:
         records = read_records(path, quote_id_lists)

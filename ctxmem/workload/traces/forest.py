@@ -23,7 +23,8 @@ def quote_id_lists(text: str) -> str:
     pieces, done, end = [], 0, 0
     while (match := _ID_LIST.search(text, end)) and (end := text.find("]", match.end())) >= 0:
         ids = text[match.end() : end]
-        if '"' not in ids and "\\" not in ids:  # else the parser or the format's model objects
+        # Leave other lists as they are, so that the parser or the format's model reports the error.
+        if '"' not in ids and "\\" not in ids:
             pieces += [text[done : match.end() - 1], ids]
             done = end + 1
     return '"'.join([*pieces, text[done:]])
@@ -37,7 +38,10 @@ class _Run(NamedTuple):
 
 
 class Forest:
-    """A block is an id after a parent, so ids that are not chained by their source become so."""
+    """The trace's prefix trees.
+
+    A block is a (parent, id) pair, so ids need not be chained hashes.
+    """
 
     def __init__(self) -> None:
         self._parent, self._depth = array("i"), array("i")
@@ -47,15 +51,17 @@ class Forest:
         return len(self._parent)
 
     def new_scope(self) -> None:
-        """Ids from now on are unrelated to those so far."""
+        """Starts a new scope of ids. Later ids never match earlier ones."""
         self._runs: dict[tuple[int, str], _Run] = {}  # by parent and first id
         self._last_ids = ""
-        self._last_path = [(0, NO_BLOCK)]  # where in those ids a run was left, and at which block
+        # For each run that the last chain passed through: the offset in its ids and the block at
+        # which it left the run.
+        self._last_path = [(0, NO_BLOCK)]
 
     def add(self, ids: str) -> int:
-        """The last block of the chain with these comma-separated ids. Raises ValueError."""
+        """Adds a chain of comma-separated ids and returns its last block. Raises ValueError."""
         ids, path = _normalised(ids), self._last_path
-        # Go on from the last run that both this chain and the previous one enter.
+        # Resume from the last run that this chain shares with the previous one.
         shared = _common_length(self._last_ids, ids, 0)
         del path[bisect_left(path, shared, lo=1, key=lambda step: step[0]) :]
         self._last_ids = ids
@@ -116,7 +122,7 @@ def _checked(ids: str) -> str:
 
 
 def _common_length(known: str, ids: str, offset: int) -> int:
-    """The characters of the whole ids with which both `known` and `ids[offset:]` begin."""
+    """Returns the length in characters of the whole ids that start `known` and `ids[offset:]`."""
     if ids.startswith(known, offset):
         return len(known)
     low, high = 0, len(known)  # the first `low` characters agree, and the first `high` do not

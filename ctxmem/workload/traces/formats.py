@@ -24,7 +24,7 @@ def _quoted(value: object) -> object:
 
 
 Ids = Annotated[str, BeforeValidator(_quoted)]  # see quote_id_lists
-Time = Annotated[float, Field(ge=0, le=10**13), NUMBER]  # NaN fails both
+Time = Annotated[float, Field(ge=0, le=10**13), NUMBER]  # NaN fails both bounds
 Tokens = Annotated[int, Field(ge=0, le=2**32), NUMBER]
 
 
@@ -83,7 +83,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def read_file(self, name: str, records: Iterator[Record]) -> None:
-        """`name` is the file's, without its folder and its compression's suffix."""
+        """Reads one file. `name` has neither the folder nor a compression suffix."""
 
     def finish(self) -> Recording:
         return Recording(self.format, self._block_tokens, self._forest, self._sessions)
@@ -116,7 +116,7 @@ class WekaReader(Reader):
         for record in records:
             sessions.append(self._session(record, f"{name} #{len(sessions) + 1}"))
             self._sessions.append(sessions[-1])
-        # Sessions that share a file are ordered as if each had the file that its id names.
+        # Sessions that share a file are ordered as if each were in a file named after its id.
         self._file_names += [name] if len(sessions) == 1 else [f"{s.name}.json" for s in sessions]
 
     def finish(self) -> Recording:
@@ -148,7 +148,7 @@ class WekaReader(Reader):
     def _turns(
         self, record: Record, entries: list[Any], at: Location, began: float
     ) -> Iterator[Turn]:
-        """`began` is when the agent that made these requests did."""
+        """Yields the turns of an agent or subagent that started at time `began`."""
         offset = None
         for index, entry in enumerate(entries):
             here = [*at, index]
@@ -188,8 +188,8 @@ class MooncakeReader(Reader):
     def read_file(self, name: str, records: Iterator[Record]) -> None:
         forest = self._forest
         forest.new_scope()
-        firsts: list[int] = []  # of the blocks that each request added
-        authors: list[tuple[Session, int]] = []  # that request's session and length
+        firsts: list[int] = []  # the first block number that each request added
+        authors: list[tuple[Session, int]] = []  # each request's session and chain length
         for number, record in enumerate(records, start=1):
             fields, known = record.parse(_MooncakeRequest), len(forest)
             leaf = self._add_chain(fields.hash_ids, record)

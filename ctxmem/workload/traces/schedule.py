@@ -25,10 +25,11 @@ def schedule(
     sessions: int | None = None,
     most_turns: int | None = None,
 ) -> Trace:
-    """Plays the first `sessions`, or all, each for its first `most_turns`, or all.
+    """Schedules the first `sessions` sessions, each cut to `most_turns` turns. None means all.
 
-    Those with clocks of their own queue for lanes, with their gaps capped at `max_gap` seconds.
-    Those with a shared clock keep their times, and their lanes only bound a live replay.
+    Sessions with clocks of their own queue for lanes, and their gaps are capped at `max_gap`
+    seconds. Sessions on a shared clock keep their times, and lanes only limit a live replay's
+    concurrency.
     """
     played = [session for session in recording.sessions if session.turns][:sessions]
     turns = [
@@ -66,7 +67,7 @@ def schedule(
 
 
 def _queue_for_lanes(session_times: list[Counts], lanes: int, max_gap: float) -> list[int]:
-    """Rewrites each session's times, and returns its lane."""
+    """Gives each session the next free lane and shifts its times in place. Returns the lanes."""
     cap = to_ms(max_gap) if math.isfinite(1000 * max_gap) else math.inf
     free = [(lane * _LANE_STAGGER_MS, lane) for lane in range(lanes)]
     taken = []
@@ -82,13 +83,13 @@ def _queue_for_lanes(session_times: list[Counts], lanes: int, max_gap: float) ->
 def _pruned(
     parent: NDArray[np.int32], depth: NDArray[np.int32], leaves: Counts
 ) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
-    """The forest without the blocks that lead to none of the leaves, and the leaves in it."""
+    """Drops the blocks that lead to no leaf. Returns the renumbered parents, depths and leaves."""
     run_start = run_starts(parent)
     used = np.zeros(len(parent), np.bool_)
     for block in np.unique(leaves)[::-1].tolist():
         while block != NO_BLOCK and not used[block]:
             used[run_start[block] : block + 1] = True
             block = parent[run_start[block]]
-    # The extra entry is the one that NO_BLOCK indexes.
+    # NO_BLOCK is -1, so the extra last entry maps it to itself.
     renumbered = np.append(np.cumsum(used) - 1, NO_BLOCK).astype(np.int32)
     return renumbered[parent[used]], depth[used], renumbered[leaves]

@@ -1,4 +1,4 @@
-"""What every format and the generator come to."""
+"""The in-memory trace, which every file format and the generator produce."""
 
 import enum
 import math
@@ -15,7 +15,7 @@ Counts = NDArray[np.int64]
 
 
 class Hint(enum.IntEnum):
-    """Why a turn ended, numbered as the simulator takes it."""
+    """Why a turn ended. The values match the native simulator's."""
 
     NONE = 0
     TOOL_CALL = 1
@@ -31,8 +31,8 @@ class Turn(NamedTuple):
     output_tokens: int
     hint: int = Hint.NONE
     response_ms: int = 0
-    order: int = 0  # breaks ties in time, before the order of sessions does
-    model: int = 0  # a checksum of its name
+    order: int = 0  # orders turns with equal times; the order of sessions breaks further ties
+    model: int = 0  # a checksum of the model's name
     # Only `ctxmem record` writes these two.
     cached_tokens: int = -1  # as the engine reported them
     preamble: int = 0  # a hash of the system prompt and the tools
@@ -54,7 +54,7 @@ class Recording:
     sessions: list[Session]
     models: set[str] = field(default_factory=set)
     shared_clock: bool = True  # if not, each session's time starts at its own zero
-    named_sessions: bool = True  # if not, they are inferred, and no node may be told of them
+    named_sessions: bool = True  # if not, sessions are inferred, and are not passed to a node
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,7 @@ class Trace:
 
     @cached_property
     def reusable_blocks(self) -> Counts:
-        """How much of each request an earlier one had: what a cache without limit would hit."""
+        """How many of each request's blocks came earlier, which an unbounded cache would hit."""
         seen, counts = np.zeros(len(self.parent), np.bool_), np.zeros(len(self), np.int64)
         for request, leaf in enumerate(self.leaf.tolist()):
             chain = self.chain(leaf)
@@ -120,7 +120,7 @@ class Trace:
         return counts
 
     def share(self, blocks: Counts) -> float:
-        """Of all the blocks that the requests ask for."""
+        """Returns the sum of `blocks` as a share of all the blocks that the trace requests."""
         return int(blocks.sum()) / int(self.blocks.sum())
 
     @property
