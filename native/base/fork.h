@@ -1,4 +1,4 @@
-// What a forked child inherits but must not use: threads, locks, sockets and verbs objects.
+// Keeps a forked child from using the threads, locks, sockets and verbs objects that it inherits.
 #pragma once
 
 #include <memory>

@@ -8,7 +8,7 @@
 
 namespace ctxmem {
 
-// Log lines on their way to Python, which collects them: native threads never take the GIL.
+// A bounded queue of log lines, which Python polls, so that native threads never take the GIL.
 class Journal {
  public:
   // The levels of Python's logging module.

@@ -30,7 +30,7 @@ class RangeCursor {
 
  private:
   std::span<const Bytes> ranges_;
-  size_t used_ = 0;  // of the first
+  size_t used_ = 0;  // bytes already taken from the first range
   size_t left_ = 0;
 };
 

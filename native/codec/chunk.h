@@ -1,4 +1,4 @@
-// What the encoder and the decoder agree on.
+// The chunk format, which the encoder and the decoder share.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,8 @@
 
 namespace ctxmem::codec {
 
-// A patch is one word: a value's index in its chunk, and above that the bits that packing lost.
+// A patch restores a value that packing truncated. It is one word: the value's index in its chunk
+// in the low bits, and the lost bits above them.
 constexpr unsigned kIndexBits = 11;
 constexpr size_t kPatchBytes = sizeof(uint16_t);
 constexpr size_t kChunkValues = size_t{1} << kIndexBits;
@@ -18,10 +19,10 @@ struct ChunkHeader {
   Bases bases;
 };
 
-// In place of `patches`: the values follow at once, as they are.
+// This value in place of `patches` marks a chunk whose values follow unpacked, with no bases.
 constexpr uint16_t kVerbatim = 0xffff;
 
-// The size of the next chunk, or 0 once only the tail is left.
+// Returns the size of the next chunk, or 0 once less than a tile is left.
 constexpr size_t chunk_bytes(size_t left) {
   return std::min<size_t>(kChunkBytes, round_down(left, kTileBytes));
 }
@@ -35,7 +36,7 @@ constexpr size_t max_patches(Format format, size_t chunk) {
   return (chunk - packed_bytes(format, chunk) - sizeof(Bases)) / kPatchBytes;
 }
 
-// Tiles are walked by columns, which the hardware's prefetcher does not follow.
+// Prefetches by hand, since the hardware does not predict a walk through a tile by columns.
 inline void prefetch(ConstBytes bytes, size_t from, size_t size) {
   constexpr size_t kLine = 64;
   const size_t end = std::min(bytes.size(), from + size);

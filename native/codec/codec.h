@@ -7,7 +7,7 @@
 
 namespace ctxmem::codec {
 
-// Both take any length and alignment. `source` and `out` must not overlap.
+// Both functions accept any length and alignment. `source` and `out` must not overlap.
 
 // Returns the encoded size, or nothing if `out` is too short for it.
 std::optional<size_t> encode(Format format, ConstBytes source, Bytes out,

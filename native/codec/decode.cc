@@ -18,7 +18,7 @@ bool apply_patches(Format format, ConstBytes patches, Bytes chunk) {
   return true;
 }
 
-// Fills the chunk that `rest` starts with, and returns how much of `source` that took.
+// Decodes one chunk into the start of `rest`. Returns how many bytes of `source` it consumed.
 std::optional<size_t> decode_chunk(Format format, ConstBytes source, Bytes rest,
                                    const Kernel& kernel) {
   const Bytes chunk = rest.first(chunk_bytes(rest.size()));

@@ -6,20 +6,23 @@ namespace {
 
 // The values that need a patch, each as its position by tile, then column, then row.
 struct Outliers {
-  // Taking a few flags at a time, set or not, saves a mispredicted branch on most words.
+  // Flags are scanned this many at a time, set or not, which avoids a mispredicted branch on most
+  // words.
   static constexpr size_t kBurst = 4;
   std::array<uint16_t, kChunkValues + 1> positions;
   size_t count;
 };
 
-// Ends each window at its rows' largest value, which is quick and nearly always about the best.
+// Picks bases so that each window of packable ranks ends at its rows' largest value. This is quick,
+// and nearly always close to the best choice.
 Bases bases_at_peaks(Format format, ConstBytes chunk, const Kernel& kernel) {
   Bases bases = kernel.peaks(chunk);
   for (uint16_t& base : bases) base += 1 - (1U << bits_of(format));
   return bases;
 }
 
-// Puts each window where it holds the most, in steps of half an exponent. Gives up on noise.
+// Picks bases so that each window covers the most values, in steps of half an exponent. Returns
+// nothing if a window cannot cover a quarter of them, as with random data.
 std::optional<Bases> bases_at_crowds(Format format, ConstBytes chunk) {
   constexpr unsigned kWindow = 16;
   const unsigned shift = bits_of(format) - 4;
@@ -41,7 +44,7 @@ std::optional<Bases> bases_at_crowds(Format format, ConstBytes chunk) {
     unsigned best = bottom;
     unsigned most = held;
     const unsigned total = left;
-    // Slides down, until too few values are left to beat the best.
+    // Slide the window down until too few values remain to beat the best position.
     for (; bottom > 0 && left > most; --top) {
       left -= counts[top];
       held += counts[--bottom] - counts[top];
@@ -82,7 +85,7 @@ void pack(Format format, const Bases& bases, ConstBytes rest, Bytes out, const K
 }
 
 void write_patches(Format format, ConstBytes chunk, Outliers& outliers, std::byte* out) {
-  // In a loop of its own, which the compiler vectorises.
+  // Convert positions to indices in a separate loop, so that the compiler vectorises it.
   const std::span indices(outliers.positions.data(), outliers.count);
   for (uint16_t& at : indices) {
     at = (at & ~(kRows * kColumns - 1)) + at % kRows * kColumns + at / kRows % kColumns;
@@ -104,7 +107,7 @@ std::optional<size_t> encode_chunk(Format format, ConstBytes rest, Bytes out,
   Outliers outliers;
   Bases bases = bases_at_peaks(format, chunk, kernel);
   pack(format, bases, rest, body, kernel, outliers);
-  // Many outliers suggest that a few huge values have lifted the windows off the rest.
+  // Many outliers suggest that a few huge values have pulled the windows above all the others.
   if (outliers.count > chunk.size() / sizeof(uint16_t) / 12) {
     if (const auto better = bases_at_crowds(format, chunk)) {
       bases = *better;

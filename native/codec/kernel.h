@@ -20,7 +20,8 @@ constexpr size_t kColumns = 32;
 constexpr size_t kRowBytes = kColumns * sizeof(uint16_t);
 constexpr size_t kTileBytes = kRows * kRowBytes;
 
-// Rows take turns at the bases, since layouts that interleave keys and values mix two scales.
+// Row r uses base r % kBases. Layouts that interleave keys and values mix two scales, which one
+// base would fit badly.
 constexpr size_t kBases = 8;
 using Bases = std::array<uint16_t, kBases>;
 
@@ -40,7 +41,7 @@ inline void store_word(std::byte* words, size_t index, uint16_t word) {
 // row's base, and packing keeps the offset's low bits.
 struct Kernel {
   std::string_view name;
-  // The highest rank among the rows of each base.
+  // Returns, for each base, the highest rank in the rows that use it.
   Bases (*peaks)(ConstBytes tiles);
   // `outliers` gets a word for each column, with a bit for each row whose offset did not fit.
   void (*pack)(Format, const Bases& bases, const std::byte* tile, std::byte* packed,
@@ -50,7 +51,7 @@ struct Kernel {
 
 extern const Kernel kScalar;
 
-// Those that this CPU can run, from kScalar to the fastest.
+// Returns the kernels that this CPU can run, from kScalar to the fastest.
 std::span<const Kernel> kernels();
 
 }  // namespace ctxmem::codec

@@ -8,8 +8,9 @@
 namespace ctxmem::codec {
 namespace {
 
-// These take on the instruction set of the function that they are inlined into. That is why they
-// pass no vector to a function, and make no masks: GCC picks a mask's type before it inlines.
+// These templates are compiled for the instruction set of the function that they are inlined into.
+// They therefore pass no vector to a function, and make no masks, since GCC picks a mask's type
+// before it inlines.
 
 template <typename Words>
 [[gnu::always_inline]] inline Bases peaks(ConstBytes tiles) {
@@ -39,7 +40,8 @@ template <typename Words, unsigned bits>
                                              std::byte* packed, std::byte* outliers) {
   constexpr uint16_t kMask = (1U << bits) - 1;
   constexpr uint16_t kTop = 0x8000;
-  constexpr uint16_t kCarry = kTop - (1U << (bits - 1));  // takes half an outlier's offset to kTop
+  // Adding this to half of an offset sets kTop exactly if the offset does not fit in `bits`.
+  constexpr uint16_t kCarry = kTop - (1U << (bits - 1));
   for (size_t at = 0; at < kRowBytes; at += sizeof(Words)) {
     Words pending{};
     Words flags{};

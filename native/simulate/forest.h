@@ -7,7 +7,7 @@
 
 namespace ctxmem {
 
-// A trace's blocks. Each names its parent, which has a lower number, or -1.
+// A trace's blocks. Each has a parent with a lower number, or -1 if it is a root.
 class Forest {
  public:
   explicit Forest(std::span<const int32_t> parents) : parents_(parents.begin(), parents.end()) {
@@ -20,7 +20,7 @@ class Forest {
 
   size_t size() const { return parents_.size(); }
 
-  // From the leaf up to its root. A leaf of -1 is a request without blocks.
+  // Visits each block from the leaf up to its root. A leaf of -1 is a request without blocks.
   template <typename Visit>
   void climb(int64_t leaf, Visit visit) const {
     if (leaf < -1 || leaf >= std::ssize(parents_)) throw std::invalid_argument("no such block");

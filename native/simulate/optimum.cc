@@ -6,8 +6,8 @@
 
 namespace ctxmem {
 
-// No block is needed later than its child, so what is kept for a request is always a prefix of it.
-// It is therefore enough to count the kept blocks by the request that next needs them.
+// A block is next used no later than its child, so the blocks kept for a request always form a
+// prefix of it. It is therefore enough to count kept blocks by the request that next uses them.
 uint64_t optimum(const Forest& forest, std::span<const int32_t> leaves, uint64_t capacity) {
   struct Run {
     size_t request;
@@ -15,7 +15,7 @@ uint64_t optimum(const Forest& forest, std::span<const int32_t> leaves, uint64_t
     uint64_t blocks;
   };
   const size_t never = leaves.size();
-  std::vector<Run> runs;  // the last request's first
+  std::vector<Run> runs;  // in reverse order of requests
   std::vector<size_t> next_use(forest.size(), never);
   for (size_t request = leaves.size(); request-- > 0;) {
     forest.climb(leaves[request], [&](int64_t block) {

@@ -4,7 +4,7 @@
 
 namespace ctxmem {
 
-// The blocks that hit in a cache that knows the future: Belady's rule, deepest block first.
+// Returns how many blocks hit under Belady's offline-optimal eviction, deepest block first.
 uint64_t optimum(const Forest& forest, std::span<const int32_t> leaves, uint64_t capacity);
 
 }  // namespace ctxmem

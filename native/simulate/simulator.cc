@@ -8,7 +8,7 @@ namespace {
 constexpr std::string_view kSpace = "trace";
 constexpr uint32_t kBlockBytes = Arena::kGranule;
 constexpr SegmentId kSegment = 1;
-constexpr size_t kWindow = 4096;  // as on the wire
+constexpr size_t kWindow = 4096;  // keys per call, as on the wire
 
 }  // namespace
 
@@ -26,7 +26,8 @@ Simulator::Simulator(Forest forest, const Settings& settings)
 
 std::unique_ptr<Store> Simulator::make_store(size_t blocks, Policy policy) {
   if (blocks == 0) return nullptr;
-  // Room for more than the trace has would only take memory. Write-behind may use half.
+  // Cap the capacity at what the trace can use, to save memory. The cap is twice the trace's size,
+  // since write-behind may use only half of the capacity.
   const Store::Settings settings{.capacity = std::min(blocks, 2 * forest_.size() + 2) * kBlockBytes,
                                  .max_blocks = forest_.size() + 2,
                                  .prefetch_on_lookup = false,

@@ -38,7 +38,7 @@ class Simulator {
 
   Simulator(Forest forest, const Settings& settings);
 
-  // Requests come in the order of their times.
+  // Requests must be played in time order.
   Outcome play(const Request& request);
 
  private:

@@ -23,7 +23,7 @@ constexpr size_t kMaxBlockBytes = kGiB;
 enum class Status : uint8_t {
   kOk = 0,
   kMissing = 1,
-  kFull = 2,         // storing it would evict its own prefix, or blocks that are worth more
+  kFull = 2,         // storing it would evict its own prefix, or more valuable blocks
   kTooLarge = 3,     // larger than the arena
   kBusy = 4,         // the node could not get to it in time
   kUnreadable = 5,   // a cold tier failed, or its copy was damaged
@@ -56,27 +56,27 @@ enum class SessionAction : uint8_t {
 };
 
 struct SessionReply {
-  Status status = Status::kOk;  // kFull: past the quota for pins
+  Status status = Status::kOk;  // kFull: the pin quota would be exceeded
   uint64_t blocks = 0;
 };
 
-// What a put says of its blocks. The first put's label stays.
+// The metadata that a put attaches to its blocks. A block keeps the label of its first put.
 struct Label {
   std::string session;
   std::string salt;     // a digest, or empty
-  uint64_t ttl_ms = 0;  // 0: for ever, or in a put the node's default
+  uint64_t ttl_ms = 0;  // 0: no expiry; in a put, the node's default
 
   auto operator<=>(const Label&) const = default;
 };
 
-// What a segment takes to name a namespace and a label of that many bytes in all. They are written
-// in hex, in their extent's manifest and again in the footer (docs/storage.md).
+// The bytes that a segment needs to record a namespace and a label whose names total `name_bytes`.
+// They are written in hex, in their extent's manifest and again in the footer (docs/storage.md).
 constexpr uint64_t origin_overhead(size_t name_bytes) { return 2 * (2 * name_bytes + 48); }
-// The same for a block's row.
+// The bytes that a segment needs to record one block's row, in the manifest and the footer.
 constexpr uint64_t kRowOverhead = 2 * uint64_t{64};
 
 struct Put {
-  std::string_view space;  // the encoded namespace, and behind it the tenant's name
+  std::string_view space;  // the encoded namespace, followed by the tenant's name
   Label label;
   bool chain = true;
   std::optional<Key> parent;
@@ -84,30 +84,30 @@ struct Put {
   std::span<const uint32_t> sizes;
 };
 
-// What a read takes of each block.
+// The byte range that a read takes from each block.
 struct Portion {
   uint32_t offset = 0;
-  uint32_t length = 0;  // 0: all
-  uint32_t tokens = 0;  // that it saves an engine
+  uint32_t length = 0;  // 0: the whole block
+  uint32_t tokens = 0;  // the prefill tokens that each hit saves, for metrics
 };
 
-// Where a put stands in the node's write-behind order, for a later flush.
+// A put's position in the node's write-behind queue, which a later flush waits for.
 struct Receipt {
-  uint64_t ticket = 0;  // covers the put's blocks
+  uint64_t ticket = 0;  // a flush up to this ticket covers the put's blocks
   uint64_t losses = 0;  // blocks that the node had failed to persist before the put
 };
 
-// What one node offers a put that could go to any.
+// What a node reports about some keys, so that a client can choose a node for a put.
 struct PlacementInfo {
-  std::vector<Status> statuses;  // kWanted: another put is bringing it
-  uint32_t branches = 0;         // children of the last of those keys that the node has
-  uint64_t prefix_bytes = 0;     // of that block and its ancestors, if it has children
-  uint64_t used = 0;             // by the tenant
+  std::vector<Status> statuses;  // kWanted: another put is writing the block
+  uint32_t branches = 0;         // children of the last key that is stored or being written
+  uint64_t prefix_bytes = 0;     // size of that block and its ancestors; 0 without children
+  uint64_t used = 0;             // bytes that the tenant has stored or reserved
   uint64_t room = 0;
-  bool open = true;  // false while the node is drained
+  bool open = true;  // false while the node is draining or drained
 };
 
-// Stored blocks that one put could store again.
+// A run of stored blocks that can be copied to another node with one put.
 struct BlockRun {
   Label label;
   bool chain = true;

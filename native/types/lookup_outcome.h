@@ -8,7 +8,7 @@
 
 namespace ctxmem {
 
-// The values travel on the wire. Where nodes differ on a block, the lowest holds.
+// The values travel on the wire. If nodes report different outcomes for a block, the lowest wins.
 enum class LookupOutcome : uint8_t {
   kDram = 0,
   kPeer = 1,
@@ -21,7 +21,7 @@ enum class LookupOutcome : uint8_t {
   kPurged = 8,
   kRefused = 9,
   kNodeDown = 10,     // only a client can tell
-  kNeverStored = 11,  // or gone for too long to be remembered
+  kNeverStored = 11,  // or gone so long that the node has no record of it
 };
 
 constexpr std::array kOutcomeNames{"dram",    "peer",      "flash",     "object",
@@ -45,7 +45,8 @@ struct OutcomeCounts {
     for (size_t i = 0; i < blocks.size(); ++i) blocks[i] += more.blocks[i];
   }
 
-  // In a prefix, a block behind a miss is of no use, and shares that miss's cause.
+  // Counts the outcomes. With `prefix`, a hit that follows a miss is unusable, so it is counted
+  // under the cause of that miss.
   static OutcomeCounts of(std::span<const LookupOutcome> outcomes, bool prefix) {
     OutcomeCounts counts;
     LookupOutcome counted = LookupOutcome::kDram;

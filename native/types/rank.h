@@ -6,7 +6,7 @@
 
 namespace ctxmem {
 
-// A slot in the table of chains, under that slot's generation.
+// The low bits are a slot in the table of chains, and the high bits are that slot's generation.
 using ChainId = uint32_t;
 constexpr ChainId kNoChain = 0;
 constexpr uint32_t kChainSlots = 1 << 16;
@@ -14,11 +14,11 @@ constexpr uint32_t kFirstChainSlot = 1;
 
 constexpr uint32_t slot_of(ChainId chain) { return chain % kChainSlots; }
 
-// Chains of one grade and one age are worth the same.
+// A chain's place in the eviction order. Chains of equal grade and age have equal value.
 struct Rank {
   uint32_t grade = 0;
   uint64_t since_ms = 0;
-  uint64_t serial = 0;  // orders those of one millisecond
+  uint64_t serial = 0;  // breaks ties within a millisecond
   ChainId chain = kNoChain;
 
   auto operator<=>(const Rank&) const = default;
