@@ -8,7 +8,7 @@ import click
 import ctxmem
 from ctxmem.text import printable
 
-# Each is a function of that name in the module of that name.
+# Each command is the function of that name in the module of that name, with `-` as `_`.
 COMMANDS = (
     "bench",
     "compare",
@@ -52,7 +52,7 @@ class _Commands(click.Group):
         except ctxmem.Error as error:
             raise click.ClickException(printable(str(error))) from error
         except BrokenPipeError:
-            raise  # click ends quietly, as after `| head`
+            raise  # click exits quietly on this, as after `| head`
         except OSError as error:
             cause = ": ".join(str(part) for part in (error.filename, error.strerror) if part)
             raise click.ClickException(printable(cause or str(error))) from error

@@ -90,7 +90,7 @@ def _fit(wanted: int, node: str) -> int:
 
 
 def _measure(client: ctxmem.Client, working_set: int) -> dict[str, speed.Stats]:
-    ttl = 60 + 2 * working_set / SLOW_LINK_BYTES_PER_S  # outlasts one put and get of the set
+    ttl = 60 + 2 * working_set / SLOW_LINK_BYTES_PER_S  # long enough to put and get the whole set
     registered = client.alloc(min(working_set, speed.RING_BYTES))
     owned = np.empty(len(registered), np.uint8)
     plan: dict[str, tuple[speed.ClientStore, Sequence[str]]] = {
@@ -105,7 +105,7 @@ def _measure(client: ctxmem.Client, working_set: int) -> dict[str, speed.Stats]:
             click.echo(f"Buffer {BUFFERS[name]}: {step}", err=True)
 
         measured = speed.measure(store, working_set, sizes, name == "registered", progress)
-        # The node's CPU time cannot be seen from here.
+        # The node's CPU time is not visible from here, so label the figures as the client's.
         figures[name] = {k.replace("_cpu_", "_client_cpu_"): v for k, v in measured.items()}
     return figures
 

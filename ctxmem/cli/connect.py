@@ -1,4 +1,4 @@
-"""`ctxmem connect`: what makes an engine use a node. Imports no engine and contacts no node."""
+"""`ctxmem connect`: prints an engine's flags. It imports no engine and contacts no node."""
 
 import json
 import os
@@ -90,7 +90,7 @@ def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
     env = {
         "LMCACHE_REMOTE_STORAGE_PLUGINS": "ctxmem",
         "LMCACHE_EXTRA_CONFIG": _compact(extra),
-        # By default LMCache's keys come from Python's hash(), with a root that differs by process.
+        # By default LMCache derives keys from Python's hash(), which differs between processes.
         "LMCACHE_PRE_CACHING_HASH_ALGORITHM": "sha256_cbor",
         "PYTHONHASHSEED": "0",
     }

@@ -114,7 +114,8 @@ def _check_cluster(
     except ctxmem.Error as error:
         own, unchecked = [], [_unchecked("nodes", error, "--token-file, the admin's")]
     for address, status in nodes.items():
-        # A node on its own calls itself by the address that it listens on.
+        # A standalone node labels its findings with its listen address, which may differ from this
+        # one.
         itself = [one for one in own if one.node == address or not status.info.name]
         sent = _send_blocks(address, status, sender, has_rdma)
         yield from _about(address, itertools.chain(itself, sent))

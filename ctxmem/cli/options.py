@@ -17,7 +17,7 @@ _SELECTORS = {
 
 
 def _at_most_once(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
-    """Click would keep the last, and a purge would pass over the others without a word."""
+    """Rejects a repeated option. Click would keep only the last, so a purge would skip the rest."""
     if len(values) > 1:
         raise click.BadParameter("give it only once")
     return values[0] if values else None
@@ -86,7 +86,7 @@ def selectors_from(chosen: Mapping[str, str | None]) -> list[pb.Selector]:
 
 
 def narrowed(chosen: Mapping[str, str | None]) -> tuple[list[pb.Selector], str]:
-    """The selectors other than --tenant, and that tenant's name or an empty one."""
+    """Returns the selectors other than --tenant, and the tenant's name or "" if none is given."""
     selectors = selectors_from(chosen)
     tenant = next((one.tenant for one in selectors if one.HasField("tenant")), None)
     if tenant == "":

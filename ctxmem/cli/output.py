@@ -9,7 +9,10 @@ from ctxmem.text import printable
 
 
 def as_plain(value: Any) -> Any:
-    """Not protobuf's own JSON, which writes 64-bit integers as strings and bytes as base64."""
+    """Converts a message to plain Python values.
+
+    Protobuf's own JSON is not used, since it writes 64-bit integers as strings and bytes as base64.
+    """
     if isinstance(value, Message):
         return {
             field.name: as_plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields
@@ -42,6 +45,6 @@ def print_table(texts: list[str], figures: list[str], rows: Sequence[Sequence[st
 
 
 def where_columns(listed: Sequence[Any]) -> list[str]:
-    """The fields, of `node` and `tenant`, that tell these rows apart."""
+    """Returns which of the columns `node` and `tenant` are worth showing for these rows."""
     usual = {"node": {row.node for row in listed[:1]}, "tenant": {"", "default"}}
     return [name for name in usual if {getattr(row, name) for row in listed} - usual[name]]

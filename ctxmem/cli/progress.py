@@ -1,4 +1,4 @@
-"""Showing how far long work has got."""
+"""Progress reports for long commands."""
 
 import contextlib
 import sys
@@ -14,7 +14,7 @@ _LOG_EVERY_SECONDS = 10
 
 @contextlib.contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """On stderr: a bar on a terminal, and elsewhere a line now and then."""
+    """Reports progress on stderr: as a bar on a terminal, or else as an occasional line."""
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
             task = bar.add_task(label, total=total)

@@ -10,10 +10,12 @@ from ctxmem.cli.remote import WALK_SECONDS, call
 from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 
-# The node may first wait for other purges, and for drives that hang.
+# Added to --wait, since the node may first wait for other purges or for a drive that hangs.
 SLACK_SECONDS = 120
 MAX_MATCHES = 5
-ROUNDS = 4  # the node and then the others, twice if blocks are on the move
+# The node purges itself and then asks the others, and does both again if blocks are moving between
+# nodes.
+ROUNDS = 4
 
 
 @click.command()
@@ -54,9 +56,9 @@ def purge(node: str, wait: int, as_json: bool, **chosen: str | None) -> None:
 
 
 def _near_matches(node: str, model: str, tenant: str) -> list[str]:
-    """Stored models that `model` is a part of, or that differ from it only in case.
+    """Returns stored models that `model` abbreviates, or that differ from it only in case.
 
-    Another revision is no match: a purge that is repeated finds nothing, and must succeed.
+    Another revision does not match, because repeating a purge finds nothing and must still succeed.
     """
     listed = call(
         node, "ListNamespaces", pb.ListNamespacesRequest(), pb.ListNamespacesResponse, WALK_SECONDS

@@ -38,17 +38,17 @@ def duration(text: str) -> float:
 
 
 def url(text: str) -> str:
-    """Of an OpenAI-compatible endpoint, with /v1 or without."""
+    """Parses the URL of an OpenAI-compatible endpoint, and strips a trailing /v1."""
     parts = urlsplit(text.strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in text:
         raise click.BadParameter("it must be a URL such as http://127.0.0.1:8000, without secrets")
-    if parts.port == 0:  # reading it raises ValueError for one that is no port
+    if parts.port == 0:  # reading `port` raises ValueError if it is invalid
         raise click.BadParameter("its port is 0")
     return text.strip().rstrip("/").removesuffix("/v1")
 
 
 def between(low: float, high: float = LARGEST) -> Callable[[str], float]:
-    """Click's own range lets NaN pass."""
+    """Returns an option type for a number in a range. Click's FloatRange would accept NaN."""
 
     def number(text: str) -> float:
         try:

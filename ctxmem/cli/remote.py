@@ -1,4 +1,4 @@
-"""Asking the nodes that a command was given, and through them their cluster."""
+"""Sends a command's requests to the nodes that it names, which forward them to their cluster."""
 
 from typing import Any
 
@@ -28,7 +28,8 @@ def call(
 ) -> Reply:
     """Calls a method of ctxmem.v1.Control. Raises ConnectError or UsageError.
 
-    If the reply has the field `missed`, it covers every node, and one that answers is enough.
+    A method whose reply has a `missed` field covers the whole cluster, and needs only one node to
+    answer.
     """
     if "missed" not in reply.DESCRIPTOR.fields_by_name:
         if len(split_addresses(addresses)) > 1:
@@ -45,7 +46,7 @@ def warn_of(missed: Any) -> None:
 
 
 def cluster_status(addresses: str) -> tuple[list[tuple[pb.NodeStatus, str]], list[pb.Missed]]:
-    """Each node's status with the host by which it was reached, and the nodes without one."""
+    """Returns each node's status with the host that relayed it, and the nodes that gave none."""
     answers, missed = _ask_all(
         addresses, "GetClusterStatus", pb.GetStatusRequest(), pb.ClusterStatus, WALK_SECONDS
     )
@@ -80,7 +81,7 @@ def describe(status: pb.NodeStatus, reached_by: str) -> dict[str, Any]:
 
 def _greet(addresses: str) -> tuple[list[Remote], list[pb.Missed]]:
     credentials = Credentials.of()
-    credentials.native_tls()  # a bad file is no node's fault
+    credentials.native_tls()  # raises here for a bad TLS file, so that no node is blamed
     remotes, missed = gather.ask_each(
         split_addresses(addresses), lambda one: Remote(one, credentials, GREETING_SECONDS)
     )
@@ -93,7 +94,10 @@ def _greet(addresses: str) -> tuple[list[Remote], list[pb.Missed]]:
 def _ask_all(
     addresses: str, method: str, request: Message, reply: type[Reply], timeout: float
 ) -> tuple[list[tuple[Remote, Reply]], list[pb.Missed]]:
-    """Each node answers for those that it knows, and that no earlier one has answered for."""
+    """Asks the named nodes in turn.
+
+    Each answers for the members it knows that are not yet covered.
+    """
     remotes, missed = _greet(addresses)
     answers, covered = [], set[str]()
     for remote in sorted(remotes, key=lambda remote: -len(remote.members)):

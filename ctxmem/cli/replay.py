@@ -158,7 +158,7 @@ def _flash_totals(addresses: str) -> live.FlashTotals:
 
 
 def _purge(address: str, model: str) -> None:
-    """The blocks are gone at once, and the node erases them in its own time."""
+    """Purges the replay's blocks. They are hidden at once, and erased in the background."""
     request = pb.PurgeRequest(selector=pb.Selector(model=model), wait_seconds=1)
     try:
         warn_of(call(address, "Purge", request, pb.PurgeResponse).missed)

@@ -1,4 +1,4 @@
-"""What `replay` and `plan` share: their options, reading a trace, progress and tables."""
+"""The options, trace loading and report printing that `replay` and `plan` share."""
 
 import math
 import textwrap
@@ -96,7 +96,7 @@ def workload_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def refuse(names: Sequence[str], reason: str) -> None:
-    """An option that would have no effect is a mistake."""
+    """Raises UsageError if any of these options was given, since it would have no effect."""
     context = click.get_current_context()
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name or "")
@@ -115,7 +115,7 @@ def bandwidths_from(options: Options) -> Bandwidths:
 
 
 def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
-    """The trace, and what to call it."""
+    """Returns the trace, and a name for it in reports."""
     if bool(paths) == options["generate"]:
         raise click.UsageError("give either a trace's path or --generate")
     if paths:
@@ -145,7 +145,7 @@ def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
 
 
 def check_folders(**outputs: Path | None) -> None:
-    """Before the work, not after it."""
+    """Checks that each output's folder exists, so that a long run does not fail at its end."""
     for option, file in outputs.items():
         if file and not file.parent.is_dir():
             raise click.UsageError(f"--{option}: there is no folder {file.parent}")
