@@ -1,4 +1,4 @@
-"""Blocks whose bytes follow from their keys, so that any reader can check them."""
+"""Blocks whose bytes are derived from their keys, so that any reader can check them."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ def new_keys(count, rng=None):
 
 
 def contents(keys, block_bytes):
-    """A row for each key. No two 8-byte words of a row are alike, so a shifted copy shows."""
+    """Returns a block for each key. Its 8-byte words all differ, so a shifted copy is detected."""
     halves = np.ascontiguousarray(keys).view("<u8").reshape(-1, 2)
     words = np.arange((block_bytes + 7) // 8, dtype=np.uint64) + halves[:, :1]
     words *= (halves[:, 1:] | np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
@@ -18,7 +18,7 @@ def contents(keys, block_bytes):
 
 
 def assert_blocks(keys, buffer, block_bytes, where=True):
-    """Block i of the buffer holds the contents of keys[i], wherever `where` is true."""
+    """Asserts that block i of the buffer holds the contents of keys[i], where `where` is true."""
     rows = np.frombuffer(buffer, np.uint8)[: len(keys) * block_bytes].reshape(-1, block_bytes)
     wrong = np.flatnonzero((rows != contents(keys, block_bytes)).any(axis=1) & where).tolist()
     assert not wrong, "these blocks hold the wrong bytes"

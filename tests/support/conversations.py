@@ -20,7 +20,7 @@ def put(cache, keys, **options):
 
 
 def converse(cache, count, root_blocks=8, turns=3, turn_blocks=4, seed=1):
-    """Turn by turn, as an engine would: each puts only what a lookup has not found."""
+    """Grows conversations turn by turn. Like an engine, it puts only what a lookup missed."""
     rng = np.random.default_rng(seed)
     chains = [new_keys(root_blocks, rng)] * count
     for _ in range(turns):
@@ -32,7 +32,7 @@ def converse(cache, count, root_blocks=8, turns=3, turn_blocks=4, seed=1):
 
 
 def is_whole(cache, chain):
-    """Whatever a get gives must be exact, whole or not."""
+    """Whether the whole chain hits. It also asserts that every block that hits is exact."""
     buffer = np.full(len(chain) * cache.block_bytes, POISON, np.uint8)
     held, ok = cache.lookup(chain), cache.get(chain, buffer).ok
     assert_blocks(chain, buffer, cache.block_bytes, where=ok)
@@ -52,7 +52,7 @@ def held_bytes(nodes):
 
 
 def ask(*args, env=None):
-    """The JSON of a command that must succeed."""
+    """Runs a command that must succeed, and returns its parsed JSON."""
     done = run_cli(*args, "--json", env=env)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)

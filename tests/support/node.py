@@ -64,7 +64,7 @@ class NodeProcess:
         return node
 
     def fetch(self, path, token=""):
-        """The status and the text of a page of its HTTP port."""
+        """Gets a page from the node's HTTP port, and returns its status and text."""
         if self._metrics_port is None:
             with Wire(self.address) as wire:
                 self._metrics_port = wire.greet(token=token.encode()).metrics_port
@@ -77,7 +77,7 @@ class NodeProcess:
             return response.status, response.read().decode()
 
     def counters(self):
-        """The counters of `status`, scraped from the metrics, which starts no process."""
+        """Returns the counters of `status`. It scrapes the metrics, to avoid starting a process."""
         counters = {}
         sample = r'^ctxmem_(\w+)(?:\{(?:tier|reason)="(\w+)"\})? (\S+)$'
         for name, part, value in re.findall(sample, self.fetch("/metrics")[1], re.MULTILINE):
@@ -95,7 +95,7 @@ class NodeProcess:
         return eventually(resting)
 
     def log(self):
-        """All that it has written to stderr, over all its starts."""
+        """Returns all that the node has written to stderr, across restarts."""
         return self._log.read_text()
 
     def crashed(self):
@@ -106,17 +106,17 @@ class NodeProcess:
             self._end(signal.SIGKILL)
 
     def terminate(self):
-        """Returns the exit status."""
+        """Sends SIGTERM, waits, and returns the exit status."""
         return self._end(signal.SIGTERM)
 
     def reload(self):
-        """Returns the line of the log that says how it went."""
+        """Sends SIGHUP, and returns the log line that reports the reload's result."""
         before = len(self.log())
         self.process.send_signal(signal.SIGHUP)
         return eventually(lambda: re.search(".*reloaded.*", self.log()[before:]))[0]
 
     def freeze(self):
-        """Returns once every thread has stopped."""
+        """Sends SIGSTOP, and returns once every thread has stopped."""
         self.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 

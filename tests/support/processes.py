@@ -21,7 +21,7 @@ def run_python(*args, env=None):
 
 
 def start_cli(*args, wrapper=(), python=None, **options):
-    """Like Popen. With a wrapper or another Python, the interpreter is a fresh one."""
+    """Starts `ctxmem` like Popen. It is a WarmCommand unless `wrapper` or `python` is given."""
     if not wrapper and not python:
         return WarmCommand(list(map(str, args)), text=True, **options)
     command = [*wrapper, python or sys.executable, "-m", "ctxmem", *args]
@@ -51,6 +51,6 @@ def forked(work):
 
 
 def exit_status(child):
-    """0 if its work returned; a traceback goes to stderr."""
+    """Waits for a forked child. Returns 0 if its work returned; a traceback goes to stderr."""
     child.join(WAIT_SECONDS)
     return child.exitcode

@@ -57,7 +57,7 @@ class Relay:
         self._released.set()
 
     def release_late(self):
-        """For a client that has given up. Returns when the node has acted, and hung up."""
+        """Delivers held frames after their client gave up, and waits until the node has hung up."""
         self.wait_for_a_held_frame()
         self.release()
         eventually(lambda: not any(thread.is_alive() for thread in self._holding))

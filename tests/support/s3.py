@@ -32,7 +32,7 @@ def isolate(monkeypatch):
 
 
 def _free_ports():
-    """Below those that the kernel hands out, which another test could take before the server."""
+    """Yields free ports below the ephemeral range, so that no other test's socket takes one."""
     for port in range(10_000 + secrets.randbelow(20_000), 32_768):
         with contextlib.suppress(OSError):
             socket.create_server((HOST, port)).close()
@@ -88,7 +88,8 @@ class S3Server:
             stack.callback(self.__exit__)
             eventually(lambda: self._ask("filer.port", "POST", f"/buckets/{BUCKET}/") == 201)
             eventually(lambda: self._ask("s3.port", "GET", "/status") == 200)
-            # It allocates volumes on demand, and until 15 s after its election that holds up puts.
+            # The server allocates volumes on demand, which stalls puts until 15 s after its leader
+            # election. These puts absorb that wait.
             for name in ("first", "second"):
                 obstore.put(self._store, name, bytes(1 << 16))
             stack.pop_all()
@@ -124,9 +125,9 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__((host, 0), _Handler)
         self.target, self.mode = server.port, "up"
         self.url = f"s3://{BUCKET}/{secrets.token_hex(8)}"
-        self.refuse = lambda method, path: None  # or a status and a code to answer with
+        self.refuse = lambda method, path: None  # may return (status, error code)
         self.more_headers = []
-        self.requests = []  # of method, path and Range header
+        self.requests = []  # (method, path, Range header) of each
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://{host}:{self.server_port}",
             "AWS_ACCESS_KEY_ID": KEY_ID,
@@ -138,7 +139,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         }
 
     def server_bind(self):
-        """Without HTTPServer's look-up of its own name."""
+        """Binds without HTTPServer's DNS lookup of its own name."""
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 

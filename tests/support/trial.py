@@ -15,13 +15,13 @@ class Trial:
 
     @classmethod
     def at(cls, directory):
-        """One that has been written already."""
+        """Opens a directory that `ctxmem init` has already written."""
         trial = object.__new__(cls)
         trial.directory = directory
         return trial
 
     def env(self, holder):
-        """`holder` is admin, monitor or tenants/NAME."""
+        """Returns the variables for `holder`, which is admin, monitor or tenants/NAME."""
         words = shlex.split((self.directory / f"{holder}.env").read_text())
         return dict(word.split("=", 1) for word in words if word != "export")
 

@@ -1,8 +1,8 @@
-"""Forks `ctxmem` commands from an interpreter that has imported them, which is most of a start.
+"""Forks `ctxmem` commands from an interpreter that has already imported them, to start quickly.
 
-A command still has a process of its own, whose parent is the test, and ends as any other does. It
-has the caller's environment and folder, but not its limits, and Python's own variables come too
-late. A test of those, or of imports, runs a fresh interpreter.
+Each command still has its own process, which is the test's child and exits normally. It gets the
+caller's environment and working directory, but not its resource limits, and PYTHON* variables have
+no effect. To test those, or imports, run a fresh interpreter.
 """
 
 import ctypes
@@ -36,7 +36,7 @@ class WarmCommand(subprocess.Popen):
             try:
                 socket.send_fds(channel, [request.encode()], streams)
                 self.pid = int(channel.recv(32))
-                channel.recv(1)  # its first parent has ended, so it is ours
+                channel.recv(1)  # the intermediate parent has exited, so it is our child now
             finally:
                 prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         self._child_created = True
@@ -45,20 +45,20 @@ class WarmCommand(subprocess.Popen):
 
 @functools.cache
 def _forker(_owner):
-    """It ends when its owner does."""
+    """Starts a fork server, one for each calling process. It exits when that process does."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r}, None, '__main__')"],
             stdin=theirs,
             stdout=subprocess.PIPE,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # no thread may run at a fork
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # forking is unsafe with threads
         )
     return ours, process
 
 
 def _fork_on_request():
-    """Returns in each command's process."""
+    """Serves fork requests. It returns only in a forked command, with that command's request."""
     with socket.socket(fileno=os.dup(0)) as channel:
         while True:
             request, streams, _, _ = socket.recv_fds(channel, 1 << 20, 3)

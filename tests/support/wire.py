@@ -1,4 +1,4 @@
-"""The protocol by hand, for what the real client never sends."""
+"""Builds and parses frames by hand, to send what the real client never does."""
 
 import enum
 import socket
