@@ -44,7 +44,7 @@ def _data() -> Iterator[tuple[str, str, Bytes]]:
     kv = real_kv()
     yield "bfloat16", "bfloat16", kv
     yield "bfloat16, vLLM layout", "bfloat16", real_kv("vllm")
-    # From a run in fp16: a cast from bf16 would leave three bits of each value zero.
+    # Use a real fp16 run, since a cast from bf16 would leave three bits of each value zero.
     yield "float16", "float16", real_kv(dtype="float16")
     for dtype in ("float8_e4m3fn", "float8_e5m2"):
         cast = torch.from_numpy(kv).view(torch.bfloat16).to(getattr(torch, dtype))

@@ -37,7 +37,7 @@ def json_option(help_text: str) -> Decorator:
 
 
 def prepare(cases: Sequence[str], json_path: Path | None) -> tuple[int, float]:
-    """Fails now for what would fail minutes later. Returns the cores and the load."""
+    """Checks now what would otherwise fail minutes later. Returns the core count and the load."""
     if any(case.startswith("mooncake") for case in cases) and not mooncake.find_package():
         raise click.ClickException("Mooncake is missing: pip install -r bench/requirements.txt")
     if json_path and not json_path.parent.is_dir():
@@ -50,7 +50,7 @@ def prepare(cases: Sequence[str], json_path: Path | None) -> tuple[int, float]:
 def sample(
     cases: Sequence[str], runs: int, once: Container[str], measure: Callable[[str], Stats]
 ) -> Samples:
-    """Interleaves the runs, so that a slow spell falls on all alike. Omits cases that fail."""
+    """Runs the cases interleaved, so that noise affects all alike. Omits cases that fail."""
     samples: Samples = {case: [] for case in cases}
     for run in range(runs):
         for case in [case for case in samples if not (run and case in once)]:

@@ -16,7 +16,7 @@ BLOCK_BYTES = LAYERS * PAGE_BYTES
 
 
 def rate(work: Callable[[int], object]) -> float:
-    """The median GB/s, after a run that warms up."""
+    """Returns the median GB/s, after one warm-up run."""
     seconds = []
     for run in range(1 + RUNS):
         start = time.perf_counter()

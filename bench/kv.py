@@ -1,4 +1,4 @@
-"""Real KV blocks. What compresses, and how fast, cannot be told from random bytes."""
+"""Real KV blocks, since random bytes say nothing about compression ratio or speed."""
 
 from __future__ import annotations
 

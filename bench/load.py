@@ -68,7 +68,7 @@ GROWTHS: dict[str, Callable[[int], Stats]] = {
 
 
 def stop_inside_gets(node: Node) -> None:
-    """Has each of its clients ask for more than sockets can buffer, and freezes."""
+    """Starts gets that are too large for the socket buffers, then stops its own process."""
     buffer = np.empty(64 * MIB, np.uint8)
     caches = [
         connect(node, "tcp").namespace("big", "uint8", 1, MIB) for _ in range(STOPPED_CLIENTS)
@@ -130,7 +130,7 @@ def main(runs: int) -> None:
         cells = (f"{usual[u]:.2f}, {tenfold[u]:.2f}: {tenfold[u] / usual[u]:.1f}x" for u in usual)
         rows.append([name, *cells])
     click.echo(markdown.table(["", "Seconds", "The node's added memory, MiB"], rows))
-    get = median_of(beside_stopped_readers, 3 * runs)  # it is short, and latency swings
+    get = median_of(beside_stopped_readers, 3 * runs)  # more runs, since this is short and noisy
     click.echo(
         f"A 64 KiB get takes {get['beside']:.0f} µs beside {STOPPED_CLIENTS} clients that have "
         f"stopped reading, {get['before']:.0f} µs before and {get['after']:.0f} µs after."

@@ -17,7 +17,7 @@ from bench.stores.node import Node, start_node
 from ctxmem.workload.speed import MIB
 
 BLOCK_BYTES, BLOCKS, BATCH = 64 << 10, 8192, 32
-WINDOW_SECONDS = 1  # with one scrape in it, where Prometheus usually makes one in 15 s
+WINDOW_SECONDS = 1  # each window has one scrape; Prometheus usually does one in 15 s
 IDLE_SECONDS, USUAL_SCRAPE_SECONDS = 30, 15
 SCRAPES = 200
 

@@ -25,7 +25,7 @@ from tests.engines.vllm.harness import BLOCK
 from tests.engines.vllm.server import serving
 
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # SmolLM2-135M in float32
-LEAST_PRESSURE = 3  # the working set over the engine's cache
+LEAST_PRESSURE = 3  # the least ratio of the working set to the engine's cache
 DRAM_SHARE = 0.4  # of the working set
 CASES = ("vLLM alone", "DRAM", "DRAM and flash", "Without prefetch")
 # What vendors of such a tier publish, as ratios to the engine alone.
@@ -45,7 +45,7 @@ class Plan:
 
 
 def working_set(trace: Trace) -> float:
-    """The blocks that have come and will come again, averaged over the requests."""
+    """Returns how many blocks were used before and will be again, averaged over the requests."""
     first, last = np.full(len(trace.parent), len(trace)), np.zeros(len(trace.parent))
     for request, leaf in enumerate(trace.leaf.tolist()):
         chain = trace.chain(leaf)
@@ -87,7 +87,7 @@ def node_for(case: str, plan: Plan, stack: ExitStack) -> Node:
 
 
 def play(case: str, plan: Plan, out: Path) -> dict[str, float]:
-    """Returns the node's counters."""
+    """Plays the trace for one case, and returns the node's counters."""
     click.echo(f"\n{case}")
     flags = [f"--kv-cache-memory-bytes={plan.engine_tokens * TOKEN_BYTES}"]
     flags += [f"--max-model-len={plan.engine_tokens - BLOCK}"]

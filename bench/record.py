@@ -15,7 +15,7 @@ import click
 from tests.workload.endpoint import Endpoint, Recorder
 
 WORDS = 100_000  # each is one token of the stand-in endpoint
-PAUSE_SECONDS = 0.1  # in which the recorder has each request tokenized
+PAUSE_SECONDS = 0.1  # lets the recorder finish tokenizing the previous request
 
 
 def first_token_ms(connection: http.client.HTTPConnection, body: bytes) -> float:

@@ -1,4 +1,4 @@
-"""`python -m bench.reload`: a first token from a stored prefix, beside one from a prefill."""
+"""`python -m bench.reload`: the time to first token from a stored prefix, and from a prefill."""
 
 import statistics
 import time
@@ -13,7 +13,7 @@ from bench import command, markdown
 from bench.stores.node import start_node
 from ctxmem.connectors.transformers import PrefixCache
 
-# Llama 3.1 8B's. Speed does not depend on the weights, so they are random.
+# The shape of Llama 3.1 8B. Speed does not depend on the weights, so they are random.
 GEOMETRY: dict[str, Any] = {
     "hidden_size": 4096,
     "intermediate_size": 14336,

@@ -47,7 +47,7 @@ TARGETS = (
 
 @dataclass(frozen=True)
 class Hits:
-    """In percent."""
+    """Hit rates in percent."""
 
     lru: float
     adaptive: float

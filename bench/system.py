@@ -25,7 +25,7 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def server(argv: Sequence[str], port: int) -> Iterator[psutil.Process]:
-    """Runs `argv` until the block ends, which starts once it listens on `port`."""
+    """Runs `argv` for the `with` block, which is entered once the server listens on `port`."""
     with subprocess.Popen(argv) as process:
         try:
             deadline = time.monotonic() + 30

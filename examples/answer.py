@@ -48,7 +48,7 @@ class TokenClock(StoppingCriteria):
 
 
 def main(address: str) -> None:
-    # Its successor, cache=, is missing from the releases of transformers for Python 3.10.
+    # The replacement, cache=, is missing from the transformers releases for Python 3.10.
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     # In 16 bits, prefilling in two steps rounds differently enough to flip a close greedy choice.

@@ -24,10 +24,10 @@ class Gateway(ThreadingHTTPServer):
     def __init__(self, port: int, engine: str, control: grpc.Channel) -> None:
         super().__init__(("127.0.0.1", port), Handler)
         self.engine, self._control = engine, control
-        self._calls: set[object] = set()  # gRPC cancels a call that nothing refers to
+        self._calls: set[object] = set()  # gRPC cancels a call that is garbage-collected
 
     def tell(self, method: str, request: Message) -> None:
-        """Does not wait, so a node that is down delays no request."""
+        """Starts a call without waiting for it, so a node that is down delays no request."""
         stub = self._control.unary_unary(
             f"/ctxmem.v1.Control/{method}", type(request).SerializeToString, bytes
         )
@@ -65,7 +65,10 @@ class Handler(BaseHTTPRequestHandler):
             self.server.tell("Hint", pb.HintRequest(session=session, reason=reason))
 
     def relay(self, answer: http.client.HTTPResponse) -> bool:
-        """Line by line, so that a stream stays one. Returns whether it ended in a tool call."""
+        """Relays the response line by line, to keep it streaming.
+
+        Returns whether it called a tool.
+        """
         self.send_response(answer.status)
         self.send_header("Content-Type", answer.getheader("Content-Type", "text/plain"))
         self.end_headers()

@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 CTXMEM = (sys.executable, "-m", "ctxmem")
 HOST = "127.0.0.1"
 TENANTS = ("alpha", "beta")
-# Above the first port. A node takes three, and etcd two.
+# Offsets from the first port. A node takes three ports, and etcd two.
 NODE_PORTS, ETCD_PORT, PROMETHEUS_PORT = (0, 10, 20), 30, 40
 STOP_SECONDS = 60
 REPLAY = "--generate --sessions 12 --lanes 6 --time-scale 10 --block-bytes 32KiB"
@@ -39,9 +39,8 @@ class Cluster:
     def start(self) -> None:
         for offset in (*NODE_PORTS, ETCD_PORT, PROMETHEUS_PORT):
             for port in range(self._port + offset, self._port + offset + 3):
-                socket.create_server(
-                    (HOST, port)
-                ).close()  # or another's server would pass for ours
+                # Fail if the port is taken, or another server could be mistaken for ours.
+                socket.create_server((HOST, port)).close()
         settings = ["--nodes", ",".join(self._nodes), "--tenants", ",".join(TENANTS)]
         settings += ["--etcd", f"{HOST}:{self._port + ETCD_PORT}"]
         subprocess.run([*CTXMEM, "init", self._trial, *settings], check=True, stdout=sys.stderr)
@@ -57,7 +56,7 @@ class Cluster:
         self._start_prometheus()
 
     def keep_traffic_going(self) -> None:
-        """Until a signal ends the process."""
+        """Keeps one replay running for each tenant, until a signal ends the process."""
         running: dict[str, subprocess.Popen[bytes]] = {}
         for seed in range(sys.maxsize):
             while not (idle := [t for t in TENANTS if t not in running or running[t].poll() == 0]):
@@ -122,7 +121,7 @@ class Cluster:
         env: Mapping[str, str] | None = None,
         stdout: int | None = None,
     ) -> subprocess.Popen[bytes]:
-        """None of the user's own cloud, proxy or ctxmem settings reach it."""
+        """Starts a process without the user's cloud, proxy or ctxmem settings."""
         bare = {"PATH": os.environ["PATH"], "AWS_EC2_METADATA_DISABLED": "true", **(env or {})}
         with (self._directory / f"{name}.log").open("a") as log:
             process = subprocess.Popen(
@@ -177,7 +176,7 @@ def supervise(directory: Path, port: int, lock: TextIO, ready: int) -> None:
 def start(directory: Path, port: int, lock: TextIO) -> None:
     if _is_held(lock):
         sys.exit("cluster: it is running already; `make cluster-stop` ends it")
-    if (directory / "supervisor.log").exists():  # of the last run
+    if (directory / "supervisor.log").exists():  # left by an earlier run
         shutil.rmtree(directory)
     directory.mkdir(exist_ok=True)
     heard, ready = os.pipe()

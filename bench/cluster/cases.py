@@ -49,7 +49,7 @@ def _cluster(size: int) -> Iterator[tuple[ctxmem.Client, list[Node], list[Any]]]
 
 
 def _lookups(size: int) -> Stats:
-    """Every node has the root, and one has the rest of the conversation."""
+    """Times lookups where every node has the root, and one has the rest of each conversation."""
     with _cluster(size) as (client, nodes, _):
         cache = open_cache(client, block_bytes=speed.LOOKUP_BLOCK_BYTES)
         chains = converse(cache, 4 * size, ROOT_KEYS, 1, KEYS - ROOT_KEYS)

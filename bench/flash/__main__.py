@@ -18,7 +18,7 @@ from bench.flash.cases import CASES, KEEP_THEIR_FILES, RUN_ONCE
 from bench.flash.rig import Rig
 from ctxmem.workload.speed import MIB, Stats
 
-SECONDS_PER_MIB = 1  # of DRAM; only ends a case that hangs
+SECONDS_PER_MIB = 1  # a timeout per MiB of DRAM, only to end a case that hangs
 
 
 @click.command(epilog=f"Cases: {', '.join(CASES)}. The rates' targets need cpu and fio.")
@@ -44,7 +44,7 @@ def main(
     if "fio" in cases and not shutil.which("fio"):
         raise click.ClickException("fio is missing: apt install fio")
     cores, load = command.prepare(cases, json_path)
-    kv.real_kv()  # the cases have no network to fetch the model over
+    kv.real_kv()  # fetch the model now, since the cases have no network
 
     with tempfile.TemporaryDirectory(prefix="ctxmem-bench-", dir=parent) as directory:
         rig = Rig(Path(directory), dram_mib * MIB)
@@ -72,7 +72,7 @@ def _measure(case: str, rig: Rig) -> Stats:
     finally:
         if case not in KEEP_THEIR_FILES:
             shutil.rmtree(directory)
-        os.sync()  # so that freeing the files does not fall on the next case
+        os.sync()  # so that deleting the files does not slow the next case
 
 
 if __name__ == "__main__":

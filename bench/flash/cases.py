@@ -42,7 +42,7 @@ CASES: dict[str, Callable[[Rig], Stats]] = {
     "mooncake": peer.measure,
 }
 KEEP_THEIR_FILES = ("start-1m", "start-10m")
-RUN_ONCE = ("1tb",)  # it is there for its memory, which does not depend on timing
+RUN_ONCE = ("1tb",)  # it measures memory, which does not vary with timing
 
 
 def run_case(case: str, directory: str, dram_mib: str) -> Stats:

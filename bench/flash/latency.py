@@ -21,7 +21,8 @@ from ctxmem.workload.speed import KIB, MIB, Stats, percentiles, random_keys
 GET_BYTES, HOT_BLOCKS = 64 * KIB, 16  # few, so that each is used again before it can be evicted
 PACED_GB_PER_S = 0.25
 LOADS = {"paced": PACED_GB_PER_S, "saturating": float("inf")}
-# Back to back, a stall delays one get of very many. With pauses, it counts by how long it is.
+# In back-to-back gets, a stall delays only one of very many. With pauses between gets, the share
+# that it delays grows with its length.
 PAUSES = {"tight": 0.0, "spaced": 0.001}
 SECONDS, RAMP_SECONDS = 1.5, 0.5
 
@@ -88,7 +89,10 @@ class _Getter:
 
 @contextlib.contextmanager
 def _putter(node: Node, gb_per_s: float) -> Iterator[list[int]]:
-    """Puts during the block. After it, the list holds the node's peak memory."""
+    """Runs a process that puts during the `with` block.
+
+    Afterwards, the yielded list holds the node's peak memory.
+    """
     context, peaks = multiprocessing.get_context("spawn"), list[int]()
     near, far = context.Pipe()
     arguments = node.address, node.process.pid, gb_per_s, far

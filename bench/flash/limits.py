@@ -1,4 +1,4 @@
-"""What the disk and the cores can do with no store in the way."""
+"""The ceilings of the disk and the cores, measured without a store."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ STAGES = {"get": ("decrypt", "decode", "copy"), "put": ("copy", "encode", "encry
 
 
 def fio(rig: Rig) -> Stats:
-    """Like the node, it writes a new file and syncs it at the end."""
+    """Runs fio. Like the node, it writes a new file and syncs it at the end."""
     figures: Stats = {}
     for size, depth in FIO_SHAPES:
         for mode in ("write", "read"):

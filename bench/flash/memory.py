@@ -11,10 +11,10 @@ SAMPLE_SECONDS = 0.02
 
 
 class Peak:
-    """The most that a process has had resident by the end of the `with` block.
+    """Measures a process's peak resident memory, up to the end of the `with` block.
 
-    Clients' shared buffers are left out, which the kernel's high-water mark cannot do. So this
-    samples, and takes the mark less the most that was shared where that is higher.
+    Clients' shared buffers must not count, but the kernel's high-water mark includes them. The
+    result is the larger of the sampled peak without them, and that mark minus their peak.
     """
 
     def __init__(self, pid: int) -> None:

@@ -18,15 +18,15 @@ NO_SPACE, NOT_FOUND = -200, -704
 
 def measure(rig: Rig) -> Stats:
     os.environ["MOONCAKE_OFFLOAD_FILE_STORAGE_PATH"] = str(rig.directory)
-    # It writes once a heartbeat, so the default of 10 s would measure only the wait.
+    # Mooncake writes once per heartbeat, so its default of 10 s would measure only the wait.
     os.environ["MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS"] = "1"
     real = kv.real_kv()
     with contextlib.ExitStack() as stack:
         store = Mooncake(stack, rig.dram * 4 // 5, shm=True, flags=["--enable_offload=true"])
         slot = store.ring[:CHAIN_BYTES].reshape(real.shape)
         slot[:] = real
-        # It has no flush and holds a part-filled bucket back, so puts go on until enough is on
-        # disk. They also push the working set out of its DRAM.
+        # Mooncake has no flush and does not write a partly filled bucket, so keep putting until
+        # enough is on disk. The extra puts also push the working set out of its DRAM.
         chain = 0
         with Meter(store.server_clocks) as meter:
             while _on_disk(rig) < rig.working_set:
@@ -37,7 +37,7 @@ def measure(rig: Rig) -> Stats:
         figures = meter.rates("put", written)
         for filler in range(chain, chain + rig.dram // CHAIN_BYTES + 1):
             _put(store, slot, chain_keys(filler))
-        time.sleep(2)  # its last writes
+        time.sleep(2)  # let its last writes finish
         rig.drop_page_cache()
         for name in ("get", "page_cache_get"):
             meter, found = Meter(store.server_clocks), 0
@@ -60,7 +60,7 @@ def measure(rig: Rig) -> Stats:
 
 
 def _put(store: Mooncake, slot: Bytes, keys: Bytes) -> None:
-    """A full store refuses puts instead of making them wait."""
+    """Puts with retries, since a full Mooncake refuses puts instead of making them wait."""
     slot[:, :16] = keys
     pending = dict(zip(store.encode(keys), (block.ctypes.data for block in slot), strict=True))
     while pending:

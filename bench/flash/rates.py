@@ -23,7 +23,7 @@ from ctxmem.workload.speed import MIB, Bytes, Meter, Stats
 
 
 def put(rig: Rig) -> Stats:
-    """From the first put to the end of the flush."""
+    """Measures the put rate, from the first put to the end of the flush."""
     keys = _keys(rig)
     with rig.start() as node:
         with connect(node.address) as client, Peak(node.process.pid) as peak:
@@ -56,7 +56,10 @@ def cold_get(rig: Rig, lookup: bool) -> Stats:
 
 
 def prefetched_get(rig: Rig) -> Stats:
-    """Reads what `put` left, half the DRAM at a time. The same get again is the DRAM hit."""
+    """Prefetches and gets what `put` left, half the DRAM at a time.
+
+    Each get is then repeated, to measure a plain DRAM hit for comparison.
+    """
     keys, step = _keys(rig), rig.dram // 2 // CHAIN_BYTES
     first, again = [], []
     with _restarted(rig, step) as (node, chains), Peak(node.process.pid) as peak:
@@ -77,7 +80,7 @@ def prefetched_get(rig: Rig) -> Stats:
 
 def _settled_get(node: Node, chains: Chains, keys: list[Bytes]) -> float:
     while True:
-        time.sleep(0.05)  # before both kinds of get, so that both find the cores as idle
+        time.sleep(0.05)  # sleep before both kinds of get, so that the cores are equally idle
         counters = node.counters()
         if not (counters["prefetch_queued_blocks"] or counters["loading_bytes"]):
             break

@@ -71,20 +71,23 @@ def chain_keys(chain: int, count: int = CHAIN_BLOCKS) -> Bytes:
 
 
 def verify(blocks: Bytes, keys: Bytes, real: Bytes) -> None:
-    """A block is real KV that starts with its key, so a block out of place shows."""
+    """Checks that each block is real KV that starts with its key, which detects misplaced ones."""
     stamped = np.array_equal(blocks[:, :16], keys)
     rest = np.array_equal(blocks[:, 16:].view(np.uint64), real[:, 16:].view(np.uint64))
     require(stamped and rest, "a get returned bytes other than those put")
 
 
 class Chains:
-    """A buffer of `count` chains. It holds them all, so that no pause to fill or check it gives
-    the node's background work time that is not counted."""
+    """A buffer of `count` chains.
+
+    It holds them all at once. A pause to refill or check it would give the node's background work
+    time that is not measured.
+    """
 
     def __init__(self, client: ctxmem.Client, count: int) -> None:
         self.cache, self.real = namespace(client), kv.real_kv()
         self.slots = client.alloc(count * CHAIN_BYTES).reshape(count, *self.real.shape)
-        # The node's first touch of each page is paid once, so not counted. It takes one block.
+        # Get one block into every slot, so that the node's first touch of each page is not timed.
         key = np.zeros((1, 16), np.uint8)
         require(self.cache.put(key, self.slots[0, 0]).ok.all(), "a put was refused")
         for slot in self.slots:

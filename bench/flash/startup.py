@@ -19,7 +19,7 @@ VERIFIED_PER_CHAIN = 20
 
 
 def measure(rig: Rig, count: int) -> Stats:
-    """Fills the drive on the first call only, since that takes far longer than a start."""
+    """Measures a start. The drive is filled on the first call only, since that takes far longer."""
     filled = rig.directory / "filled.json"
     if not filled.exists():
         filled.write_text(json.dumps(_fill(rig, count)))
@@ -48,7 +48,7 @@ def _fill(rig: Rig, count: int) -> Stats:
 
 
 def _index_bytes(count: int) -> int:
-    """What a node without flash grows by for as many blocks, its arena being resident already."""
+    """Measures the index's size as the growth of a node without flash. Its arena is prefaulted."""
     with start_node(2 * count * BLOCK_BYTES) as node, connect(node.address) as client:
         with Peak(node.process.pid) as empty:
             pass
@@ -72,7 +72,7 @@ def _put(client: ctxmem.Client, count: int) -> None:
 
 
 def _check(client: ctxmem.Client, count: int) -> None:
-    """The ready line counts only if every block is known by then, and a sample reads back."""
+    """Checks that the node knew every block once ready, and that a sample reads back."""
     cache, every = namespace(client, BLOCK_BYTES), CHAIN_BLOCKS // VERIFIED_PER_CHAIN
     real = _real()[::every]
     for chain in reversed(range(count // CHAIN_BLOCKS)):

@@ -25,7 +25,7 @@ class Target:
 
 
 def targets(results: dict[str, Stats]) -> Iterator[Target]:
-    """Those whose cases have all run."""
+    """Yields the targets whose cases have all run."""
     fio, cpu = results.get("fio"), results.get("cpu")
     if fio and cpu and (get := results.get("cold-get")):
         bound = SHARE * min(CODEC_RATIO * fio["read_gb_per_s"], cpu["get_ceiling_gb_per_s"])

@@ -33,7 +33,7 @@ def find_package() -> Path | None:
 
 
 class Mooncake(Store[list[str]]):
-    """With `shm`, its "dummy client": the holder maps the ring and copies to and from it."""
+    """`shm` selects Mooncake's "dummy client", whose ring the segment's holder maps and copies."""
 
     def __init__(
         self, stack: contextlib.ExitStack, working_set: int, shm: bool, flags: Sequence[str] = ()
@@ -41,7 +41,7 @@ class Mooncake(Store[list[str]]):
         self._flags = flags  # for both servers
         for name, value in SETTINGS.items():
             os.environ.setdefault(name, value)
-        # It reads the settings as it loads.
+        # Mooncake reads its settings on import, so import it only now.
         library = importlib.import_module("mooncake.store")
         master, holder = self._start(stack, working_set * 5 // 4)  # it evicts from 90% full
         self.client = library.MooncakeDistributedStore()

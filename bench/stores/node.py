@@ -1,4 +1,4 @@
-"""A ctxmem node, started and asked through the command line as a user would."""
+"""A ctxmem node, started and queried through the command line as a user would."""
 
 from __future__ import annotations
 

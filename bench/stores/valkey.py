@@ -15,7 +15,7 @@ import hiredis
 from bench import system
 from ctxmem.workload.speed import MIB, RING_BYTES, Bytes, MeasurementError, Store
 
-# Its allocator keeps freed pages, reuses them for any size, and asks for huge ones.
+# Makes Valkey's allocator keep freed pages, reuse them for any size, and use huge pages.
 JEMALLOC = (
     "dirty_decay_ms:-1,muzzy_decay_ms:-1,thp:always,"
     "narenas:1,oversize_threshold:0,lg_extent_max_active_fit:32"

@@ -22,7 +22,8 @@ POOL_BYTES = 128 << 20
 @dataclass
 class Case:
     connector: dict[str, Any] | None = None
-    # Where hits can come from, in the order of measuring, and what puts the blocks there.
+    # The tiers that hits can come from, in the order measured, each with a function that moves the
+    # blocks there.
     sources: dict[str, Callable[[], object]] = field(default_factory=dict)
     # Empties the engine's own caches.
     forget: Callable[[Any], object] = lambda engine: engine.reset()
@@ -34,7 +35,7 @@ class Case:
 
 
 def _as_stored() -> None:
-    """The blocks are already where the source's name says."""
+    """Does nothing, for a source that already holds the blocks."""
 
 
 def _forget_the_pool_too(engine: Any) -> None:
@@ -54,7 +55,7 @@ def _ctxmem(node: Any, connector: dict[str, Any]) -> Case:
         node.start()
 
     def rest() -> None:
-        """Its writes to flash would slow the next engine."""
+        """Waits for write-behind to finish, since it would slow the next engine."""
         eventually(lambda: not node.counters()["dirty_bytes"])
 
     return Case(connector, {"dram": _as_stored, "flash": restart}, rest=rest)
@@ -73,7 +74,7 @@ def _tier(stack: contextlib.ExitStack, folder: Path) -> Case:
 
 
 def _files(stack: contextlib.ExitStack, folder: Path, source: str) -> Case:
-    """On a disk, vLLM reads with O_DIRECT, so the page cache does not help it."""
+    """vLLM's own file tier. On a disk it reads with O_DIRECT, so the page cache does not help."""
     if source == "dram":
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
     tiers = [{"type": "fs", "root_dir": str(folder)}]

@@ -1,4 +1,4 @@
-"""Runs all engines side by side and asks them in turn, so that a slow spell falls on all alike."""
+"""Runs all engines side by side and interleaves requests, so that noise affects all alike."""
 
 from __future__ import annotations
 
@@ -68,18 +68,19 @@ class Race:
         return reply
 
     def _warm_up(self, name: str) -> None:
-        """Until a hit shows that the engine has its connection, which a restart breaks."""
+        """Sends requests until one hits, which shows that the engine is connected."""
         eventually(lambda: self._ask(name, -1 << 20, BLOCK_TOKENS).cached or name == BASELINE)
 
     def _time(self, name: str, prompt: int, source: str) -> None:
         before = _bytes_from_disk()
         reply = self._ask(name, prompt, self._tokens, forget=source != OWN_CACHE)
-        # A hit rounds differently from a prefill, so its tokens are those of vLLM's own hit.
+        # A hit rounds differently from a prefill, so compare hits with hits and cold runs with cold
+        # runs.
         if reply.tokens != self._right.setdefault((prompt, source == "cold"), reply.tokens):
             raise MeasurementError(f"{name} gave other tokens than another engine ({source})")
         if reply.cached != (0 if source == "cold" else self._tokens):
             raise MeasurementError(f"{name} reused {reply.cached} tokens ({source})")
-        # Half, since it may be compressed.
+        # Require only half of the bytes, since they may be compressed.
         if source == "flash" and _bytes_from_disk() - before < self._tokens * KV_BYTES_A_TOKEN / 2:
             raise MeasurementError(f"{name} did not read its hit from a disk")
         self._seconds[f"{name} {source}"].append(reply.first_token_seconds)
@@ -113,13 +114,13 @@ def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) 
 
 
 def _bytes_from_disk() -> int:
-    """By the engines and the stores, which all descend from this process."""
+    """Returns the bytes read from disk by the engines and stores, which are our descendants."""
     processes = psutil.Process().children(recursive=True)
     return sum(process.io_counters().read_bytes for process in processes)
 
 
 def _lend_mooncake(folder: Path) -> Path:
-    """To vLLM's environment, without the other packages of this one."""
+    """Links Mooncake into `folder`, so that vLLM imports it but no other package of this venv."""
     folder.mkdir()
     if package := mooncake.find_package():
         for part in package.parent.glob("mooncake*"):

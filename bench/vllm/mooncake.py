@@ -16,11 +16,11 @@ from bench.system import HOST
 from ctxmem.workload.speed import MIB, MeasurementError
 from tests.support import eventually
 
-# Embedded, the store's memory is in the engine's own process and ends with it.
+# In embedded mode, the store's memory is in the engine's own process and ends with it.
 Mode = Literal["standalone", "embedded", "offload"]
 
 FILLER_BYTES = 4 * MIB
-HEARTBEAT_SECONDS = 1  # it writes once a heartbeat, by default every 10 s
+HEARTBEAT_SECONDS = 1  # Mooncake writes once per heartbeat, by default every 10 s
 
 
 class Servers:
@@ -51,7 +51,7 @@ class Servers:
         self.settings.write_text(json.dumps(settings))
 
     def push_to_disk(self) -> None:
-        """It has no call for that, so other values crowd the blocks out of DRAM for good."""
+        """Evicts the blocks to disk with filler values, since Mooncake has no call for that."""
         if self._pushed:
             return
         client = importlib.import_module("mooncake.store").MooncakeDistributedStore()
@@ -63,7 +63,8 @@ class Servers:
                 # A full store refuses a put until it has written enough.
                 eventually(lambda key=f"filler {number}": client.put(key, filler) == 0)
         written = None
-        while written != (written := self._written()):  # its writes would slow the measurement
+        # Wait for its writes to stop, since they would slow the measurement.
+        while written != (written := self._written()):
             time.sleep(3 * HEARTBEAT_SECONDS)
         os.sync()
         self._pushed = True
