@@ -25,7 +25,7 @@ from tests.engines.vllm.harness import BLOCK
 from tests.engines.vllm.server import serving
 
 TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # SmolLM2-135M in float32
-LEAST_PRESSURE = 3  # the least ratio of the working set to the engine's cache
+MIN_WORKING_SET_RATIO = 3  # the least ratio of the working set to the engine's cache
 DRAM_SHARE = 0.4  # of the working set
 CASES = ("vLLM alone", "DRAM", "DRAM and flash", "Without prefetch")
 # What vendors of such a tier publish, as ratios to the engine alone.
@@ -68,8 +68,8 @@ def plan_for(traces: Path | None, sessions: int, turns: int, longest: int, time_
         f"{live / engine_tokens:.1f}x the engine's {engine_tokens:,}. "
         f"DRAM holds {DRAM_SHARE:.0%} of it."
     )
-    if live < LEAST_PRESSURE * engine_tokens:
-        raise click.ClickException(f"that is under {LEAST_PRESSURE}x; give more --sessions")
+    if live < MIN_WORKING_SET_RATIO * engine_tokens:
+        raise click.ClickException(f"that is under {MIN_WORKING_SET_RATIO}x; give more --sessions")
     flags = {"sessions": sessions, "lanes": sessions, "turns": turns, "length-scale": scale}
     flags |= {"time-scale": time_scale, "page-tokens": BLOCK, "price": 1}
     named = [f"--{name}={value}" for name, value in flags.items()]

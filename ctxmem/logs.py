@@ -9,17 +9,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 QUIET_SECONDS = 60
-LINES_PER_PLACE = 10
+LINES_PER_CALL_SITE = 10
 
 _SYSLOG_PRIORITIES = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
 
 @dataclass
-class _Place:
+class _CallSite:
     """One logging call in the source, or one `kind` of the lines that such a call relays."""
 
     logger: str
-    said: dict[str, float] = field(default_factory=dict)
+    logged_at: dict[str, float] = field(default_factory=dict)
     suppressed: int = 0
 
 
@@ -33,24 +33,26 @@ class RateLimit(logging.Filter):
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__()
         self._clock, self._lock = clock, threading.Lock()
-        self._places: dict[tuple[str, int, str], _Place] = {}
+        self._sites: dict[tuple[str, int, str], _CallSite] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         with self._lock:
             if record.levelno < logging.WARNING:
-                for place in self._places.values():
-                    if place.logger == record.name:
-                        place.said.clear()
+                for site in self._sites.values():
+                    if site.logger == record.name:
+                        site.logged_at.clear()
                 return True
             now, text = self._clock(), record.getMessage()
             where = record.pathname, record.lineno, getattr(record, "kind", "")
-            place = self._places.setdefault(where, _Place(record.name))
-            place.said = {old: at for old, at in place.said.items() if now - at < QUIET_SECONDS}
-            if text in place.said or len(place.said) >= LINES_PER_PLACE:
-                place.suppressed += 1
+            site = self._sites.setdefault(where, _CallSite(record.name))
+            site.logged_at = {
+                old: at for old, at in site.logged_at.items() if now - at < QUIET_SECONDS
+            }
+            if text in site.logged_at or len(site.logged_at) >= LINES_PER_CALL_SITE:
+                site.suppressed += 1
                 return False
-            place.said[text] = now
-            record.suppressed, place.suppressed = place.suppressed, 0
+            site.logged_at[text] = now
+            record.suppressed, site.suppressed = site.suppressed, 0
             return True
 
 

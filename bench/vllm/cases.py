@@ -31,7 +31,7 @@ class Case:
     prepare: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     # Runs after each request.
-    rest: Callable[[], object] = lambda: None
+    after_request: Callable[[], object] = lambda: None
 
 
 def _as_stored() -> None:
@@ -54,11 +54,11 @@ def _ctxmem(node: Any, connector: dict[str, Any]) -> Case:
         node.terminate()
         node.start()
 
-    def rest() -> None:
+    def after_request() -> None:
         """Waits for write-behind to finish, since it would slow the next engine."""
         eventually(lambda: not node.counters()["dirty_bytes"])
 
-    return Case(connector, {"dram": _as_stored, "flash": restart}, rest=rest)
+    return Case(connector, {"dram": _as_stored, "flash": restart}, after_request=after_request)
 
 
 def _direct(stack: contextlib.ExitStack, folder: Path) -> Case:
@@ -97,7 +97,7 @@ def _mooncake(stack: contextlib.ExitStack, folder: Path, mode: mooncake.Mode) ->
     case = Case(connector, {"dram": _as_stored}, prepare="mooncake_on_cpu.skip_events")
     case.env = {"MOONCAKE_CONFIG_PATH": str(servers.settings)}
     if mode == "offload":
-        case.sources, case.rest = {"flash": servers.push_to_disk}, servers.drop_page_cache
+        case.sources, case.after_request = {"flash": servers.push_to_disk}, servers.drop_page_cache
     return case
 
 

@@ -25,10 +25,10 @@ ANSWER_TOKENS = 4
 KV_BYTES_A_TOKEN = 23_040
 
 
-class Race:
+class Comparison:
     def __init__(self, cases: dict[str, Case], engines: dict[str, Any], tokens: int) -> None:
         self._cases, self._engines, self._tokens = cases, engines, tokens
-        self._right: dict[tuple[int, bool], list[int]] = {}
+        self._expected: dict[tuple[int, bool], list[int]] = {}
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._order = random.Random(0)
 
@@ -42,13 +42,13 @@ class Race:
                     for _ in range(HIT_ROUNDS):
                         self._time(name, prompt, OWN_CACHE)
         for source in ("dram", "flash"):
-            runners = [name for name, case in self._cases.items() if source in case.sources]
+            eligible = [name for name, case in self._cases.items() if source in case.sources]
             for _ in range(HIT_ROUNDS):
-                for name in runners:
+                for name in eligible:
                     self._cases[name].sources[source]()
                     self._warm_up(name)
                 for prompt in range(prompts):
-                    for name in self._order.sample(runners, len(runners)):
+                    for name in self._order.sample(eligible, len(eligible)):
                         self._time(name, prompt, source)
         figures = {}
         for name, taken in self._seconds.items():
@@ -64,7 +64,7 @@ class Race:
         if forget:
             case.forget(engine)
         reply = engine.answer(prompt, max_tokens=ANSWER_TOKENS)
-        case.rest()
+        case.after_request()
         return reply
 
     def _warm_up(self, name: str) -> None:
@@ -76,7 +76,7 @@ class Race:
         reply = self._ask(name, prompt, self._tokens, forget=source != OWN_CACHE)
         # A hit rounds differently from a prefill, so compare hits with hits and cold runs with cold
         # runs.
-        if reply.tokens != self._right.setdefault((prompt, source == "cold"), reply.tokens):
+        if reply.tokens != self._expected.setdefault((prompt, source == "cold"), reply.tokens):
             raise MeasurementError(f"{name} gave other tokens than another engine ({source})")
         if reply.cached != (0 if source == "cold" else self._tokens):
             raise MeasurementError(f"{name} reused {reply.cached} tokens ({source})")
@@ -90,7 +90,7 @@ def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) 
     """Median milliseconds by "CASE SOURCE", and their median deviation by "CASE SOURCE spread"."""
     folder, tokens = Path(directory), int(blocks) * BLOCK_TOKENS
     os.environ.update(mooncake.SETTINGS, UV_OFFLINE="1")  # this namespace has no network
-    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(_lend_mooncake(folder / "packages"))}
+    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(_link_mooncake(folder / "packages"))}
     with contextlib.ExitStack() as stack:
         launcher = stack.enter_context(Launcher(folder, env=env))
         cases, engines = {}, {}
@@ -110,7 +110,7 @@ def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) 
             engines[name] = stack.enter_context(engine)
             if case.prepare:
                 engine.call(case.prepare)
-        return Race(cases, engines, tokens).run(int(prompts))
+        return Comparison(cases, engines, tokens).run(int(prompts))
 
 
 def _bytes_from_disk() -> int:
@@ -119,7 +119,7 @@ def _bytes_from_disk() -> int:
     return sum(process.io_counters().read_bytes for process in processes)
 
 
-def _lend_mooncake(folder: Path) -> Path:
+def _link_mooncake(folder: Path) -> Path:
     """Links Mooncake into `folder`, so that vLLM imports it but no other package of this venv."""
     folder.mkdir()
     if package := mooncake.find_package():

@@ -106,10 +106,10 @@ class Drain:
         self._blocks, self._bytes = counters["blocks"], counters["bytes"]
         self._chains = sum(len(keys) for _, keys in self._batches(_Pass.REPLACE))
         log.info("draining %d blocks", self._blocks)
-        self._hand_over(client, _Pass.REPLACE)
+        self._migrate(client, _Pass.REPLACE)
         # A tail may have expired meanwhile, and a full node may have evicted what it was given.
-        self._hand_over(client, _Pass.COMPLETE)
-        left = self._hand_over(client, _Pass.CHECK)
+        self._migrate(client, _Pass.COMPLETE)
+        left = self._migrate(client, _Pass.CHECK)
         if self._cancelled.is_set():
             return State.INCOMPLETE, "it was cancelled"
         if left:
@@ -122,7 +122,7 @@ class Drain:
         self._erase()
         return State.EMPTY, ""
 
-    def _hand_over(self, client: _native.Client, goal: _Pass) -> int:
+    def _migrate(self, client: _native.Client, goal: _Pass) -> int:
         """Returns how many blocks no other node has."""
         left = 0
         for space, keys in self._batches(goal):

@@ -24,7 +24,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # the data path takes no proxy either
     ("grpc.max_receive_message_length", 64 << 20),
 ]
-_MISTAKES = {
+_CALLER_ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: UsageError,
     grpc.StatusCode.UNAUTHENTICATED: UsageError,
     grpc.StatusCode.PERMISSION_DENIED: DeniedError,
@@ -65,8 +65,8 @@ class Remote:
             try:
                 answer: Reply = stub(request, timeout=timeout, metadata=tuple(self._metadata(skip)))
             except grpc.RpcError as error:
-                if error.code() in _MISTAKES:
-                    raise _MISTAKES[error.code()](error.details()) from error
+                if error.code() in _CALLER_ERRORS:
+                    raise _CALLER_ERRORS[error.code()](error.details()) from error
                 raise ConnectError(
                     f"{method} failed on the node's gRPC port, {self._control}: {error.details()}"
                 ) from error

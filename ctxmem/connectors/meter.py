@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import prometheus_client
 
 NAME = "ctxmem_connector_blocks_total"
-MEANING = "Blocks that the connector looked up, loaded and saved, by transport and outcome."
+DESCRIPTION = "Blocks that the connector looked up, loaded and saved, by transport and outcome."
 LABELS = ("call", "transport", "outcome")
 EXPORT_SECONDS = 1
 
@@ -86,4 +86,4 @@ def _counter() -> "prometheus_client.Counter":
     # configured that by then.
     import prometheus_client
 
-    return prometheus_client.Counter(NAME, MEANING, LABELS)
+    return prometheus_client.Counter(NAME, DESCRIPTION, LABELS)

@@ -96,7 +96,7 @@ class Attachment:
         new = {
             s: size
             for s, size in sorted(sizes.items())
-            if s not in known and not self._is_spoken_for(s)
+            if s not in known and not self._is_accounted_for(s)
         }
         headers = {}
         for serial, size in new.items():
@@ -134,7 +134,7 @@ class Attachment:
                 self._failures[serial] += 1
             raise
 
-    def _is_spoken_for(self, serial: int) -> bool:
+    def _is_accounted_for(self, serial: int) -> bool:
         in_transit = serial in self._segments.in_transit
         segment = self._segments.by_serial(serial)
         return in_transit or (segment is not None and segment.volume is self._volume)
@@ -189,10 +189,10 @@ class Attachment:
             segments.index.remove(header.serial)
         elif indexed and indexed.tier != volume.name:
             segments.index.move(header.serial, volume.name)
-        segment.loose = None
+        segment.pending_manifests = None
         try:
             manifest = segments.manifest(segment)
-            if segment.loose is not None:
+            if segment.pending_manifests is not None:
                 # A killed node's last writes may still sit in the drive's cache.
                 self._tier.sync(segment.name)
         except OSError:

@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
-SILENCE = timedelta(seconds=5)
+IO_TIMEOUT = timedelta(seconds=5)
 # The read timeout also runs while a request's body is being sent, so uploads need a longer one.
-UPLOAD_SILENCE = timedelta(seconds=20)
+UPLOAD_IO_TIMEOUT = timedelta(seconds=20)
 SMALL_BYTES = 1 << 20
 THROTTLED_ATTEMPTS, THROTTLED_SECONDS = 5, 1
 
@@ -45,7 +45,10 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self.name = url
         self._unsent: dict[str, Buffer] = {}
-        self._store, self._patient_store = _connect(url, SILENCE), _connect(url, UPLOAD_SILENCE)
+        self._store, self._upload_store = (
+            _connect(url, IO_TIMEOUT),
+            _connect(url, UPLOAD_IO_TIMEOUT),
+        )
 
     def open(self, create: bool) -> None:
         """Does nothing: a bucket cannot be locked, and the operator creates it."""
@@ -73,7 +76,7 @@ class Bucket:
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         chunks = iter(chunks)
         first = next(chunks, b"")
-        store = self._store if len(first) <= SMALL_BYTES else self._patient_store
+        store = self._store if len(first) <= SMALL_BYTES else self._upload_store
         if (second := next(chunks, None)) is None:
             _paced(lambda: obstore.put(store, name, first, use_multipart=False))
             return
@@ -136,7 +139,7 @@ class Upload:
         self._unsent.pop(self._name, None)
 
 
-def _connect(url: str, silence: timedelta) -> ObjectStore:
+def _connect(url: str, timeout: timedelta) -> ObjectStore:
     """Creates the client without sending a request."""
     plain = any(os.environ.get(name, "").startswith("http://") for name in _ENDPOINTS)
     try:
@@ -146,13 +149,13 @@ def _connect(url: str, silence: timedelta) -> ObjectStore:
             config={"disable_bulk_delete": True} if url.startswith("s3:") else None,
             client_options={
                 "allow_http": plain,
-                "connect_timeout": SILENCE,
-                "read_timeout": silence,
+                "connect_timeout": IO_TIMEOUT,
+                "read_timeout": timeout,
                 "timeout": timedelta(seconds=60),
             },
             retry_config={
                 "max_retries": 4,
-                "retry_timeout": SILENCE,
+                "retry_timeout": IO_TIMEOUT,
                 "backoff": {
                     "init_backoff": timedelta(seconds=0.05),
                     "max_backoff": timedelta(seconds=0.5),

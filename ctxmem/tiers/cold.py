@@ -196,9 +196,9 @@ class ColdTiers:
         for volume in self.volumes:
             with volume.changed:
                 volume.changed.notify_all()
-        give_up = time.monotonic() + JOIN_SECONDS
+        deadline = time.monotonic() + JOIN_SECONDS
         for thread in self.threads:
-            thread.join(max(0.0, give_up - time.monotonic()))
+            thread.join(max(0.0, deadline - time.monotonic()))
         for open_log in self._logs:
             if open_log.volume.writable and open_log.lock.acquire(blocking=False):
                 with contextlib.suppress(OSError):  # the next start salvages it

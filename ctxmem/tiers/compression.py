@@ -56,7 +56,7 @@ def compress(codec: Codec, source: Bytes, out: Bytes) -> int | None:
     """
     if len(out) != len(source):
         raise ValueError(f"out has {len(out)} bytes, and the source {len(source)}")
-    if codec == Codec.RAW or not len(source) or not _promising(codec, source, out):
+    if codec == Codec.RAW or not len(source) or not _looks_compressible(codec, source, out):
         return None
     return _shrink(codec, source, out)
 
@@ -74,7 +74,7 @@ def decompress(codec: Codec, source: Bytes, out: Bytes) -> None:
         raise ValueError(f"not the {Codec(codec).name} form of {len(out)} bytes")
 
 
-def _promising(codec: Codec, source: Bytes, scratch: Bytes) -> bool:
+def _looks_compressible(codec: Codec, source: Bytes, scratch: Bytes) -> bool:
     """Returns whether any of a few samples shrinks.
 
     Small blocks pass untested. The samples cover at most an eighth of the block.

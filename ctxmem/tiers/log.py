@@ -70,8 +70,7 @@ class Log:
                     return
 
     def append(self, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]]) -> Segment:
-        """Writes the blocks picked under `choosing`, and fills in their rows' offsets and lengths.
-        """
+        """Writes the blocks picked under `choosing`, and sets their rows' offsets and lengths."""
         current, most, manifest_bytes = self._open, self._most, len(manifest.encode())
         assert current is not None
         with self._guard(current):
@@ -153,7 +152,7 @@ class Log:
             self.volume.report(error, writing=True)
             raise
         current = self._open = _Open(segment, file, [], opened_at=time.monotonic())
-        segment.loose = current.manifests
+        segment.pending_manifests = current.manifests
         header = self._scratch.take(HEADER_BYTES)
         header.data[:] = segment.header.encode().ljust(HEADER_BYTES, b"\0")
         with self._guard(current):
@@ -188,7 +187,7 @@ class Log:
         segment, unsynced = current.segment, Manifest.join(current.manifests[current.synced :])
         if not self._for_reclaim:
             self._segments.port.count_loss(len(unsynced))
-        self._segments.give_up(segment, unsynced)
+        self._segments.drop_copies(segment, unsynced)
         del current.manifests[current.synced :]
         self._end(current)
         if current.manifests:

@@ -60,12 +60,12 @@ class Reclaimer:
             # Prefer segments that are not stale: a stale one must be rewritten rather than
             # uploaded, which frees little.
             oldest = min(sealed, key=lambda segment: (segment.stale, segment.serial))
-            self._hand_down(oldest, self._below, stopping)
+            self._demote(oldest, self._below, stopping)
         elif live.sum() <= FULL_ENOUGH * sizes.sum() and (
             batch := self._worth_rewriting(sealed, live, FULL_ENOUGH)
         ):
             self.rewrite(*batch)
-        elif all(volume.pressed or not volume.writable for volume in self._siblings):
+        elif all(volume.low_on_space or not volume.writable for volume in self._siblings):
             # Dropping the oldest segment would lose the heads of chains first, so the store's
             # eviction policy picks the victims.
             return self._port.trim(self._volume.segment_bytes // 4) > 0
@@ -98,22 +98,24 @@ class Reclaimer:
         """
         manifests = {segment: self.manifest(segment) for segment in batch}
         surviving = self._segments.tombstones.surviving
-        kept = self._keep({s: surviving(s.serial, manifest) for s, manifest in manifests.items()})
+        kept = self._copy_live(
+            {s: surviving(s.serial, manifest) for s, manifest in manifests.items()}
+        )
         for segment in batch if kept or may_evict else ():
             self._delete(segment, manifests[segment])
         return kept or may_evict
 
-    def _hand_down(self, segment: Segment, below: Volume, stopping: threading.Event) -> None:
+    def _demote(self, segment: Segment, below: Volume, stopping: threading.Event) -> None:
         manifest = self.manifest(segment)
         surviving = self._segments.tombstones.surviving(segment.serial, manifest)
         whole = surviving is manifest and not segment.stale
         if not whole:
-            self._keep({segment: surviving})
+            self._copy_live({segment: surviving})
         elif self._volume.endurance.admits_from() == Worth.LIVE:
             # Records lie in the order of their puts, so chain heads come first.
             wanted = manifest.select(self._survey(segment, manifest) == Worth.WANTED)
             fitting = wanted.rows["length"].cumsum() <= KEPT_SHARE * segment.size
-            self._keep({segment: wanted.select(fitting)})
+            self._copy_live({segment: wanted.select(fitting)})
         if whole and self._port.live_bytes([segment.id])[0]:
             with below.changed:
                 below.changed.wait_for(
@@ -186,7 +188,7 @@ class Reclaimer:
     def _survey(self, segment: Segment, manifest: Manifest) -> Buffer:
         return as_worth(self._port.survey(segment.id, manifest.origins, manifest.row_bytes))
 
-    def _keep(self, manifests: dict[Segment, Manifest]) -> bool:
+    def _copy_live(self, manifests: dict[Segment, Manifest]) -> bool:
         """Copies the live records. Returns False if the volume could not take them all.
 
         The store is pointed at the copies only once they are durable.
@@ -218,7 +220,7 @@ class Reclaimer:
         with self.log.lock:
             self.log.sync()
             for segment, old, target, new in copies:
-                if target.removed or (target.sealed and target.loose is not None):
+                if target.removed or (target.sealed and target.pending_manifests is not None):
                     # A purge tried to seal this log in the meantime, and failed.
                     raise OSError("the copies were lost")
                 offsets = np.ascontiguousarray(new.rows["offset"])
@@ -248,7 +250,7 @@ class Reclaimer:
         return part.select(intact), payloads
 
     def _delete(self, segment: Segment, manifest: Manifest) -> None:
-        self._segments.give_up(segment, manifest)
+        self._segments.drop_copies(segment, manifest)
         segment.removed = True  # tells reads in flight that the missing file is no error
         with self._volume.writing():
             self._volume.tier.delete(segment.name)

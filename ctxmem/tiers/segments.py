@@ -103,7 +103,7 @@ class Segments:
         """Indexes a segment that has a footer."""
         indexed = Indexed(segment.volume.name, segment.size, segment.header.encode())
         self.index.add(segment.serial, indexed, manifest)
-        segment.loose = None
+        segment.pending_manifests = None
 
     def move(self, segment: Segment, volume: Volume) -> None:
         """Reassigns the segment to `volume`, where the caller has claimed space and copied it."""
@@ -112,7 +112,7 @@ class Segments:
         source, segment.volume = segment.volume, volume
         source.account(-segment.size)
 
-    def give_up(self, segment: Segment, manifest: Manifest) -> None:
+    def drop_copies(self, segment: Segment, manifest: Manifest) -> None:
         """Tells the store that this segment no longer holds a copy of these blocks."""
         self.port.relocate(segment.id, manifest.origins, manifest.row_bytes, 0, _NOWHERE)
 
@@ -130,8 +130,8 @@ class Segments:
 
     def manifest(self, segment: Segment) -> Manifest:
         """Returns the segment's manifest from memory, the index or the file. May raise OSError."""
-        if (loose := segment.loose) is not None:
-            return Manifest.join(list(loose))
+        if (pending_manifests := segment.pending_manifests) is not None:
+            return Manifest.join(list(pending_manifests))
         manifest = self.index.manifest(segment.serial)
         return self.read_manifest(segment) if manifest is None else manifest
 
@@ -143,7 +143,7 @@ class Segments:
             manifest = salvage(form, read, segment.size)
             # Torn records are in no manifest, so no purge would find them. Have the segment
             # rewritten to erase them.
-            segment.loose, segment.stale = [manifest], True
+            segment.pending_manifests, segment.stale = [manifest], True
         else:
             self.record(segment, manifest)
         return manifest

@@ -21,7 +21,7 @@ KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum
 
 READS_IN_FLIGHT = {"flash": 8, "object": 16}
 QUIET_SECONDS = 60
-SQUEEZED_SECONDS = 600
+REDUCED_CAPACITY_SECONDS = 600
 READ_ATTEMPTS = 3  # failed reads of a segment, on a working volume, before it is dropped
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Segment:
     failed_reclaims: int = 0
     # Its manifests, kept in memory while the file has no valid footer. None once they can be read
     # from the index or the footer.
-    loose: list[Manifest] | None = field(default_factory=list)
+    pending_manifests: list[Manifest] | None = field(default_factory=list)
 
     @property
     def serial(self) -> int:
@@ -110,13 +110,13 @@ class Volume:
         self._reads = threading.BoundedSemaphore(READS_IN_FLIGHT[kind])
         self._used = 0
         self._unit = segment_bytes  # the largest segment
-        self._squeezed_to, self._squeezed_until = capacity, 0.0
+        self._reduced_capacity, self._reduced_until = capacity, 0.0
         self._warned_at: float | None = None
-        self._owes_good_news = False
+        self._log_recovery = False
 
     def _free(self) -> int:
-        squeezed = time.monotonic() < self._squeezed_until
-        return (self._squeezed_to if squeezed else self.capacity) - self._used
+        reduced = time.monotonic() < self._reduced_until
+        return (self._reduced_capacity if reduced else self.capacity) - self._used
 
     @property
     def used(self) -> int:
@@ -128,7 +128,7 @@ class Volume:
             return not self.writable
 
     @property
-    def pressed(self) -> bool:
+    def low_on_space(self) -> bool:
         """Whether reclaim should run. It starts a little before writers would have to wait."""
         return self._free() < 4 * self._unit
 
@@ -197,17 +197,20 @@ class Volume:
             # The disk is full below its configured capacity, so for a while treat the space in use
             # as the capacity.
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            if full and self._used >= 8 * self._unit and not self.pressed:
-                self._squeezed_to, self._squeezed_until = self._used, now + SQUEEZED_SECONDS
+            if full and self._used >= 8 * self._unit and not self.low_on_space:
+                self._reduced_capacity, self._reduced_until = (
+                    self._used,
+                    now + REDUCED_CAPACITY_SECONDS,
+                )
             if self._warned_at is None or now - self._warned_at > QUIET_SECONDS:
-                self._warned_at, self._owes_good_news = now, True
+                self._warned_at, self._log_recovery = now, True
                 log.warning("%s: %s", self.name, self.problem)
             self.changed.notify_all()
 
     def mark_healthy(self) -> None:
         with self.changed:
             self.writable = True
-            if self._owes_good_news:
-                self._owes_good_news = False
+            if self._log_recovery:
+                self._log_recovery = False
                 log.info("%s answers again", self.name)
             self.changed.notify_all()

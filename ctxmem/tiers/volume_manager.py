@@ -85,8 +85,8 @@ class VolumeManager:
 
     def _work(self, stopping: threading.Event) -> bool:
         """Takes one step of reclaim and one of other upkeep, so that neither starves the other."""
-        made_room = self.volume.pressed and self.reclaimer.make_room(stopping)
-        return (self.volume.writable and self._tidy(stopping)) or made_room
+        made_room = self.volume.low_on_space and self.reclaimer.make_room(stopping)
+        return (self.volume.writable and self._maintain(stopping)) or made_room
 
     def _rewrite(self, segment: Segment, stopping: threading.Event) -> bool:
         """Rewrites the segment. Its blocks are dropped only if no room can be made for copies."""
@@ -97,18 +97,18 @@ class VolumeManager:
             return False
         return reclaimer.make_room(stopping) or reclaimer.rewrite(segment)
 
-    def _tidy(self, stopping: threading.Event) -> bool:
+    def _maintain(self, stopping: threading.Event) -> bool:
         segments = self._segments
         # Catch up on tombstones, since a purge writes them to the volumes only until its timeout.
         with self.volume.writing():
             self.attachment.tombstones.update()
         sealed = segments.sealed_on(self.volume)
         if doubted := next((s for s in sealed if s.doubted), None):
-            self._examine(doubted)
+            self._check_segment(doubted)
         elif stale := next((s for s in sealed if s.stale), None):
             return self._rewrite(stale, stopping)
         elif unindexed := next((s for s in sealed if not segments.index.segment(s.serial)), None):
-            self._examine(unindexed)
+            self._check_segment(unindexed)
             return unindexed.stale or segments.index.segment(unindexed.serial) is not None
         elif outdated := next(
             (s for s in sealed if s.header.key_id != segments.keyring.current), None
@@ -120,7 +120,7 @@ class VolumeManager:
             return False
         return True
 
-    def _examine(self, segment: Segment) -> None:
+    def _check_segment(self, segment: Segment) -> None:
         """Marks the segment stale if it has purged records, or no readable ones.
 
         Reading its manifest also restores it to an index that is being rebuilt.

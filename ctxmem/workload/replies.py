@@ -46,7 +46,7 @@ class Reply:
     def take(self, body: bytes) -> None:
         message = _Message.model_validate(json.loads(body))
         if message.error:
-            self.error = complaint_in(body)
+            self.error = error_message_in(body)
         for choice in message.choices or ():
             self.begun, self.finish_reason = True, choice.finish_reason or self.finish_reason
         if usage := message.usage:
@@ -55,7 +55,7 @@ class Reply:
             self.cached_tokens = details.cached_tokens if details else None
 
 
-def complaint_in(body: bytes) -> str:
+def error_message_in(body: bytes) -> str:
     try:
         parsed = json.loads(body)
         return str(parsed.get("error", parsed)["message"])[:300]

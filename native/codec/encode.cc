@@ -23,7 +23,7 @@ Bases bases_at_peaks(Format format, ConstBytes chunk, const Kernel& kernel) {
 
 // Picks bases so that each window covers the most values, in steps of half an exponent. Returns
 // nothing if a window cannot cover a quarter of them, as with random data.
-std::optional<Bases> bases_at_crowds(Format format, ConstBytes chunk) {
+std::optional<Bases> bases_by_histogram(Format format, ConstBytes chunk) {
   constexpr unsigned kWindow = 16;
   const unsigned shift = bits_of(format) - 4;
   Bases bases{};
@@ -109,7 +109,7 @@ std::optional<size_t> encode_chunk(Format format, ConstBytes rest, Bytes out,
   pack(format, bases, rest, body, kernel, outliers);
   // Many outliers suggest that a few huge values have pulled the windows above all the others.
   if (outliers.count > chunk.size() / sizeof(uint16_t) / 12) {
-    if (const auto better = bases_at_crowds(format, chunk)) {
+    if (const auto better = bases_by_histogram(format, chunk)) {
       bases = *better;
       pack(format, bases, rest, body, kernel, outliers);
     }

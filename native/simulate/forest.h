@@ -22,7 +22,7 @@ class Forest {
 
   // Visits each block from the leaf up to its root. A leaf of -1 is a request without blocks.
   template <typename Visit>
-  void climb(int64_t leaf, Visit visit) const {
+  void walk_to_root(int64_t leaf, Visit visit) const {
     if (leaf < -1 || leaf >= std::ssize(parents_)) throw std::invalid_argument("no such block");
     for (; leaf >= 0; leaf = parents_[leaf]) visit(leaf);
   }

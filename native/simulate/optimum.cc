@@ -18,7 +18,7 @@ uint64_t optimum(const Forest& forest, std::span<const int32_t> leaves, uint64_t
   std::vector<Run> runs;  // in reverse order of requests
   std::vector<size_t> next_use(forest.size(), never);
   for (size_t request = leaves.size(); request-- > 0;) {
-    forest.climb(leaves[request], [&](int64_t block) {
+    forest.walk_to_root(leaves[request], [&](int64_t block) {
       const size_t next = std::exchange(next_use[block], request);
       if (next == never) return;
       if (runs.empty() || runs.back().request != request || runs.back().next_use != next) {

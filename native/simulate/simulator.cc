@@ -55,7 +55,7 @@ Simulator::Outcome Simulator::play(const Request& request) {
   }
   advance(request.time_ms);
   keys_.clear();
-  forest_.climb(request.leaf, [&](int64_t block) {
+  forest_.walk_to_root(request.leaf, [&](int64_t block) {
     keys_.push_back(std::bit_cast<Key>(std::array<int64_t, 2>{block, 0}));
   });
   std::ranges::reverse(keys_);

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ctxmem.logs import LINES_PER_PLACE, QUIET_SECONDS, Logfmt, RateLimit
+from ctxmem.logs import LINES_PER_CALL_SITE, QUIET_SECONDS, Logfmt, RateLimit
 from tests.support import eventually
 from tests.support.wire import Wire
 
@@ -43,7 +43,7 @@ def test_a_text_that_varies_is_bounded_too():
     for key in range(1000):
         log.warn(f"lost {key}")
     log.logger.warning("from another place")
-    assert len(log.lines) == LINES_PER_PLACE + 1
+    assert len(log.lines) == LINES_PER_CALL_SITE + 1
 
 
 def test_a_second_outage_is_told_at_once():

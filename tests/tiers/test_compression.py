@@ -92,7 +92,7 @@ def test_a_lucky_sample_is_not_enough(codec):
     block = noise(1 << 20)
     block[1 << 17 :][:8192] = block_for(codec, 8192)
     out = np.zeros_like(block)
-    assert compression._promising(codec, block, out)
+    assert compression._looks_compressible(codec, block, out)
     assert compress(codec, block, out) is None
 
 

@@ -107,7 +107,7 @@ def test_the_size_limit_holds(rig, proxy, server):
 def test_an_outage_is_a_counted_miss_and_ends_by_itself(rig, proxy, monkeypatch, mode):
     cold = start(rig, proxy, flash=[]).store(8)
     if mode == "slow":
-        monkeypatch.setattr("ctxmem.tiers.bucket.SILENCE", timedelta(seconds=0.5))
+        monkeypatch.setattr("ctxmem.tiers.bucket.IO_TIMEOUT", timedelta(seconds=0.5))
     warm = rig.start(flash=[f"{rig.flash}:16MiB"]).store(8)
     rig.start()
     eventually(lambda: rig["object_volumes_failing"] == 0 and rig["object_blocks"] == 8)

@@ -10,7 +10,7 @@ from vllm.v1.core.kv_cache_utils import (
 )
 from vllm.v1.request import Request
 
-from ctxmem.connectors.vllm.holdings import Exists, Holdings
+from ctxmem.connectors.vllm.announced import AnnouncedBlocks, Exists
 from ctxmem.types.arguments import Keys
 
 
@@ -25,7 +25,7 @@ class BlockEvents:
     def __init__(
         self, exists: Exists, group: int, block_tokens: int, hash_tokens: int, blocks_a_key: int
     ) -> None:
-        self._holdings: Holdings[Sequence[bytes]] = Holdings(exists)
+        self._announced: AnnouncedBlocks[Sequence[bytes]] = AnnouncedBlocks(exists)
         self._blocks_a_key = blocks_a_key
         self._group, self._block_tokens = group, block_tokens
         self._hashes_a_block = block_tokens // hash_tokens
@@ -38,24 +38,24 @@ class BlockEvents:
         each = self._blocks_a_key
         keys = keys[: len(hashes) // each]
         names = [hashes[index * each : (index + 1) * each] for index in range(len(keys))]
-        for run in _runs(self._holdings.add(keys, names)):
+        for run in _runs(self._announced.add(keys, names)):
             blocks = range(run.start * each, run.stop * each)
             self._stored.append(self._describe(request, hashes, blocks))
 
     def lost(self, keys: Keys | None = None) -> None:
         """Withdraws blocks that failed to load, or all blocks if `keys` is None."""
-        self._holdings.drop(keys)
+        self._announced.drop(keys)
 
     def take(self) -> list[KVCacheEvent]:
         """Returns the events since the last call, for the connector's `take_events`."""
         events, self._stored = self._stored, []
-        if lost := self._holdings.take_lost():
+        if lost := self._announced.take_lost():
             hashes = [maybe_convert_block_hash(one) for name in lost for one in name]
             events.append(BlockRemoved(hashes, MEDIUM_STORAGE, group_idx=self._group))
         return events
 
     def close(self) -> None:
-        self._holdings.close()
+        self._announced.close()
 
     def _describe(self, request: Request, hashes: Sequence[bytes], run: range) -> BlockStored:
         size, lora = self._block_tokens, request.lora_request

@@ -76,10 +76,10 @@ class Lookups:
         if lookup.calls is None:
             return
         start = time.monotonic()
-        give_up = min(lookup.started + _MAX_WAIT_SECONDS, start + self._wait_left)
+        deadline = min(lookup.started + _MAX_WAIT_SECONDS, start + self._wait_left)
         with contextlib.suppress(TimeoutError):
             tracked.stored = [
-                np.logical_and.reduce([call.result(give_up - time.monotonic()) for call in calls])
+                np.logical_and.reduce([call.result(deadline - time.monotonic()) for call in calls])
                 for calls in lookup.calls
             ]
             lookup.calls, lookup.answered = None, True

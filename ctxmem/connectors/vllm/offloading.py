@@ -25,7 +25,7 @@ from ctxmem.connectors.vllm.tier import BUILDING, CtxmemTier
 from ctxmem.connectors.vllm.updates import Updates
 from ctxmem.errors import UsageError
 
-Sighting = tuple[str, int, str | None]  # an adapter's name, number and contents
+LoadedAdapter = tuple[str, int, str | None]  # an adapter's name, number and contents
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Report(OffloadingWorkerMetadata):
     """
 
     weights_changed: bool = False
-    adapters: list[Sighting] = field(default_factory=list)
+    adapters: list[LoadedAdapter] = field(default_factory=list)
 
     def aggregate(self, other: "_Report") -> "_Report":
         return _Report(
@@ -52,16 +52,16 @@ class _Report(OffloadingWorkerMetadata):
         )
 
 
-class _Watch(Updates):
+class _AdapterRecorder(Updates):
     """Collects the adapters that a worker loads, to pass them on to the scheduler."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.sightings: list[Sighting] = []
+        self.loaded_adapters: list[LoadedAdapter] = []
 
     def saw_adapter(self, name: str, number: int, contents: str | None) -> None:
         super().saw_adapter(name, number, contents)
-        self.sightings.append((name, number, contents))
+        self.loaded_adapters.append((name, number, contents))
 
 
 class CtxmemOffloadingConnector(OffloadingConnector):
@@ -83,7 +83,7 @@ class CtxmemOffloadingConnector(OffloadingConnector):
             BUILDING.reset(building)
         if role is KVConnectorRole.WORKER:
             self._engine = Engine.of(vllm_config, settings.get("weights_id"))
-            self._watch = _Watch()
+            self._watch = _AdapterRecorder()
         else:
             tiers = self.connector_scheduler.manager.secondary_tiers
             (self._tier,) = (tier for tier in tiers if isinstance(tier, CtxmemTier))
@@ -111,8 +111,8 @@ class CtxmemOffloadingConnector(OffloadingConnector):
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
-            for sighting in report.adapters:
-                self._tier.updates.saw_adapter(*sighting)
+            for adapter in report.adapters:
+                self._tier.updates.saw_adapter(*adapter)
             if report.weights_changed:
                 self._tier.stop_sharing("the weights have changed")
         super().update_connector_output(connector_output)
@@ -146,14 +146,14 @@ class CtxmemOffloadingConnector(OffloadingConnector):
 
     def build_connector_worker_meta(self) -> _Report | None:
         jobs, watch = super().build_connector_worker_meta(), self._watch
-        if jobs is None and not watch.weights_changed and not watch.sightings:
+        if jobs is None and not watch.weights_changed and not watch.loaded_adapters:
             return None
         report = _Report(
             **vars(jobs or OffloadingWorkerMetadata()),
             weights_changed=watch.weights_changed,
-            adapters=watch.sightings,
+            adapters=watch.loaded_adapters,
         )
-        watch.weights_changed, watch.sightings = False, []
+        watch.weights_changed, watch.loaded_adapters = False, []
         return report
 
 

@@ -54,8 +54,7 @@ class Saves:
         return bool(self._holds)
 
     def hold_free_pages(self) -> bool:
-        """Returns whether finishing the saves would free pages, so vLLM can wait and not preempt.
-        """
+        """Returns whether finishing the saves would free pages, so vLLM need not preempt."""
         return any(block.ref_cnt == 1 for hold in self._holds.values() for block in hold.blocks)
 
     def advance(self, tracked: Tracked) -> None:

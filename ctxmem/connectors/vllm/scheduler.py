@@ -27,7 +27,7 @@ log = limited("ctxmem.requests")
 # After a failed load, one retry finds the shorter hit. The limit keeps a block that is listed but
 # unreadable from causing a loop.
 _MAX_LOADS = 2
-_PROMISE = "ctxmem_tokens"
+_SAVED_TOKENS_PARAM = "ctxmem_tokens"
 
 
 class Scheduler:
@@ -55,7 +55,7 @@ class Scheduler:
         self._loads: list[Load] = []
         self._admissions = Admissions(manager, self._groups[0].block_tokens)
         self._steps = itertools.count()
-        self._in_doubt = False
+        self._layerwise_load_pending = False
         self._outdated = False
 
     def on_new_request(self, request: Any) -> None:
@@ -68,7 +68,7 @@ class Scheduler:
         tracked = self._track(request)
         if tracked and tracked.hashing_its_adapter:
             return None
-        if not tracked or not self._ready(tracked) or tracked.fruitless_loads >= _MAX_LOADS:
+        if not tracked or not self._ready(tracked) or tracked.load_attempts >= _MAX_LOADS:
             return 0
         if not self._lookups.answered(tracked):
             return None
@@ -93,7 +93,7 @@ class Scheduler:
         self.announcer.found(tracked)
         if not external_tokens:
             return
-        tracked.fruitless_loads += 1
+        tracked.load_attempts += 1
         load = Load(request.request_id, tracked.adapter, [])
         for group, table in zip(self._groups, blocks.blocks, strict=True):
             span = group.needed(tracked.local_tokens, tracked.local_tokens + external_tokens)
@@ -106,12 +106,12 @@ class Scheduler:
     def build_step(self, output: Any) -> Step:
         loads, self._loads = self._loads, []
         # Save nothing during a layerwise load: if it fails, all KV computed from it is wrong.
-        self._in_doubt = self._options.layerwise and bool(loads)
-        saving = self._config.kv_transfer_config.is_kv_producer and not self._in_doubt
+        self._layerwise_load_pending = self._options.layerwise and bool(loads)
+        saving = self._config.kv_transfer_config.is_kv_producer and not self._layerwise_load_pending
         for request_id, tokens in output.num_scheduled_tokens.items():
             if tracked := self._requests.get(request_id):
                 tracked.scheduled_tokens = tracked.request.num_computed_tokens + tokens
-                tracked.fruitless_loads = 0
+                tracked.load_attempts = 0
                 if saving:
                     self.saves.advance(tracked)
         for request_id, offers in output.kv_connector_block_state.boundary_state_offloads.items():
@@ -122,7 +122,7 @@ class Scheduler:
 
     def on_output(self, output: Any) -> None:
         self._admissions.settle(output.invalid_block_ids)
-        self._in_doubt = False
+        self._layerwise_load_pending = False
         if not (report := output.kv_connector_worker_meta):
             return
         for tracked in self.saves.settle(report):
@@ -132,7 +132,7 @@ class Scheduler:
             self.counts["failed_blocks"] += len(keys)
             self.announcer.lost(keys)
             if loading := self._requests.get(request_id):
-                loading.doubt_the_node()
+                loading.forget_stored()
         if self._tracker.epoch in report.outdated_epochs and not self._outdated:
             log.warning("the weights have changed: ctxmem is off until the connector is reset")
             self._forget_everything()
@@ -144,7 +144,9 @@ class Scheduler:
         tracked = self._requests.pop(request.request_id, None)
         # A request that ended normally has completed its step. An aborted one may have KV from a
         # failed layerwise load.
-        if not tracked or (self._in_doubt and request.status is RequestStatus.FINISHED_ABORTED):
+        if not tracked or (
+            self._layerwise_load_pending and request.status is RequestStatus.FINISHED_ABORTED
+        ):
             return None
         producing = self._config.kv_transfer_config.is_kv_producer
         if producing:
@@ -156,7 +158,11 @@ class Scheduler:
             return None
         storing = tracked.all_saved and not self.saves.last_one_failed
         tokens = min(tracked.scheduled_tokens, request.num_prompt_tokens) if storing else 0
-        return {_PROMISE: tokens, "ctxmem_session": tracked.session, "ctxmem_hint": tracked.hint}
+        return {
+            _SAVED_TOKENS_PARAM: tokens,
+            "ctxmem_session": tracked.session,
+            "ctxmem_hint": tracked.hint,
+        }
 
     def reset(self) -> None:
         """Stops sharing blocks: a reset often comes with new weights that we cannot identify."""
@@ -185,8 +191,8 @@ class Scheduler:
 
     def _awaits_prefill(self, tracked: Tracked, hit: int) -> bool:
         """Returns whether to wait for blocks that a prefill engine is still saving."""
-        promised, request = tracked.params.get(_PROMISE), tracked.request
-        if not isinstance(promised, int) or request.num_preemptions or tracked.fruitless_loads:
+        promised, request = tracked.params.get(_SAVED_TOKENS_PARAM), tracked.request
+        if not isinstance(promised, int) or request.num_preemptions or tracked.load_attempts:
             return False
         step = self._manager.coordinator.scheduler_block_size
         expected = (min(promised, request.num_tokens) - 1) // step * step

@@ -42,7 +42,7 @@ class Exporter(KVConnectorPromMetrics):
         super().__init__(*arguments, **named)
         self._blocks = self._counter_cls(
             name=meter.NAME,
-            documentation=meter.MEANING,
+            documentation=meter.DESCRIPTION,
             labelnames=[*self._labelnames, *meter.LABELS],
         )
 

@@ -135,7 +135,7 @@ class CtxmemTier(SecondaryTierManager):
 
     @classmethod
     def build_metric_definitions(cls, extra_config: dict[str, Any]) -> dict[str, Any]:
-        return {meter.NAME: OffloadingCounterMetadata(meter.MEANING, meter.LABELS)}
+        return {meter.NAME: OffloadingCounterMetadata(meter.DESCRIPTION, meter.LABELS)}
 
     def get_stats(self) -> OffloadingConnectorStats | None:
         if not (growth := self._meter.take()):
@@ -333,7 +333,7 @@ class CtxmemTier(SecondaryTierManager):
         """Marks the chunks as not to be retried: the node may still list a block it cannot read."""
         for chunk in chunks.values():
             request.loads[chunk.name] = _MAX_LOADS
-        request.tracked.doubt_the_node()
+        request.tracked.forget_stored()
         self._lookups.forget(request.tracked.request.request_id)
         self.announcer.lost(chunks)
 

@@ -44,7 +44,7 @@ class Tracked:
         self.local_tokens = 0  # vLLM's own hit
         self.admitted_tokens = 0  # its length when admitted; later tokens are decoded one by one
         self.scheduled_tokens = 0  # whose KV is in place once the steps under way have run
-        self.fruitless_loads = 0
+        self.load_attempts = 0
         self.saves_under_way = 0
         self.all_saved = True
         self.prompt_announced = False
@@ -78,8 +78,7 @@ class Tracked:
         return self._chains[group.block_tokens].keys(blocks)
 
     def derive_keys(self) -> bool:
-        """Returns False if the keys cannot be derived, so that the request must bypass the cache.
-        """
+        """Returns False if the keys cannot be derived, and the request must bypass the cache."""
         try:
             if not self._chains:  # reject a bad salt now, even if no block is full yet
                 salt_digest(self.request.cache_salt or "")
@@ -90,7 +89,7 @@ class Tracked:
             return False
         return True
 
-    def doubt_the_node(self) -> None:
+    def forget_stored(self) -> None:
         """Forgets what the node had, so all blocks are saved again.
 
         It takes only those it lacks.

@@ -23,7 +23,7 @@ class Transfer:
         try:
             self._pending = submit() if submit else None
         except ctxmem.Error as error:
-            _complain(error)
+            _log_failure(error)
 
     def done(self) -> bool:
         return self._pending is None or self._pending.done()
@@ -39,9 +39,9 @@ class Transfer:
                 return np.flatnonzero(self._pending.result().status)
         except ctxmem.Error as error:
             self._pending = None
-            _complain(error)
+            _log_failure(error)
         return np.arange(len(self.blocks.pages))
 
 
-def _complain(error: Exception) -> None:
+def _log_failure(error: Exception) -> None:
     log.error("cannot move KV blocks: %s", error)

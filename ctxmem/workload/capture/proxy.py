@@ -20,7 +20,7 @@ SESSION_HEADER = "X-Session-Id"
 KEEP_ALIVE_SECONDS = 2
 STOP_SECONDS = 30
 
-_OF_ONE_HOP = ("Connection", "Expect", "Host", "Keep-Alive", "TE", "Transfer-Encoding", "Upgrade")
+_HOP_BY_HOP = ("Connection", "Expect", "Host", "Keep-Alive", "TE", "Transfer-Encoding", "Upgrade")
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Proxy:
         ) as self._http:
             # When a client disconnects, cancel its request to the engine too.
             server = web.Server(
-                self._pass, handler_cancellation=True, auto_decompress=False, access_log=None
+                self._forward, handler_cancellation=True, auto_decompress=False, access_log=None
             )
             runner = web.ServerRunner(server, shutdown_timeout=STOP_SECONDS)
             await runner.setup()
@@ -68,7 +68,7 @@ class Proxy:
             finally:
                 await runner.cleanup()
 
-    async def _pass(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _forward(self, request: web.BaseRequest) -> web.StreamResponse:
         started_at, began = time.time(), time.perf_counter()
         wanted = request.method == "POST" and request.path.endswith("/completions")
         body, tail = _Tail(MAX_REQUEST_BYTES if wanted else 1), _Tail(ANSWER_TAIL_BYTES)
@@ -93,8 +93,8 @@ class Proxy:
             )
         except aiohttp.ClientError as error:
             log.warning("the endpoint has not answered: %s", error)
-            complaint = {"message": f"ctxmem record cannot reach its endpoint: {error}"}
-            return web.json_response({"error": complaint}, status=502)
+            details = {"message": f"ctxmem record cannot reach its endpoint: {error}"}
+            return web.json_response({"error": details}, status=502)
 
         response = web.StreamResponse(
             status=answer.status, reason=answer.reason, headers=_end_to_end(answer.headers)
@@ -132,6 +132,6 @@ class Proxy:
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     kept = headers.copy()
-    for name in _OF_ONE_HOP:
+    for name in _HOP_BY_HOP:
         kept.popall(name, None)
     return kept

@@ -38,7 +38,7 @@ async def record(
     pipe, left_out = writer.stdin, Counter[str]()
     assert pipe and writer.stdout
 
-    def hand_over(exchange: Exchange) -> None:
+    def enqueue(exchange: Exchange) -> None:
         if pipe.is_closing() or pipe.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
             cause = (
                 "the trace writer has ended" if pipe.is_closing() else "tokenizing is far behind"
@@ -52,7 +52,7 @@ async def record(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     try:
-        async with Proxy(upstream, hand_over).serving(*listen) as port:
+        async with Proxy(upstream, enqueue).serving(*listen) as port:
             ready(port)
             await stopping.wait()
             log.info("finishing the requests under way; another Ctrl-C gives up those not written")

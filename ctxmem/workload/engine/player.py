@@ -17,10 +17,10 @@ from ctxmem.workload.engine.prompts import Prompts
 from ctxmem.workload.engine.runs import Answer, Outcome
 from ctxmem.workload.replay.outcome import Advance
 from ctxmem.workload.replay.summary import RESUMED_AFTER_SECONDS
-from ctxmem.workload.replies import Reply, complaint_in
+from ctxmem.workload.replies import Reply, error_message_in
 from ctxmem.workload.traces.trace import Hint
 
-GREETING_SECONDS = 10
+MODEL_LIST_SECONDS = 10
 GIVE_UP_AFTER = 10  # requests in a row that have not reached the engine
 
 
@@ -57,7 +57,7 @@ class Player:
             timeout=aiohttp.ClientTimeout(total=self._target.timeout),
             headers={"Authorization": f"Bearer {key}"} if key else {},
         ) as self._http:
-            self.model = await self._greet()
+            self.model = await self._choose_model()
             lanes = defaultdict(list)
             for request, lane in enumerate(self._trace.lane.tolist()):
                 lanes[lane].append(request)
@@ -73,14 +73,16 @@ class Player:
         self.interrupted = True
         self._playing.cancel()
 
-    async def _greet(self) -> str:
+    async def _choose_model(self) -> str:
         """Returns the name of the model to request, after checking that the prompts fit it."""
         url, wanted = f"{self._target.url}/v1/models", self._target.model
         try:
-            async with self._http.get(url, timeout=aiohttp.ClientTimeout(GREETING_SECONDS)) as page:
+            async with self._http.get(
+                url, timeout=aiohttp.ClientTimeout(MODEL_LIST_SECONDS)
+            ) as page:
                 if page.status != 200:
                     raise ConnectError(
-                        f"{url} answers {page.status}: {complaint_in(await page.read())}"
+                        f"{url} answers {page.status}: {error_message_in(await page.read())}"
                     )
                 models = {str(one["id"]): one for one in (await page.json())["data"]}
             name = wanted or next(iter(models))
@@ -154,7 +156,7 @@ class Player:
         reply, sent, first = Reply(), time.perf_counter(), None
         async with self._http.post(f"{self._target.url}/v1/completions", json=body) as response:
             if response.status != 200:
-                cause = f"{response.status}: {complaint_in(await response.read())}"
+                cause = f"{response.status}: {error_message_in(await response.read())}"
                 raise _NoAnswerError("rejected" if response.status < 500 else "failed", cause)
             async for line in response.content:
                 reply.take_line(line)

@@ -189,19 +189,19 @@ class MooncakeReader(Reader):
         forest = self._forest
         forest.new_scope()
         firsts: list[int] = []  # the first block number that each request added
-        authors: list[tuple[Session, int]] = []  # each request's session and chain length
+        origins: list[tuple[Session, int]] = []  # each request's session and chain length
         for number, record in enumerate(records, start=1):
             fields, known = record.parse(_MooncakeRequest), len(forest)
             leaf = self._add_chain(fields.hash_ids, record)
             shared = forest.parent(known) if leaf >= known else leaf
             session = None
             if (depth := forest.depth(shared)) >= 2:
-                author, length = authors[bisect_right(firsts, shared) - 1]
-                session = author if 2 * depth >= length else None
+                origin, length = origins[bisect_right(firsts, shared) - 1]
+                session = origin if 2 * depth >= length else None
             if session is None:
                 self._sessions.append(session := Session(f"{name} #{number}"))
             firsts.append(known)
-            authors.append((session, forest.depth(leaf)))
+            origins.append((session, forest.depth(leaf)))
             time_ms = to_ms(fields.timestamp / 1000)
             turn = self._turn(time_ms, leaf, fields.input_length, fields.output_length)
             session.turns.append(turn._replace(order=number))

@@ -22,21 +22,21 @@ MEDIAN_TOOL_SECONDS, TOOL_SIGMA = 5.0, 0.7
 def generate(
     sessions: int = SESSIONS, seed: int = 0, block_tokens: int = BLOCK_TOKENS
 ) -> Recording:
-    chance, forest = random.Random(seed), Forest()
+    rng, forest = random.Random(seed), Forest()
     recording = Recording("generated", block_tokens, forest, [])
     arrival = 0.0
     for number in range(1, sessions + 1):
-        turns = _turns(chance, forest, block_tokens, arrival)
+        turns = _turns(rng, forest, block_tokens, arrival)
         recording.sessions.append(Session(f"agent-{number}", turns))
-        arrival += chance.expovariate(SESSIONS_PER_MINUTE / 60)
+        arrival += rng.expovariate(SESSIONS_PER_MINUTE / 60)
     return recording
 
 
-def _turns(chance: random.Random, forest: Forest, block_tokens: int, now: float) -> list[Turn]:
+def _turns(rng: random.Random, forest: Forest, block_tokens: int, now: float) -> list[Turn]:
     def tokens(usual: tuple[int, int], long: tuple[int, int]) -> int:
-        return chance.randint(*(long if chance.random() < LONG_SHARE else usual))
+        return rng.randint(*(long if rng.random() < LONG_SHARE else usual))
 
-    idle_after = chance.randint(*IDLE_AFTER_TURNS) if chance.random() < IDLE_SHARE else None
+    idle_after = rng.randint(*IDLE_AFTER_TURNS) if rng.random() < IDLE_SHARE else None
     turns: list[Turn] = []
     leaf, context = NO_BLOCK, 0
     for number in itertools.count(1):
@@ -50,7 +50,7 @@ def _turns(chance: random.Random, forest: Forest, block_tokens: int, now: float)
             hint, pause = Hint.PERSON, IDLE_SECONDS
         else:
             hint = Hint.TOOL_CALL
-            pause = chance.lognormvariate(math.log(MEDIAN_TOOL_SECONDS), TOOL_SIGMA)
+            pause = rng.lognormvariate(math.log(MEDIAN_TOOL_SECONDS), TOOL_SIGMA)
         turns.append(Turn(to_ms(now), leaf, prompt, answer, hint, to_ms(response)))
         now += response + pause
     turns[-1] = turns[-1]._replace(hint=Hint.PERSON)

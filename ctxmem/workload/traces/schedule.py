@@ -14,7 +14,7 @@ LANES = 64
 MAX_GAP_SECONDS = 300.0
 
 _LANE_STAGGER_MS = 5000
-_LANE_REST_MS = 1000
+_LANE_GAP_MS = 1000
 _TIME, _LEAF = Turn._fields.index("time_ms"), Turn._fields.index("leaf")
 
 
@@ -75,7 +75,7 @@ def _queue_for_lanes(session_times: list[Counts], lanes: int, max_gap: float) ->
         start, lane = free[0]
         gaps = np.diff(times, prepend=times[0])
         times[:] = start + np.cumsum(np.minimum(gaps, min(cap, gaps.max())))
-        heapq.heapreplace(free, (int(times[-1]) + _LANE_REST_MS, lane))
+        heapq.heapreplace(free, (int(times[-1]) + _LANE_GAP_MS, lane))
         taken.append(lane)
     return taken
 

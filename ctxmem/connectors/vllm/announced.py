@@ -22,7 +22,7 @@ SWEEP_BLOCKS = 4096
 SWEEP_PAUSE = 0.5
 
 
-class Holdings(Generic[Name]):
+class AnnouncedBlocks(Generic[Name]):
     """Maps keys to the names that routers know them by. No method waits for the node.
 
     `exists` runs on a thread of its own. It may block, and must not count as a use of the blocks.
@@ -33,27 +33,27 @@ class Holdings(Generic[Name]):
         self._lock = threading.Lock()
         self._names: OrderedDict[bytes, Name] = OrderedDict()
         self._lost: dict[bytes, Name] = {}
-        self._in_doubt: set[bytes] = set()  # keys being polled, unless added again since
+        self._polling: set[bytes] = set()  # keys being polled, unless added again since
         self._closed = threading.Event()
         threading.Thread(target=self._sweep, name="ctxmem-sweep", daemon=True).start()
 
     def add(self, keys: Keys, names: Sequence[Name]) -> list[int]:
         """Records consecutive blocks that the node has. Returns the indices of the new ones."""
-        news, flat = [], keys.tobytes()
+        added, flat = [], keys.tobytes()
         with self._lock:
             # Insert in reverse, so that at capacity a chain's tail is dropped before its head.
             for index in reversed(range(len(keys))):
                 key = flat[16 * index : 16 * index + 16]
-                self._in_doubt.discard(key)
+                self._polling.discard(key)
                 if key in self._names:
                     self._names.move_to_end(key)
                 else:
                     self._lost.pop(key, None)
                     self._names[key] = names[index]
-                    news.append(index)
+                    added.append(index)
             while len(self._names) > self._capacity:
                 self._drop([next(iter(self._names))])
-        return news[::-1]
+        return added[::-1]
 
     def drop(self, keys: Keys | None = None) -> None:
         """Marks these blocks as lost, or all blocks if `keys` is None."""
@@ -74,12 +74,12 @@ class Holdings(Generic[Name]):
                 self._lost[key] = self._names.pop(key)
 
     def _sweep(self) -> None:
-        unasked: list[bytes] = []
+        unpolled: list[bytes] = []
         while not self._closed.wait(SWEEP_PAUSE):
             with self._lock:
-                unasked = unasked or list(self._names)
-                batch, unasked = unasked[:SWEEP_BLOCKS], unasked[SWEEP_BLOCKS:]
-                self._in_doubt = set(batch)
+                unpolled = unpolled or list(self._names)
+                batch, unpolled = unpolled[:SWEEP_BLOCKS], unpolled[SWEEP_BLOCKS:]
+                self._polling = set(batch)
             if not batch:
                 continue
             keys = np.frombuffer(b"".join(batch), np.uint8).reshape(-1, 16)
@@ -89,4 +89,4 @@ class Holdings(Generic[Name]):
                 log.debug("no longer watching for evictions: %s", error)
                 return
             with self._lock:
-                self._drop(self._in_doubt.intersection(map(bytes, missing)))
+                self._drop(self._polling.intersection(map(bytes, missing)))
