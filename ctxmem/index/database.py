@@ -66,8 +66,7 @@ class Database:
         return None if data is None else Manifest.decode(data)
 
     def holding(self, selector: Selector) -> tuple[set[int], set[int]]:
-        """Returns the serials of the segments that may match the selector, and of all indexed ones.
-        """
+        """Returns the serials of segments that may match the selector, and of all indexed ones."""
 
         def read() -> tuple[set[int], set[int]]:
             rows = self._scan(f"by_{selector.field}", selector.broad.digest)

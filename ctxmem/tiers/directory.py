@@ -103,8 +103,7 @@ class Directory:
         return result
 
     def _fill(self, fd: int, buffer: Buffer, offset: int) -> int:
-        """Reads until the buffer is full or the file ends, so a short read is not taken for damage.
-        """
+        """Reads until the buffer is full or the file ends, since a short read is not damage."""
         got = 0
         while got < len(buffer):
             more = self._disk.read(fd, buffer[got:], offset + got)

@@ -149,8 +149,7 @@ class Format:
         return payload
 
     def read_extent(self, read: Read, offset: int, file_size: int) -> tuple[Manifest, int]:
-        """Returns the manifest of the extent at `offset`, and the offset at which the extent ends.
-        """
+        """Returns the manifest of the extent at `offset`, and the offset of its end."""
         head = read(offset, _EXTENT.size).tobytes()
         if len(head) < _EXTENT.size or not head.startswith(EXTENT_MAGIC):
             raise DamagedError

@@ -60,8 +60,7 @@ class Chain:
         self._keys: Keys = np.empty((0, KEY_BYTES), np.uint8)
 
     def keys(self, blocks: int) -> Keys:
-        """Returns the keys of the first `blocks` blocks, whose tokens and lookahead must be known.
-        """
+        """Returns the first `blocks` keys. Those blocks' tokens and lookahead must be known."""
         known, size = len(self._keys), self._cache.block_tokens
         if blocks > known:
             more = self._cache.keys(

@@ -19,8 +19,7 @@ class Layer(NamedTuple):
 
 
 class Shard:
-    """A block is the layers' pages in order, as opaque bytes, since each kernel has its own layout.
-    """
+    """A block is the layers' pages in order, as opaque bytes, since layouts differ by kernel."""
 
     def __init__(
         self,

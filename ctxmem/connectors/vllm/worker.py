@@ -78,8 +78,7 @@ class Worker:
         self._finish_layer(name)
 
     def start_saves(self) -> None:
-        """Called once the forward pass is queued; the client runs each put after that stream work.
-        """
+        """Called once the forward pass is queued. Each put waits for that work on the stream."""
         saves, self._due_saves = self._due_saves, []
         for save in saves:
             shard = self._shards.get(save.blocks.group)
