@@ -139,7 +139,7 @@ class Upload:
         self._unsent.pop(self._name, None)
 
 
-def _connect(url: str, timeout: timedelta) -> ObjectStore:
+def _connect(url: str, read_timeout: timedelta) -> ObjectStore:
     """Creates the client without sending a request."""
     plain = any(os.environ.get(name, "").startswith("http://") for name in _ENDPOINTS)
     try:
@@ -150,7 +150,7 @@ def _connect(url: str, timeout: timedelta) -> ObjectStore:
             client_options={
                 "allow_http": plain,
                 "connect_timeout": IO_TIMEOUT,
-                "read_timeout": timeout,
+                "read_timeout": read_timeout,
                 "timeout": timedelta(seconds=60),
             },
             retry_config={
