@@ -1,5 +1,6 @@
 #include "base/system.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -15,10 +16,10 @@
 namespace ctxmem {
 namespace {
 
-constexpr size_t kHugePage = 2 * kMiB;
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr int kHugePage2MiB = 21 << MAP_HUGE_SHIFT;
+constexpr int kPopulateRead = 22;  // Older C libraries lack MADV_POPULATE_READ.
 
 }  // namespace
 
@@ -72,21 +73,21 @@ Mapping::~Mapping() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
-Mapping Mapping::reserve(size_t size) {
+Mapping Mapping::reserve(size_t size, size_t alignment) {
   size = round_up(size, page_size());
-  void* loose = mmap(nullptr, size + kHugePage, PROT_NONE, kAnonymous | MAP_NORESERVE, -1, 0);
+  void* loose = mmap(nullptr, size + alignment, PROT_NONE, kAnonymous | MAP_NORESERVE, -1, 0);
   if (loose == MAP_FAILED) throw_errno("cannot map " + std::to_string(size) + " bytes");
-  const size_t lead = round_up(address_of(loose), kHugePage) - address_of(loose);
+  const size_t lead = round_up(address_of(loose), alignment) - address_of(loose);
   std::byte* start = static_cast<std::byte*>(loose) + lead;
   if (lead > 0) munmap(loose, lead);
-  munmap(start + size, kHugePage - lead);
+  munmap(start + size, alignment - lead);
   return Mapping({start, size});
 }
 
 Mapping Mapping::prefaulted(size_t size) {
-  // Reserved huge pages are scarce, and not to be spent on small things.
-  if (size >= kHugePage) {
-    const size_t rounded = round_up(size, kHugePage);
+  // Reserved huge pages are scarce, so a range smaller than one does not take any.
+  if (size >= kHugePageBytes) {
+    const size_t rounded = round_up(size, kHugePageBytes);
     void* huge = mmap(nullptr, rounded, kReadWrite,
                       kAnonymous | MAP_HUGETLB | kHugePage2MiB | MAP_POPULATE, -1, 0);
     if (huge != MAP_FAILED) return Mapping({static_cast<std::byte*>(huge), rounded});
@@ -110,9 +111,18 @@ void map_file(Bytes where, int fd, uint64_t offset, int sharing) {
 }
 
 void populate(Bytes pages) {
-  // Reading is enough: shared memory is mapped writable at once, and many pages a fault.
+  // Reading is enough, since a read fault maps shared memory writable, and many pages at a time.
   const volatile std::byte* data = pages.data();
   for (size_t at = 0; at < pages.size(); at += page_size()) (void)std::byte{data[at]};
+}
+
+void map_pages(Bytes pages) { madvise(pages.data(), pages.size(), kPopulateRead); }
+
+bool allocate_file(int fd, uint64_t offset, size_t size) {
+  while (fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
 }
 
 }  // namespace ctxmem

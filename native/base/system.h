@@ -1,4 +1,4 @@
-// Owning handles for what the kernel lends, and the few system facts that the core needs.
+// Owning handles for descriptors and mappings, and the few system facts that the core needs.
 #pragma once
 
 #include <chrono>
@@ -13,6 +13,8 @@ namespace ctxmem {
 
 using Steady = std::chrono::steady_clock;
 using Millis = std::chrono::milliseconds;
+
+constexpr size_t kHugePageBytes = 2 * kMiB;
 
 // Throws std::system_error from errno.
 [[noreturn]] void throw_errno(const std::string& what);
@@ -57,8 +59,8 @@ class Mapping {
   }
   ~Mapping();
 
-  // Inaccessible, for map_file to fill.
-  static Mapping reserve(size_t size);
+  // The range is inaccessible until map_file fills it.
+  static Mapping reserve(size_t size, size_t alignment = kHugePageBytes);
   // Private memory with every page present, in huge pages where the kernel has them.
   static Mapping prefaulted(size_t size);
 
@@ -77,5 +79,10 @@ void map_file(Bytes where, int fd, uint64_t offset, int sharing);
 
 // Makes every page present, so that transfers take no faults.
 void populate(Bytes pages);
+// As populate(), but it never raises a signal, and does nothing before Linux 5.14.
+void map_pages(Bytes pages);
+
+// Gives that range of the file its space, and extends the file if need be. False if there is none.
+bool allocate_file(int fd, uint64_t offset, size_t size);
 
 }  // namespace ctxmem

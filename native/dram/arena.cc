@@ -6,7 +6,8 @@
 
 namespace ctxmem {
 
-Arena::Arena(size_t capacity) : capacity_(round_down(capacity, kGranule)), file_(capacity_) {
+Arena::Arena(size_t capacity, int persistent_fd)
+    : capacity_(round_down(capacity, kGranule)), file_(capacity_, persistent_fd) {
   list({capacity_, 0});
 }
 
@@ -27,6 +28,28 @@ Arena::Run Arena::allocate_pieces(size_t size) {
     const Range range = best_fit != by_size_.end() ? *best_fit : *by_size_.rbegin();
     pieces.push_back(take(range, std::min<size_t>(left, range.size)));
   }
+  return add_piece_list(std::move(pieces));
+}
+
+void Arena::occupy(std::span<const Range> ranges) {
+  list_spare();
+  check(listed_bytes_ == capacity_);
+  unlist({capacity_, 0});
+  uint64_t end = 0;
+  for (const Range range : ranges) {
+    check(range.offset >= end && range.offset + range.size <= capacity_);
+    if (range.offset > end) list({range.offset - end, end});
+    end = range.offset + range.size;
+  }
+  if (end < capacity_) list({capacity_ - end, end});
+}
+
+Arena::Run Arena::run_of(std::span<const Range> pieces) {
+  return pieces.size() == 1 ? Run{pieces[0].offset}
+                            : add_piece_list({pieces.begin(), pieces.end()});
+}
+
+Arena::Run Arena::add_piece_list(std::vector<Range> pieces) {
   if (unused_piece_lists_.empty()) {
     unused_piece_lists_.push_back(piece_lists_.size());
     piece_lists_.emplace_back();

@@ -19,29 +19,39 @@ class Arena {
   static constexpr size_t kGranule = 64;
   static constexpr size_t footprint(size_t size) { return round_up(size, kGranule); }
 
-  explicit Arena(size_t capacity);
+  struct Range {
+    uint64_t size;
+    uint64_t offset;
+    auto operator<=>(const Range&) const = default;
+  };
+
+  // See ArenaFile for `persistent_fd`.
+  explicit Arena(size_t capacity, int persistent_fd = -1);
 
   std::optional<Run> allocate_whole(size_t size);
   // Takes the largest free ranges. Requires footprint(size) <= free_bytes().
   Run allocate_pieces(size_t size);
   void free(Run run, size_t size);
 
+  // These two bring back the allocations of an earlier process. The first marks all their pieces as
+  // taken: it requires an empty arena, and ranges in order of offset that do not overlap. The
+  // second then names the allocation that consists of some of those pieces.
+  void occupy(std::span<const Range> ranges);
+  Run run_of(std::span<const Range> pieces);
+
   // Appends where the run's `size` bytes lie.
   void locate(Run run, size_t size, std::vector<Bytes>& out) const;
 
   const ArenaFile& file() const { return file_; }
+  ArenaFile& file() { return file_; }
   Bytes memory() const { return file_.arena(); }
   size_t capacity() const { return capacity_; }
   size_t free_bytes() const { return listed_bytes_ + (spare_ ? spare_->size : 0); }
 
  private:
-  struct Range {
-    uint64_t size;
-    uint64_t offset;
-    auto operator<=>(const Range&) const = default;
-  };
   static constexpr uint64_t kInPieces = uint64_t{1} << 63;
 
+  Run add_piece_list(std::vector<Range> pieces);
   Range take(Range free_range, size_t size);
   void give_back(Range range);
   void list_spare();
@@ -51,9 +61,10 @@ class Arena {
   size_t capacity_;
   ArenaFile file_;
   size_t listed_bytes_ = 0;
-  // The range freed last is not listed yet: under eviction, the next block mostly just fits it.
+  // The range that was freed last stays off the lists, because under eviction the next block
+  // usually has the same size and takes it again.
   std::optional<Range> spare_;
-  // The other free ranges, twice. No two of them touch.
+  // Both lists hold all other free ranges. No two of those ranges touch.
   std::set<Range> by_size_;
   std::map<uint64_t, uint64_t> size_at_offset_;
   std::vector<std::vector<Range>> piece_lists_;
