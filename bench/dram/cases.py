@@ -23,6 +23,7 @@ SPEED_CASES = (
     "mooncake-shm",
     "ctxmem-shm-owned",
     "ctxmem-shm-parts",
+    "ctxmem-shm-owned-parts",
     "memcpy",
     "ctxmem-tcp",
     "ctxmem-tls",
@@ -40,9 +41,9 @@ def run_case(case: str, gib: str, valkey_server: str) -> speed.Stats:
     with contextlib.ExitStack() as stack:
         match case.split("-"):
             case ["ctxmem", transport]:
-                return _ctxmem(working_set, transport, "alloc")
-            case ["ctxmem", transport, buffer]:
-                return _ctxmem(working_set, transport, buffer)
+                return _ctxmem(working_set, transport)
+            case ["ctxmem", transport, *buffer]:
+                return _ctxmem(working_set, transport, "owned" in buffer, "parts" in buffer)
             case ["mooncake", transport]:
                 store = mooncake.Mooncake(stack, working_set, shm=transport == "shm")
                 return speed.measure(store, working_set)
@@ -82,18 +83,17 @@ def _connected(dram: int, transport: str) -> Iterator[tuple[Node, ctxmem.Client]
             yield node, client
 
 
-def _ctxmem(working_set: int, transport: str, buffer: str) -> speed.Stats:
-    sizes = ("1MiB",) if buffer == "parts" else tuple(speed.SIZES)
+def _ctxmem(
+    working_set: int, transport: str, owned: bool = False, parts: bool = False
+) -> speed.Stats:
+    sizes = ("1MiB", "8MiB") if parts else tuple(speed.SIZES)
     # The peers are emptied between sizes and never evict, so the node has room for all of them.
     dram = (len(sizes) * working_set + speed.RING_BYTES) * 17 // 16
     with _connected(dram, transport) as (node, client):
-        if buffer == "owned":
-            ring = np.empty(speed.RING_BYTES, np.uint8)
-        else:
-            ring = client.alloc(speed.RING_BYTES)
-        store = (speed.PagedStore if buffer == "parts" else speed.ClientStore)(client, ring)
+        ring = np.empty(speed.RING_BYTES, np.uint8) if owned else client.alloc(speed.RING_BYTES)
+        store = (speed.PagedStore if parts else speed.ClientStore)(client, ring)
         store.server_clocks = [system.cpu_clock(node.process)]
-        return speed.measure(store, working_set, sizes, latencies=buffer == "alloc")
+        return speed.measure(store, working_set, sizes, latencies=not (owned or parts))
 
 
 if __name__ == "__main__":

@@ -31,8 +31,14 @@ class Target:
         return value <= self.bound if self.at_most else value >= self.bound
 
 
-def _rates(case: str, sizes: Iterable[str], baseline: str, bound: float) -> list[Target]:
-    figures = [f"{call}_{size}_gb_per_s" for size in sizes for call in ("put", "get")]
+def _rates(
+    case: str,
+    sizes: Iterable[str],
+    baseline: str,
+    bound: float,
+    calls: Iterable[str] = ("put", "get"),
+) -> list[Target]:
+    figures = [f"{call}_{size}_gb_per_s" for size in sizes for call in calls]
     return [Target(case, figure, baseline, bound) for figure in figures]
 
 
@@ -49,7 +55,16 @@ TARGETS = (
         for transport in ("shm", "tcp")
         for count in LOOKUP_COUNTS
     ),
-    *_rates("ctxmem-shm-owned", SIZES, "mooncake-shm", 1.25),
+    *_rates("ctxmem-shm-owned", ("64KiB",), "mooncake-shm", 1.25),
+    *(
+        target
+        for case in ("ctxmem-shm-owned", "ctxmem-shm-owned-parts")
+        for target in (
+            *_rates(case, ("1MiB", "8MiB"), "ctxmem-shm", 0.9, ["get"]),
+            *_rates(case, ("1MiB", "8MiB"), "mooncake-shm", 1.8, ["get"]),
+            *_rates(case, ("1MiB", "8MiB"), "mooncake-shm", 1.25, ["put"]),
+        )
+    ),
     *_rates("ctxmem-shm-parts", ("1MiB",), "ctxmem-shm", 0.8),
     *(Target("payload", f"payload_share_{size}", None, 0.95) for size in FILL_SIZES),
     Target("index", "index_bytes_per_block", None, 128, at_most=True),

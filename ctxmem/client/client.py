@@ -182,7 +182,11 @@ class Client:
         return synced
 
     def counters(self) -> dict[str, int]:
-        """`staged_bytes` that took an extra copy, and the process's RDMA `registrations`."""
+        """Totals that show which way the bytes went.
+
+        `mapped_bytes` were copied straight from a node's DRAM, and `staged_bytes` took an extra
+        copy. `registrations` counts the RDMA registrations of the whole process.
+        """
         return self._connection.native.counters()
 
     def close(self) -> None:

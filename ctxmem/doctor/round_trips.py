@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 import ctxmem
 from ctxmem.client.client import open_client
@@ -24,6 +25,10 @@ _REMEDIES = {
     "rdma": "compare the GIDs and MTUs of both hosts, and let UDP port 4791 through",
     "shm": "run the engine in the node's network namespace: `--network host` for a container",
 }
+_NAME_THE_TENANT = (
+    "run the engine as the node's user, or add its tenant to dram_readers in the node's settings, "
+    'which lets it read all of the DRAM; a node without tenants calls everyone "default"'
+)
 _REFUSALS = "see `ctxmem status` for a drain or a full quota, and the node's log"
 
 
@@ -40,8 +45,8 @@ class _RoundTrip:
         result = self._cache.put(self.keys, self._sent, session=self.session, ttl=TTL_SECONDS)
         return _problem("put", result)
 
-    def get(self) -> str | None:
-        received = self._client.alloc(BLOCK_BYTES)
+    def get(self, received: NDArray[np.uint8] | None = None) -> str | None:
+        received = self._client.alloc(BLOCK_BYTES) if received is None else received
         if problem := _problem("get", self._cache.get(self.keys, received)):
             return problem
         return None if np.array_equal(received, self._sent) else "other bytes came back"
@@ -69,6 +74,8 @@ def check_node(
                     yield failed(transport, problem, _REMEDIES[transport])
                 else:
                     yield ok(transport, "a block went there and back")
+                    if transport == "shm":
+                        yield _check_one_copy(client, trip)
         except ctxmem.Error as error:
             # Only a node on this host can share memory, and none is known to be but by trying.
             if transport != "shm":
@@ -86,6 +93,21 @@ def check_node(
             yield failed(check, problem, "see the node's log, and `ctxmem status` for its dwpd")
         else:
             yield ok(check, "a block was written, left DRAM and was read back")
+
+
+def _check_one_copy(client: ctxmem.Client, trip: _RoundTrip) -> pb.Finding:
+    """Gets the block into ordinary memory, as an engine does. The answer holds for this user."""
+    check, user = "one copy", f"user {os.geteuid()}"
+    if problem := trip.get(np.empty(BLOCK_BYTES, np.uint8)):
+        return failed(check, problem, "see the node's log")
+    if not client.counters()["mapped_bytes"]:
+        detail = f"{user} cannot map the node's DRAM, so its gets take a second copy"
+        return warning(check, detail, _NAME_THE_TENANT)
+    return ok(
+        check,
+        f"{user} copies straight from the node's DRAM; "
+        "an engine under another user may need its tenant in dram_readers",
+    )
 
 
 def _through_tier(address: str, credentials: Credentials) -> str | None:

@@ -68,6 +68,7 @@ class Access:
                 raise ConfigError(problems[0])
             self._config, self._stamps = config, stamps
             self._store.allow(allowances(config))
+            self._server.set_dram_readers([tenant_suffix(name) for name in config.dram_readers])
             self._admit(callers)
 
     def reread_tokens(self) -> None:

@@ -29,6 +29,7 @@ from ctxmem.files import read_small
 from ctxmem.node import machine, systemd, values
 from ctxmem.node.values import Address, Drive, Rdma
 from ctxmem.sizes import format_size
+from ctxmem.types.identity import DEFAULT_TENANT
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -130,6 +131,7 @@ class Config(_Table):
     demote_to: Annotated[Address, PlainValidator(values.as_peer)] | None = None
     peer_transport: Literal["auto", "shm", "rdma", "tcp"] = "auto"
     tenants: dict[Name, Tenant] = Field(default_factory=dict, max_length=MAX_TENANTS)
+    dram_readers: list[Name] = Field(default_factory=list, max_length=MAX_TENANTS)
     admin: Secret | None = None
     monitor: Secret | None = None
     peers: Secret | None = None
@@ -233,6 +235,10 @@ def _conflicts(config: Config) -> Iterator[str]:
         )
     if not config.tenants and (config.admin or config.monitor or config.peers):
         yield "[admin], [monitor] and [peers] need at least one [tenants.NAME]"
+    for name in config.dram_readers:
+        if name not in (config.tenants or [DEFAULT_TENANT]):
+            hint = "" if config.tenants else f'; without [tenants], all are "{DEFAULT_TENANT}"'
+            yield f"dram_readers: there is no tenant {name!r}{hint}"
     if clustered and config.tenants and not (config.peers and config.peers.token_file):
         yield "a node with tenants needs [peers] with a token_file, to be known to other nodes"
     if clustered and config.listen.host in values.WILDCARDS and not config.advertise:

@@ -22,6 +22,7 @@ _DESCRIPTIONS = {
     "saved_tokens_total": "Tokens that engines loaded instead of computing.",
     "get_hit_blocks_total": "Blocks read.",
     "get_bytes_total": "Bytes read.",
+    "get_mapped_bytes_total": "Bytes that clients on this host copied straight from the arena.",
     "get_missed_blocks_total": "Blocks that a get did not find.",
     "get_cold_blocks_total": "Blocks that a get had to wait for.",
     "get_unreadable_blocks_total": "Blocks that a get missed because their tier failed.",

@@ -36,7 +36,7 @@ HOUSEKEEPING_SECONDS = 1
 SPARE_DESCRIPTORS = 128
 ERASE_SECONDS = 60
 STOP_SLACK_SECONDS = 30
-_RELOADED = {"tenants", "admin", "monitor", "peers", "tls", "etcd_tls"}
+_RELOADED = {"tenants", "dram_readers", "admin", "monitor", "peers", "tls", "etcd_tls"}
 
 log = logging.getLogger(__name__)
 

@@ -105,19 +105,20 @@ class ClientStore(Store[Bytes]):
 
 
 class PagedStore(ClientStore):
-    """Holds 1 MiB blocks as an engine does: in shuffled pages of many tensors."""
+    """Holds blocks as an engine does: in shuffled pages of many tensors."""
 
     def __init__(self, client: ctxmem.Client, ring: Bytes, ttl: float | None = None) -> None:
         super().__init__(client, ring, ttl)
-        self.parts = ring.reshape(PARTS, -1, MIB // PARTS)
-        self.pages = ctxmem.Pages(list(self.parts))
-        self.page_of_slot = np.random.default_rng(0).permutation(len(ring) // MIB)
+        sizes, shuffle = SIZES.values(), np.random.default_rng(0).permutation
+        self.parts = {size: ring.reshape(PARTS, -1, size // PARTS) for size in sizes}
+        self.pages = {size: ctxmem.Pages(list(self.parts[size])) for size in sizes}
+        self.page_of_slot = {size: shuffle(len(ring) // size) for size in sizes}
 
     def buffer(self, slot: int, count: int, size: int) -> ctxmem.Pages:
-        return self.pages.select(self.page_of_slot[slot : slot + count])
+        return self.pages[size].select(self.page_of_slot[size][slot : slot + count])
 
     def block(self, slot: int, size: int) -> Bytes:
-        return self.parts[:, int(self.page_of_slot[slot])]
+        return self.parts[size][:, int(self.page_of_slot[size][slot])]
 
 
 class Meter:

@@ -268,6 +268,7 @@ void bind_client(nb::module_& module) {
            [](ClientHandle& self) {
              return std::map<std::string, uint64_t>{
                  {"staged_bytes", self.get()->cluster.stats().staged_bytes},
+                 {"mapped_bytes", self.get()->cluster.stats().mapped_bytes},
                  {"registrations", Region::registrations()}};
            })
       .def("outcomes",

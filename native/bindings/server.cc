@@ -67,6 +67,10 @@ void bind_server(nb::module_& module) {
                                  endpoints_of(all),
                                  absent});
            })
+      .def("set_dram_readers",
+           [](Server& server, const std::vector<std::string>& tenants) {
+             server.set_dram_readers({tenants.begin(), tenants.end()});
+           })
       .def("restrict_to", restrict_to)
       .def("close_unauthorized", &Server::close_unauthorized, WithoutGil())
       .def(

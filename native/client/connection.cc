@@ -53,6 +53,12 @@ void Connection::switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma
   transport_ = Transport::kRdma;
 }
 
+void Connection::use_arena(std::shared_ptr<ArenaSlot> slot) {
+  if (transport_ != Transport::kShm || !welcome_.offers_arena) return;
+  arena_slot_ = std::move(slot);
+  arena_ = arena_slot_->find();
+}
+
 void Connection::prove_path() {
   wire::Segment target = staging(sizeof(uint64_t));
   target.length = sizeof(uint64_t);
@@ -125,9 +131,10 @@ uint32_t Connection::timeout_ms() const {
   return static_cast<uint32_t>(std::clamp<int64_t>(millis * 3 / 4, 0, UINT32_MAX));
 }
 
-wire::Blocks Connection::receive_blocks(size_t asked, wire::Span span) {
+template <typename Reply>
+Reply Connection::receive_blocks(size_t asked, wire::Span span) {
   if (asked * span.length <= kBriefBytes) socket_.spin_for_input(Socket::kForReply);
-  auto reply = wire::receive<wire::Blocks>(socket_);
+  auto reply = wire::receive<Reply>(socket_);
   expect_of_node(reply.statuses.size() <= asked && reply.sizes.size() == reply.statuses.size());
   for (size_t i = 0; i < reply.sizes.size(); ++i) {
     // A short block may end before the span starts.
@@ -178,6 +185,7 @@ wire::Segment Connection::send_in_parts(RangeCursor sources) {
 wire::Blocks Connection::get(wire::Get request, const Layout& layout, size_t first) {
   require_reach(layout, transport_ == Transport::kRdma);
   const size_t count = request.keys.size();
+  if (goes_by_lease(layout, first)) return get_by_lease(std::move(request), layout, first);
   const bool in_parts = goes_in_parts(layout, first, count * request.span.length);
   if (transport_ != Transport::kTcp && !in_parts) {
     return get_by_plan(std::move(request), layout, first);
@@ -188,10 +196,49 @@ wire::Blocks Connection::get(wire::Get request, const Layout& layout, size_t fir
   } else {
     wire::send(socket_, request);
   }
-  wire::Blocks reply = receive_blocks(count, request.span);
+  auto reply = receive_blocks<wire::Blocks>(count, request.span);
   const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
   in_parts ? receive_in_parts(RangeCursor(targets)) : socket_.receive(targets);
   return reply;
+}
+
+// Memory that the node reaches gets one copy in any case. The node makes that copy, which takes one
+// round trip where a lease takes two, and needs no page tables in this process.
+bool Connection::goes_by_lease(const Layout& layout, size_t first) {
+  if (!arena_slot_ || reaches(address_of(layout.start(first)))) return false;
+  if (!arena_) map_arena();
+  return arena_ != nullptr;
+}
+
+void Connection::map_arena() {
+  arena_ = arena_slot_->find();
+  if (arena_) return;
+  const auto place = ask<wire::Arena>(wire::Map{});
+  try {
+    arena_ = arena_slot_->map(socket_.take_descriptor(), place);
+  } catch (const std::runtime_error& error) {
+    arena_slot_.reset();
+    stats_.journal.write(Journal::kWarning, std::string("cannot map the node's arena (") +
+                                                error.what() + "); gets take a second copy");
+  }
+}
+
+// Only this thread writes to the caller's memory, so a failure leaves nothing to revoke.
+wire::Blocks Connection::get_by_lease(wire::Get request, const Layout& layout, size_t first) {
+  const size_t count = request.keys.size();
+  wire::send(socket_, wire::Lease{std::move(request.space), request.timeout_ms,
+                                  std::move(request.keys), request.span});
+  auto reply = receive_blocks<wire::Leased>(count, request.span);
+  const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
+  if (reply.extents.empty()) {
+    receive_in_parts(RangeCursor(targets));
+  } else {
+    arena_->copy(reply.extents, targets);
+    // Without this answer the blocks may have been replaced during the copy, so they are misses.
+    ask<wire::Done>(wire::Release{});
+    stats_.mapped_bytes += RangeCursor(targets).left();
+  }
+  return {std::move(reply.statuses), std::move(reply.sizes)};
 }
 
 wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, size_t first) {
@@ -207,7 +254,7 @@ wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, si
   request.segments = plan.segments();
   try {
     wire::send(socket_, request);
-    wire::Blocks reply = receive_blocks(count, request.span);
+    auto reply = receive_blocks<wire::Blocks>(count, request.span);
     stats_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
   } catch (const std::exception&) {

@@ -3,6 +3,7 @@
 #include "base/journal.h"
 #include "base/ranges.h"
 #include "client/layout.h"
+#include "client/mapped_arena.h"
 #include "client/plan.h"
 
 namespace ctxmem {
@@ -13,6 +14,7 @@ enum class Transport : uint8_t { kAuto, kShm, kRdma, kTcp };
 struct ClientStats {
   Journal journal;
   std::atomic<uint64_t> staged_bytes = 0;
+  std::atomic<uint64_t> mapped_bytes = 0;
 };
 
 inline void expect_of_node(bool condition) {
@@ -34,6 +36,8 @@ class Connection {
              ClientStats& stats);
 
   void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
+  // Lets gets copy from the node's arena, if the node offers it. The first such get maps it.
+  void use_arena(std::shared_ptr<ArenaSlot> slot);
   // Has the node write to our memory once.
   void prove_path();
 
@@ -58,6 +62,7 @@ class Connection {
 
   // How long the node may wait before it answers, so that the answer is in time.
   uint32_t timeout_ms() const;
+  bool maps_arena() const { return arena_ != nullptr; }
   Transport transport() const { return transport_; }
   const wire::Welcome& welcome() const { return welcome_; }
   Socket& socket() { return socket_; }
@@ -67,13 +72,17 @@ class Connection {
   Plan new_plan(bool whole_pages);
   wire::Segment staging(size_t size);
   void stage(Plan& plan, const Layout& layout);
+  bool goes_by_lease(const Layout& layout, size_t first);
+  void map_arena();
+  wire::Blocks get_by_lease(wire::Get request, const Layout& layout, size_t first);
   wire::Blocks get_by_plan(wire::Get request, const Layout& layout, size_t first);
   // A large window of memory that the node cannot reach passes through staging bit by bit.
   bool goes_in_parts(const Layout& layout, size_t first, size_t bytes);
   wire::Segment part_of_staging(size_t size);
   void receive_in_parts(RangeCursor targets);
   wire::Segment send_in_parts(RangeCursor sources);
-  wire::Blocks receive_blocks(size_t asked, wire::Span span);
+  template <typename Reply>
+  Reply receive_blocks(size_t asked, wire::Span span);
 
   Socket socket_;
   ClientStats& stats_;
@@ -81,6 +90,8 @@ class Connection {
   wire::Welcome welcome_;
   std::map<uint32_t, std::weak_ptr<Region>> shared_;
   std::shared_ptr<Region> staging_;
+  std::shared_ptr<ArenaSlot> arena_slot_;  // null if the arena is not offered, or cannot be mapped
+  std::shared_ptr<const MappedArena> arena_;
   std::shared_ptr<rdma::Device> device_;
   std::unique_ptr<rdma::QueuePair> queue_pair_;
 };

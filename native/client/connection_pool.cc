@@ -172,6 +172,10 @@ void ConnectionPool::check_connections(Lock& lock) {
   const bool suspect = std::exchange(suspect_, false);
   try {
     for (const auto& connection : idle_) {
+      // The mapping of a dead node's arena would keep all of its memory allocated.
+      if (connection->maps_arena() && connection->socket().readable()) {
+        throw Broken("connection closed");
+      }
       connection->socket().timeouts = {Millis(0)};  // an idle socket has room, and we hold the lock
       connection->drop_dead_regions();
     }

@@ -99,6 +99,7 @@ std::unique_ptr<Connection> Route::dial(const Address& address, const Nic* nic,
   if (local && connection->welcome().shm_proof != welcome_.shm_proof) {
     throw Refusal(Refusal::kTransport, "another process poses as the node's Unix socket");
   }
+  connection->use_arena(arena_);
   if (nic != nullptr) connection->switch_to_rdma(nic->device, nic->path);
   if (connection->transport() != Transport::kTcp) connection->prove_path();
   return connection;

@@ -58,6 +58,7 @@ class Route {
   const Connection::Credentials credentials_;
   wire::Welcome welcome_;
   Transport transport_ = Transport::kTcp;
+  const std::shared_ptr<ArenaSlot> arena_ = std::make_shared<ArenaSlot>();
   std::vector<Nic> nics_;
   std::atomic<size_t> turn_ = 0;
   std::string explanation_;

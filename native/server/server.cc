@@ -190,7 +190,8 @@ Store::Counters Server::counters() {
                            {"workers", workers_.size()},
                            {"protocol_errors_total", services_.refusals},
                            {"denied_clients_total", services_.denials},
-                           {"stalled_clients_total", services_.stalls}};
+                           {"stalled_clients_total", services_.stalls},
+                           {"get_mapped_bytes_total", services_.mapped_bytes}};
   if (services_.nics) {
     counters["rdma_work_requests_total"] = services_.nics->counters().requests;
     counters["rdma_doorbells_total"] = services_.nics->counters().doorbells;

@@ -33,7 +33,10 @@ class Server {
   // Ends every connection, and returns when no request is running.
   void stop();
 
-  // These three also work while it serves.
+  // These four also work while it serves.
+  void set_dram_readers(std::set<std::string> tenants) {
+    services_.dram_readers.set(std::move(tenants));
+  }
   void set_tls(std::shared_ptr<const TlsContext> context) { services_.tls.set(std::move(context)); }
   void set_members(wire::Members members) { services_.members.set(std::move(members)); }
   void restrict_to(const std::map<std::string, Grant>& by_digest);

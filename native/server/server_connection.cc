@@ -53,6 +53,20 @@ std::vector<Move> next_part(RangeCursor& payload, const wire::Frame& frame) {
   return pair_up(payload.take(segment.length), {&segment, 1});
 }
 
+// Pieces that are neighbours in the arena become one extent.
+std::vector<wire::Extent> extents_of(std::span<const Bytes> pieces, Bytes arena) {
+  std::vector<wire::Extent> extents;
+  for (const Bytes piece : pieces) {
+    const uint64_t offset = address_of(piece.data()) - address_of(arena.data());
+    if (!extents.empty() && extents.back().offset + extents.back().length == offset) {
+      extents.back().length += piece.size();
+    } else if (!piece.empty()) {
+      extents.push_back({offset, piece.size()});
+    }
+  }
+  return extents;
+}
+
 }  // namespace
 
 ServerConnection::ServerConnection(Socket socket, Services& services)
@@ -147,6 +161,11 @@ void ServerConnection::dispatch(const wire::Frame& frame) {
       return get(checked<wire::Get>(frame, wire::kMaxTransferKeys));
     case Type::kOpen:
       return open(checked<wire::Open>(frame, wire::kMaxTransferKeys));
+    case Type::kMap:
+      frame.as<wire::Map>();
+      return send_arena();
+    case Type::kLease:
+      return lend(checked<wire::Lease>(frame, wire::kMaxTransferKeys));
     case Type::kPut:
       return put(checked<wire::Put>(frame, wire::kMaxTransferKeys));
     case Type::kFlush: {
@@ -195,6 +214,7 @@ void ServerConnection::greet() {
   welcome.shm_ticket = local ? hello.token : new_ticket(tls != nullptr);
   if (local)
     mover_ = std::make_unique<ShmMover>(services_.files, admission_.principal->grant.tenant);
+  welcome.offers_arena = offers_arena_ = local && may_map_arena();
   welcome.shm_proof = admission_.principal->proof;
   welcome.reaches_blocks = admission_.principal->grant.role != Grant::Role::kOperator;
   welcome.members = services_.members.get();
@@ -251,14 +271,54 @@ void ServerConnection::get(const wire::Get& request) {
 
 void ServerConnection::open(const wire::Open& request) {
   const Latency::Timer timer(services_.latencies.get);
-  Mover& out = mover();
+  mover();  // refuses a TCP connection before anything is pinned
   wire::Blocks reply;
   const Lease lease = read(request, reply);
   wire::send(socket_, reply);
+  push_parts(lease);
+}
+
+void ServerConnection::push_parts(const Lease& lease) {
   for (RangeCursor payload(lease.all_pieces()); payload.left() > 0;) {
-    out.push(next_part(payload, next_step()));
+    mover().push(next_part(payload, next_step()));
     wire::send(socket_, wire::Done{});
   }
+}
+
+// A mapping shows every tenant's blocks. Root and the node's own user get it whatever their token,
+// since they can read the node's files and memory in any case.
+bool ServerConnection::may_map_arena() const {
+  const Grant& grant = admission_.principal->grant;
+  return is_own_user_or_root(unix_peer(socket_).uid) ||
+         (grant.role == Grant::Role::kTenant &&
+          services_.dram_readers.get().contains(grant.tenant));
+}
+
+void ServerConnection::send_arena() {
+  require(offers_arena_, Refusal::kDenied, "this connection may not map the arena");
+  const ArenaFile& file = services_.store.arena_file();
+  socket_.send(wire::encode(wire::Arena{file.arena_offset(), file.arena().size()}), {},
+               file.read_only_fd());
+}
+
+// The client copies from its own mapping. DONE tells it that the blocks were still pinned when its
+// RELEASE arrived. If it stalls, the lease ends with the connection, so it never gets that DONE.
+void ServerConnection::lend(const wire::Lease& request) {
+  const Latency::Timer timer(services_.latencies.get);
+  require(offers_arena_, Refusal::kDenied, "this connection may not map the arena");
+  wire::Blocks blocks;
+  std::optional<Lease> lease(read(request, blocks));
+  wire::Leased reply{std::move(blocks.statuses), std::move(blocks.sizes),
+                     extents_of(lease->all_pieces(), services_.store.arena_file().arena())};
+  if (reply.extents.size() > wire::kMaxExtents) reply.extents.clear();
+  wire::send(socket_, reply);
+  if (reply.extents.empty()) return push_parts(*lease);
+
+  if (brief_) socket_.spin_for_input(Socket::kForRequest);
+  wire::receive<wire::Release>(socket_);
+  services_.mapped_bytes += RangeCursor(lease->all_pieces()).left();
+  lease.reset();
+  wire::send(socket_, wire::Done{});
 }
 
 // A client learns only from our answer which of its memory we need, and shares it then.

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 
 #include "base/journal.h"
+#include "base/mutex.h"
 #include "base/ranges.h"
 #include "movers/rdma.h"
 #include "movers/shm.h"
@@ -17,17 +19,17 @@ template <typename T>
 class Replaceable {
  public:
   T get() const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return value_;
   }
   void set(T value) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     value_ = std::move(value);
   }
 
  private:
-  mutable std::mutex mutex_;
-  T value_;
+  mutable Mutex mutex_;
+  T value_ GUARDED_BY(mutex_);
 };
 
 // What all of a node's connections share.
@@ -39,7 +41,8 @@ struct Services {
   Authenticator authenticator;
   Replaceable<std::shared_ptr<const TlsContext>> tls;  // null without TLS
   Replaceable<wire::Members> members;
-  std::unique_ptr<rdma::Nics> nics;  // null without RDMA
+  Replaceable<std::set<std::string>> dram_readers;  // tenants that may map the arena as any user
+  std::unique_ptr<rdma::Nics> nics;                 // null without RDMA
   SharedFiles files;
   Journal journal;
   struct {
@@ -48,6 +51,7 @@ struct Services {
   std::atomic<uint64_t> refusals = 0;
   std::atomic<uint64_t> denials = 0;
   std::atomic<uint64_t> stalls = 0;
+  std::atomic<uint64_t> mapped_bytes = 0;
 };
 
 // The node's end of one connection. A request holds its pins and reservations on the stack, so
@@ -74,6 +78,10 @@ class ServerConnection {
   void trace(const wire::Trace& request);
   Lease read(const auto& request, wire::Blocks& reply);
   void open(const wire::Open& request);
+  void push_parts(const Lease& lease);
+  bool may_map_arena() const;
+  void send_arena();
+  void lend(const wire::Lease& request);
   wire::Frame next_step();
   void get(const wire::Get& request);
   void put(const wire::Put& request);
@@ -89,7 +97,8 @@ class ServerConnection {
   Authenticator::Admission admission_;
   std::atomic<bool> greeted_ = false;  // from then on, the admission stays as it is
   bool brief_ = true;                  // whether the last request took only microseconds
-  std::unique_ptr<Mover> mover_;       // null over TCP
+  bool offers_arena_ = false;
+  std::unique_ptr<Mover> mover_;  // null over TCP
 };
 
 }  // namespace ctxmem

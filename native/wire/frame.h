@@ -51,6 +51,11 @@ enum class Type : uint16_t {
   kMembers = 31,
   kOutcomes = 32,
   kOutcomeReport = 33,
+  kMap = 34,
+  kArena = 35,
+  kLease = 36,
+  kLeased = 37,
+  kRelease = 38,
 };
 
 struct Header {
@@ -73,6 +78,11 @@ class Writer {
   template <typename... Fields>
   void operator()(const Fields&... fields) {
     (write(fields), ...);
+  }
+  // The last field of HELLO or WELCOME, which the first release lacks. It is left out when zero.
+  template <typename T>
+  void trailing(const T& field) {
+    if (field != T{}) write(field);
   }
   std::vector<std::byte> bytes;
 
@@ -110,6 +120,9 @@ class Reader {
   template <typename... Fields>
   void operator()(Fields&... fields) {
     (read(fields), ...);
+  }
+  void trailing(auto& field) {
+    if (!finished()) read(field);
   }
   bool finished() const { return left_.empty(); }
   ConstBytes rest() const { return left_; }

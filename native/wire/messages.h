@@ -15,6 +15,7 @@ constexpr size_t kMaxText = 1024;  // bytes in a session, or in one field of a n
 constexpr size_t kMaxMembers = 256;
 constexpr size_t kMaxRegions = 4096;
 constexpr size_t kMaxRegionBytes = kGiB;
+constexpr size_t kMaxExtents = 65536;
 
 // A range of the client's memory. shm: a region's number and an offset. RDMA: rkey and address.
 struct Segment {
@@ -98,9 +99,11 @@ struct Welcome {
   std::string shm_proof;
   bool reaches_blocks = false;
   Members members;
+  bool offers_arena = false;  // whether this connection may send MAP and LEASE
   static void fields(auto& m, auto& io) {
     io(m.version, m.boot_id, m.connections, m.control_port, m.metrics_port, m.rdma, m.shm_socket,
        m.shm_ticket, m.shm_proof, m.reaches_blocks, m.members);
+    io.trailing(m.offers_arena);
   }
 };
 
@@ -193,13 +196,41 @@ struct Get {
   static void fields(auto& m, auto& io) { io(m.space, m.timeout_ms, m.keys, m.segments, m.span); }
 };
 
-struct Open {
-  static constexpr Type kType = Type::kOpen;
+// A get that only pins its blocks. Further frames move the bytes, or end the lease.
+template <Type kWhich>
+struct PinningGet {
+  static constexpr Type kType = kWhich;
   std::string space;
   uint32_t timeout_ms = 0;
   std::vector<Key> keys;
   Span span = {};
   static void fields(auto& m, auto& io) { io(m.space, m.timeout_ms, m.keys, m.span); }
+};
+using Open = PinningGet<Type::kOpen>;
+using Lease = PinningGet<Type::kLease>;
+
+// Where the arena lies in the file whose descriptor comes with this frame.
+struct Arena {
+  static constexpr Type kType = Type::kArena;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+  static void fields(auto& m, auto& io) { io(m.offset, m.size); }
+};
+
+// A range of the arena.
+struct Extent {
+  uint64_t offset;
+  uint64_t length;
+};
+
+// The extents, end to end, hold the blocks that are ok. If the blocks lie in more than kMaxExtents,
+// there are none, and the request goes on as an OPEN.
+struct Leased {
+  static constexpr Type kType = Type::kLeased;
+  std::vector<Status> statuses;
+  std::vector<uint32_t> sizes;
+  std::vector<Extent> extents;
+  static void fields(auto& m, auto& io) { io(m.statuses, m.sizes, m.extents); }
 };
 
 struct Part {
@@ -254,6 +285,8 @@ struct Signal {
 using Commit = Signal<Type::kCommit>;
 using Done = Signal<Type::kDone>;
 using Roster = Signal<Type::kRoster>;
+using Map = Signal<Type::kMap>;
+using Release = Signal<Type::kRelease>;
 
 struct Flush {
   static constexpr Type kType = Type::kFlush;

@@ -11,6 +11,7 @@
 
 #include <charconv>
 #include <cstring>
+#include <fstream>
 #include <memory>
 
 namespace ctxmem {
@@ -80,7 +81,18 @@ pid_t find_holder(uid_t uid, uint32_t inode) {
   return 0;
 }
 
+// The id that the kernel reports for each user who has none in this user namespace.
+uid_t overflow_uid() {
+  uid_t uid = 0;
+  return std::ifstream("/proc/sys/kernel/overflowuid") >> uid ? uid : 65534;
+}
+
 }  // namespace
+
+bool is_own_user_or_root(uid_t uid) {
+  static const uid_t kUnmapped = overflow_uid();
+  return uid != kUnmapped && (uid == 0 || uid == geteuid());
+}
 
 PeerProcess unix_peer(const Socket& socket) {
   ucred peer{};

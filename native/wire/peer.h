@@ -17,6 +17,9 @@ struct PeerProcess {
 // Of a connected Unix socket.
 PeerProcess unix_peer(const Socket& socket);
 
+// Whether that user is root or the one that this process runs as.
+bool is_own_user_or_root(uid_t uid);
+
 // Nothing if the other end of the TCP connection is not in this network namespace. It searches
 // the descriptors of that user's processes, which takes milliseconds.
 std::optional<PeerProcess> tcp_peer(const Socket& socket);

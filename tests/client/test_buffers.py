@@ -99,7 +99,8 @@ def test_only_memory_that_the_node_cannot_reach_is_staged(client, cache, transpo
     assert cache.put(keys, buffer).ok.all()
     assert_hits(cache, keys, buffer)
     direct = {"shm": ["alloc"], "rdma": ["alloc", "registered"], "tcp": KINDS}[transport]
-    assert client.counters()["staged_bytes"] == (0 if kind in direct else 2 * len(buffer))
+    staged_calls = 0 if kind in direct else 1 if transport == "shm" else 2  # over shm, only the put
+    assert client.counters()["staged_bytes"] == staged_calls * len(buffer)
 
 
 def test_blocks_larger_than_the_staging_buffer(client):

@@ -70,6 +70,7 @@ def test_clients_come_and_go(connect, shared_node):
 def test_buffers_come_and_go(client, cache, shared_node):
     keys = store(cache, 1)
     assert_hits(cache, keys, client.alloc(BLOCK))
+    assert_hits(cache, keys)  # maps the node's arena, once
     theirs, ours = holdings(shared_node.process.pid), holdings(os.getpid())
     for _ in range(30):
         assert_hits(cache, keys, client.alloc(BLOCK))

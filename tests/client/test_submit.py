@@ -62,11 +62,11 @@ def test_a_lookup_does_not_wait_behind_transfers(connect, relay):
     assert all(get.result().ok.all() for get in gets)
 
 
-def test_a_cancelled_get_stops_between_windows(connect, relay, shared_node, transport):
+def test_a_cancelled_get_stops_between_windows(connect, relay, shared_node):
     cache, keys = new_cache(connect(relay), MIB), new_keys(MANY)
     assert put_short_blocks(cache, keys).result().ok.all()
     buffer = sparse_buffer()
-    relay.hold(Type.GET if transport == "tcp" else Type.OPEN)
+    relay.hold(Type.GET)
     pending = cache.submit_get(keys, buffer)
     relay.wait_for_a_held_frame()
     pending.cancel()

@@ -10,6 +10,8 @@ import threading
 from tests.support.waiting import WAIT_SECONDS, eventually
 from tests.support.wire import MAGIC, Type, Wire
 
+_GETS = [Type.GET, Type.OPEN, Type.LEASE]
+
 
 class Relay:
     """Carries the TCP socket and the Unix socket, so every transport works through it."""
@@ -19,7 +21,8 @@ class Relay:
             self._theirs = wire.greet().shm_socket
             node = wire.socket.getpeername()
         self._ours = secrets.token_hex(64)[: len(self._theirs)].encode()
-        self._held_start = None
+        self.edit_answer = lambda data, files: (data, files)  # sees all that the node sends
+        self._held_starts = []
         self._released = threading.Event()
         self._holding = []  # for each held frame, the thread that relays the node's answers
         self._sockets = []
@@ -44,16 +47,17 @@ class Relay:
             end.close()
 
     def hold(self, kind):
-        """From now on, a client's frames of this type wait for `release`."""
+        """From now on, a client's frames of this type wait for `release`. GET means any get."""
         self._holding.clear()
         self._released.clear()
-        self._held_start = struct.pack("<HH", MAGIC, kind)
+        kinds = _GETS if kind == Type.GET else [kind]
+        self._held_starts = [struct.pack("<HH", MAGIC, one) for one in kinds]
 
     def wait_for_a_held_frame(self):
         eventually(lambda: self._holding)
 
     def release(self):
-        self._held_start = None
+        self._held_starts = []
         self._released.set()
 
     def release_late(self):
@@ -84,23 +88,32 @@ class Relay:
                 data, files, _, _ = socket.recv_fds(client, 1 << 16, 1)
                 if not data:
                     break
-                if (start := self._held_start) and start in data[:64]:
+                if any(start in data[:64] for start in self._held_starts):
                     self._holding.append(answers)
                     self._released.wait()
-                sent = socket.send_fds(node, [data], files) if files else 0
-                for file in files:
-                    os.close(file)
-                node.sendall(data[sent:])
+                _forward(node, data, files)
         _shut([node], socket.SHUT_WR)
 
     def _answers(self, node, client):
         with contextlib.suppress(OSError):
-            while data := node.recv(1 << 16):
+            while True:
+                data, files, _, _ = socket.recv_fds(node, 1 << 16, 1)
+                if not data:
+                    break
                 if data.startswith(struct.pack("<HH", MAGIC, Type.WELCOME)):
                     data = data.replace(self._theirs, self._ours)
                 with contextlib.suppress(OSError):
-                    client.sendall(data)
+                    _forward(client, *self.edit_answer(data, files))
         _shut([client])
+
+
+def _forward(to, data, files):
+    try:
+        sent = socket.send_fds(to, [data], files) if files else 0
+    finally:
+        for file in files:
+            os.close(file)
+    to.sendall(data[sent:])
 
 
 def _spawn(work, *args):

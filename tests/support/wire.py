@@ -15,7 +15,7 @@ Type = enum.IntEnum(
     "Type",
     "ERROR HELLO WELCOME LOOKUP PREFIX EXISTS PRESENCE GET BLOCKS PUT PUT_STATE FILL COMMIT FLUSH "
     "FLUSHED SHARE UNSHARE RDMA_CONNECT PROBE DONE OPEN PART PEEK SESSION SESSION_RESULT SEEK "
-    "PLACE PLACEMENT TRACE LINEAGE ROSTER MEMBERS OUTCOMES REPORT",
+    "PLACE PLACEMENT TRACE LINEAGE ROSTER MEMBERS OUTCOMES REPORT MAP ARENA LEASE LEASED RELEASE",
     start=0,
 )
 Code = enum.IntEnum("Code", "MALFORMED VERSION LIMIT TRANSPORT DENIED")
@@ -71,6 +71,10 @@ def get(space, keys, offset=0, length=0):
     return frame(Type.GET, text(space) + bytes(4) + listing(keys, 16) + listing(b"", 16) + wanted)
 
 
+def lease(space, keys):
+    return frame(Type.LEASE, text(space) + bytes(4) + listing(keys, 16) + bytes(8))
+
+
 def put(space, keys, sizes, parents=b""):
     label = text(b"") + text(b"") + bytes(8)
     blocks = listing(parents, 16) + listing(keys, 16) + numbers(sizes)
@@ -79,6 +83,17 @@ def put(space, keys, sizes, parents=b""):
 
 def fill(confirm=False):
     return frame(Type.FILL, bytes([confirm]) + listing(b"", 16) + text(b""))
+
+
+def over_unix_socket(address, token=b""):
+    """A greeted connection to the Unix socket of the node at HOST:PORT."""
+    with Wire(address) as tcp:
+        welcome = tcp.greet(token=token)
+    local = socket.socket(socket.AF_UNIX)
+    local.connect(b"\0" + welcome.shm_socket)
+    wire = Wire(local)
+    wire.greet(token=welcome.shm_ticket)
+    return wire
 
 
 class Wire:
@@ -126,6 +141,13 @@ class Wire:
         *fields, name_bytes = _WELCOME.unpack_from(body)
         name, rest = body[_WELCOME.size :][:name_bytes], body[_WELCOME.size + name_bytes :]
         return Welcome(*fields, name, rest[2:][: int.from_bytes(rest[:2], "little")])
+
+    def map_arena(self):
+        """The descriptor of the arena's file, and the arena's offset and size in it."""
+        self.send(frame(Type.MAP))
+        data, (file,), _, _ = socket.recv_fds(self.socket, 64, 1)
+        assert HEADER.unpack_from(data) == (MAGIC, Type.ARENA, 16)
+        return file, *struct.unpack_from("<QQ", data, HEADER.size)
 
     def refusal(self):
         """The code and the message of an ERROR frame."""

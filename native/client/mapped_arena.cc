@@ -1,0 +1,80 @@
+#include "client/mapped_arena.h"
+
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "base/copy.h"
+#include "base/ranges.h"
+
+namespace ctxmem {
+
+MappedArena::MappedArena(const Fd& file, const wire::Arena& place) {
+  struct stat facts{};
+  if (!file) throw std::runtime_error("its descriptor did not arrive");
+  if (fstat(file.get(), &facts) != 0) throw_errno("fstat");
+  // Reading past the end of the file would raise SIGBUS.
+  const auto file_bytes = static_cast<uint64_t>(facts.st_size);
+  if (place.size == 0 || place.offset > file_bytes || place.size > file_bytes - place.offset) {
+    throw std::runtime_error("it lies outside its file");
+  }
+  // A huge page is mapped whole only where the address and the file's offset are both aligned to
+  // it. hugetlbfs gives the size of its pages as the block size.
+  const size_t file_page = std::max<size_t>(page_size(), facts.st_blksize);
+  const size_t alignment = std::max(2 * kMiB, file_page);
+  const uint64_t start = round_down(place.offset, alignment);
+  const size_t length = round_up(place.offset - start + place.size, file_page);
+  mapping_ = Mapping::reserve(length + alignment);
+  std::byte* const at = pointer_at(round_up(address_of(mapping_.data()), alignment));
+  if (mmap(at, length, PROT_READ, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file.get(),
+           static_cast<off_t>(start)) == MAP_FAILED) {
+    throw_errno("mmap");
+  }
+  for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP}) {
+    if (madvise(at, length, advice) != 0) throw_errno("madvise");
+  }
+  arena_ = {at + (place.offset - start), place.size};
+}
+
+void MappedArena::copy(std::span<const wire::Extent> extents,
+                       std::span<const Bytes> targets) const {
+  const size_t total = RangeCursor(targets).left();
+  size_t unmatched = total;
+  for (const auto [offset, length] : extents) {
+    if (length == 0 || length > unmatched || offset > arena_.size() ||
+        length > arena_.size() - offset) {
+      throw Broken("the node named bytes outside its arena, or too many");
+    }
+    unmatched -= length;
+  }
+  if (unmatched > 0) throw Broken("the node named too few bytes of its arena");
+
+  Copier copier;
+  const bool streaming = total >= Copier::kStreamingBatch;
+  Bytes to;
+  auto next_target = targets.begin();
+  for (size_t i = 0; i < extents.size(); ++i) {
+    const std::byte* following = i + 1 < extents.size() ? &arena_[extents[i + 1].offset] : nullptr;
+    for (ConstBytes from = arena_.subspan(extents[i].offset, extents[i].length); !from.empty();) {
+      while (to.empty()) to = *next_target++;
+      const size_t size = std::min(to.size(), from.size());
+      copier.copy(to.data(), from.data(), size, streaming,
+                  size == from.size() ? following : nullptr);
+      to = to.subspan(size);
+      from = from.subspan(size);
+    }
+  }
+}
+
+std::shared_ptr<const MappedArena> ArenaSlot::find() {
+  const MutexLock lock(mutex_);
+  return arena_.lock();
+}
+
+std::shared_ptr<const MappedArena> ArenaSlot::map(const Fd& file, const wire::Arena& place) {
+  const MutexLock lock(mutex_);
+  auto arena = arena_.lock();
+  if (!arena) arena_ = arena = std::make_shared<const MappedArena>(file, place);
+  return arena;
+}
+
+}  // namespace ctxmem
