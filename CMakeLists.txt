@@ -103,7 +103,8 @@ target_compile_definitions(ctxmem_core PUBLIC _GLIBCXX_USE_PTHREAD_COND_CLOCKWAI
 if(CTXMEM_BENCH)
   add_executable(bench_scale native/bench/scale.cc native/bench/lock_clock.cc)
   target_link_libraries(bench_scale PRIVATE ctxmem_core
-                        -Wl,--wrap=pthread_mutex_lock,--wrap=pthread_mutex_unlock)
+                        -Wl,--wrap=pthread_mutex_lock,--wrap=pthread_mutex_trylock
+                        -Wl,--wrap=pthread_mutex_unlock)
   return()
 endif()
 

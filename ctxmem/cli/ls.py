@@ -1,6 +1,7 @@
 """`ctxmem ls`: the blocks in a cluster, by model and session."""
 
 import json
+from collections.abc import Iterator
 
 import click
 
@@ -14,25 +15,54 @@ from ctxmem.v1 import control_pb2 as pb
 @click.command()
 @node_option
 @selector_options
+@click.option(
+    "--all",
+    "every_page",
+    is_flag=True,
+    help="Go on past the 500 largest, a page at a time. With --json, each page is one line.",
+)
 @json_option
-def ls(node: str, as_json: bool, **chosen: str | None) -> None:
+def ls(node: str, every_page: bool, as_json: bool, **chosen: str | None) -> None:
     """List what the nodes hold, by namespace and session, largest first."""
-    request = pb.ListBlocksRequest(selectors=selectors_from(chosen))
-    reply = call(node, "ListBlocks", request, pb.ListBlocksResponse, WALK_SECONDS)
-    warn_of(reply.missed)
-    if as_json:
-        return click.echo(json.dumps(as_plain(reply), indent=2))
-    where = where_columns(reply.groups)
+    listed = 0
+    for page in _pages(node, pb.ListBlocksRequest(selectors=selectors_from(chosen))):
+        warn_of(page.missed)
+        listed += len(page.groups)
+        if as_json:
+            click.echo(json.dumps(as_plain(page), indent=None if every_page else 2))
+        else:
+            _print(page)
+        if not every_page:
+            break
+    if page.total > listed and not as_json:
+        advice = (
+            "" if every_page else "; see them with --all, or narrow it with --model or --session"
+        )
+        click.echo(f"and {page.total - listed:,} more{advice}")
+
+
+def _pages(node: str, request: pb.ListBlocksRequest) -> Iterator[pb.ListBlocksResponse]:
+    """Yields the first page even if it is empty."""
+    page = call(node, "ListBlocks", request, pb.ListBlocksResponse, WALK_SECONDS)
+    yield page
+    while tokens := [group.page_token for group in page.groups if group.page_token]:
+        request.page_token = tokens[-1]
+        reply = call(node, "ListBlocks", request, pb.ListBlocksResponse, WALK_SECONDS)
+        # A node of the first release has no tokens, and sends its first page again.
+        groups = [group for group in reply.groups if group.page_token]
+        page = pb.ListBlocksResponse(groups=groups, total=reply.total, missed=reply.missed)
+        if groups:
+            yield page
+
+
+def _print(page: pb.ListBlocksResponse) -> None:
+    where = where_columns(page.groups)
     print_table(
         [*map(str.title, where), "Model", "Type", "Session"],
         ["Blocks", "Size", "DRAM", "Flash", "Object"],
         [
             [*(getattr(g, name) for name in where), g.identity.model, g.identity.dtype, g.session,
              g.blocks, format_size(g.bytes), g.dram_blocks, g.flash_blocks, g.object_blocks]
-            for g in reply.groups
+            for g in page.groups
         ],
     )  # fmt: skip
-    if reply.total > len(reply.groups):
-        click.echo(
-            f"and {reply.total - len(reply.groups):,} more; narrow it with --model or --session"
-        )

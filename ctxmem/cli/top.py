@@ -24,7 +24,7 @@ from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
 
 SESSIONS = 10
-# Listing sessions walks each node's index, so it takes no more than this share of the time.
+# A node of the first release walks its index for a listing, so listings get this share of the time.
 LISTING_SHARE = 0.02
 _TIERS = {"dram": "DRAM", "flash": "Flash", "object": "Object"}
 

@@ -131,7 +131,7 @@ class Drain:
             if goal == _Pass.REPLACE:
                 self._chains_done += len(keys)
             elif statuses.count(Status.OK) < len(keys):
-                here = np.frombuffer(self._store.peek(space, keys), np.uint8) == Status.OK
+                here = np.frombuffer(self._store.presence(space, keys, _native.Query.PEEK), bool)
                 left += int((here & (np.frombuffer(statuses, np.uint8) != Status.OK)).sum())
         return left
 

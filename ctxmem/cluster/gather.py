@@ -1,5 +1,7 @@
 """Asking several nodes at once, and joining their replies into one."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -23,7 +25,7 @@ _COMBINE: dict[str, Callable[[Iterable[Any]], Any]] = {
 
 
 def ask_each(addresses: Sequence[str], ask: Callable[[str], T]) -> tuple[list[T], list[pb.Missed]]:
-    """Here another node's failure becomes a line in the reply."""
+    """Returns the answers, and for each node that failed the cause."""
 
     def attempt(address: str) -> T | pb.Missed:
         try:
@@ -40,17 +42,33 @@ def ask_each(addresses: Sequence[str], ask: Callable[[str], T]) -> tuple[list[T]
     )
 
 
+def lookup_response(present: int) -> pb.LookupResponse:
+    """Bit i of `present` says whether the i-th block is stored."""
+    first_missing = (~present & (present + 1)).bit_length() - 1
+    bitmap = present.to_bytes((present.bit_length() + 7) // 8, "little")
+    return pb.LookupResponse(blocks=first_missing, present=bitmap)
+
+
+def _present_in(reply: pb.LookupResponse) -> int:
+    """A node of the first release reports only its prefix."""
+    return int.from_bytes(reply.present, "little") | ((1 << reply.blocks) - 1)
+
+
 def merge(replies: Sequence[Any], missed: Iterable[pb.Missed] = ()) -> Any:
-    """There is at least one reply, and its type has the field `missed`."""
+    """Joins one or more replies of a type that has the field `missed`."""
     merged = type(replies[0])()
     for reply in replies:
         merged.MergeFrom(reply)
     fields = set(merged.DESCRIPTOR.fields_by_name)
     for name in _COMBINE.keys() & fields:
-        combine = max if isinstance(merged, pb.LookupResponse) else _COMBINE[name]
-        setattr(merged, name, combine(getattr(reply, name) for reply in replies))
+        setattr(merged, name, _COMBINE[name](getattr(reply, name) for reply in replies))
+    if isinstance(merged, pb.LookupResponse):
+        # As a client does, this joins a chain whose blocks lie on several nodes.
+        joined = lookup_response(functools.reduce(operator.or_, map(_present_in, replies)))
+        merged.blocks, merged.present = joined.blocks, joined.present
     for name in {"groups", "namespaces"} & fields:
-        getattr(merged, name).sort(key=lambda listed: -listed.bytes)
+        # The sort is stable, so this is the order that a PageToken assumes.
+        getattr(merged, name).sort(key=lambda listed: (-listed.bytes, listed.node))
         del getattr(merged, name)[MAX_LISTED:]
     causes = {one.node: one.cause for one in (*merged.missed, *missed)}
     del merged.missed[:]

@@ -6,9 +6,11 @@ from collections import defaultdict
 import numpy as np
 
 from ctxmem import _native
+from ctxmem._native import SessionAction
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.cluster.drain import Drain
-from ctxmem.cluster.gather import MAX_LISTED
+from ctxmem.cluster.gather import MAX_LISTED, lookup_response
+from ctxmem.cluster.pages import PageToken
 from ctxmem.errors import DeniedError, UsageError
 from ctxmem.index.selectors import FIELDS, Selector, identity_of
 from ctxmem.node.access import Access, Caller
@@ -19,7 +21,7 @@ from ctxmem.node.status import Stats
 from ctxmem.types.arguments import KEY_BYTES, Keys
 from ctxmem.types.identity import DEFAULT_TENANT, Identity, tenant_of, tenant_suffix
 from ctxmem.types.keys import salt_digest
-from ctxmem.types.sessions import Action, as_pin_seconds, as_session
+from ctxmem.types.sessions import as_pin_seconds, as_session
 from ctxmem.v1 import control_pb2 as pb
 
 MAX_LOOKUP_KEYS = 131_072
@@ -27,7 +29,11 @@ MAX_LOCATE_KEYS = 1024
 MAX_TURNS = 1000
 PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
 
-_REASONS = {pb.HintRequest.TOOL_CALL: Action.TOOL_CALL, pb.HintRequest.PERSON: Action.PERSON}
+_GROUP_TOTALS = ("blocks", "bytes", "dram_blocks", "flash_blocks", "object_blocks", "peer_blocks")
+_REASONS = {
+    pb.HintRequest.TOOL_CALL: SessionAction.TOOL_CALL,
+    pb.HintRequest.PERSON: SessionAction.PERSON,
+}
 
 
 class Control:
@@ -55,10 +61,9 @@ class Control:
         self, request: pb.ListNamespacesRequest, caller: Caller
     ) -> pb.ListNamespacesResponse:
         usage: defaultdict[bytes, pb.NamespaceUsage] = defaultdict(pb.NamespaceUsage)
-        for group in self._store.groups():
-            if caller.scope in ("", tenant_of(group.space)):
-                usage[group.space].blocks += group.blocks
-                usage[group.space].bytes += group.bytes
+        for space, totals in self._inventory.namespaces().items():
+            if caller.scope in ("", tenant_of(space)):
+                usage[space].blocks, usage[space].bytes = totals.blocks, totals.bytes
         for space, (asked, found) in self._store.interests().items():
             if caller.scope in ("", tenant_of(space)):
                 usage[space].asked_blocks, usage[space].found_blocks = asked, found
@@ -79,14 +84,15 @@ class Control:
 
     def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
         space, keys = _space(request.identity, caller), _keys(request.keys, MAX_LOOKUP_KEYS)
-        return pb.LookupResponse(blocks=self._store.lookup(space, keys))
+        present = np.frombuffer(self._store.presence(space, keys, _native.Query.CHAIN), bool)
+        return lookup_response(int.from_bytes(np.packbits(present, bitorder="little"), "little"))
 
     def Prefetch(self, request: pb.PrefetchRequest, caller: Caller) -> pb.PrefetchResponse:
         by_keys = request.HasField("identity")
         if bool(request.session) == by_keys or (request.keys and not by_keys):
             raise UsageError("give either a session, or an identity with keys")
         if request.session:
-            blocks = self._session_call(caller, request.session, Action.PREFETCH)
+            blocks = self._session_call(caller, request.session, SessionAction.PREFETCH)
         else:
             keys = _keys(request.keys, MAX_LOOKUP_KEYS)
             blocks = self._store.prefetch(_space(request.identity, caller), keys)
@@ -96,16 +102,18 @@ class Control:
         as_session(request.session)
         seconds = as_pin_seconds(request.seconds)
         pinned, blocks = self._store.session_call(
-            tenant_suffix(caller.tenant), request.session, Action.PIN, seconds
+            tenant_suffix(caller.tenant), request.session, SessionAction.PIN, seconds
         )
         return pb.PinResponse(pinned=pinned, blocks=blocks)
 
     def Demote(self, request: pb.DemoteRequest, caller: Caller) -> pb.DemoteResponse:
-        return pb.DemoteResponse(blocks=self._session_call(caller, request.session, Action.DEMOTE))
+        return pb.DemoteResponse(
+            blocks=self._session_call(caller, request.session, SessionAction.DEMOTE)
+        )
 
     def Release(self, request: pb.ReleaseRequest, caller: Caller) -> pb.ReleaseResponse:
         return pb.ReleaseResponse(
-            blocks=self._session_call(caller, request.session, Action.RELEASE)
+            blocks=self._session_call(caller, request.session, SessionAction.RELEASE)
         )
 
     def Hint(self, request: pb.HintRequest, caller: Caller) -> pb.HintResponse:
@@ -117,24 +125,20 @@ class Control:
     def ListBlocks(self, request: pb.ListBlocksRequest, caller: Caller) -> pb.ListBlocksResponse:
         selectors = [self._selector(one, caller) for one in request.selectors]
         own = [Selector("tenant", caller.scope.encode())] if caller.scope else []
-        holdings = self._inventory.holdings(selectors + own)
-        largest = sorted(holdings.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
+        after = PageToken.parse(request.page_token).position_on(self._node)
+        page, total = self._inventory.groups(selectors + own, after, MAX_LISTED)
         groups = [
             pb.BlockGroup(
-                identity=_identity(space),
-                session=session.decode(errors="replace"),
-                blocks=held.blocks,
-                bytes=held.bytes,
-                dram_blocks=held.by_tier["dram"],
-                flash_blocks=held.by_tier["flash"],
-                object_blocks=held.by_tier["object"],
-                peer_blocks=held.by_tier["peer"],
+                identity=_identity(group.space),
+                session=group.session.decode(errors="replace"),
+                **{name: getattr(group.totals, name) for name in _GROUP_TOTALS},
                 node=self._node,
-                tenant=tenant_of(space),
+                tenant=tenant_of(group.space),
+                page_token=str(PageToken(group.totals.bytes, self._node, group.id)),
             )
-            for (space, session), held in largest
+            for group in page
         ]
-        return pb.ListBlocksResponse(groups=groups, total=len(holdings))
+        return pb.ListBlocksResponse(groups=groups, total=total)
 
     def Locate(self, request: pb.LocateRequest, caller: Caller) -> pb.LocateResponse:
         if bool(request.keys) == request.HasField("selector"):
@@ -229,7 +233,7 @@ class Control:
         ]
         return pb.ListTurnsResponse(turns=turns)
 
-    def _session_call(self, caller: Caller, session: str, action: Action) -> int:
+    def _session_call(self, caller: Caller, session: str, action: SessionAction) -> int:
         as_session(session)
         return self._store.session_call(tenant_suffix(caller.tenant), session, action, 0)[1]
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from ctxmem import _native
 from ctxmem.index.manifest import Manifest, Origin
-from ctxmem.index.selectors import Selector, selectors_of
+from ctxmem.index.selectors import FIELDS, Selector, identity_of, selectors_of
 from ctxmem.tiers.cold import ColdTiers
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.purge import Outcome
@@ -18,15 +18,6 @@ from ctxmem.tiers.volume import Segment
 from ctxmem.tiers.worth import Worth, as_worth
 from ctxmem.types.arguments import Keys
 from ctxmem.types.identity import DEFAULT_TENANT, tenant_of, tenant_suffix
-
-
-@dataclass
-class Holding:
-    """The blocks of one session in one namespace."""
-
-    blocks: int = 0
-    bytes: int = 0
-    by_tier: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -57,23 +48,26 @@ class Inventory:
             return False
         return not self._store.counters()["blocks"]
 
-    def holdings(self, selectors: list[Selector]) -> dict[tuple[bytes, bytes], Holding]:
-        """By namespace and session, for the blocks that match every selector."""
-        holdings: defaultdict[tuple[bytes, bytes], Holding] = defaultdict(Holding)
-        for group in self._store.groups():
-            if set(selectors) <= set(
-                selectors_of(Origin(group.space, group.session, group.salt, 0))
-            ):
-                holding = holdings[group.space, group.session]
-                holding.blocks += group.blocks
-                holding.bytes += group.bytes
-                holding.by_tier.update(
-                    dram=group.dram_blocks,
-                    flash=group.flash_blocks,
-                    object=group.object_blocks,
-                    peer=group.peer_blocks,
-                )
-        return holdings
+    def groups(
+        self, selectors: list[Selector], after: tuple[int, int], most: int
+    ) -> tuple[list[_native.Group], int]:
+        """Returns a page of the groups that match every selector, and the count on all pages."""
+        return self._store.list_groups(self._filter(selectors), after, most)
+
+    def namespaces(self) -> dict[bytes, _native.BlockTotals]:
+        return {space: totals for space, totals in self._port.spaces().items() if totals.blocks}
+
+    def _filter(self, selectors: list[Selector]) -> _native.BlockFilter:
+        values = {name: {s.value for s in selectors if s.field == name} for name in FIELDS}
+        values["tenant"] |= {s.tenant.encode() for s in selectors if s.tenant}
+        if any(len(wanted) > 1 for wanted in values.values()):
+            return _native.BlockFilter(None, None, [], None)  # no block has two of one field
+        one = {name: next(iter(wanted), None) for name, wanted in values.items()}
+        spaces = None
+        if model := one["model"]:
+            spaces = [s for s in self._port.spaces() if identity_of(s).model.encode() == model]
+        tenant = tenant_suffix(one["tenant"].decode()) if one["tenant"] else None
+        return _native.BlockFilter(one["session"], one["salt"], spaces, tenant)
 
     def locate_keys(self, keys: Keys) -> Iterator[tuple[bytes, Origin, Place]]:
         for number, origin, in_dram, segment_id in self._port.locate(keys):
@@ -87,8 +81,10 @@ class Inventory:
 
     def locate(self, selector: Selector) -> Counter[Place]:
         """Blocks by volume."""
-        held = sum((holding.by_tier for holding in self.holdings([selector]).values()), Counter())
-        places = Counter({Place("dram"): held["dram"], Place("peer", self._peer): held["peer"]})
+        held = self._store.totals(self._filter([selector]))
+        places = Counter(
+            {Place("dram"): held.dram_blocks, Place("peer", self._peer): held.peer_blocks}
+        )
         for segment, live in self._live_records(selector):
             places[Place(segment.volume.kind, segment.volume.tier.name)] += len(live)
         return +places
@@ -98,15 +94,7 @@ class Inventory:
         hidden = []
 
         def hide() -> None:
-            session, salt = (
-                selector.value if selector.field == f else b"" for f in ("session", "salt")
-            )
-            spaces = [
-                space
-                for space in self._port.spaces()
-                if selector in selectors_of(Origin(space, session, salt, 0))
-            ]
-            hidden.append(self._port.purge(session or None, salt or None, spaces))
+            hidden.append(self._port.purge(self._filter([selector])))
 
         hide()
         self._unpin(selector)

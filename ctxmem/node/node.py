@@ -66,7 +66,7 @@ class Node:
             self._access = Access(self._store, self._server, self._config)
             self._use_certificates(_certificates_of(self._config))
             self._neighbours = Neighbours(self._config, self._server)
-            self._port = _native.TierPort(self._store)
+            self._port = self._store.tier_port()
             self._cold = self._open_cold_tiers(stack)
             self._peer = self._open_peer_tier(stack)
             self._inventory = Inventory(

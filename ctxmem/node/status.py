@@ -1,11 +1,10 @@
 """The node's figures, as far as a caller may see them."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
 from ctxmem import _native
 from ctxmem.node.access import Caller
-from ctxmem.types.identity import DEFAULT_TENANT, tenant_of
+from ctxmem.types.identity import DEFAULT_TENANT, tenant_suffix
 from ctxmem.v1 import control_pb2 as pb
 
 TIERS = ("dram", "flash", "object")
@@ -48,7 +47,7 @@ class Stats:
         if caller.scope:
             status.counters.update(tenants[caller.scope])
             capacities = {n: v for n, v in counters.items() if n.endswith("_capacity_bytes")}
-            counters = capacities | self._tiers_of(caller.scope)
+            counters = capacities | self._store.tier_usage(tenant_suffix(caller.scope))
         else:
             status.counters.update(counters)
             status.flash_dwpd = self._dwpd()
@@ -62,14 +61,3 @@ class Stats:
             )
             status.tiers[tier].CopyFrom(usage)
         return status
-
-    def _tiers_of(self, tenant: str) -> dict[str, int]:
-        """A group's blocks count with their mean size."""
-        sums: Counter[str] = Counter()
-        for group in self._store.groups():
-            if tenant_of(group.space) == tenant:
-                for tier in TIERS:
-                    blocks = getattr(group, f"{tier}_blocks")
-                    sums[f"{tier}_blocks"] += blocks
-                    sums[f"{tier}_bytes"] += group.bytes * blocks // group.blocks
-        return sums

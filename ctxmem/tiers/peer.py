@@ -19,7 +19,7 @@ from ctxmem.tiers.worth import Worth, as_worth
 from ctxmem.types.arguments import KEY_BYTES, Keys
 from ctxmem.types.status import Status
 
-TIER, SEGMENT = 2, 1  # to the store, the peer is one segment
+TIER, SEGMENT = _native.Tier.PEER, 1  # to the store, the peer is one segment
 PRESENT = 1  # as a row's length: there is no place in it to record
 BATCH_BYTES, BATCH_BLOCKS = 8 << 20, 4096
 READERS = 4
@@ -52,7 +52,7 @@ class PeerTier:
         self._client = self._connect()
         if failure := self._client.first_failure():
             log.warning("cannot demote to %s; trying on", failure[0].decode(errors="replace"))
-        self._port.set_segment(SEGMENT, 0, TIER)
+        self._port.add_segment(SEGMENT, 0, TIER)
         self._port.enable()
         self._set_online(not failure)
         jobs = [self._demote, self._sync, self._watch, *[self._promote] * READERS]

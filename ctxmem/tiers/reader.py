@@ -28,7 +28,7 @@ class Reader:
         self._stored, self._packed, self._whole = Scratch(), Scratch(), Scratch()
 
     def run(self) -> None:
-        port, tier = self._segments.port, KINDS.index(self._kind)
+        port, tier = self._segments.port, KINDS[self._kind]
         while batch := port.take_faults(tier, BATCH_BYTES[self._kind], BATCH_BLOCKS):
             self._load(batch)
 

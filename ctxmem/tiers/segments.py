@@ -94,7 +94,7 @@ class Segments:
     def add(self, header: Header, volume: Volume, size: int) -> Segment:
         with self._lock:
             segment = Segment(next(self._ids), header, volume, size)
-            self.port.set_segment(segment.id, segment.serial, KINDS.index(volume.kind))
+            self.port.add_segment(segment.id, segment.serial, KINDS[volume.kind])
             self._by_id[segment.id] = self._by_serial[segment.serial] = segment
             self._last_serial = max(self._last_serial, segment.serial)
             return segment
@@ -107,7 +107,8 @@ class Segments:
 
     def move(self, segment: Segment, volume: Volume) -> None:
         """Reassigns the segment to `volume`, where the caller has claimed space and copied it."""
-        self.port.set_segment(segment.id, segment.serial, KINDS.index(volume.kind))
+        manifest = self.manifest(segment)
+        self.port.move_segment(segment.id, KINDS[volume.kind], manifest.origins, manifest.row_bytes)
         self.index.move(segment.serial, volume.name)
         source, segment.volume = segment.volume, volume
         source.account(-segment.size)

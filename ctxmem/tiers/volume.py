@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ctxmem import _native
 from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.base import Tier
 from ctxmem.tiers.buffers import Buffer, Scratch
@@ -17,7 +18,7 @@ from ctxmem.tiers.endurance import Endurance
 from ctxmem.tiers.format import Header, segment_name
 
 Kind = Literal["flash", "object"]
-KINDS: tuple[Kind, ...] = ("flash", "object")  # in the order of the native enum of tiers
+KINDS: dict[Kind, _native.Tier] = {"flash": _native.Tier.FLASH, "object": _native.Tier.OBJECT}
 
 READS_IN_FLIGHT = {"flash": 8, "object": 16}
 QUIET_SECONDS = 60

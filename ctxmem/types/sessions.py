@@ -1,25 +1,13 @@
 """The arguments of calls on a session."""
 
-import enum
-
+from ctxmem._native import SessionAction
 from ctxmem.errors import UsageError
 from ctxmem.types.arguments import as_seconds, as_text
 
 MAX_PIN_SECONDS = 86_400
 
 
-class Action(enum.IntEnum):
-    """As on the wire."""
-
-    PIN = 0
-    PREFETCH = 1
-    DEMOTE = 2
-    RELEASE = 3
-    TOOL_CALL = 4
-    PERSON = 5
-
-
-HINTS = {"tool_call": Action.TOOL_CALL, "person": Action.PERSON}
+HINTS = {"tool_call": SessionAction.TOOL_CALL, "person": SessionAction.PERSON}
 
 
 def as_session(name: object) -> bytes:

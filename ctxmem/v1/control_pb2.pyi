@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class BlockGroup(_message.Message):
-    __slots__ = ["blocks", "bytes", "dram_blocks", "flash_blocks", "identity", "node", "object_blocks", "peer_blocks", "session", "tenant"]
+    __slots__ = ["blocks", "bytes", "dram_blocks", "flash_blocks", "identity", "node", "object_blocks", "page_token", "peer_blocks", "session", "tenant"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     DRAM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -15,6 +15,7 @@ class BlockGroup(_message.Message):
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     OBJECT_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PEER_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -25,10 +26,11 @@ class BlockGroup(_message.Message):
     identity: Identity
     node: str
     object_blocks: int
+    page_token: str
     peer_blocks: int
     session: str
     tenant: str
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., dram_blocks: _Optional[int] = ..., flash_blocks: _Optional[int] = ..., object_blocks: _Optional[int] = ..., peer_blocks: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., session: _Optional[str] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., dram_blocks: _Optional[int] = ..., flash_blocks: _Optional[int] = ..., object_blocks: _Optional[int] = ..., peer_blocks: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class ClusterStatus(_message.Message):
     __slots__ = ["missed", "nodes"]
@@ -188,10 +190,12 @@ class Identity(_message.Message):
     def __init__(self, model: _Optional[str] = ..., dtype: _Optional[str] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., layout: _Optional[str] = ..., shard: _Optional[str] = ..., group: _Optional[str] = ...) -> None: ...
 
 class ListBlocksRequest(_message.Message):
-    __slots__ = ["selectors"]
+    __slots__ = ["page_token", "selectors"]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     SELECTORS_FIELD_NUMBER: _ClassVar[int]
+    page_token: str
     selectors: _containers.RepeatedCompositeFieldContainer[Selector]
-    def __init__(self, selectors: _Optional[_Iterable[_Union[Selector, _Mapping]]] = ...) -> None: ...
+    def __init__(self, selectors: _Optional[_Iterable[_Union[Selector, _Mapping]]] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class ListBlocksResponse(_message.Message):
     __slots__ = ["groups", "missed", "total"]
@@ -262,12 +266,14 @@ class LookupRequest(_message.Message):
     def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., keys: _Optional[bytes] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
-    __slots__ = ["blocks", "missed"]
+    __slots__ = ["blocks", "missed", "present"]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     MISSED_FIELD_NUMBER: _ClassVar[int]
+    PRESENT_FIELD_NUMBER: _ClassVar[int]
     blocks: int
     missed: _containers.RepeatedCompositeFieldContainer[Missed]
-    def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ...) -> None: ...
+    present: bytes
+    def __init__(self, blocks: _Optional[int] = ..., missed: _Optional[_Iterable[_Union[Missed, _Mapping]]] = ..., present: _Optional[bytes] = ...) -> None: ...
 
 class Missed(_message.Message):
     __slots__ = ["cause", "node"]

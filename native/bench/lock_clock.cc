@@ -13,6 +13,11 @@ thread_local int depth = 0;
 thread_local double taken_at = 0;
 thread_local LockTimes times;
 
+int note_taken(int error) {
+  if (error == 0 && timing != Timing::kOff && depth++ == 0) taken_at = seconds_on(timing);
+  return error;
+}
+
 }  // namespace
 
 double seconds_on(Timing clock) {
@@ -34,12 +39,15 @@ LockTimes stop_timing_locks() {
 extern "C" {
 
 int __real_pthread_mutex_lock(pthread_mutex_t* mutex);
+int __real_pthread_mutex_trylock(pthread_mutex_t* mutex);
 int __real_pthread_mutex_unlock(pthread_mutex_t* mutex);
 
 int __wrap_pthread_mutex_lock(pthread_mutex_t* mutex) {
-  const int result = __real_pthread_mutex_lock(mutex);
-  if (timing != Timing::kOff && depth++ == 0) taken_at = seconds_on(timing);
-  return result;
+  return note_taken(__real_pthread_mutex_lock(mutex));
+}
+
+int __wrap_pthread_mutex_trylock(pthread_mutex_t* mutex) {
+  return note_taken(__real_pthread_mutex_trylock(mutex));
 }
 
 int __wrap_pthread_mutex_unlock(pthread_mutex_t* mutex) {

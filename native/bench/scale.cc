@@ -6,7 +6,7 @@
 
 #include "base/hash.h"
 #include "bench/lock_clock.h"
-#include "store/tier_port.h"
+#include "store/store.h"
 
 namespace ctxmem::bench {
 namespace {
@@ -133,11 +133,12 @@ void time_holds(const std::string& name, const std::function<void()>& work) {
 // Half of the sessions have a time to live, and the other half a salt.
 void holds(size_t blocks) {
   constexpr size_t kSessionBlocks = 50;
+  constexpr size_t kPage = 500;
   constexpr uint64_t kTtlMs = 3'600'000;
   const std::string salt(16, 's');
   uint64_t skipped_ms = 0;
   Store store(settings_for(blocks, 64), [&] { return now_ms() + skipped_ms; });
-  TierPort port(store);
+  TierPort& port = store.tier_port();
   time_holds("growth", [&] {
     for (size_t one = 0; one < blocks / kSessionBlocks; ++one) {
       const Label label{std::to_string(one), one % 2 == 0 ? salt : "", one % 2 == 0 ? 0 : kTtlMs};
@@ -150,13 +151,22 @@ void holds(size_t blocks) {
     store.tenant_counters();
     port.counters();
   });
-  time_holds("top", [&] { store.groups(); });
-  time_holds("ls", [&] { store.groups(); });
+  time_holds("top", [&] { store.list({}, {}, kPage); });
+  time_holds("ls", [&] {
+    check(store.list({.salt = salt}, {}, kPage).total == blocks / kSessionBlocks / 2);
+    size_t listed = 0;
+    for (GroupPosition after; listed < blocks / kSessionBlocks;) {
+      const Store::Listing page = store.list({}, after, kPage);
+      listed += page.groups.size();
+      after = page.groups.at(page.groups.size() - 1).position;
+    }
+  });
   skipped_ms = kTtlMs;
   time_holds("expiry", [&] {
     while (store.counters().at("blocks") > blocks / 2) store.sweep();
   });
-  time_holds("purge", [&] { check(port.purge({{}, salt, {std::string(kSpace)}}) == blocks / 2); });
+  time_holds("purge",
+             [&] { check(port.purge({{}, salt, {{std::string(kSpace)}}}) == blocks / 2); });
 }
 
 }  // namespace

@@ -21,15 +21,61 @@ bool is_recurrent(std::string_view space) {
       .group.starts_with("recurrent");
 }
 
-template <auto kCall>
-size_t call_with_keys(Store& store, const nb::bytes& space, const KeyArray& keys) {
+// Calls work(space, keys) without the GIL.
+template <typename Work>
+auto with_keys(const nb::bytes& space, const KeyArray& keys, Work work) {
   const std::string name = string_of(space);
   const nb::gil_scoped_release released;
-  return std::invoke(kCall, store, name, keys_of(keys));
+  return work(name, keys_of(keys));
 }
 
-size_t uncounted_lookup(Store& store, std::string_view space, Keys keys) {
-  return leading_hits(store.seek(space, keys, true));
+nb::bytearray presence(Store& store, const nb::bytes& space, const KeyArray& keys,
+                       Store::Query query) {
+  return copy_of(with_keys(space, keys, [&](std::string_view name, Keys all) {
+    std::vector<uint8_t> hits;
+    for (const LookupOutcome outcome : store.presence(name, all, query)) {
+      hits.push_back(is_hit(outcome) ? 1 : 0);
+    }
+    return hits;
+  }));
+}
+
+size_t prefetch(Store& store, const nb::bytes& space, const KeyArray& keys) {
+  return with_keys(space, keys,
+                   [&](std::string_view name, Keys all) { return store.prefetch(name, all); });
+}
+
+void make_filter(BlockFilter* self, const std::optional<nb::bytes>& session,
+                 const std::optional<nb::bytes>& salt,
+                 const std::optional<std::vector<nb::bytes>>& spaces,
+                 const std::optional<std::string>& tenant) {
+  BlockFilter& filter = *new (self) BlockFilter{.tenant = tenant};
+  if (session) filter.session = string_of(*session);
+  if (salt) filter.salt = string_of(*salt);
+  if (!spaces) return;
+  filter.spaces.emplace();
+  for (const nb::bytes& space : *spaces) filter.spaces->insert(string_of(space));
+}
+
+void bind_listings(nb::module_& module) {
+  nb::class_<BlockFilter>(module, "BlockFilter")
+      .def("__init__", make_filter, nb::arg("session").none(), nb::arg("salt").none(),
+           nb::arg("spaces").none(), nb::arg("tenant").none());
+
+  nb::class_<BlockTotals> totals(module, "BlockTotals");
+  totals.def_ro("blocks", &BlockTotals::blocks)
+      .def_ro("bytes", &BlockTotals::bytes)
+      .def_ro("dram_blocks", &BlockTotals::dram_blocks);
+  for (size_t tier = 0; tier < kTiers; ++tier) {
+    totals.def_prop_ro((kTierNames[tier] + std::string("_blocks")).c_str(),
+                       [tier](const BlockTotals& self) { return self.cold_blocks[tier]; });
+  }
+
+  nb::class_<Store::Group>(module, "Group")
+      .def_prop_ro("space", [](const Store::Group& group) { return bytes_of(group.space); })
+      .def_prop_ro("session", [](const Store::Group& group) { return bytes_of(group.session); })
+      .def_prop_ro("id", [](const Store::Group& group) { return group.position.id; })
+      .def_ro("totals", &Store::Group::totals);
 }
 
 nb::dict interests(Store& store) {
@@ -83,17 +129,17 @@ nb::tuple scan_page(Store& store, EntryId from, bool leaves_only) {
 }  // namespace
 
 void bind_store(nb::module_& module) {
-  nb::class_<Store::Group>(module, "Group")
-      .def_prop_ro("space", [](const Store::Group& group) { return bytes_of(group.space); })
-      .def_prop_ro("session",
-                   [](const Store::Group& group) { return bytes_of(group.label.session); })
-      .def_prop_ro("salt", [](const Store::Group& group) { return bytes_of(group.label.salt); })
-      .def_ro("blocks", &Store::Group::blocks)
-      .def_ro("bytes", &Store::Group::bytes)
-      .def_ro("dram_blocks", &Store::Group::dram_blocks)
-      .def_prop_ro("flash_blocks", [](const Store::Group& group) { return group.cold_blocks[0]; })
-      .def_prop_ro("object_blocks", [](const Store::Group& group) { return group.cold_blocks[1]; })
-      .def_prop_ro("peer_blocks", [](const Store::Group& group) { return group.cold_blocks[2]; });
+  nb::enum_<Store::Query>(module, "Query")
+      .value("CHAIN", Store::Query::kChain)
+      .value("PEEK", Store::Query::kPeek);
+  nb::enum_<SessionAction>(module, "SessionAction", nb::is_arithmetic())
+      .value("PIN", SessionAction::kPin)
+      .value("PREFETCH", SessionAction::kPrefetch)
+      .value("DEMOTE", SessionAction::kDemote)
+      .value("RELEASE", SessionAction::kRelease)
+      .value("TOOL_CALL", SessionAction::kToolCall)
+      .value("PERSON", SessionAction::kPerson);
+  bind_listings(module);
 
   nb::class_<Store>(module, "Store")
       .def(
@@ -116,30 +162,29 @@ void bind_store(nb::module_& module) {
           nb::arg("max_name_bytes") = UINT64_MAX, WithoutGil())
       .def(
           "session_call",
-          [](Store& store, const std::string& tenant, const std::string& session, uint8_t action,
-             double seconds) {
-            const SessionReply reply = store.session_call(
-                session, static_cast<SessionAction>(action), millis_of(seconds).count(), tenant);
+          [](Store& store, const std::string& tenant, const std::string& session,
+             SessionAction action, double seconds) {
+            const SessionReply reply =
+                store.session_call(session, action, millis_of(seconds).count(), tenant);
             return std::pair(reply.status == Status::kOk, reply.blocks);
           },
           WithoutGil())
       .def("unpin",
            [](Store& store, const std::optional<std::string>& tenant,
               const std::optional<nb::bytes>& session) {
-             store.unpin(tenant, session ? std::optional(string_of(*session)) : std::nullopt);
+             const auto name = session ? std::optional(string_of(*session)) : std::nullopt;
+             const nb::gil_scoped_release released;
+             store.unpin(tenant, name);
            })
       .def("allow", allow)
       .def("set_open", &Store::set_open, WithoutGil())
       .def("scan_page", scan_page)
-      .def("peek",
-           [](Store& store, const nb::bytes& space, const KeyArray& keys) {
-             return copy_of(store.peek(string_of(space), keys_of(keys)));
-           })
+      .def("presence", presence)
       .def("tenant_counters", &Store::tenant_counters, WithoutGil())
-      .def("lookup", call_with_keys<uncounted_lookup>)
+      .def("tier_usage", &Store::tier_usage, WithoutGil())
       .def("interests", interests)
       .def("turns", turns)
-      .def("prefetch", call_with_keys<&Store::prefetch>)
+      .def("prefetch", prefetch)
       .def(
           "flush",
           [](Store& store, uint64_t ticket, double timeout) {
@@ -151,7 +196,16 @@ void bind_store(nb::module_& module) {
              return std::pair(address_of(store.memory().data()), store.memory().size());
            })
       .def("sweep", &Store::sweep, WithoutGil())
-      .def("groups", &Store::groups, WithoutGil())
+      .def(
+          "list_groups",
+          [](Store& store, const BlockFilter& filter, std::pair<uint64_t, GroupId> after,
+             size_t most) {
+            Store::Listing listing = store.list(filter, {after.first, after.second}, most);
+            return std::pair(std::move(listing.groups), listing.total);
+          },
+          WithoutGil())
+      .def("totals", &Store::totals, WithoutGil())
+      .def("tier_port", &Store::tier_port, nb::rv_policy::reference_internal)
       .def("counters", &Store::counters, WithoutGil());
 }
 

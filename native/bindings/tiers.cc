@@ -1,6 +1,6 @@
 // Trusts its arguments: ctxmem/tiers is its only caller.
 #include "bindings/bindings.h"
-#include "store/tier_port.h"
+#include "store/store.h"
 
 namespace ctxmem::python {
 namespace {
@@ -83,12 +83,7 @@ void bind_queues(nb::class_<TierPort>& port) {
       .def("synced", &TierPort::synced)
       .def("count_loss", &TierPort::count_loss)
       .def("last_ticket", &TierPort::last_ticket)
-      .def(
-          "take_faults",
-          [](TierPort& self, uint8_t tier, size_t max_bytes, size_t max_blocks) {
-            return self.take_faults(static_cast<Tier>(tier), max_bytes, max_blocks);
-          },
-          WithoutGil(), nb::keep_alive<0, 1>())
+      .def("take_faults", &TierPort::take_faults, WithoutGil(), nb::keep_alive<0, 1>())
       .def(
           "loaded",
           [](TierPort& self, Batch& batch, const Vector<uint8_t>& outcomes) {
@@ -101,9 +96,12 @@ void bind_queues(nb::class_<TierPort>& port) {
 void bind_mirror(nb::class_<TierPort>& port) {
   using Origins = std::vector<OriginTuple>;
   using Segments = std::vector<SegmentId>;
-  port.def("set_segment",
-           [](TierPort& self, SegmentId segment, uint64_t serial, uint8_t tier) {
-             self.set_segment(segment, serial, static_cast<Tier>(tier));
+  port.def("add_segment", &TierPort::add_segment)
+      .def("move_segment",
+           [](TierPort& self, SegmentId segment, Tier tier, const Origins& origins,
+              const RowBytes& rows) {
+             with_manifest(origins, rows,
+                           [&](ManifestView view) { self.move_segment(segment, tier, view); });
            })
       .def("set_online",
            [](TierPort& self, const Segments& ids, bool on) { self.set_online(ids, on); })
@@ -132,16 +130,7 @@ void bind_mirror(nb::class_<TierPort>& port) {
       .def(
           "trim", [](TierPort& self, uint64_t stored_bytes) { return self.trim(stored_bytes); },
           WithoutGil())
-      .def("purge",
-           [](TierPort& self, const std::optional<nb::bytes>& session,
-              const std::optional<nb::bytes>& salt, const std::vector<nb::bytes>& spaces) {
-             TierPort::Selector selector;
-             if (session) selector.session = string_of(*session);
-             if (salt) selector.salt = string_of(*salt);
-             for (const nb::bytes& space : spaces) selector.spaces.push_back(string_of(space));
-             const nb::gil_scoped_release released;
-             return self.purge(selector);
-           })
+      .def("purge", &TierPort::purge, WithoutGil())
       .def("locate",
            [](TierPort& self, const KeyArray& keys) {
              nb::list found;
@@ -153,8 +142,8 @@ void bind_mirror(nb::class_<TierPort>& port) {
            })
       .def("spaces",
            [](TierPort& self) {
-             nb::list spaces;
-             for (const std::string& space : self.spaces()) spaces.append(bytes_of(space));
+             nb::dict spaces;
+             for (const auto& [space, totals] : self.spaces()) spaces[bytes_of(space)] = totals;
              return spaces;
            })
       .def("counters", &TierPort::counters, WithoutGil());
@@ -165,9 +154,12 @@ void bind_mirror(nb::class_<TierPort>& port) {
 void bind_tiers(nb::module_& module) {
   module.def("origin_overhead", origin_overhead);
   module.attr("ROW_OVERHEAD") = kRowOverhead;
+  nb::enum_<Tier>(module, "Tier")
+      .value("FLASH", Tier::kFlash)
+      .value("OBJECT", Tier::kObject)
+      .value("PEER", Tier::kPeer);
   bind_batch(module);
   nb::class_<TierPort> port(module, "TierPort");
-  port.def(nb::init<Store&>(), nb::keep_alive<1, 2>());
   bind_queues(port);
   bind_mirror(port);
 }

@@ -10,29 +10,51 @@ constexpr size_t kSlackDivisor = 64;
 
 }  // namespace
 
-Catalog::Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes,
-                 Chains::Settings retention, Tenants::NameIn tenant_of, size_t ghost_entries)
-    : arena(capacity),
-      tenants(std::move(tenant_of), capacity),
-      index(max_entries),
-      chains(
-          std::move(retention), capacity,
-          [this](const Rank& rank) {
-            dram_.set_rank(rank);
-            cold_.set_rank(rank);
-          },
-          [this](std::string_view space) { return tenants.of_space(space); }),
-      ghosts(ghost_entries),
-      max_name_bytes_(max_name_bytes) {}
+Catalog::Catalog(Settings settings)
+    : arena(settings.capacity),
+      tenants(std::move(settings.tenant_of), settings.capacity),
+      index(settings.max_entries),
+      chains(std::move(settings.retention), settings.capacity, settings.max_entries, *this),
+      ghosts(settings.ghost_entries),
+      max_name_bytes_(settings.max_name_bytes) {}
 
-EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label) {
-  EntryId id = index.find(space, key);
+LookupOutcome Catalog::outcome_of(const Entry& entry, uint64_t space_stamp, const Key& key,
+                                  uint64_t now_ms) const {
+  constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject, LookupOutcome::kPeer};
+  if (!entry.stored()) return ghosts.recall(space_stamp, key);
+  if (has_expired(entry, now_ms)) return LookupOutcome::kExpired;
+  if (entry.resident) return LookupOutcome::kDram;
+  return has_cold_copy(entry) ? kByTier[entry.tier_bits] : LookupOutcome::kTierDown;
+}
+
+bool Catalog::expire_if_due(EntryId id, uint64_t now_ms) {
+  if (!index[id].stored() || !has_expired(index[id], now_ms)) return false;
+  ++account(id).traffic.expired;
+  drop(id, LookupOutcome::kExpired);
+  return true;
+}
+
+bool Catalog::use(EntryId id, ChainId chain, uint64_t now_ms) {
+  if (expire_if_due(id, now_ms) || !is_available(index[id], now_ms)) return false;
+  index[id].used.record(now_ms, 0);
+  index[id].chain = chain;
+  make_newest(id);
+  return true;
+}
+
+void Catalog::make_newest(EntryId id) {
+  if (index[id].resident) dram_.make_newest(id);
+  if (index[id].cold.member) cold_.make_newest(id);
+}
+
+EntryId Catalog::pin_or_create(const Names::Hold& names, const Key& key) {
+  EntryId id = index.find(names.space(), key);
   if (id == kNoEntry) {
+    const TenantId tenant = index.names.space(names.space()).tenant;
     while (index.room() == 0) {
       if (!free_an_entry(tenant, &Usage::entries)) return kNoEntry;
     }
-    id = index.create(space, key, label);
-    index[id].tenant = tenant;
+    id = index.create(key, names.label());
     ++tenants[tenant].entries;
   }
   pin(id);
@@ -40,38 +62,51 @@ EntryId Catalog::pin_or_create(TenantId tenant, SpaceId space, const Key& key, L
 }
 
 void Catalog::pin(EntryId id) {
-  ++index[id].pins;
-  ++totals_.pins;
+  index[id].pins.pin();
+  totals.pins.fetch_add(1, std::memory_order_relaxed);
+}
+
+// Every decision that depends on an entry's pins asks here. A reader that then unpins the entry
+// sees the flag, and calls unpin() to do what was put off.
+bool Catalog::must_await_pins(Entry& entry) {
+  entry.unpin_awaited = entry.pins.count() > 0;
+  return entry.unpin_awaited;
 }
 
 void Catalog::unpin(EntryId id) {
   Entry& entry = index[id];
-  check(entry.pins > 0);
-  --totals_.pins;
-  if (--entry.pins > 0) return;
+  check(entry.pins.count() > 0);
+  entry.pins.unpin();
+  totals.pins.fetch_sub(1, std::memory_order_relaxed);
+  if (must_await_pins(entry)) return;
   cold_.reconsider(id);
   if (!entry.named || !(entry.resident || entry.stand_in)) return leave_dram(id);
   dram_.reconsider(id);
-  if (entry.dram.demoted) shed(id);
+  evict_demoted(id);
 }
 
 void Catalog::demote(EntryId id, bool everywhere) {
   index[id].prefetch_queued = false;
   if (everywhere) cold_.demote(id);
   dram_.demote(id);
-  shed(id);
+  evict_demoted(id);
 }
 
-void Catalog::shed(EntryId id) {
-  for (Entry* entry = &index[id];
-       entry->dram.demoted && entry->dram.children == 0 && entry->pins == 0 && has_cold_copy(id);
-       entry = &index[id]) {
-    leave_dram(std::exchange(id, entry->parent));
+// Takes a demoted leaf that has a cold copy out of DRAM, and then its ancestors in the same way.
+void Catalog::evict_demoted(EntryId id) {
+  for (;;) {
+    Entry& entry = index[id];
+    if (!entry.used.has(LastUse::demoted(Order::kDram)) || entry.dram.children > 0 ||
+        must_await_pins(entry) || !has_cold_copy(entry)) {
+      return;
+    }
+    leave_dram(std::exchange(id, entry.parent));
   }
 }
 
 void Catalog::attach(EntryId id, EntryId parent) {
   Entry& entry = index[id];
+  debug_check(entry.pins.count() > 0);
   if (entry.stand_in) leave_dram(id);  // its link skipped the blocks in between
   if (!entry.ordered() && parent != kNoEntry && parent != id) {
     // Keys are arbitrary, so puts can describe a cycle, whose blocks could never be evicted.
@@ -100,13 +135,13 @@ std::optional<Arena::Run> Catalog::allocate(TenantId tenant, size_t size) {
 void Catalog::fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms) {
   Entry& entry = index[id];
   check(entry.named && !entry.stored());
+  index.relabel(id, label);
   entry.run = run;
   entry.size = size;
   entry.resident = true;
   entry.stand_in = false;
-  entry.promising = index[entry.parent].promising;
-  entry.used_ms = now_ms;
-  index.relabel(id, label);
+  entry.used.set(LastUse::kPromising, index[entry.parent].used.has(LastUse::kPromising));
+  entry.used.set_ms(now_ms);
   dram_.touch(id);
   charge(id, 1);
 }
@@ -114,26 +149,39 @@ void Catalog::fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uin
 void Catalog::charge(EntryId id, int sign) {
   const Entry& entry = index[id];
   if (!entry.resident && !entry.cold.member) return;
+  if (entry.named) index.names.count(entry, sign);
   Account& owner = account(id);
   const int64_t bytes = sign * int64_t{entry.size};
   owner.blocks += sign;
   owner.bytes += bytes;
-  owner.dram_blocks += entry.resident ? sign : 0;
-  owner.dram_bytes += entry.resident ? bytes : 0;
-  if (entry.resident) owner.dram_footprint += sign * Arena::footprint(entry.size);
-  if (entry.cold.member) owner.cold_footprint += sign * (entry.size + cold_overhead_of(entry));
+  if (entry.resident) {
+    owner.dram_blocks += sign;
+    owner.dram_bytes += bytes;
+    owner.dram_footprint += sign * Arena::footprint(entry.size);
+  }
+  if (entry.cold.member) {
+    owner.cold_blocks[entry.tier_bits] += sign;
+    owner.cold_bytes[entry.tier_bits] += bytes;
+    owner.cold_footprint += sign * (entry.size + cold_overhead_of(entry));
+  }
+}
+
+// A block without a name is no longer listed, but its tenant pays for it until it has gone.
+void Catalog::unname(EntryId id) {
+  if (index[id].stored()) index.names.count(index[id], -1);
+  index.unname(id);
 }
 
 void Catalog::remember_ghost(EntryId id, LookupOutcome why) {
   const Entry& entry = index[id];
-  if (entry.stored()) ghosts.note(ghosts.stamp_of(index.spaces[entry.space]), entry.key, why);
+  if (entry.stored()) ghosts.note(ghosts.stamp_of(index.space_of(entry)), entry.key, why);
 }
 
 void Catalog::drop(EntryId id, LookupOutcome why) {
   remember_ghost(id, why);
-  totals_.held_drops += index[id].held ? 1 : 0;
+  totals.held_drops += index[id].held ? 1 : 0;
   pin(id);
-  index.unname(id);
+  unname(id);
   clear_location(id, why);
   unpin(id);
 }
@@ -141,7 +189,7 @@ void Catalog::drop(EntryId id, LookupOutcome why) {
 bool Catalog::begin_load(EntryId id) {
   Entry& entry = index[id];
   check(entry.cold.member && !entry.resident && !entry.loading);
-  const auto run = allocate(entry.tenant, entry.size);
+  const auto run = allocate(index.tenant_of(id), entry.size);
   if (!run) return false;
   entry.run = *run;
   entry.loading = true;
@@ -152,6 +200,7 @@ bool Catalog::begin_load(EntryId id) {
 
 void Catalog::end_load(EntryId id, bool filled) {
   Entry& entry = index[id];
+  debug_check(entry.loading && !entry.resident);
   entry.loading = false;
   charge(id, -1);
   entry.resident = filled;
@@ -160,69 +209,23 @@ void Catalog::end_load(EntryId id, bool filled) {
   if (filled) {
     dram_.touch(id);
   } else {
-    arena.free(entry.run, entry.size);
-    settle_prefetch(id, false);
+    free_run(entry);
   }
   unpin(id);
 }
 
-void Catalog::settle_prefetch(EntryId id, bool used) {
-  if (!index[id].prefetched) return;
-  index[id].prefetched = false;
-  ++(used ? totals_.prefetches_used : totals_.prefetches_wasted);
-}
-
-void Catalog::count_location(const Entry& entry, int sign) {
-  Segment& segment = segments.at(entry.location.segment);
-  segment.blocks += sign;
-  segment.bytes += sign * int64_t{entry.size};
-  segment.stored_bytes += sign * int64_t{entry.location.length};
-  segment.overhead += sign * cold_overhead_of(entry);
-}
-
-void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) {
-  Entry& entry = index[id];
-  if (entry.cold.member) {
-    count_location(entry, -1);
-  } else {
-    charge(id, -1);
-    cold_.touch(id);
-    charge(id, 1);
-  }
-  entry.location = location;
-  entry.codec = codec;
-  entry.reused = entry.suspect = false;
-  count_location(entry, 1);
-}
-
-void Catalog::clear_location(EntryId id, LookupOutcome why) {
-  Entry& entry = index[id];
-  if (!entry.cold.member) return;
-  if (!entry.resident) remember_ghost(id, why);
-  count_location(entry, -1);
-  entry.location = {};
-  // Otherwise a put could find it absent while a tier is still filling it.
-  if (entry.loading) index.unname(id);
-  if (entry.held && !entry.resident) {
-    index.unname(id);  // a hold is charged by size, which a new put could change
-    ++totals_.held_drops;
-  }
-  charge(id, -1);
-  cold_.erase(id);
-  charge(id, 1);
-  detach_if_unordered(id);
+void Catalog::free_run(Entry& entry) {
+  totals.prefetches_wasted += entry.pins.take_prefetched() ? 1 : 0;
+  if (!entry.purged) return arena.free(entry.run, entry.size);
+  purged_runs.push_back({entry.run, entry.size});
+  ++unerased_runs;
 }
 
 void Catalog::leave_dram(EntryId id) {
   Entry& entry = index[id];
   if (entry.resident) {
-    if (entry.purged) {
-      std::vector<Bytes> pieces;
-      arena.locate(entry.run, entry.size, pieces);
-      for (const Bytes piece : pieces) std::ranges::fill(piece, std::byte{0});
-    }
-    arena.free(entry.run, entry.size);
-    settle_prefetch(id, false);
+    debug_check(entry.pins.count() == 0);
+    free_run(entry);
   }
   charge(id, -1);
   entry.resident = entry.stand_in = false;
@@ -241,8 +244,8 @@ void Catalog::detach_if_unordered(EntryId id) {
 }
 
 void Catalog::collect(EntryId id) {
-  const Entry& entry = index[id];
-  if (entry.pins > 0 || entry.ordered() || entry.has_children()) return;
+  Entry& entry = index[id];
+  if (entry.ordered() || entry.has_children() || must_await_pins(entry)) return;
   if (id == known_.root) known_ = {};
   --account(id).entries;
   index.destroy(id);

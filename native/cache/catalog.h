@@ -11,19 +11,35 @@
 namespace ctxmem {
 
 // Every change of an entry's state, with the index, the arena and the eviction order kept in
-// step. Not thread-safe, and it never waits: that is the Store's job.
+// step. It neither locks nor waits: that is the Store's job.
 //
 // An entry is in the DRAM order while it is resident, awaited by a put or a load, or stands in for
 // the refused end of a chain; and in the cold order while it has a cold copy. One that is in
 // neither has no parent, and lives on only for its children or pins.
-class Catalog {
+class Catalog final : private Chains::Cache {
  public:
-  struct Totals {
-    uint64_t pins = 0;
-    uint64_t trimmed = 0;
-    uint64_t held_drops = 0;
-    uint64_t prefetches_used = 0;
-    uint64_t prefetches_wasted = 0;
+  struct Settings {
+    size_t capacity;
+    size_t max_entries;
+    uint64_t max_name_bytes;
+    Chains::Settings retention;
+    Tenants::NameIn tenant_of;
+    size_t ghost_entries;
+  };
+
+  // Sums over cold copies.
+  struct ColdTotals {
+    uint64_t blocks = 0;
+    uint64_t bytes = 0;
+    uint64_t stored_bytes = 0;
+    uint64_t overhead = 0;
+
+    void add(const ColdTotals& more, int sign) {
+      blocks += sign * more.blocks;
+      bytes += sign * more.bytes;
+      stored_bytes += sign * more.stored_bytes;
+      overhead += sign * more.overhead;
+    }
   };
 
   // A file of a cold tier, and the blocks whose cold copy is in it.
@@ -31,153 +47,149 @@ class Catalog {
     uint64_t serial = 0;  // grows with time
     Tier tier = Tier::kFlash;
     bool online = true;
-    uint64_t blocks = 0;
-    uint64_t bytes = 0;
-    uint64_t stored_bytes = 0;
-    uint64_t overhead = 0;
+    ColdTotals totals;
   };
 
-  Catalog(size_t capacity, size_t max_entries, uint64_t max_name_bytes, Chains::Settings retention,
-          Tenants::NameIn tenant_of, size_t ghost_entries);
+  struct Totals {
+    std::atomic<uint64_t> pins = 0;  // readers add theirs
+    uint64_t trimmed = 0;
+    uint64_t held_drops = 0;
+    uint64_t prefetches_used = 0;
+    uint64_t prefetches_wasted = 0;
+    std::array<ColdTotals, kTiers> tiers{};
+  };
 
-  // Whether the block can be had. If it has expired it is dropped.
-  bool available(EntryId id, uint64_t now_ms) {
-    if (!index[id].stored() || expire_if_due(id, now_ms)) return false;
-    return index[id].resident || has_cold_copy(id);
+  // The memory of a purged block, which must be zeroed before it is free.
+  struct PurgedRun {
+    Arena::Run run;
+    uint32_t size;
+  };
+
+  explicit Catalog(Settings settings);
+
+  bool has_expired(const Entry& entry, uint64_t now_ms) const READS_INDEX {
+    const uint64_t ttl_ms = index.names.record(entry.label).ttl_ms;
+    return ttl_ms != 0 && entry.used.ms() + ttl_ms <= now_ms && !entry.held;
   }
-
-  // The same, and if so it counts as a use by that chain.
-  bool use(EntryId id, ChainId chain, uint64_t now_ms) {
-    if (!available(id, now_ms)) return false;
-    Entry& entry = index[id];
-    entry.used_ms = now_ms;
-    entry.chain = chain;
-    entry.reused = entry.promising = true;
-    if (entry.resident) dram_.touch(id);
-    if (entry.cold.member) cold_.touch(id);
-    return true;
+  // Whether it has a cold copy on a tier that answers.
+  bool has_cold_copy(const Entry& entry) const READS_INDEX {
+    return entry.cold.member &&
+           (offline_segments_ == 0 || segments_.at(entry.location.segment).online);
   }
-
-  // The fastest tier that has an available block.
-  LookupOutcome place_of(EntryId id) const {
-    constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject,
-                                 LookupOutcome::kPeer};
-    if (index[id].resident) return LookupOutcome::kDram;
-    return kByTier[static_cast<size_t>(segments.at(index[id].location.segment).tier)];
+  // Whether a get could have the block.
+  bool is_available(const Entry& entry, uint64_t now_ms) const READS_INDEX {
+    return entry.stored() && !has_expired(entry, now_ms) &&
+           (entry.resident || has_cold_copy(entry));
   }
+  // The fastest tier that has the block, or why none has. `entry` is the key's, and may be blank.
+  LookupOutcome outcome_of(const Entry& entry, uint64_t space_stamp, const Key& key,
+                           uint64_t now_ms) const READS_INDEX;
 
-  // `id` is the key's entry, if it has one, and `stamp` its namespace's.
-  LookupOutcome outcome_of(EntryId id, uint64_t stamp, const Key& key, uint64_t now_ms) {
-    if (available(id, now_ms)) return place_of(id);
-    return index[id].stored() ? LookupOutcome::kTierDown : ghosts.recall(stamp, key);
-  }
+  // Drops a stored block if its time is up.
+  bool expire_if_due(EntryId id, uint64_t now_ms) WRITES_INDEX;
+  // If the block is available, this counts as a use by that chain. Readers use a UseBatch instead.
+  bool use(EntryId id, ChainId chain, uint64_t now_ms) WRITES_INDEX;
+  // Moves a block whose use is recorded to the newest end of the orders that it is in.
+  void make_newest(EntryId id) USES_POLICY;
 
-  // On a tier that answers.
-  bool has_cold_copy(EntryId id) const {
-    return index[id].cold.member && segments.at(index[id].location.segment).online;
-  }
-
-  bool is_on_peer(EntryId id) const {
-    return index[id].cold.member && segments.at(index[id].location.segment).tier == Tier::kPeer;
-  }
-
-  bool expire_if_due(EntryId id, uint64_t now_ms) {
-    const uint64_t ttl_ms = index.labels[index[id].label].ttl_ms;
-    if (ttl_ms == 0 || now_ms - index[id].used_ms < ttl_ms || index[id].held) return false;
-    ++account(id).traffic.expired;
-    drop(id, LookupOutcome::kExpired);
-    return true;
+  Names::Hold hold_names(TenantId tenant, std::string_view space, const Label& label) WRITES_INDEX {
+    return index.names.hold(tenant, space, label, tenants[tenant].name_bytes);
   }
 
-  // These keep a name while a batch is worked on. It is charged to the tenant for as long as any
-  // entry has it.
-  Interner<std::string>::Hold hold_space(TenantId tenant, std::string_view space) {
-    return {index.spaces, std::string(space), &tenants[tenant].name_bytes, name_cost(space.size())};
+  uint64_t origin_overhead_of(const Entry& entry) const READS_INDEX {
+    const Label& label = index.label_of(entry);
+    return origin_overhead(index.space_of(entry).size() + label.session.size() + label.salt.size());
   }
-  Interner<TenantLabel>::Hold hold_label(TenantId tenant, const Label& label) {
-    return {index.labels,
-            {label, tenant},
-            &tenants[tenant].name_bytes,
-            name_cost(label.session.size())};
-  }
-  // A short name counts as a part of its entries.
-  static uint64_t name_cost(size_t bytes) { return bytes - std::min<size_t>(bytes, 64); }
-
-  uint64_t origin_overhead_of(const Entry& entry) const {
-    const Label& label = index.labels[entry.label];
-    return origin_overhead(index.spaces[entry.space].size() + label.session.size() +
-                           label.salt.size());
-  }
-  // At most: the blocks of one extent that have one origin share its names.
-  uint64_t cold_overhead_of(const Entry& entry) const {
+  // An upper bound, since the blocks of one extent that have one origin share its names.
+  uint64_t cold_overhead_of(const Entry& entry) const READS_INDEX {
     return kRowOverhead + origin_overhead_of(entry);
   }
 
   // The key's entry, pinned, and made if need be; kNoEntry if the index is full of what must stay.
-  EntryId pin_or_create(TenantId tenant, SpaceId space, const Key& key, LabelId label);
-  void pin(EntryId id);
-  void unpin(EntryId id);
+  EntryId pin_or_create(const Names::Hold& names, const Key& key) WRITES_INDEX;
+  void pin(EntryId id) WRITES_INDEX;
+  void unpin(EntryId id) WRITES_INDEX;
 
   // Hangs a pinned entry below `parent`, unless it has a place already. That protects the chain.
-  void attach(EntryId id, EntryId parent);
+  void attach(EntryId id, EntryId parent) WRITES_INDEX;
   // Keeps an attached entry, after its pins, until it is evicted.
-  void keep_as_stand_in(EntryId id) { index[id].stand_in = true; }
+  void keep_as_stand_in(EntryId id) WRITES_INDEX { index[id].stand_in = true; }
 
   // Evicts as needed. Nothing if all that is left must stay.
-  std::optional<Arena::Run> allocate(TenantId tenant, size_t size);
+  std::optional<Arena::Run> allocate(TenantId tenant, size_t size) WRITES_INDEX;
   // Drops the tenant's blocks until `size` more bytes fit its quota, and so do its entries and
   // names. Also keeps all tenants' names within their limit. False if that cannot be done.
-  bool fit_quota(TenantId tenant, size_t size);
-  void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms);
+  bool fit_quota(TenantId tenant, size_t size) WRITES_INDEX;
+  // Makes a pinned entry that has no payload a stored block.
+  void fill(EntryId id, Arena::Run run, uint32_t size, LabelId label, uint64_t now_ms) WRITES_INDEX;
   // Hides the block at once. Transfers that have pinned it finish first.
-  void drop(EntryId id, LookupOutcome why);
+  void drop(EntryId id, LookupOutcome why) WRITES_INDEX;
 
   // Puts the block first in line in DRAM, and with `everywhere` on the cold tiers too. It leaves
   // DRAM as soon as it has a cold copy and no children there.
-  void demote(EntryId id, bool everywhere);
+  void demote(EntryId id, bool everywhere) WRITES_INDEX;
 
   // Takes space for a cold block, and pins it until end_load. False if there is none.
-  bool begin_load(EntryId id);
-  void end_load(EntryId id, bool filled);
-  // Counts a prefetched block as used, or as wasted.
-  void settle_prefetch(EntryId id, bool used);
+  bool begin_load(EntryId id) WRITES_INDEX;
+  void end_load(EntryId id, bool filled) WRITES_INDEX;
 
-  void set_location(EntryId id, const Location& location, uint8_t codec);
-  void clear_location(EntryId id, LookupOutcome why);
-  // Gives up the cold copies of the leaves least worth keeping. It stops at that many bytes of
-  // segments, or blocks, and returns the blocks.
-  uint64_t trim(uint64_t stored_bytes, uint64_t max_blocks);
+  // Adds a segment, or changes its tier. After a change, each of its blocks needs recount_tier().
+  void set_segment(SegmentId id, uint64_t serial, Tier tier) WRITES_INDEX;
+  void set_online(SegmentId id, bool online) WRITES_INDEX;
+  // Requires that no block has its cold copy there.
+  void remove_segment(SegmentId id) WRITES_INDEX;
+  const auto& segments() const READS_INDEX { return segments_; }
+  void recount_tier(EntryId id) WRITES_INDEX;
 
-  Account& account(EntryId id) { return tenants[index[id].tenant]; }
-  const Totals& totals() const { return totals_; }
+  void set_location(EntryId id, const Location& location, uint8_t codec) WRITES_INDEX;
+  void clear_location(EntryId id, LookupOutcome why) WRITES_INDEX;
+  // Gives up the cold copy of the leaf least worth keeping. Returns the bytes of segments that this
+  // frees, or 0 if every copy must stay.
+  uint64_t trim_one() WRITES_INDEX;
+
+  Account& account(EntryId id) USES_POLICY { return tenants[index.tenant_of(id)]; }
 
   Arena arena;
   Tenants tenants;
   Index index;
   Chains chains;
   GhostCache ghosts;
-  std::unordered_map<SegmentId, Segment> segments;
+  Totals totals;
+  // Zeroing takes too long for the lock, so StoreCore::erase_purged() does it and frees these.
+  std::deque<PurgedRun> purged_runs GUARDED_BY(may::write_index);
+  std::atomic<size_t> unerased_runs = 0;  // those, and the ones that are being zeroed
 
  private:
-  EntryId root_of(EntryId id) const;
-  EntryId cold_victim(TenantId tenant, bool own_put);
-  EntryId dram_victim(TenantId tenant, bool own_put);
-  bool evict_one(TenantId taker);
-  bool free_an_entry(TenantId taker, uint64_t Usage::* use);
-  void evict(EntryId id);
-  void remember_ghost(EntryId id, LookupOutcome why);
+  void set_rank(const Rank& rank) USES_POLICY override;
+  bool has_blocks_of(ChainId chain) const USES_POLICY override;
+  size_t entries() const USES_POLICY override { return index.size(); }
+  uint32_t tenant_of(std::string_view space) USES_POLICY override {
+    return tenants.of_space(space);
+  }
+
+  static bool must_await_pins(Entry& entry) WRITES_INDEX;
+  EntryId root_of(EntryId id) const READS_INDEX;
+  EntryId cold_victim(TenantId tenant, bool own_put) WRITES_INDEX;
+  EntryId dram_victim(TenantId tenant, bool own_put) WRITES_INDEX;
+  bool evict_one(TenantId taker) WRITES_INDEX;
+  bool free_an_entry(TenantId taker, uint64_t Usage::* use) WRITES_INDEX;
+  void evict(EntryId id) WRITES_INDEX;
+  void remember_ghost(EntryId id, LookupOutcome why) WRITES_INDEX;
   // Called with -1 before a change of where the block lies, and with 1 after it.
-  void charge(EntryId id, int sign);
-  void shed(EntryId id);
-  void leave_dram(EntryId id);
-  void count_location(const Entry& entry, int sign);
-  void detach_if_unordered(EntryId id);
-  void collect(EntryId id);
+  void charge(EntryId id, int sign) WRITES_INDEX;
+  void unname(EntryId id) WRITES_INDEX;
+  void evict_demoted(EntryId id) WRITES_INDEX;
+  void free_run(Entry& entry) WRITES_INDEX;
+  void leave_dram(EntryId id) WRITES_INDEX;
+  void count_location(const Entry& entry, int sign) WRITES_INDEX;
+  void detach_if_unordered(EntryId id) WRITES_INDEX;
+  void collect(EntryId id) WRITES_INDEX;
 
   uint64_t max_name_bytes_;
-  LeafLru dram_{index, &Entry::dram};
-  LeafLru cold_{index, &Entry::cold};
-  Totals totals_;
+  std::unordered_map<SegmentId, Segment> segments_;
+  size_t offline_segments_ = 0;
+  LeafLru dram_{index, Order::kDram};
+  LeafLru cold_{index, Order::kCold};
   // The root above the entry attached last, if known, so that a chain is walked only once.
   struct {
     EntryId of = kNoEntry;

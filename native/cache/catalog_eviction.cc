@@ -10,21 +10,32 @@ constexpr uint64_t kEntryCost = 256;
 // So that the smallest quota still holds a few blocks with the longest names.
 constexpr uint64_t kLeastMetadata = 64 * kKiB;
 
+void Catalog::set_rank(const Rank& rank) {
+  dram_.set_rank(rank);
+  cold_.set_rank(rank);
+}
+
+bool Catalog::has_blocks_of(ChainId chain) const {
+  return dram_.lists_any_of(chain) || cold_.lists_any_of(chain);
+}
+
 EntryId Catalog::cold_victim(TenantId tenant, bool own_put) {
-  const auto judge = [](const Entry& entry) {
-    return entry.pins == 0 && entry.cold.children == 0 ? Verdict::kGoes : Verdict::kStays;
+  const auto judge = [](Entry& entry) WRITES_INDEX {
+    return must_await_pins(entry) || entry.cold.children > 0 ? Verdict::kStays : Verdict::kGoes;
   };
-  return cold_.victim(tenant, judge, [&](const auto& all) { return chains.least(all, own_put); });
+  const auto least = [&](const auto& all) USES_POLICY { return chains.least(all, own_put); };
+  return cold_.victim(tenant, judge, least);
 }
 
 EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
   // A block with a cold copy breaks no prefix, so one larger than DRAM can stream through.
-  const auto judge = [](const Entry& entry) {
-    if (entry.pins > 0) return Verdict::kStays;
+  const auto judge = [](Entry& entry) WRITES_INDEX {
+    if (must_await_pins(entry)) return Verdict::kStays;
     if (entry.dram.children == 0) return Verdict::kGoes;
     return entry.cold.member ? Verdict::kLastResort : Verdict::kStays;
   };
-  return dram_.victim(tenant, judge, [&](const auto& all) { return chains.least(all, own_put); });
+  const auto least = [&](const auto& all) USES_POLICY { return chains.least(all, own_put); };
+  return dram_.victim(tenant, judge, least);
 }
 
 void Catalog::evict(EntryId id) {
@@ -37,8 +48,8 @@ bool Catalog::evict_one(TenantId taker) {
   // Without a cold tier an evicted block is lost, so nobody takes from a tenant with less.
   const EntryId id = tenants.take_fairly(
       [](const Account& account) { return account.dram_footprint + account.reserved_bytes; },
-      segments.empty() ? std::optional(taker) : std::nullopt,
-      [&](TenantId tenant) { return dram_victim(tenant, tenant == taker); });
+      segments_.empty() ? std::optional(taker) : std::nullopt,
+      [&](TenantId tenant) WRITES_INDEX { return dram_victim(tenant, tenant == taker); });
   if (id != kNoEntry) evict(id);
   return id != kNoEntry;
 }
@@ -47,14 +58,14 @@ bool Catalog::free_an_entry(TenantId taker, uint64_t Usage::* use) {
   bool cold = false;
   const EntryId id =
       tenants.take_fairly([use](const Account& account) { return account.*use; }, taker,
-                          [&](TenantId tenant) {
+                          [&](TenantId tenant) WRITES_INDEX {
                             if (tenants[tenant].*use == 0) return kNoEntry;
                             const EntryId coldest = cold_victim(tenant, tenant == taker);
                             cold = coldest != kNoEntry;
                             return cold ? coldest : dram_victim(tenant, tenant == taker);
                           });
   if (id == kNoEntry) return false;
-  totals_.trimmed += cold ? 1 : 0;
+  totals.trimmed += cold ? 1 : 0;
   cold ? drop(id, LookupOutcome::kEvicted) : evict(id);
   return true;
 }
@@ -63,7 +74,7 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
   const Account& owner = tenants[tenant];
   const uint64_t quota = owner.allowance.quota;
   if (quota > 0 && size > quota) return false;
-  while (index.spaces.total_cost() + index.labels.total_cost() > max_name_bytes_) {
+  while (index.names.total_cost() > max_name_bytes_) {
     if (free_an_entry(tenant, &Usage::name_bytes)) continue;
     if (owner.name_bytes > owner.part_of(max_name_bytes_)) return false;
     break;
@@ -77,25 +88,22 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
     EntryId id = cold_victim(tenant, true);
     if (id == kNoEntry || index[id].has_children()) id = dram_victim(tenant, true);
     if (id == kNoEntry || index[id].has_children()) return false;
-    totals_.trimmed += index[id].cold.member ? 1 : 0;
+    totals.trimmed += index[id].cold.member ? 1 : 0;
     account(id).traffic.evicted += index[id].resident ? 1 : 0;
     drop(id, LookupOutcome::kEvicted);
   }
   return true;
 }
 
-uint64_t Catalog::trim(uint64_t stored_bytes, uint64_t max_blocks) {
-  uint64_t blocks = 0;
-  for (uint64_t freed = 0; freed < stored_bytes && blocks < max_blocks; ++blocks) {
-    const EntryId id = tenants.take_fairly(
-        [](const Account& account) { return account.cold_footprint; }, std::nullopt,
-        [&](TenantId tenant) { return cold_victim(tenant, false); });
-    if (id == kNoEntry) break;
-    freed += index[id].location.length + cold_overhead_of(index[id]);
-    ++totals_.trimmed;
-    clear_location(id, LookupOutcome::kEvicted);
-  }
-  return blocks;
+uint64_t Catalog::trim_one() {
+  const EntryId id = tenants.take_fairly(
+      [](const Account& account) { return account.cold_footprint; }, std::nullopt,
+      [&](TenantId tenant) WRITES_INDEX { return cold_victim(tenant, false); });
+  if (id == kNoEntry) return 0;
+  const uint64_t freed = index[id].location.length + cold_overhead_of(index[id]);
+  ++totals.trimmed;
+  clear_location(id, LookupOutcome::kEvicted);
+  return freed;
 }
 
 }  // namespace ctxmem

@@ -76,23 +76,46 @@ void SessionPins::end(const SessionName& session) {
   if (const auto found = by_session_.find(session); found != by_session_.end()) end(found);
 }
 
-void SessionPins::end_expired(uint64_t now_ms) {
-  while (!by_expiry_.empty() && by_expiry_.begin()->first <= now_ms) {
-    end(by_session_.find(by_expiry_.begin()->second));
+template <typename Visit>
+void SessionPins::for_each(WriteLock& lock, Visit visit) {
+  for (auto pin = by_session_.begin(); pin != by_session_.end();) {
+    const SessionName name = pin->first;
+    visit(pin) ? lock.yield() : lock.step();
+    pin = by_session_.upper_bound(name);
   }
 }
 
-void SessionPins::remove_dropped() {
-  const uint64_t drops = catalog_.totals().held_drops;
-  if (std::exchange(drops_seen_, drops) == drops) return;
-  for (auto& named : by_session_) {
-    Pin& pin = named.second;
-    std::erase_if(pin.blocks, [&](EntryId id) {
+void SessionPins::end_matching(WriteLock& lock, std::optional<TenantId> tenant,
+                               const std::optional<std::string>& session) {
+  for_each(lock, [&](auto pin) WRITES_INDEX {
+    const SessionName& name = pin->first;
+    const bool matches =
+        tenant.value_or(name.tenant) == name.tenant && (!session || session == name.name);
+    if (matches) end(pin);
+    return matches;
+  });
+}
+
+void SessionPins::end_expired(WriteLock& lock, uint64_t now_ms) {
+  while (!by_expiry_.empty() && by_expiry_.begin()->first <= now_ms) {
+    end(by_session_.find(by_expiry_.begin()->second));
+    lock.yield();
+  }
+}
+
+void SessionPins::remove_dropped(WriteLock& lock) {
+  const uint64_t drops = catalog_.totals.held_drops;
+  if (drops_seen_ == drops) return;
+  for_each(lock, [&](auto named) WRITES_INDEX {
+    Pin& pin = named->second;
+    std::erase_if(pin.blocks, [&](EntryId id) WRITES_INDEX {
       if (catalog_.index[id].named) return false;
       remove(pin, id);
       return true;
     });
-  }
+    return true;
+  });
+  drops_seen_ = drops;
 }
 
 }  // namespace ctxmem

@@ -18,7 +18,7 @@ struct SessionName {
 };
 
 // Sessions that are pinned: their blocks and those blocks' ancestors neither go nor expire until
-// a set time. Not thread-safe.
+// a set time.
 class SessionPins {
  public:
   static constexpr size_t kMaxSessions = 65536;
@@ -28,22 +28,22 @@ class SessionPins {
   SessionPins(Catalog& catalog, uint64_t quota) : catalog_(catalog), quota_(quota) {}
 
   // Replaces the session's pin. False, with nothing changed, if the quota does not allow it.
-  bool set(const SessionName& session, std::span<const EntryId> blocks, uint64_t until_ms);
+  bool set(const SessionName& session, std::span<const EntryId> blocks,
+           uint64_t until_ms) WRITES_INDEX;
   // A new block joins its session's pin, if there is one and the quota allows.
-  void extend(const SessionName& session, EntryId id);
-  void end(const SessionName& session);
-  void end_if(const auto& matches) {
-    for (auto pin = by_session_.begin(); pin != by_session_.end();) {
-      const auto here = pin++;
-      if (matches(here->first)) end(here);
-    }
-  }
-  void end_expired(uint64_t now_ms);
-  // Frees the blocks that were dropped while held.
-  void remove_dropped();
+  void extend(const SessionName& session, EntryId id) WRITES_INDEX;
+  void end(const SessionName& session) WRITES_INDEX;
 
-  uint64_t pins() const { return pins_; }
-  uint64_t sessions() const { return by_session_.size(); }
+  // These three yield the lock as they go.
+  // Ends the pins of that tenant, or of all, on that session, or on all.
+  void end_matching(WriteLock& lock, std::optional<TenantId> tenant,
+                    const std::optional<std::string>& session) WRITES_INDEX;
+  void end_expired(WriteLock& lock, uint64_t now_ms) WRITES_INDEX;
+  // Frees the blocks that were dropped while held.
+  void remove_dropped(WriteLock& lock) WRITES_INDEX;
+
+  uint64_t pins() const USES_POLICY { return pins_; }
+  uint64_t sessions() const USES_POLICY { return by_session_.size(); }
 
  private:
   struct Pin {
@@ -52,10 +52,13 @@ class SessionPins {
     std::unordered_set<EntryId> blocks;
   };
 
-  bool allows(TenantId tenant, uint64_t bytes);
-  void add(Pin& pin, EntryId id);
-  void remove(Pin& pin, EntryId id);
-  void end(std::map<SessionName, Pin>::iterator pin);
+  bool allows(TenantId tenant, uint64_t bytes) USES_POLICY;
+  void add(Pin& pin, EntryId id) WRITES_INDEX;
+  void remove(Pin& pin, EntryId id) WRITES_INDEX;
+  void end(std::map<SessionName, Pin>::iterator pin) WRITES_INDEX;
+  // Calls visit(pin) on each session's pin, and yields the lock after each for which it is true.
+  template <typename Visit>
+  void for_each(WriteLock& lock, Visit visit) WRITES_INDEX;
 
   Catalog& catalog_;
   uint64_t quota_;

@@ -10,6 +10,8 @@
 
 namespace ctxmem {
 
+constexpr TenantId kMaxTenants = 1 << 13;
+
 // What a tenant may take of a node.
 struct Allowance {
   uint64_t quota = 0;   // in bytes as put, over all tiers; 0: none
@@ -39,15 +41,13 @@ struct Traffic {
   std::array<uint64_t, kRejectReasonNames.size()> refused{};
   uint64_t evicted = 0;
   uint64_t expired = 0;
-};
 
-// The lookups in one namespace, which need not hold anything.
-struct Interest {
-  uint64_t asked = 0;
-  uint64_t found = 0;
-  uint64_t last_ms = 0;
+  void count_hits(uint64_t blocks, uint64_t bytes, uint64_t tokens_each) {
+    hits += blocks;
+    hit_bytes += bytes;
+    hit_tokens += blocks * tokens_each;
+  }
 };
-using Interests = std::map<std::string, Interest, std::less<>>;
 
 struct Usage {
   Allowance allowance;
@@ -56,9 +56,11 @@ struct Usage {
   uint64_t bytes = 0;
   uint64_t dram_blocks = 0;
   uint64_t dram_bytes = 0;
+  std::array<uint64_t, kTiers> cold_blocks{};
+  std::array<uint64_t, kTiers> cold_bytes{};
   uint64_t dram_footprint = 0;  // as the arena rounds them
   uint64_t cold_footprint = 0;  // with what a segment records of each
-  uint64_t name_bytes = 0;      // see Catalog::name_cost
+  uint64_t name_bytes = 0;      // of long names; see Names
   uint64_t pinned_sessions = 0;
   uint64_t queued_prefetches = 0;
   uint64_t reserved_bytes = 0;
@@ -73,32 +75,38 @@ struct Account : Usage {
                     static_cast<uint64_t>(allowance.share * static_cast<double>(slots)));
   }
 
-  Interests interests;  // the most recent
-  LookupLog lookup_log;
+  LookupLog lookup_log;  // has a lock of its own
 };
 
-// The tenants' accounts. The default tenant's name is empty. Not thread-safe.
+// The tenants' accounts. The default tenant's name is empty. An account never moves.
 class Tenants {
  public:
   using NameIn = std::function<std::string_view(std::string_view space)>;
 
   Tenants(NameIn name_in, uint64_t capacity) : name_in_(std::move(name_in)) {
-    (*this)[named("")].allowance = {.share = 1, .room = capacity};
+    ids_[""] = 0;
+    accounts_.emplace_back().allowance = {.share = 1, .room = capacity};
   }
 
-  Account& operator[](TenantId id) { return accounts_[id]; }
-  TenantId of_space(std::string_view space) { return named(name_in_(space)); }
+  Account& operator[](TenantId id) USES_POLICY { return accounts_[id]; }
+  std::string_view name_in(std::string_view space) const { return name_in_(space); }
+  TenantId of_space(std::string_view space) USES_POLICY { return named(name_in_(space)); }
   // Names last as long as the node runs. Those past the limit share the last account.
-  TenantId named(std::string_view name) {
-    if (const auto known = ids_.find(name); known != ids_.end()) return known->second;
-    if (accounts_.size() == kMaxTenants) return kMaxTenants - 1;
+  TenantId named(std::string_view name) USES_POLICY {
+    if (const auto known = find(name)) return *known;
     accounts_.emplace_back();
     return ids_[std::string(name)] = static_cast<TenantId>(accounts_.size() - 1);
   }
-  const auto& all() const { return ids_; }
+  // Unlike named(), it opens no account.
+  std::optional<TenantId> find(std::string_view name) const USES_POLICY {
+    if (const auto known = ids_.find(name); known != ids_.end()) return known->second;
+    return accounts_.size() == kMaxTenants ? std::optional<TenantId>(kMaxTenants - 1)
+                                           : std::nullopt;
+  }
+  const auto& all() const USES_POLICY { return ids_; }
 
   // Tenants that are not listed keep their blocks, and lose them first.
-  void allow(const std::map<std::string, Allowance>& allowances) {
+  void allow(const std::map<std::string, Allowance>& allowances) USES_POLICY {
     for (Account& account : accounts_) account.allowance = {};
     for (const auto& [name, allowance] : allowances) (*this)[named(name)].allowance = allowance;
   }
@@ -106,7 +114,7 @@ class Tenants {
   // The first entry that pick(tenant) gives, asking the tenants that are furthest above their
   // share of `use` first. None that is less far above it than `last` is asked.
   template <typename Use, typename Pick>
-  EntryId take_fairly(Use use, std::optional<TenantId> last, Pick pick) {
+  EntryId take_fairly(Use use, std::optional<TenantId> last, Pick pick) WRITES_INDEX {
     if (accounts_.size() == 1) return pick(0);
     double total = 0;
     for (const Account& account : accounts_) total += static_cast<double>(use(account));

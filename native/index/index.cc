@@ -8,8 +8,12 @@
 namespace ctxmem {
 
 Index::Index(size_t max_entries)
-    : max_entries_(max_entries), seeds_{random_u64(), random_u64(), random_u64()}, slots_(1024) {
-  chunks_.push_back(std::make_unique<Entry[]>(std::min(kChunk - 1, max_entries) + 1));
+    : names(max_entries),
+      max_entries_(max_entries),
+      seeds_{random_u64(), random_u64(), random_u64()},
+      table_(max_entries),
+      entries_(max_entries + 1) {
+  entries_.append();
 }
 
 uint32_t Index::hash(SpaceId space, const Key& key) const {
@@ -19,126 +23,120 @@ uint32_t Index::hash(SpaceId space, const Key& key) const {
 }
 
 EntryId Index::probe(uint32_t hash, SpaceId space, const Key& key) const {
-  for (size_t at = home(hash); slots_[at].id != kNoEntry; at = after(at)) {
-    if (slots_[at].hash != hash) continue;
-    const Entry& entry = (*this)[slots_[at].id];
-    if (entry.space == space && std::memcmp(&entry.key, &key, sizeof key) == 0) {
-      return slots_[at].id;
-    }
-  }
-  return kNoEntry;
+  return table_.find(hash, [&](EntryId id) {
+    return entries_[id].space == space && std::memcmp(&entries_[id].key, &key, sizeof key) == 0;
+  });
 }
 
 EntryId Index::find(SpaceId space, const Key& key) const {
   return probe(hash(space, key), space, key);
 }
 
-void Index::find_all(SpaceId space, Keys keys, EntryId* out) const {
-  constexpr size_t kGroup = 32;
+EntryId Index::find(std::string_view space, const Key& key) const {
+  const auto known = names.find_space(space);
+  return known ? find(*known, key) : kNoEntry;
+}
+
+Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys) const {
+  IdGroup ids{};
+  const size_t count = space ? std::min(kGroup, keys.size()) : 0;
   std::array<uint32_t, kGroup> hashes{};
-  for (size_t first = 0; first < keys.size(); first += kGroup) {
-    const size_t count = std::min(kGroup, keys.size() - first);
-    for (size_t i = 0; i < count; ++i) {
-      hashes[i] = hash(space, keys[first + i]);
-      __builtin_prefetch(&slots_[home(hashes[i])]);
-    }
-    for (size_t i = 0; i < count; ++i) __builtin_prefetch(&(*this)[slots_[home(hashes[i])].id]);
-    for (size_t i = 0; i < count; ++i) out[first + i] = probe(hashes[i], space, keys[first + i]);
+  for (size_t i = 0; i < count; ++i) {
+    hashes[i] = hash(*space, keys[i]);
+    table_.prefetch(hashes[i]);
   }
+  for (size_t i = 0; i < count; ++i) {
+    const Entry& likely = entries_[table_.find(hashes[i], [](EntryId) { return true; })];
+    __builtin_prefetch(&likely);
+    __builtin_prefetch(&likely.cold);
+  }
+  for (size_t i = 0; i < count; ++i) ids[i] = probe(hashes[i], *space, keys[i]);
+  return ids;
 }
 
-void Index::place(Slot slot) {
-  size_t at = home(slot.hash);
-  while (slots_[at].id != kNoEntry) at = after(at);
-  slots_[at] = slot;
-}
-
-EntryId Index::create(SpaceId space, const Key& key, LabelId label) {
+EntryId Index::create(const Key& key, LabelId label) {
   check(room() > 0);
-  if (4 * (size_ + 1) > 3 * slots_.size()) {
-    for (const Slot slot : std::exchange(slots_, std::vector<Slot>(2 * slots_.size()))) {
-      if (slot.id != kNoEntry) place(slot);
-    }
-  }
+  debug_check(find(names.space_of(label), key) == kNoEntry);
   EntryId id = first_unused_;
   if (id != kNoEntry) {
-    first_unused_ = (*this)[id].parent;
+    first_unused_ = entries_[id].parent;
   } else {
-    if (end_ / kChunk == chunks_.size()) chunks_.push_back(std::make_unique<Entry[]>(kChunk));
-    id = end_++;
+    id = end();
+    entries_.append();
   }
-  Entry& entry = (*this)[id] = Entry{};
+  Entry& entry = *std::construct_at(&entries_[id]);
   entry.key = key;
-  entry.space = spaces.share(space);
-  join_label(id, label);
+  entry.space = names.space_of(label);
+  entry.label = label;
   entry.named = true;
-  place({hash(space, key), id});
+  names.share(label);
+  link_to_label(id);
+  table_.insert(hash(entry.space, key), id);
   ++size_;
   return id;
 }
 
-void Index::join_label(EntryId id, LabelId label) {
-  Entry& entry = (*this)[id];
-  entry.label = labels.share(label);
-  if (labels[label].session.empty()) return;
-  if (label >= latest_by_label_.size()) latest_by_label_.resize(label + 1);
-  entry.earlier = std::exchange(latest_by_label_[label], id);
+void Index::link_to_label(EntryId id) {
+  Entry& entry = entries_[id];
+  Names::LabelRecord& list = names.record(entry.label);
+  entry.earlier = std::exchange(list.latest, id);
   entry.later = kNoEntry;
-  if (entry.earlier != kNoEntry) (*this)[entry.earlier].later = id;
+  (entry.earlier != kNoEntry ? entries_[entry.earlier].later : list.earliest) = id;
 }
 
-void Index::leave_label(EntryId id) {
-  const Entry& entry = (*this)[id];
-  if (!labels[entry.label].session.empty()) {
-    (entry.later != kNoEntry ? (*this)[entry.later].earlier : latest_by_label_[entry.label]) =
-        entry.earlier;
-    if (entry.earlier != kNoEntry) (*this)[entry.earlier].later = entry.later;
-  }
-  labels.release(entry.label);
+void Index::unlink_from_label(EntryId id) {
+  const Entry& entry = entries_[id];
+  Names::LabelRecord& list = names.record(entry.label);
+  (entry.later != kNoEntry ? entries_[entry.later].earlier : list.latest) = entry.earlier;
+  (entry.earlier != kNoEntry ? entries_[entry.earlier].later : list.earliest) = entry.later;
 }
 
 void Index::relabel(EntryId id, LabelId label) {
-  if ((*this)[id].label == label) return;
-  leave_label(id);
-  join_label(id, label);
+  Entry& entry = entries_[id];
+  if (entry.label == label) return;
+  debug_check(!entry.stored() && names.space_of(label) == entry.space);
+  unlink_from_label(id);
+  names.share(label);
+  names.release(std::exchange(entry.label, label));
+  link_to_label(id);
+}
+
+EntryId Index::rotate(LabelId label) {
+  const EntryId id = names.record(label).earliest;
+  if (id == kNoEntry) return kNoEntry;
+  unlink_from_label(id);
+  link_to_label(id);
+  return id;
 }
 
 std::vector<EntryId> Index::of_session(TenantId tenant, const std::string& session) const {
   std::vector<EntryId> ids;
-  for (auto at = labels.all().lower_bound(TenantLabel{{session, "", 0}, tenant});
-       at != labels.all().end() && at->first.tenant == tenant && at->first.session == session;
+  // Blocks without a session have the empty name, but are not a session.
+  if (session.empty()) return ids;
+  for (auto at = names.first_label(tenant, session);
+       at != names.labels().end() && at->first.tenant == tenant &&
+       at->first.label.session == session;
        ++at) {
-    if (at->second >= latest_by_label_.size()) continue;
-    for (EntryId id = latest_by_label_[at->second]; id != kNoEntry; id = (*this)[id].earlier) {
+    for (EntryId id = names.record(at->second).earliest; id != kNoEntry; id = entries_[id].later) {
       ids.push_back(id);
     }
   }
-  std::ranges::reverse(ids);
   return ids;
 }
 
 void Index::unname(EntryId id) {
-  Entry& entry = (*this)[id];
+  Entry& entry = entries_[id];
   if (!entry.named) return;
   entry.named = false;
-  size_t hole = home(hash(entry.space, entry.key));
-  while (slots_[hole].id != id) hole = after(hole);
-  // Later slots move back over the hole, unless that would put them before their home.
-  const size_t mask = slots_.size() - 1;
-  for (size_t at = after(hole); slots_[at].id != kNoEntry; at = after(at)) {
-    if (((at - home(slots_[at].hash)) & mask) >= ((at - hole) & mask)) {
-      slots_[hole] = slots_[at];
-      hole = at;
-    }
-  }
-  slots_[hole] = {};
+  table_.erase(hash(entry.space, entry.key), id);
 }
 
 void Index::destroy(EntryId id) {
+  Entry& entry = entries_[id];
+  debug_check(entry.pins.count() == 0 && !entry.ordered() && !entry.has_children());
   unname(id);
-  Entry& entry = (*this)[id];
-  spaces.release(entry.space);
-  leave_label(id);
+  unlink_from_label(id);
+  names.release(entry.label);
   entry.parent = std::exchange(first_unused_, id);
   --size_;
 }

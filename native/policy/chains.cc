@@ -1,124 +1,119 @@
+// How Chains follows a conversation through its lookups, gets and puts.
 #include "policy/chains.h"
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
-#include "base/hash.h"
-#include "base/system.h"
+#include "policy/grades.h"
 
 namespace ctxmem {
 namespace {
 
-enum Family : uint8_t { kFirstTurn, kLaterTurn, kLeftBehind, kAfterTool, kAfterPerson, kBroken };
-
-constexpr uint32_t kind_of(Family family, uint32_t member) {
-  return family * ReturnModel::kKindsInFamily + member;
-}
-
-// A grade is a kind and whether the chain is recurrent, or one of these.
-constexpr uint32_t kBusyGrade = 2 * ReturnModel::kKinds;
-
-// How long after its lookup a request may take to get and put its blocks.
-constexpr uint64_t kServingMs = 10'000;
-constexpr double kRecurrentBonus = 4;
 constexpr uint32_t kPaces = 12;
 constexpr double kPacesPerOctave = 2;
 constexpr float kGapSmoothing = 0.25;
 constexpr uint64_t kUsualGapReturns = 4096;
-// Fewer returns than this say too little, and the order is LRU.
-constexpr uint64_t kLeastReturns = 64;
-// Traffic that returns faster than this comes from a tool that loops, not from an engine.
-constexpr double kLeastGapToDeclineMs = 100;
+// A chain without blocks is remembered for this many usual gaps, so that its return is still seen.
+constexpr double kGapsToRemember = 16;
+// A chain takes several times the memory of an index entry.
+constexpr size_t kEntriesPerChain = 2;
 
 uint32_t first_turn_kind(size_t new_blocks) {
   return kind_of(kFirstTurn, std::min<uint32_t>(std::bit_width(new_blocks), 15));
 }
 
+uint64_t hash_of_space(std::string_view space) { return std::hash<std::string_view>{}(space); }
+
 }  // namespace
 
-Chains::Chains(Settings settings, uint64_t dram_bytes, Publish publish, TenantOf tenant_of)
+Chains::Chains(Settings settings, uint64_t dram_bytes, size_t max_entries, Cache& cache)
     : settings_(std::move(settings)),
       dram_bytes_(dram_bytes),
-      publish_(std::move(publish)),
-      tenant_of_(std::move(tenant_of)),
-      seed_(random_u64()) {
-  chains_.reserve(kChainSlots);
-  chains_.resize(kFirstChainSlot);
+      max_slots_(std::clamp<size_t>(max_entries / kEntriesPerChain, kLeastSlots, kChainSlots)),
+      cache_(cache),
+      anchors_(max_slots_),
+      chains_(max_slots_) {
+  chains_.append();
+  anchors_.add_slot();
 }
 
 Chains::Chain* Chains::find(ChainId id) {
   return id != kNoChain && chains_[slot_of(id)].id == id ? &chains_[slot_of(id)] : nullptr;
 }
 
-uint64_t Chains::hash(uint64_t space, const Key& key) const {
-  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(key);
-  return fold_multiply(fold_multiply(halves[0] ^ seed_, halves[1] ^ ~seed_) ^ space, kGoldenRatio);
-}
-
-Chains::Match Chains::match(uint64_t space, const Key& key) {
-  const auto found = slot_by_anchor_.find(hash(space, key));
-  if (found == slot_by_anchor_.end()) return {};
-  Chain& chain = chains_[found->second];
-  const auto anchor = std::ranges::find(chain.anchors, found->first) - chain.anchors.begin();
-  return {&chain, static_cast<Anchor>(anchor)};
-}
-
-Chains::Match Chains::deepest_match(uint64_t space, Keys keys) {
-  for (size_t at = keys.size(); at-- > 0;) {
-    const Match found = match(space, keys[at]);
-    if (found.chain != nullptr) return {found.chain, found.anchor, at};
+// Also ranks a few of the chains that were made before the model had learnt.
+void Chains::advance(uint64_t now_ms) {
+  now_ms_ = std::max(now_ms_, now_ms);
+  for (size_t i = 0; i < StoreLock::kStep && unranked_below_ > kFirstChainSlot; ++i) {
+    publish(chains_[--unranked_below_]);
   }
-  return {};
 }
 
-void Chains::set_anchor(Chain& chain, Anchor anchor, uint64_t hash) {
-  const uint64_t old = std::exchange(chain.anchors[anchor], hash);
-  if (old != 0 && std::ranges::count(chain.anchors, old) == 0) {
-    const auto found = slot_by_anchor_.find(old);
-    if (found != slot_by_anchor_.end() && found->second == slot_of(chain.id)) {
-      slot_by_anchor_.erase(found);
-    }
-  }
-  if (hash != 0) slot_by_anchor_[hash] = slot_of(chain.id);
+void Chains::set_anchor(const Chain& chain, Anchor anchor, uint64_t hash) {
+  anchors_.set(slot_of(chain.id), anchor, hash);
 }
 
-// An anchor that is not among the keys stays as it was. Unrelated prompts share a first block.
+// An anchor that is not among the keys stays as it was. The first block is an anchor only as the
+// tip, since unrelated prompts share it.
 void Chains::set_tip(Chain& chain, Keys last_keys, uint32_t length) {
   const auto set = [&](Anchor anchor, uint32_t depth) {
     const size_t from_end = length - depth;
-    if (from_end >= last_keys.size() || (depth < 2 && anchor != kTip)) return;
-    set_anchor(chain, anchor, hash(chain.space, last_keys[last_keys.size() - 1 - from_end]));
+    if (from_end >= last_keys.size() || (depth < 2 && anchor != Anchor::kTip)) return;
+    const Key& key = last_keys[last_keys.size() - 1 - from_end];
+    set_anchor(chain, anchor, anchors_.hash(chain.space, key));
   };
-  if (length == chain.length + 1 && length > 2) set_anchor(chain, kBeforeTip, chain.anchors[kTip]);
-  set(kTip, length);
-  set(kBeforeTip, length - 1);
-  set(kMiddle, (length + 1) / 2);
+  if (length == chain.length + 1 && length > 2) {
+    set_anchor(chain, Anchor::kBeforeTip, anchors_.get(slot_of(chain.id), Anchor::kTip));
+  }
+  set(Anchor::kTip, length);
+  set(Anchor::kBeforeTip, length - 1);
+  set(Anchor::kMiddle, (length + 1) / 2);
   chain.length = length;
 }
 
-Chains::Chain& Chains::create(std::string_view space) {
-  auto id = static_cast<ChainId>(chains_.size());
-  if (id < kChainSlots) {
-    chains_.emplace_back();
-  } else {
+bool Chains::is_worth_remembering(const Chain& chain) const {
+  const auto idle_ms = static_cast<double>(now_ms_ - chain.interval.since_ms);
+  return cache_.has_blocks_of(chain.id) ||
+         (learnt() && idle_ms < kGapsToRemember * std::exp2(usual_log_gap_));
+}
+
+// Returns the id for a new chain: that of a new slot, or the next generation of the oldest chain's.
+ChainId Chains::take_slot() {
+  if (chains_.size() >= kLeastSlots) {
     auto& most = *std::ranges::max_element(by_recency_, {}, &std::list<uint32_t>::size);
-    Chain& oldest = chains_[most.front()];
-    most.pop_front();
-    for (const Anchor anchor : {kTip, kBeforeTip, kMiddle, kCursor}) set_anchor(oldest, anchor, 0);
-    unhinted_.erase({oldest.history.session, slot_of(oldest.id)});
-    model_.abandon(oldest.interval, now_ms_);
-    if (oldest.hinted) model_.abandon(*oldest.hinted, now_ms_);
-    id = oldest.id + kChainSlots;
+    const Chain& oldest = chains_[most.front()];
+    const size_t limit = std::min(max_slots_, cache_.entries() / kEntriesPerChain);
+    if (chains_.size() >= limit || !is_worth_remembering(oldest)) {
+      most.pop_front();
+      for (const Anchor anchor : kAnchors) set_anchor(oldest, anchor, 0);
+      unhinted_.erase({oldest.history.session, slot_of(oldest.id)});
+      model_.abandon(oldest.interval, now_ms_);
+      if (oldest.hinted) model_.abandon(*oldest.hinted, now_ms_);
+      return oldest.id + kChainSlots;
+    }
   }
+  anchors_.add_slot();
+  chains_.append();
+  return static_cast<ChainId>(chains_.size() - 1);
+}
+
+Chains::Chain& Chains::create(std::string_view space) {
+  const ChainId id = take_slot();
   Chain& chain = chains_[slot_of(id)] = {};
   chain.id = id;
-  chain.space = std::hash<std::string_view>{}(space);
+  chain.space = hash_of_space(space);
   chain.recurrent = settings_.is_recurrent(space);
-  chain.tenant = static_cast<uint32_t>(tenant_of_(space));
+  chain.tenant = cache_.tenant_of(space);
   if (chain.tenant >= by_recency_.size()) by_recency_.resize(chain.tenant + 1);
   auto& own = by_recency_[chain.tenant];
   chain.place = own.insert(own.end(), slot_of(id));
+  return chain;
+}
+
+Chains::Chain& Chains::create_first_turn(std::string_view space, size_t new_blocks) {
+  Chain& chain = create(space);
+  chain.history.turns = 1;
+  begin_interval(chain, first_turn_kind(new_blocks));
   return chain;
 }
 
@@ -135,24 +130,27 @@ void Chains::begin_interval(Chain& chain, uint32_t kind) {
   if (chain.history.session != 0) unhinted_.emplace(chain.history.session, slot_of(chain.id));
 }
 
-// The chain's gaps against those of all chains.
+// Compares the chain's gaps with those of all chains.
 uint32_t Chains::pace_of(const History& history) const {
   if (history.turns < 2) return kPaces / 2;
   const double pace = (history.log_gap - usual_log_gap_) * kPacesPerOctave + kPaces / 2.0;
   return static_cast<uint32_t>(std::clamp(pace, 0.0, kPaces - 1.0));
 }
 
-Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Keys keys) {
-  Chain& old = *match.chain;
-  const uint32_t shared = match.anchor == kTip         ? old.length
-                          : match.anchor == kBeforeTip ? old.length - 1
-                                                       : (old.length + 1) / 2;
+// A known chain has been asked for again. If the request branches off before the tip, it becomes a
+// new chain with the same history, and the old tail is left behind.
+Chains::Chain& Chains::come_back(const Anchors::Match& match, std::string_view space, Keys keys) {
+  Chain& old = chains_[match.slot];
+  const uint32_t shared = match.anchor == Anchor::kTip         ? old.length
+                          : match.anchor == Anchor::kBeforeTip ? old.length - 1
+                                                               : (old.length + 1) / 2;
   // An engine asks only for what its own cache lacks, so the keys may start mid-chain.
   const size_t depth = std::max<size_t>(shared, match.at + 1);
   const auto log_gap = std::log2(static_cast<float>(now_ms_ - old.interval.since_ms + 1));
   end_intervals(old, static_cast<double>(match.at + 1) / static_cast<double>(depth));
   if (++returns_ == kLeastReturns) {
-    for (const Chain& chain : std::span(chains_).subspan(kFirstChainSlot)) publish(chain);
+    unranked_below_ = chains_.size();
+    advance(now_ms_);
   }
   usual_log_gap_ +=
       (log_gap - usual_log_gap_) / static_cast<double>(std::min(returns_, kUsualGapReturns));
@@ -161,39 +159,48 @@ Chains::Chain& Chains::come_back(const Match& match, std::string_view space, Key
                      std::max(kGapSmoothing, 1.0F / static_cast<float>(history.turns));
   ++history.turns;
 
-  if (match.anchor != kTip) {
-    set_anchor(old, kMiddle, 0);
+  if (match.anchor != Anchor::kTip) {
+    set_anchor(old, Anchor::kMiddle, 0);
     set_anchor(old, match.anchor, 0);
-    begin_interval(old, kind_of(kLeftBehind, match.anchor));
+    begin_interval(old, kind_of(kLeftBehind, static_cast<uint32_t>(match.anchor)));
     unhinted_.erase({old.history.session, slot_of(old.id)});
     set_busy(old, false);
   }
-  Chain& chain = match.anchor == kTip ? old : create(space);
+  Chain& chain = match.anchor == Anchor::kTip ? old : create(space);
   chain.history = history;
   set_tip(chain, keys, static_cast<uint32_t>(depth + keys.size() - match.at - 1));
-  // One gap says less than several.
+  // A pace that rests on one gap is less reliable than one from several, so it has other kinds.
   begin_interval(chain, kind_of(kLaterTurn, (history.turns > 2 ? kPaces : 0) + pace_of(history)));
   return chain;
 }
 
-ChainId Chains::ask(std::string_view space, Keys keys, bool any_stored, uint64_t now_ms) {
+Chains::Request Chains::recognise(std::string_view space, Keys keys) const {
+  if (settings_.policy == Policy::kLru) return {space, keys};
+  const Anchors::Match found = anchors_.deepest_match(hash_of_space(space), keys);
+  return {space, keys, found.slot != 0 ? found.at + 1 : 0};
+}
+
+ChainId Chains::ask(const Request& request, bool any_stored, uint64_t now_ms) {
+  const auto [space, keys, depth] = request;
   if (settings_.policy == Policy::kLru || keys.empty()) return kNoChain;
-  now_ms_ = now_ms;
-  const Match found = deepest_match(std::hash<std::string_view>{}(space), keys);
-  Chain* chain = found.chain;
-  if (chain == nullptr || found.anchor == kCursor) {
+  advance(now_ms);
+  // Another rank may have asked for the same keys since recognise(), and moved the tip to the last.
+  Anchors::Match found = anchors_.match(anchors_.hash(hash_of_space(space), keys.back()));
+  found.at = keys.size() - 1;
+  if (found.slot == 0) found = anchors_.deepest_match(hash_of_space(space), keys.first(depth));
+
+  Chain* chain = &chains_[found.slot];
+  if (found.slot == 0 || found.anchor == Anchor::kCursor) {
     if (!any_stored) return kNoChain;
-    chain = &create(space);
-    chain->history.turns = 1;
+    chain = &create_first_turn(space, 0);
     set_tip(*chain, keys, static_cast<uint32_t>(keys.size()));
-    begin_interval(*chain, first_turn_kind(0));
   } else {
     // A router, a scheduler and each rank may all ask for one request.
-    const bool repeated = found.anchor == kTip && found.at + 1 == keys.size() && chain->busy &&
-                          is_being_served(chain->id, now_ms);
+    const bool repeated = found.anchor == Anchor::kTip && found.at + 1 == keys.size() &&
+                          chain->busy && is_being_served(chain->id, now_ms_);
     if (!repeated) chain = &come_back(found, space, keys);
   }
-  chain->asked_ms = now_ms;
+  chain->asked_ms = now_ms_;
   set_busy(*chain, true);
   return chain->id;
 }
@@ -201,22 +208,19 @@ ChainId Chains::ask(std::string_view space, Keys keys, bool any_stored, uint64_t
 void Chains::answered(ChainId id, size_t found, Keys missing) {
   Chain* chain = find(id);
   if (chain == nullptr) return;
-  chain->to_fetch = found;
+  chain->to_fetch = static_cast<uint32_t>(found);
   chain->declined = false;
-  chain->to_store = missing.size();
-  set_anchor(*chain, kCursor, missing.empty() ? 0 : hash(chain->space, missing.front()));
+  chain->to_store = static_cast<uint32_t>(missing.size());
+  set_anchor(*chain, Anchor::kCursor,
+             missing.empty() ? 0 : anchors_.hash(chain->space, missing.front()));
   if (chain->history.turns == 1) chain->interval.kind = first_turn_kind(missing.size());
 }
 
 ChainId Chains::expect(ChainId id, std::string_view space, uint64_t now_ms) {
   if (settings_.policy == Policy::kLru) return kNoChain;
-  now_ms_ = now_ms;
+  advance(now_ms);
   Chain* chain = find(id);
-  if (chain == nullptr) {
-    chain = &create(space);
-    chain->history.turns = 1;
-    begin_interval(*chain, first_turn_kind(0));
-  }
+  if (chain == nullptr) chain = &create_first_turn(space, 0);
   set_busy(*chain, true);
   return chain->id;
 }
@@ -224,10 +228,10 @@ ChainId Chains::expect(ChainId id, std::string_view space, uint64_t now_ms) {
 bool Chains::is_being_served(ChainId id, uint64_t now_ms) const {
   const Chain& chain = chains_[slot_of(id)];
   return id != kNoChain && chain.id == id && chain.asked_ms != 0 &&
-         now_ms - chain.asked_ms < kServingMs;
+         now_ms < chain.asked_ms + kServingMs;
 }
 
-void Chains::fetched(ChainId id) {
+void Chains::fetched(ChainId id, size_t blocks) {
   Chain* chain = find(id);
   if (chain == nullptr) return;
   if (!learnt() && chain->used != serial_) {
@@ -236,39 +240,39 @@ void Chains::fetched(ChainId id) {
     publish(*chain);
   }
   if (chain->to_fetch == 0) return;
-  if (--chain->to_fetch == 0 && chain->to_store == 0) set_busy(*chain, false);
+  chain->to_fetch -= std::min<size_t>(chain->to_fetch, blocks);
+  if (chain->to_fetch == 0 && chain->to_store == 0) set_busy(*chain, false);
 }
 
 ChainId Chains::begin_put(const Put& put, uint64_t session, ChainId owner, bool rooted,
                           bool may_decline, uint64_t now_ms) {
   if (settings_.policy == Policy::kLru || put.keys.empty()) return kNoChain;
-  now_ms_ = now_ms;
-  const uint64_t space = std::hash<std::string_view>{}(put.space);
-  const auto awaits = [](const Match& m) { return m.chain != nullptr && m.chain->to_store > 0; };
-  const Match above = put.parent ? match(space, *put.parent) : Match{};
-  Match found = match(space, put.keys.front());
-  if (!awaits(found)) found = awaits(above) ? above : deepest_match(space, put.keys);
+  advance(now_ms);
+  const uint64_t space = hash_of_space(put.space);
+  const auto awaits = [&](const Anchors::Match& match) { return chains_[match.slot].to_store > 0; };
+  const auto above =
+      put.parent ? anchors_.match(anchors_.hash(space, *put.parent)) : Anchors::Match{};
+  auto found = anchors_.match(anchors_.hash(space, put.keys.front()));
+  if (!awaits(found)) found = awaits(above) ? above : anchors_.deepest_match(space, put.keys);
 
   Chain* chain = nullptr;
   if (awaits(found)) {
-    chain = found.chain;
+    chain = &chains_[found.slot];
     if (may_decline) declinable_ = chain->id;
-  } else if (is_being_served(owner, now_ms)) {
+  } else if (is_being_served(owner, now_ms_)) {
     chain = find(owner);
-  } else if (found.chain != nullptr && found.anchor != kCursor) {
+  } else if (found.slot != 0 && found.anchor != Anchor::kCursor) {
     chain = &come_back(found, put.space, put.keys);
-  } else if (above.chain != nullptr && above.anchor == kTip) {
+  } else if (above.slot != 0 && above.anchor == Anchor::kTip) {
     // The engine had the prefix: the chain is alive, but keeping it has gained nothing so far.
-    chain = above.chain;
+    chain = &chains_[above.slot];
     end_intervals(*chain, 0);
     uint32_t kind = chain->interval.kind;
     if (kind < kind_of(kLaterTurn, 0)) kind = first_turn_kind(chain->length + put.keys.size());
     begin_interval(*chain, rooted ? kind : kind_of(kBroken, 0));
     chain->grows = true;
   } else {
-    chain = &create(put.space);
-    chain->history.turns = 1;
-    begin_interval(*chain, first_turn_kind(put.keys.size()));
+    chain = &create_first_turn(put.space, put.keys.size());
     chain->grows = true;
   }
   if (session != 0) {
@@ -280,8 +284,15 @@ ChainId Chains::begin_put(const Put& put, uint64_t session, ChainId owner, bool 
   return chain->id;
 }
 
-bool Chains::declined() const {
-  return declinable_ != kNoChain && chains_[slot_of(declinable_)].declined;
+bool Chains::declined() {
+  const Chain* chain = find(declinable_);
+  return chain != nullptr && chain->declined;
+}
+
+void Chains::yield_in_put(WriteLock& lock) {
+  const ChainId own = std::exchange(declinable_, kNoChain);
+  lock.yield();
+  declinable_ = own;
 }
 
 void Chains::end_put(ChainId id, const Put& put, size_t count) {
@@ -295,21 +306,21 @@ void Chains::end_put(ChainId id, const Put& put, size_t count) {
     set_tip(*chain, taken, static_cast<uint32_t>(chain->length + taken.size()));
   }
   if (!taken.empty()) {
-    const uint64_t last = hash(chain->space, taken.back());
-    if (last == chain->anchors[kTip]) chain->to_store = chain->to_fetch = 0;
-    set_anchor(*chain, kCursor, chain->to_store > 0 ? last : 0);
+    const uint64_t last = anchors_.hash(chain->space, taken.back());
+    if (last == anchors_.get(slot_of(id), Anchor::kTip)) chain->to_store = chain->to_fetch = 0;
+    set_anchor(*chain, Anchor::kCursor, chain->to_store > 0 ? last : 0);
   }
   if (chain->to_store == 0 && chain->to_fetch == 0) set_busy(*chain, false);
 }
 
 void Chains::hint(uint64_t session, Hint hint, uint64_t now_ms) {
-  now_ms_ = now_ms;
+  advance(now_ms);
   for (auto at = unhinted_.lower_bound({session, 0}); at != unhinted_.end() && at->first == session;
        at = unhinted_.erase(at)) {
     Chain& chain = chains_[at->second];
     const Family family = hint == Hint::kToolCall ? kAfterTool : kAfterPerson;
     const uint32_t member = chain.history.turns > 1 ? pace_of(chain.history) : kPaces;
-    chain.hinted = model_.begin(kind_of(family, member), now_ms);
+    chain.hinted = model_.begin(kind_of(family, member), now_ms_);
     chain.serial = ++serial_;
     publish(chain);
   }
@@ -323,70 +334,6 @@ void Chains::set_busy(Chain& chain, bool busy) {
     chain.busy_bytes = put_bytes_;
   }
   publish(chain);
-}
-
-Rank Chains::idle_rank(const Chain& chain) {
-  const IdleInterval interval = chain.hinted.value_or(chain.interval);
-  return {2 * interval.kind + (chain.recurrent ? 1 : 0), interval.since_ms, chain.serial, chain.id};
-}
-
-bool Chains::learnt() const { return returns_ >= kLeastReturns; }
-
-void Chains::publish(const Chain& chain) {
-  if (learnt() && !chain.busy) return publish_(idle_rank(chain));
-  // Until the model has learnt, all chains are of one kind, and go in the order of their last use.
-  const uint32_t grade = learnt() ? kBusyGrade : static_cast<uint32_t>(chain.recurrent);
-  publish_({grade, chain.busy_ms, chain.used, chain.id});
-}
-
-double Chains::worth(const Rank& rank) const {
-  return model_.worth(rank.grade / 2, ReturnModel::bin_of(now_ms_ - rank.since_ms)) *
-         (rank.grade % 2 == 1 ? kRecurrentBonus : 1);
-}
-
-void Chains::learn() {
-  std::vector<IdleInterval> open;
-  for (size_t slot = kFirstChainSlot; slot < chains_.size(); ++slot) {
-    open.push_back(chains_[slot].interval);
-    if (chains_[slot].hinted) open.push_back(*chains_[slot].hinted);
-  }
-  model_.learn(open, now_ms_);
-}
-
-// A lookup need not be followed by anything, so it must not hold the cache for long, by the clock
-// or by the traffic.
-void Chains::end_overdue_requests(const std::set<Rank>& ranking) {
-  for (auto busy = ranking.lower_bound({kBusyGrade}); busy != ranking.end();
-       busy = ranking.lower_bound({kBusyGrade})) {
-    Chain& chain = *find(busy->chain);
-    if (now_ms_ - chain.busy_ms < kServingMs && put_bytes_ - chain.busy_bytes < dram_bytes_ / 2) {
-      return;
-    }
-    set_busy(chain, false);
-  }
-}
-
-ChainId Chains::least(const std::set<Rank>& ranking, bool put_is_rival) {
-  end_overdue_requests(ranking);
-  if (ranking.empty()) return kNoChain;  // only chains without blocks were ranked
-  if (learnt() && model_.stale(size())) learn();
-
-  std::tuple least{std::numeric_limits<double>::infinity(), uint64_t{0}, ranking.begin()->chain};
-  // The oldest of each grade and age bin speaks for the others.
-  for (auto at = ranking.begin(); at != ranking.end() && at->grade != kBusyGrade;) {
-    least = std::min(least, {worth(*at), at->serial, at->chain});
-    const uint64_t bin_starts = ReturnModel::age_of(ReturnModel::bin_of(now_ms_ - at->since_ms));
-    at = ranking.lower_bound({at->grade, now_ms_ - bin_starts + 1});
-  }
-  const auto [least_worth, serial, chain] = least;
-
-  Chain* incoming = put_is_rival ? find(declinable_) : nullptr;
-  if (incoming == nullptr || !learnt() || std::isinf(least_worth) ||
-      usual_log_gap_ < std::log2(kLeastGapToDeclineMs)) {
-    return chain;
-  }
-  incoming->declined = worth(idle_rank(*incoming)) < least_worth;
-  return incoming->declined ? kNoChain : chain;
 }
 
 }  // namespace ctxmem

@@ -46,10 +46,12 @@ void GhostCache::settle() {
   bucket->front() = slot;
 }
 
-LookupOutcome GhostCache::recall(uint64_t stamp, const Key& key) {
+LookupOutcome GhostCache::recall(uint64_t stamp, const Key& key) const {
   if (memory_.size() == 0) return LookupOutcome::kNeverStored;
-  settle();
   const Place place = place_of(stamp, key);
+  if (latest_.bucket == place.bucket && (latest_.slot ^ place.slot) <= kOutcomeMask) {
+    return static_cast<LookupOutcome>(latest_.slot & kOutcomeMask);
+  }
   for (const uint32_t slot : *place.bucket) {
     if (slot != 0 && (slot ^ place.slot) <= kOutcomeMask)
       return static_cast<LookupOutcome>(slot & kOutcomeMask);

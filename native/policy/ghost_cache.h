@@ -1,12 +1,13 @@
 #pragma once
 
 #include "base/system.h"
+#include "index/store_lock.h"
 #include "types/block.h"
 
 namespace ctxmem {
 
 // Why the blocks that left most recently have left. It keeps a fingerprint of each, in four bytes,
-// and only explains misses: nothing is served on its word. Not thread-safe.
+// and only explains misses: no block is ever served from it.
 class GhostCache {
  public:
   // With a `capacity` of 0 it remembers nothing.
@@ -14,8 +15,8 @@ class GhostCache {
 
   // A namespace's part of a fingerprint.
   uint64_t stamp_of(std::string_view space) const;
-  void note(uint64_t stamp, const Key& key, LookupOutcome why);
-  LookupOutcome recall(uint64_t stamp, const Key& key);
+  void note(uint64_t stamp, const Key& key, LookupOutcome why) WRITES_INDEX;
+  LookupOutcome recall(uint64_t stamp, const Key& key) const READS_INDEX;
 
  private:
   // One cache line, newest first. A slot is a fingerprint above a LookupOutcome, or 0.
@@ -30,7 +31,8 @@ class GhostCache {
 
   Mapping memory_;
   uint64_t seed_ = random_u64();
-  Place latest_;  // not yet written, so that an eviction does not wait for its line
+  // The latest note is written only at the next, so that an eviction does not wait for memory.
+  Place latest_;
 };
 
 }  // namespace ctxmem

@@ -2,17 +2,118 @@
 
 namespace ctxmem {
 
+LeafLru::LeafLru(Index& index, Order order) : index_(index), order_(order) { add_list(); }
+
+void LeafLru::touch(EntryId id) {
+  if (node(id).member) return make_newest(id);
+  node(id).member = 1;
+  if (index_[id].parent != kNoEntry) ++node(index_[id].parent).children;
+  link_as_newest(id);
+}
+
+void LeafLru::make_newest(EntryId id) {
+  debug_check(node(id).member);
+  unlink(id);
+  link_as_newest(id);
+}
+
+void LeafLru::link_as_newest(EntryId id) {
+  index_[id].used.set(LastUse::demoted(order_) | LastUse::with_child(order_), false);
+  const EntryId ends = enlist(id);
+  link(id, node(ends).older, ends);
+}
+
+void LeafLru::erase(EntryId id) {
+  if (!node(id).member) return;
+  pass_place_to_parent(id);
+  unlink(id);
+  node(id).member = 0;
+  Entry& entry = index_[id];
+  entry.parked &= ~parked_bit();
+  entry.used.set(LastUse::demoted(order_) | LastUse::with_child(order_), false);
+  if (entry.parent != kNoEntry && --node(entry.parent).children == 0) reconsider(entry.parent);
+}
+
+// If the parent was last used together with this child, the child's place shows how recently.
+void LeafLru::pass_place_to_parent(EntryId id) {
+  const EntryId parent = index_[id].parent;
+  LastUse& used = index_[parent].used;
+  if (!used.has(LastUse::with_child(order_)) || !node(parent).member || parked(id) ||
+      index_[id].used.ms() < used.ms()) {
+    return;
+  }
+  used.set(LastUse::with_child(order_), false);
+  unlink(parent);
+  link(parent, node(id).older, id);
+}
+
+void LeafLru::reconsider(EntryId id) {
+  if (parked(id)) make_oldest(id);
+}
+
+void LeafLru::demote(EntryId id) {
+  if (!node(id).member) return;
+  pass_place_to_parent(id);
+  index_[id].used.set(LastUse::with_child(order_), false);
+  index_[id].used.set(LastUse::demoted(order_), true);
+  make_oldest(id);
+}
+
+// With kNoEntry for a list, the entry is linked only to itself.
+void LeafLru::park(EntryId id, EntryId list) {
+  unlink(id);
+  list == kNoEntry ? link(id, id, id) : link(id, node(list).older, list);
+  index_[id].parked |= parked_bit();
+}
+
+// Returns the ends of the list that the entry is about to join.
+EntryId LeafLru::enlist(EntryId id) {
+  const ChainId chain = index_[id].chain;
+  const TenantId tenant = index_.tenant_of(id);
+  while (sides_.size() <= tenant) add_side();
+  List& list = lists_[slot_of(chain)];
+  if (chain == kNoChain || list.rank.chain != chain ||
+      index_[id].used.has(LastUse::demoted(order_))) {
+    return unchained(tenant);
+  }
+  if (!list.ranked) {
+    list.tenant = tenant;
+    rank(list);
+  }
+  // Chains are known by hashes, which two tenants could make collide.
+  return list.tenant == tenant ? kEnds | slot_of(chain) : unchained(tenant);
+}
+
+void LeafLru::make_oldest(EntryId id) {
+  unlink(id);
+  const EntryId ends = enlist(id);
+  link(id, ends, node(ends).newer);
+}
+
+void LeafLru::link(EntryId id, EntryId older, EntryId newer) {
+  node(id).older = older;
+  node(id).newer = newer;
+  node(older).newer = node(newer).older = id;
+  index_[id].parked &= ~parked_bit();
+}
+
+void LeafLru::unlink(EntryId id) {
+  const EntryId older = node(id).older;
+  const EntryId newer = node(id).newer;
+  debug_check(node(older).newer == id && node(newer).older == id);
+  node(older).newer = newer;
+  node(newer).older = older;
+}
+
 void LeafLru::add_side() {
   const auto tenant = static_cast<TenantId>(sides_.size());
-  sides_.emplace_back();
-  for (const EntryId ends : {unchained(tenant), last_resorts(tenant)}) {
-    node(ends).older = node(ends).newer = ends;
-  }
+  sides_.emplace_back().ends = {LruNode{unchained(tenant), unchained(tenant)},
+                                LruNode{last_resorts(tenant), last_resorts(tenant)}};
 }
 
 void LeafLru::add_list() {
   const EntryId ends = kEnds | static_cast<EntryId>(lists_.size());
-  lists_.push_back({.ends = {.older = ends, .newer = ends}, .rank = {}});
+  lists_.append().ends = {ends, ends};
 }
 
 void LeafLru::set_rank(const Rank& rank) {
@@ -33,15 +134,21 @@ void LeafLru::set_rank(const Rank& rank) {
   if (list.ends.newer != ends) this->rank(list);
 }
 
+bool LeafLru::lists_any_of(ChainId chain) const {
+  return lists_[slot_of(chain)].ends.newer != (kEnds | slot_of(chain));
+}
+
 void LeafLru::rank(List& list) {
-  sides_[list.tenant].ranking.insert(list.rank);
-  sides_[list.tenant].chosen = kNoChain;
+  Side& side = sides_[list.tenant];
+  // A chain that has just been asked for ranks last, which the hint makes cheap.
+  list.place = side.ranking.insert(side.ranking.end(), list.rank);
   list.ranked = true;
+  side.chosen = kNoChain;
 }
 
 void LeafLru::unrank(List& list) {
   if (!std::exchange(list.ranked, false)) return;
-  sides_[list.tenant].ranking.erase(list.rank);
+  sides_[list.tenant].ranking.erase(list.place);
   sides_[list.tenant].chosen = kNoChain;
 }
 

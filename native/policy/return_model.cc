@@ -6,18 +6,25 @@
 namespace ctxmem {
 namespace {
 
+using Row = ReturnModel::Row;
+using LifeTable = ReturnModel::LifeTable;
+constexpr uint32_t kBins = ReturnModel::kBins;
+
 constexpr double kBinsPerOctave = 4;
 // In intervals. Each counts by when it began, so that short and long ones fade alike.
-constexpr double kHalfLife = 16384;
+constexpr double kShortestHalfLife = 16384;
+// With many live chains the half-life grows, or an interval would have faded before it ended.
+constexpr double kSpansPerHalfLife = 4;
+constexpr double kSpanSmoothing = 1.0 / 4096;
 // A prior counts as this many intervals.
 constexpr double kPriorWeight = 8;
 // The same chance of a return in every bin makes worth fall with age, which is LRU.
 constexpr double kPriorChance = 1.0 / 64;
-constexpr uint64_t kLeastNews = 64;
-constexpr uint64_t kOpenIntervalsPerNews = 32;
+constexpr uint64_t kLeastIntervalsPerFit = 64;
+constexpr uint64_t kOpenIntervalsPerNewOne = 32;
 
 const auto kEdges = []() noexcept {
-  std::array<uint64_t, ReturnModel::kBins + 1> edges{};
+  std::array<uint64_t, kBins + 1> edges{};
   for (uint32_t bin = 1; bin < edges.size(); ++bin) {
     const auto edge = static_cast<uint64_t>(std::exp2(bin / kBinsPerOctave));
     edges[bin] = edge > edges[bin - 1] ? edge : edges[bin - 1] + 1;
@@ -25,59 +32,20 @@ const auto kEdges = []() noexcept {
   return edges;
 }();
 
-}  // namespace
+// For an interval that reaches a bin: the chance that it ends there, and its expected yield.
+struct Hazard {
+  Row ends{};
+  Row yield{};
+};
 
-ReturnModel::ReturnModel() {
-  static const Row kUntaught = worth_of(hazard_of({}, prior()));
-  worth_.assign(kKinds, kUntaught);
-}
-
-ReturnModel::Hazard ReturnModel::prior() {
+Hazard prior_hazard() {
   Hazard prior;
   prior.ends.fill(kPriorChance);
   prior.yield.fill(kPriorChance);
   return prior;
 }
 
-uint32_t ReturnModel::bin_of(uint64_t age_ms) {
-  const auto* const above = std::upper_bound(kEdges.begin(), kEdges.end() - 1, age_ms);
-  return static_cast<uint32_t>(above - kEdges.begin() - 1);
-}
-
-uint64_t ReturnModel::age_of(uint32_t bin) { return kEdges[bin]; }
-
-double ReturnModel::weight(const IdleInterval& interval) const {
-  return std::exp2(static_cast<double>(static_cast<int64_t>(interval.serial - scaled_at_)) /
-                   kHalfLife);
-}
-
-void ReturnModel::end(const IdleInterval& interval, uint64_t now_ms, double yield) {
-  if (static_cast<double>(serial_ - scaled_at_) > kHalfLife / 8) {
-    const double fade = 1 / weight({.serial = serial_});
-    for (Table& table : tables_) {
-      for (Row* row : {&table.ended, &table.yield, &table.unfinished}) {
-        for (double& count : *row) count *= fade;
-      }
-    }
-    scaled_at_ = serial_;
-  }
-  Table& table = tables_[interval.kind];
-  const uint32_t bin = bin_of(now_ms - interval.since_ms);
-  table.ended[bin] += weight(interval);
-  table.yield[bin] += weight(interval) * yield;
-  table.used = true;
-}
-
-void ReturnModel::abandon(const IdleInterval& interval, uint64_t now_ms) {
-  tables_[interval.kind].unfinished[bin_of(now_ms - interval.since_ms)] += weight(interval);
-  tables_[interval.kind].used = true;
-}
-
-bool ReturnModel::stale(size_t open_intervals) const {
-  return serial_ - learnt_at_ >= kLeastNews + open_intervals / kOpenIntervalsPerNews;
-}
-
-ReturnModel::Hazard ReturnModel::hazard_of(const Table& table, const Hazard& prior) {
+Hazard hazard_of(const LifeTable& table, const Hazard& prior) {
   Hazard hazard;
   double older = 0;
   for (uint32_t bin = kBins; bin-- > 0;) {
@@ -89,7 +57,7 @@ ReturnModel::Hazard ReturnModel::hazard_of(const Table& table, const Hazard& pri
   return hazard;
 }
 
-ReturnModel::Row ReturnModel::worth_of(const Hazard& hazard) {
+Row worth_of(const Hazard& hazard) {
   Row worth{};
   for (uint32_t first = 0; first < kBins; ++first) {
     double idle = 1;
@@ -106,28 +74,87 @@ ReturnModel::Row ReturnModel::worth_of(const Hazard& hazard) {
   return worth;
 }
 
-void ReturnModel::learn(const std::vector<IdleInterval>& open, uint64_t now_ms) {
-  learnt_at_ = serial_;
-  std::vector<Table> tables = tables_;
+}  // namespace
+
+void ReturnModel::Observations::add_open(const std::vector<IdleInterval>& open, double count) {
   for (const IdleInterval& interval : open) {
-    tables[interval.kind].unfinished[bin_of(now_ms - interval.since_ms)] += weight(interval);
-    tables[interval.kind].used = true;
+    const uint64_t age_ms = now_ms - std::min(now_ms, interval.since_ms);
+    by_kind[interval.kind].unfinished[bin_of(age_ms)] += count * std::exp2(interval.epoch - epoch);
   }
+}
+
+ReturnModel::Worths ReturnModel::Observations::fit() const {
+  Worths worths;
+  worths.reserve(kKinds);
   for (uint32_t first = 0; first < kKinds; first += kKindsInFamily) {
-    Table pooled;
-    for (uint32_t kind = first; kind < first + kKindsInFamily; ++kind) {
-      for (uint32_t bin = 0; tables[kind].used && bin < kBins; ++bin) {
-        pooled.ended[bin] += tables[kind].ended[bin];
-        pooled.yield[bin] += tables[kind].yield[bin];
-        pooled.unfinished[bin] += tables[kind].unfinished[bin];
+    const auto begin = by_kind.lower_bound(first);
+    const auto end = by_kind.lower_bound(first + kKindsInFamily);
+    LifeTable pooled;
+    for (auto kind = begin; kind != end; ++kind) {
+      for (uint32_t bin = 0; bin < kBins; ++bin) {
+        pooled.ended[bin] += kind->second.ended[bin];
+        pooled.yield[bin] += kind->second.yield[bin];
+        pooled.unfinished[bin] += kind->second.unfinished[bin];
       }
     }
-    const Hazard family = hazard_of(pooled, prior());
-    const Row usual = worth_of(family);
-    for (uint32_t kind = first; kind < first + kKindsInFamily; ++kind) {
-      worth_[kind] = tables[kind].used ? worth_of(hazard_of(tables[kind], family)) : usual;
+    const Hazard family = hazard_of(pooled, prior_hazard());
+    worths.resize(first + kKindsInFamily, worth_of(family));
+    for (auto kind = begin; kind != end; ++kind) {
+      worths[kind->first] = worth_of(hazard_of(kind->second, family));
     }
   }
+  return worths;
+}
+
+ReturnModel::ReturnModel() {
+  static const Row kUntaught = worth_of(hazard_of({}, prior_hazard()));
+  worths_.assign(kKinds, kUntaught);
+}
+
+uint32_t ReturnModel::bin_of(uint64_t age_ms) {
+  const auto* const above = std::upper_bound(kEdges.begin(), kEdges.end() - 1, age_ms);
+  return static_cast<uint32_t>(above - kEdges.begin() - 1);
+}
+
+uint64_t ReturnModel::age_of(uint32_t bin) { return kEdges[bin]; }
+
+double ReturnModel::weight(const IdleInterval& interval) const {
+  return std::exp2(interval.epoch - scaled_at_);
+}
+
+ReturnModel::IdleInterval ReturnModel::begin(uint32_t kind, uint64_t now_ms) {
+  epoch_ += 1 / std::max(kShortestHalfLife, kSpansPerHalfLife * usual_span_);
+  if (epoch_ - scaled_at_ > 1.0 / 8) {
+    const double fade = std::exp2(scaled_at_ - epoch_);
+    for (auto& [used_kind, table] : tables_) {
+      for (Row* row : {&table.ended, &table.yield, &table.unfinished}) {
+        for (double& count : *row) count *= fade;
+      }
+    }
+    scaled_at_ = epoch_;
+  }
+  return {now_ms, epoch_, ++serial_, kind};
+}
+
+void ReturnModel::end(const IdleInterval& interval, uint64_t now_ms, double yield) {
+  usual_span_ += (static_cast<double>(serial_ - interval.serial) - usual_span_) * kSpanSmoothing;
+  LifeTable& table = tables_[interval.kind];
+  const uint32_t bin = bin_of(now_ms - interval.since_ms);
+  table.ended[bin] += weight(interval);
+  table.yield[bin] += weight(interval) * yield;
+}
+
+void ReturnModel::abandon(const IdleInterval& interval, uint64_t now_ms) {
+  tables_[interval.kind].unfinished[bin_of(now_ms - interval.since_ms)] += weight(interval);
+}
+
+bool ReturnModel::stale(size_t open_intervals) const {
+  return serial_ - fitted_at_ >= kLeastIntervalsPerFit + open_intervals / kOpenIntervalsPerNewOne;
+}
+
+void ReturnModel::restore(const std::map<uint32_t, LifeTable>& tables, double usual_span) {
+  tables_ = tables;
+  usual_span_ = usual_span;
 }
 
 }  // namespace ctxmem

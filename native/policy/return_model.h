@@ -1,8 +1,9 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
-#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
 #include <vector>
 
 namespace ctxmem {
@@ -20,55 +21,69 @@ class ReturnModel {
   static constexpr uint32_t kKinds = kFamilies * kKindsInFamily;
   static constexpr uint32_t kBins = 108;  // the last starts at about a day
 
-  // A stretch of idleness.
+  using Row = std::array<double, kBins>;
+  using Worths = std::vector<Row>;  // by kind
+
+  // The time from one request of a chain to its next.
   struct IdleInterval {
-    uint32_t kind = 0;
     uint64_t since_ms = 0;
-    uint64_t serial = 0;
+    double epoch = 0;  // when it began, in half-lives
+    uint32_t serial = 0;
+    uint32_t kind = 0;
+  };
+
+  // Weighted counts of intervals, by the bin in which they ended or were last seen.
+  struct LifeTable {
+    Row ended{};
+    Row yield{};
+    Row unfinished{};
+  };
+
+  // A copy of what has been observed. Fitting takes about a millisecond, so it is done on such a
+  // copy, outside the store's lock.
+  struct Observations {
+    // Each of these stands for `count` intervals that are still open.
+    void add_open(const std::vector<IdleInterval>& open, double count);
+    Worths fit() const;
+
+    std::map<uint32_t, LifeTable> by_kind;
+    double epoch = 0;  // at which an interval has the weight 1
+    uint64_t now_ms = 0;
   };
 
   ReturnModel();
 
-  IdleInterval begin(uint32_t kind, uint64_t now_ms) { return {kind, now_ms, ++serial_}; }
+  IdleInterval begin(uint32_t kind, uint64_t now_ms);
   // `yield` is the share of the chain's blocks that would have hit, had they been kept.
   void end(const IdleInterval& interval, uint64_t now_ms, double yield);
   // The chain is forgotten, so the interval's end will not be seen.
   void abandon(const IdleInterval& interval, uint64_t now_ms);
 
-  // Learning costs time in proportion to the open intervals, so it waits for news in proportion.
+  // Whether enough intervals have begun since the last fit. The more are open, the more it takes.
   bool stale(size_t open_intervals) const;
-  void learn(const std::vector<IdleInterval>& open, uint64_t now_ms);
+  Observations observations(uint64_t now_ms) const { return {tables_, scaled_at_, now_ms}; }
+  void mark_fitted() { fitted_at_ = serial_; }
+  void swap_worths(Worths& worths) { worths_.swap(worths); }
+  // Replaces the life tables with those of an earlier run.
+  void restore(const std::map<uint32_t, LifeTable>& tables, double usual_span);
+  double usual_span() const { return usual_span_; }
 
-  double worth(uint32_t kind, uint32_t bin) const { return worth_[kind][bin]; }
+  const Row& worths(uint32_t kind) const { return worths_[kind]; }
 
   static uint32_t bin_of(uint64_t age_ms);
   // The youngest age in the bin.
   static uint64_t age_of(uint32_t bin);
 
  private:
-  using Row = std::array<double, kBins>;
-  // Weighted counts of intervals, by the bin in which they ended or were last seen.
-  struct Table {
-    Row ended{};
-    Row yield{};
-    Row unfinished{};
-    bool used = false;
-  };
-  struct Hazard {
-    Row ends{};
-    Row yield{};
-  };
-
   double weight(const IdleInterval& interval) const;
-  static Hazard prior();
-  static Hazard hazard_of(const Table& table, const Hazard& prior);
-  static Row worth_of(const Hazard& hazard);
 
-  std::vector<Table> tables_{kKinds};
-  std::vector<Row> worth_;
-  uint64_t serial_ = 0;
-  uint64_t learnt_at_ = 0;
-  uint64_t scaled_at_ = 0;  // the serial that has the weight 1
+  std::map<uint32_t, LifeTable> tables_;
+  Worths worths_;
+  uint32_t serial_ = 0;  // wraps round, so only differences count
+  uint32_t fitted_at_ = 0;
+  double epoch_ = 0;
+  double scaled_at_ = 0;
+  double usual_span_ = 0;  // how many intervals begin, on average, while one is open
 };
 
 }  // namespace ctxmem

@@ -134,8 +134,9 @@ void ServerConnection::dispatch(const wire::Frame& frame) {
     case Type::kSeek: {
       const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
+      const auto kind = query.prefix ? Store::Query::kChain : Store::Query::kEach;
       return wire::send(socket_,
-                        wire::LookupOutcomes{store.seek(query.space, query.keys, query.prefix)});
+                        wire::LookupOutcomes{store.presence(query.space, query.keys, kind)});
     }
     case Type::kOutcomeReport:
       store.count_lookups(admission_.principal->grant.tenant,

@@ -19,8 +19,9 @@ Simulator::Simulator(Forest forest, const Settings& settings)
   }
   node_ = make_store(settings.dram_blocks, settings.policy);
   if (node_ && flash_blocks_ > 0) {
-    flash_.emplace(*node_).enable();
-    flash_->set_segment(kSegment, 1, Tier::kFlash);
+    flash_ = &node_->tier_port();
+    flash_->enable();
+    flash_->add_segment(kSegment, 1, Tier::kFlash);
   }
 }
 

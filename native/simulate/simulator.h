@@ -3,7 +3,7 @@
 #include <queue>
 
 #include "simulate/forest.h"
-#include "store/tier_port.h"
+#include "store/store.h"
 
 namespace ctxmem {
 
@@ -57,7 +57,7 @@ class Simulator {
   uint64_t now_ms_ = 1;
   std::vector<std::unique_ptr<Store>> engines_;  // null without HBM
   std::unique_ptr<Store> node_;
-  std::optional<TierPort> flash_;
+  TierPort* flash_ = nullptr;
   std::priority_queue<LaterHint, std::vector<LaterHint>, std::greater<>> hints_;
   std::vector<Key> keys_;
   std::vector<uint32_t> sizes_;

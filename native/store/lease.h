@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "index/index.h"
+#include "index/entry.h"
 
 namespace ctxmem {
 
@@ -32,16 +32,18 @@ class Lease {
 
  private:
   friend class Store;
-  // What the store takes back, in one step, when the handle goes.
-  struct Claim {
+  // A pinned entry that has no payload yet, and the space for it.
+  struct Space {
     EntryId id;
-    uint32_t block;
+    uint32_t block;  // its number in the lease
     uint32_t size;
-    std::optional<Arena::Run> reserved;
+    Arena::Run run;
   };
+  // What the store takes back when the handle goes.
   struct Claims {
     Store* store;
-    std::vector<Claim> list;
+    std::vector<EntryId> pinned;
+    std::vector<Space> reserved;
   };
   struct Release {
     void operator()(Claims* claims) const;
@@ -51,6 +53,13 @@ class Lease {
     statuses_.push_back(status);
     sizes_.push_back(size);
     first_piece_.push_back(pieces_.size());
+  }
+  // Allocates room for that many blocks, so that the store need not do it under its lock.
+  void expect(size_t blocks) {
+    statuses_.reserve(blocks);
+    sizes_.reserve(blocks);
+    pieces_.reserve(blocks);
+    first_piece_.reserve(blocks + 1);
   }
 
   std::vector<Status> statuses_;

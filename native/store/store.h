@@ -1,21 +1,17 @@
 #pragma once
 
-#include <condition_variable>
-#include <functional>
 #include <map>
-#include <mutex>
-#include <thread>
 
-#include "cache/scoped_pin.h"
-#include "cache/session_pins.h"
+#include "cache/use_batch.h"
 #include "store/lease.h"
-#include "tiering/faults.h"
-#include "tiering/write_behind.h"
+#include "store/tier_port.h"
 
 namespace ctxmem {
 
-// The block cache, as clients see it; cold tiers see it through a TierPort. Thread-safe: one lock,
-// taken once a batch, and never held while bytes move.
+// The block cache, as clients see it; cold tiers see it through its TierPort.
+//
+// It is thread-safe. Lookups and gets of resident blocks share a ReadLock. Whatever needs an
+// exclusive lock takes it in steps of a few dozen blocks, and no lock is held while bytes move.
 class Store {
  public:
   struct Settings {
@@ -31,22 +27,32 @@ class Store {
     // Whether a put of a block that has only a cold copy loads that copy before it says ok.
     bool verify_duplicates = true;
   };
-  using Clock = std::function<uint64_t()>;  // milliseconds, never going back
+  using Clock = StoreCore::Clock;
   using Counters = std::map<std::string, uint64_t>;
 
-  // The blocks that share a namespace and a label.
-  struct Group {
-    std::string space;
-    Label label;
-    uint64_t blocks = 0;
-    uint64_t bytes = 0;
-    uint64_t dram_blocks = 0;
-    std::array<uint64_t, kTiers> cold_blocks{};
+  // What a query for presence is about, and what it does to the blocks that it finds.
+  enum class Query : uint8_t {
+    kPrefix,  // uses the leading run of hits, and may give up soon after the first miss
+    kChain,   // the same, but reports on every key, since other nodes may have the missing ones
+    kEach,    // unrelated keys; uses every hit
+    kPeek,    // uses nothing
   };
 
   struct Flushed {
     FlushState state;
     uint64_t losses;
+  };
+
+  // One session's blocks in one namespace.
+  struct Group {
+    std::string space;
+    std::string session;
+    BlockTotals totals;
+    GroupPosition position;
+  };
+  struct Listing {
+    std::vector<Group> groups;  // one page, largest first
+    uint64_t total = 0;         // how many groups match, on this page or another
   };
 
   // The blocks in one stretch of the index.
@@ -61,29 +67,28 @@ class Store {
 
   Store(const Settings& settings, Clock clock);
 
+  TierPort& tier_port() { return port_; }
+  const ArenaFile& arena_file() const { return catalog_.arena.file(); }
+  Bytes memory() const { return catalog_.arena.memory(); }
   void allow(const std::map<std::string, Allowance>& tenants);
+  // A closed store answers puts with kBusy.
+  void set_open(bool open);
+  // Returns unless the lock is stuck.
+  void ping() { const WriteLock lock(core_.lock); }
 
-  // These four count as a use of what they find.
+  // Where each block is, or why it is missing. Every other query for presence is made of this one.
+  // It adds nothing to the hit rate, since the caller may have several nodes' answers to join.
+  std::vector<LookupOutcome> presence(std::string_view space, Keys keys, Query query);
+  void count_lookups(std::string_view tenant, const OutcomeCounts& counts);
+  // These two answer for this node alone, and count the result.
   size_t lookup(std::string_view space, Keys keys);
   std::vector<Status> exists(std::string_view space, Keys keys);
-  // As lookup() if `prefix`, but it goes on past a miss, and else as exists(). The caller joins
-  // several nodes' answers, and has one of them count the result.
-  std::vector<LookupOutcome> seek(std::string_view space, Keys keys, bool prefix);
-  // Waits up to `timeout` for cold blocks.
-  Lease read(std::string_view space, Keys keys, Millis timeout = {}, const Portion& portion = {});
-  void count_lookups(std::string_view tenant, const OutcomeCounts& counts);
-  // As exists(), but neither a use nor counted.
   std::vector<Status> peek(std::string_view space, Keys keys);
+
+  // Counts as a use of the blocks, and waits up to `timeout` for cold ones.
+  Lease read(std::string_view space, Keys keys, Millis timeout = {}, const Portion& portion = {});
   // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
   size_t prefetch(std::string_view space, Keys keys);
-
-  // Acts on the blocks that were first put with the session. Pin and prefetch take in their
-  // ancestors. Only a pin has a duration, and one of 0 ends it.
-  SessionReply session_call(const std::string& session, SessionAction action,
-                            uint64_t duration_ms = 0, std::string_view tenant = {});
-
-  // Ends the pins of that tenant, or of all, on that session, or on all.
-  void unpin(const std::optional<std::string>& tenant, const std::optional<std::string>& session);
 
   // Waits up to `timeout` for transfers and write-behind to give back space.
   Reservation reserve(const Put& put, Millis timeout);
@@ -91,17 +96,29 @@ class Store {
   // Waits up to `timeout` for all puts up to that ticket to be synced.
   Flushed flush(uint64_t ticket, Millis timeout);
 
+  // Acts on the blocks that were first put with the session. Pin and prefetch take in their
+  // ancestors. Only a pin has a duration, and one of 0 ends it.
+  SessionReply session_call(const std::string& session, SessionAction action,
+                            uint64_t duration_ms = 0, std::string_view tenant = {});
+  // Ends the pins of that tenant, or of all, on that session, or on all.
+  void unpin(const std::optional<std::string>& tenant, const std::optional<std::string>& session);
+
   PlacementInfo placement_info(std::string_view space, Keys keys);
   // Of these blocks and their ancestors, heads first, at most `most` from the `first` on.
   std::vector<BlockRun> lineage(std::string_view space, Keys keys, size_t first, size_t most);
-  // A closed store answers puts with kBusy.
-  void set_open(bool open);
   ScanPage scan_page(EntryId from, bool leaves_only);
 
-  // Drops expired blocks from the next part of the index. Others never see them in any case.
+  // Drops expired blocks from the next part of the index. Requests never see them in any case.
   void sweep();
 
-  std::vector<Group> groups();
+  // What the policy has learnt, for a later process. Bytes that are no snapshot are ignored.
+  std::string policy_snapshot() { return catalog_.chains.snapshot(core_.lock).encode(); }
+  void restore_policy(std::string_view snapshot);
+
+  // At most `most` groups that come behind `after`. With no filter but a tenant, this costs only
+  // what it returns; with a session, what that session has; and otherwise a pass over all labels.
+  Listing list(const BlockFilter& filter, GroupPosition after = {}, size_t most = SIZE_MAX);
+  BlockTotals totals(const BlockFilter& filter);
   Interests interests();
   // The lookups of that session, and those that ended as one of `ends` did, with their namespaces.
   std::vector<std::pair<std::string, LookupLog::Turn>> turns(std::string_view tenant,
@@ -110,81 +127,90 @@ class Store {
   // A name with a dot is one part of the figure before the dot.
   Counters counters();
   std::map<std::string, Counters> tenant_counters();
-  // Returns unless the lock is stuck.
-  void ping() { const Lock lock(mutex_); }
-  const ArenaFile& arena_file() const { return catalog_.arena.file(); }
-  Bytes memory() const { return catalog_.arena.memory(); }
+  // A tenant's blocks and bytes on each tier.
+  Counters tier_usage(std::string_view tenant);
 
  private:
   friend class Lease;
-  friend class TierPort;
-  using Lock = std::unique_lock<std::mutex>;
+  struct Scan;
+  struct Get;
 
-  Account& account_of(std::string_view space) {
+  Account& account_of(std::string_view space) USES_POLICY {
     return catalog_.tenants[catalog_.tenants.of_space(space)];
   }
-  std::vector<EntryId> find_all(std::string_view space, Keys keys) const;
-  std::vector<LookupOutcome> seek_prefix(std::string_view space, Keys keys, bool to_the_end);
-  std::vector<LookupOutcome> seek_each(std::string_view space, Keys keys);
-  void note_interest(std::string_view space, size_t asked, size_t found);
-  void note_turn(std::string_view space, Keys keys, std::span<const LookupOutcome> outcomes);
-  void note_failed_read(std::string_view space, Keys keys, std::span<const Status> statuses);
-  std::vector<EntryId> pin_or_fault(std::string_view space, Keys keys, bool last_try, Lease& lease);
-  ChainId chain_of_read(std::string_view space, Keys keys, std::span<const EntryId> ids,
-                        uint64_t now_ms);
-  std::vector<EntryId> with_ancestors(std::span<const EntryId> ids, uint64_t now_ms);
-  size_t promote(std::span<const EntryId> heads_first, uint64_t now_ms);
-  void wake_readers();
-  void load_duplicates(const Put& put, Lock& lock, Steady::time_point give_up,
-                       std::deque<ScopedPin>& pins);
-  ChainId chain_of_put(const Put& put, TenantId tenant);
-  void reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
-                    Reservation& out);
-  void refuse(const Put& put, size_t count, RejectReason why, Reservation& out);
-  bool space_may_come() const { return leases_ > 0 || faults_.busy() || dirty_.moving(); }
-  void persist(EntryId id);
-  void persist_duplicate(EntryId id);
-  void claim(Lease& lease, EntryId id, uint32_t size, std::optional<Arena::Run> reserved);
-  void unreserve(const Lease::Claim& claim);
+  std::vector<EntryId> find_all(std::string_view space, Keys keys) const READS_INDEX;
+  // Calls visit(i, id) on each key's entry, until it returns false. Lets writers in meanwhile.
+  template <typename Visit>
+  void find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Keys keys,
+                 Visit visit) READS_INDEX;
+  void expire(std::span<const EntryId> ids);
+
+  bool any_stored(std::string_view space, Keys keys);
+  void scan(std::string_view space, Keys keys, Query query, ChainId chain, Scan& out);
+  void log_lookup(LookupLog& log, std::string_view space, Keys keys,
+                  std::span<const LookupOutcome> outcomes, size_t found);
+  void log_failed_read(LookupLog& log, std::string_view space, Keys keys,
+                       std::span<const Status> statuses);
+  bool is_ancestor(std::string_view space, const Key& wanted, Key from, size_t most_steps);
+
+  void pin_resident(Get& get);
+  LookupLog& report_get(Get& get);
+  std::vector<EntryId> pin_or_fault(WriteLock& lock, Get& get, bool last_try) WRITES_INDEX;
+  void read_cold(Get& get, Millis timeout);
+  void add_hit(Get& get, const Entry& entry) READS_INDEX;
+  void persist_again(std::span<const EntryId> pinned);
+
+  std::vector<EntryId> with_ancestors(std::span<const EntryId> ids, uint64_t now_ms) READS_INDEX;
+  size_t promote(std::span<const EntryId> heads_first, uint64_t now_ms) WRITES_INDEX;
+  SessionReply change_session(const SessionName& session, SessionAction action,
+                              uint64_t duration_ms);
+
+  void load_duplicates(const Put& put, WriteLock& lock, Steady::time_point give_up,
+                       std::deque<ScopedPin>& pins) WRITES_INDEX;
+  ChainId chain_of_put(const Put& put, TenantId tenant) USES_POLICY;
+  void reserve_some(WriteLock& lock, const Put& put, TenantId tenant, ChainId chain, bool last_try,
+                    Reservation& out) WRITES_INDEX;
+  void refuse(const Put& put, size_t count, RejectReason why, Reservation& out) WRITES_INDEX;
+  void persist_duplicate(EntryId id) WRITES_INDEX;
+  bool space_may_come() const USES_POLICY;
+
+  Lease::Claims& claims_of(Lease& lease) READS_INDEX;
+  void count_reserved(const Lease::Space& space, int sign) WRITES_INDEX;
   void release(const Lease::Claims& claims);
 
-  // Calls visit(id) on each stored block, and lets others have the lock now and then: when `visit`
-  // returns false, and after each stride.
-  template <typename Visit>
-  void scan(Visit visit) {
-    for (EntryId id = 1;; std::this_thread::yield()) {
-      const Lock lock(mutex_);
-      const uint64_t now = clock_();
-      if (id >= catalog_.index.end()) return;
-      for (const EntryId end = std::min(catalog_.index.end(), id + kScanStride); id < end;) {
-        const EntryId next = id++;
-        if (catalog_.index[next].stored() && !catalog_.expire_if_due(next, now) && !visit(next))
-          break;
-      }
+  Listing list_largest(const std::optional<std::string>& tenant, GroupPosition after, size_t most);
+  Listing list_matching(const BlockFilter& filter, GroupPosition after, size_t most);
+  std::vector<std::pair<std::string, Usage>> usages();
+
+  StoreCore core_;
+  Catalog& catalog_ = core_.catalog;
+  TierPort port_{core_};
+  const bool prefetch_on_lookup_;
+  const bool verify_duplicates_;
+  const bool logs_lookups_;
+  const uint64_t ttl_ms_;
+  bool open_ GUARDED_BY(may::use_policy) = true;
+  uint64_t reserved_bytes_ GUARDED_BY(may::use_policy) = 0;
+  std::atomic<size_t> leases_ = 0;  // that hold a claim; changes only under some lock
+  std::atomic<EntryId> next_to_sweep_ = 1;
+};
+
+template <typename Visit>
+void Store::find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Keys keys,
+                      Visit visit) {
+  auto space_id = catalog_.index.names.find_space(space);
+  for (size_t first = 0; first < keys.size(); first += Index::kGroup) {
+    if (lock.writer_waits()) {
+      uses.finish();
+      lock.yield();
+      space_id = catalog_.index.names.find_space(space);
+    }
+    const Index::IdGroup ids = catalog_.index.find_group(space_id, keys.subspan(first));
+    for (size_t i = first; i < std::min(keys.size(), first + Index::kGroup); ++i) {
+      if (!visit(i, ids[i - first])) return uses.finish();
     }
   }
-
-  static constexpr EntryId kScanStride = 16384;
-  static constexpr uint64_t kMaxPinMs = uint64_t{24} * 3600 * 1000;
-
-  Clock clock_;
-  std::mutex mutex_;
-  std::condition_variable changed_;  // for requests: space, a load or a sync has come
-  std::condition_variable to_write_;
-  std::condition_variable to_sync_;
-  std::array<std::condition_variable, kTiers> to_read_;
-  Catalog catalog_;
-  WriteBehind dirty_{catalog_};
-  Faults faults_{catalog_};
-  SessionPins session_pins_;
-  bool prefetch_on_lookup_;
-  bool verify_duplicates_;
-  bool logs_lookups_;
-  uint64_t ttl_ms_;
-  bool open_ = true;
-  size_t leases_ = 0;  // that hold a claim
-  uint64_t reserved_bytes_ = 0;
-  EntryId next_to_sweep_ = 1;
-};
+  uses.finish();
+}
 
 }  // namespace ctxmem

@@ -6,14 +6,15 @@ namespace {
 
 // A refused chain's next put names the last refused key as its parent. Were that key unknown, the
 // rest would look like a new chain, and evict the head to store a tail that no lookup can reach.
-void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const auto& pin_last_key) {
-  ScopedPin end(catalog, pin_last_key());
+void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const Names::Hold& names,
+                    const Key& last_key) WRITES_INDEX {
+  ScopedPin end(catalog, catalog.pin_or_create(names, last_key));
   const EntryId above = catalog.index[parent.id()].parent;
   if (end.id() == kNoEntry && above != kNoEntry) {
     // The index is full, so the chain's last entry makes way.
     catalog.pin(above);
     parent.reset(above);
-    end.reset(pin_last_key());
+    end.reset(catalog.pin_or_create(names, last_key));
   }
   if (end.id() != kNoEntry && !catalog.index[end.id()].ordered()) {
     catalog.index[end.id()].chain = chain;
@@ -26,69 +27,79 @@ void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const au
 
 Reservation Store::reserve(const Put& put, Millis timeout) {
   const auto give_up = Steady::now() + timeout;
+  catalog_.chains.learn_if_due(core_.lock);
   Reservation reservation;
+  reservation.expect(put.keys.size());
   reservation.label_ = put.label;
-  Lock lock(mutex_);
-  const TenantId tenant = catalog_.tenants.of_space(put.space);
-  Account& account = catalog_.tenants[tenant];
-  for (const uint64_t fallback : {account.allowance.ttl_ms, ttl_ms_}) {
-    if (reservation.label_.ttl_ms == 0) reservation.label_.ttl_ms = fallback;
-  }
-  reservation.receipt_.losses = dirty_.losses();
-  if (!put.label.session.empty()) {
-    account.lookup_log.note_put(put.keys, SessionName{tenant, put.label.session}.hash());
-  }
-  // A waiter holds nothing, so waiters cannot block each other.
-  for (;;) {
-    if (!open_) {
-      refuse(put, put.keys.size(), RejectReason::kDraining, reservation);
-      break;
+  TenantId tenant = 0;
+  LookupLog* log = nullptr;
+  {
+    WriteLock lock(core_.lock);
+    WriteBehind& dirty = core_.dirty;
+    tenant = catalog_.tenants.of_space(put.space);
+    log = &catalog_.tenants[tenant].lookup_log;
+    for (const uint64_t fallback : {catalog_.tenants[tenant].allowance.ttl_ms, ttl_ms_}) {
+      if (reservation.label_.ttl_ms == 0) reservation.label_.ttl_ms = fallback;
     }
-    std::deque<ScopedPin> loaded;
-    load_duplicates(put, lock, give_up, loaded);
-    const bool last_try = Steady::now() >= give_up;
-    // While write-behind moves, running out of timeout only means "ask again".
-    const ChainId chain = chain_of_put(put, tenant);
-    reserve_some(put, tenant, chain, last_try && !dirty_.moving(), reservation);
-    catalog_.chains.end_put(chain, put, reservation.count());
-    loaded.clear();
-    if (reservation.count() > 0 || put.keys.empty() || last_try) break;
-    to_write_.notify_all();
-    changed_.wait_until(lock, std::min(give_up, dirty_.stalls_at()));
+    reservation.receipt_.losses = dirty.losses();
+    // A put that waits has reserved nothing, so puts that wait cannot block each other.
+    for (;;) {
+      if (!open_) {
+        refuse(put, put.keys.size(), RejectReason::kDraining, reservation);
+        break;
+      }
+      std::deque<ScopedPin> loaded;
+      load_duplicates(put, lock, give_up, loaded);
+      const bool last_try = Steady::now() >= give_up;
+      // While write-behind makes progress, a timeout only tells the client to ask again.
+      const ChainId chain = chain_of_put(put, tenant);
+      reserve_some(lock, put, tenant, chain, last_try && !dirty.moving(), reservation);
+      catalog_.chains.end_put(chain, put, reservation.count());
+      loaded.clear();
+      if (reservation.count() > 0 || put.keys.empty() || last_try) break;
+      core_.to_write.notify_all();
+      core_.changed.wait_until(lock, std::min(give_up, dirty.stalls_at()));
+    }
+    reservation.receipt_.ticket = dirty.last_ticket();
   }
-  reservation.receipt_.ticket = dirty_.last_ticket();
+  if (!put.label.session.empty()) {
+    log->note_put(put.keys, SessionName{tenant, put.label.session}.hash());
+  }
   return reservation;
 }
 
-// A cold copy may have been damaged, or evicted by the node behind this one, without a word. Only
+// A cold copy may have been damaged, or evicted by the node behind this one, without notice. Only
 // reading it shows that the put's own bytes are not needed.
-void Store::load_duplicates(const Put& put, Lock& lock, Steady::time_point give_up,
+void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point give_up,
                             std::deque<ScopedPin>& pins) {
-  if (!verify_duplicates_ || catalog_.segments.empty()) return;
-  const uint64_t now = clock_();
-  for (const EntryId id : find_all(put.space, put.keys)) {
+  if (!verify_duplicates_ || catalog_.segments().empty()) return;
+  const uint64_t now = core_.clock();
+  for (const Key& key : put.keys) {
+    lock.step();
+    const EntryId id = catalog_.index.find(put.space, key);
     const Entry& entry = catalog_.index[id];
-    if (!catalog_.available(id, now) || entry.resident || entry.suspect) continue;
-    if (!faults_.demand(id)) break;
+    if (!catalog_.is_available(entry, now) || entry.resident || entry.suspect) continue;
+    if (!core_.faults.demand(id)) break;
     catalog_.pin(id);
     pins.emplace_back(catalog_, id);
   }
   if (pins.empty()) return;
-  wake_readers();
-  const auto loading = [&](const ScopedPin& pin) { return catalog_.index[pin.id()].loading; };
-  changed_.wait_until(lock, give_up, [&] { return std::ranges::none_of(pins, loading); });
+  core_.wake_tier_readers();
+  const auto loading = [&](const ScopedPin& pin)
+                           READS_INDEX { return catalog_.index[pin.id()].loading; };
+  core_.changed.wait_until(lock, give_up, [&] { return std::ranges::none_of(pins, loading); });
 }
 
 ChainId Store::chain_of_put(const Put& put, TenantId tenant) {
   if (put.keys.empty()) return kNoChain;
-  const std::array ends{put.parent.value_or(put.keys.back()), put.keys.back()};
-  const std::vector<EntryId> ids = find_all(put.space, ends);
-  const Entry& last = catalog_.index[ids[1]];
-  const bool rooted = !put.parent || catalog_.index[ids[0]].stored();
-  // With a cold tier, DRAM is also the way there.
-  return catalog_.chains.begin_put(put, SessionName{tenant, put.label.session}.hash(),
-                                   last.stored() ? last.chain : kNoChain, rooted, !dirty_.enabled(),
-                                   clock_());
+  const Index& index = catalog_.index;
+  const Entry& last = index[index.find(put.space, put.keys.back())];
+  const ChainId owner = last.stored() ? ChainId{last.chain} : kNoChain;
+  const bool rooted = !put.parent || index[index.find(put.space, *put.parent)].stored();
+  // With a cold tier no put is declined, since its blocks reach that tier only through DRAM.
+  const bool may_decline = !core_.dirty.enabled();
+  return catalog_.chains.begin_put(put, SessionName{tenant, put.label.session}.hash(), owner,
+                                   rooted, may_decline, core_.clock());
 }
 
 // Answers the put's next `count` blocks.
@@ -105,41 +116,39 @@ void Store::refuse(const Put& put, size_t count, RejectReason why, Reservation& 
 }
 
 // Takes blocks from the front of the put until one finds no room.
-void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool last_try,
-                         Reservation& out) {
+void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, ChainId chain,
+                         bool last_try, Reservation& out) {
   Traffic& traffic = catalog_.tenants[tenant].traffic;
   Index& index = catalog_.index;
-  const auto space = catalog_.hold_space(tenant, put.space);
   if (put.chain && put.parent && out.label_.salt.empty()) {
-    const EntryId above = index.find(space.id(), *put.parent);
-    if (above != kNoEntry) out.label_.salt = index.labels[index[above].label].salt;
+    const EntryId above = index.find(put.space, *put.parent);
+    if (above != kNoEntry) out.label_.salt = index.label_of(index[above]).salt;
   }
-  const auto label = catalog_.hold_label(tenant, out.label_);
-  const auto pin = [&](const Key& key) {
-    return catalog_.pin_or_create(tenant, space.id(), key, label.id());
-  };
-  const uint64_t now = clock_();
-  ScopedPin parent(catalog_, put.chain && put.parent ? pin(*put.parent) : kNoEntry);
+  const Names::Hold names = catalog_.hold_names(tenant, put.space, out.label_);
+  const uint64_t now = core_.clock();
+  ScopedPin parent(catalog_,
+                   put.chain && put.parent ? catalog_.pin_or_create(names, *put.parent) : kNoEntry);
 
   bool over_quota = false;
   for (size_t i = 0; i < put.keys.size(); ++i) {
+    if ((i + 1) % StoreLock::kStep == 0) catalog_.chains.yield_in_put(lock);
     if (catalog_.chains.declined()) break;
     const uint32_t size = put.sizes[i];
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
       refuse(put, 1, RejectReason::kTooLarge, out);
       continue;
     }
-    const EntryId known = index.find(space.id(), put.keys[i]);
+    const EntryId known = index.find(names.space(), put.keys[i]);
     const bool present = catalog_.use(known, chain, now) && !index[known].suspect;
     const bool duplicate = present && (index[known].resident || !verify_duplicates_);
-    // Its cold copy is out of reach.
+    // A block whose only copy is out of reach, or suspect, is replaced by the put's.
     if (!present && index[known].stored()) catalog_.drop(known, LookupOutcome::kTierDown);
-    const ScopedPin block(catalog_, pin(put.keys[i]));
+    const ScopedPin block(catalog_, catalog_.pin_or_create(names, put.keys[i]));
     std::optional<Arena::Run> run;
     if (block.id() != kNoEntry) {
       index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
-      if (!present && dirty_.admits(reserved_bytes_)) {
+      if (!present && core_.dirty.admits(reserved_bytes_)) {
         over_quota = !catalog_.fit_quota(tenant, size);
         if (!over_quota) run = catalog_.allocate(tenant, size);
       }
@@ -149,7 +158,10 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
       persist_duplicate(block.id());
       out.add(Status::kOk);
     } else if (run) {
-      claim(out, block.id(), size, run);
+      catalog_.pin(block.id());
+      const Lease::Space space{block.id(), static_cast<uint32_t>(out.count()), size, *run};
+      claims_of(out).reserved.push_back(space);
+      count_reserved(space, 1);
       catalog_.arena.locate(*run, size, out.pieces_);
       out.add(Status::kWanted, size);
     } else if (!catalog_.chains.declined() && (i > 0 || (space_may_come() && !last_try))) {
@@ -165,63 +177,69 @@ void Store::reserve_some(const Put& put, TenantId tenant, ChainId chain, bool la
   const RejectReason lack = space_may_come() ? RejectReason::kBusy : RejectReason::kFull;
   refuse(put, put.keys.size(), over_quota ? RejectReason::kQuota : lack, out);
   if (parent.id() != kNoEntry && catalog_.fit_quota(tenant, 0)) {
-    leave_stand_in(catalog_, parent, chain, [&] { return pin(put.keys.back()); });
+    leave_stand_in(catalog_, parent, chain, names, put.keys.back());
   }
 }
 
 void Store::commit(Reservation& reservation) {
   if (!reservation.claims_) return;
+  // This ends every claim, so the handle must not release them again.
+  const std::unique_ptr<Lease::Claims> claims(reservation.claims_.release());
   {
-    const Lock lock(mutex_);
-    const uint64_t now = clock_();
-    const TenantId tenant = catalog_.index[reservation.claims_->list.front().id].tenant;
-    const auto label = catalog_.hold_label(tenant, reservation.label_);
-    for (Lease::Claim& claim : reservation.claims_->list) {
-      const Entry& entry = catalog_.index[claim.id];
-      Traffic& traffic = catalog_.account(claim.id).traffic;
-      reservation.statuses_[claim.block] = entry.named ? Status::kOk : Status::kBusy;
-      if (!entry.named) {
-        ++traffic.refused[static_cast<size_t>(RejectReason::kBusy)];
-        continue;
-      }
-      if (entry.resident) {
-        ++traffic.duplicates;
-      } else {
-        catalog_.fill(claim.id, *std::exchange(claim.reserved, {}), claim.size, label.id(), now);
-        unreserve(claim);
+    WriteLock lock(core_.lock);
+    const uint64_t now = core_.clock();
+    const EntryId first = claims->reserved.front().id;
+    const SessionName session{catalog_.index.tenant_of(first), reservation.label_.session};
+    const Names::Hold names = catalog_.hold_names(
+        session.tenant, catalog_.index.space_of(catalog_.index[first]), reservation.label_);
+    Traffic& traffic = catalog_.tenants[session.tenant].traffic;
+    for (const Lease::Space& space : claims->reserved) {
+      const Entry& entry = catalog_.index[space.id];
+      reservation.statuses_[space.block] = entry.named ? Status::kOk : Status::kBusy;
+      count_reserved(space, -1);
+      if (entry.named && !entry.resident) {
+        catalog_.fill(space.id, space.run, space.size, names.label(), now);
         ++traffic.stored;
-        traffic.stored_bytes += claim.size;
+        traffic.stored_bytes += space.size;
+      } else {
+        catalog_.arena.free(space.run, space.size);
+        ++(entry.named ? traffic.duplicates
+                       : traffic.refused[static_cast<size_t>(RejectReason::kBusy)]);
       }
-      persist(claim.id);
-      session_pins_.extend({tenant, reservation.label_.session}, claim.id);
+      if (entry.named) {
+        core_.persist(space.id);
+        core_.session_pins.extend(session, space.id);
+      }
+      catalog_.unpin(space.id);
+      lock.step();
     }
-    reservation.receipt_.ticket = dirty_.last_ticket();
+    reservation.receipt_.ticket = core_.dirty.last_ticket();
+    --leases_;
   }
-  reservation.claims_.reset();
-}
-
-// Queues a block for write-behind, unless it has a cold copy or is on its way to one.
-void Store::persist(EntryId id) {
-  if (!dirty_.enabled() || catalog_.index[id].dirty || catalog_.has_cold_copy(id)) return;
-  if (dirty_.push(id)) to_write_.notify_one();
+  core_.changed.notify_all();
+  core_.erase_purged();
 }
 
 // The node behind this one may have evicted its copy, so it is offered the block again.
 void Store::persist_duplicate(EntryId id) {
-  if (catalog_.index[id].resident && catalog_.is_on_peer(id))
+  const Entry& entry = catalog_.index[id];
+  if (entry.resident && entry.cold.member && entry.tier() == Tier::kPeer) {
     catalog_.clear_location(id, LookupOutcome::kEvicted);
-  persist(id);
+  }
+  core_.persist(id);
 }
 
 Store::Flushed Store::flush(uint64_t ticket, Millis timeout) {
-  Lock lock(mutex_);
-  if (!dirty_.enabled()) return {FlushState::kFailed, 0};
-  dirty_.want_synced(ticket);
-  to_write_.notify_all();
-  to_sync_.notify_one();
-  changed_.wait_for(lock, timeout,
-                    [&] { return dirty_.flush_state(ticket) != FlushState::kProgressing; });
-  return {dirty_.flush_state(ticket), dirty_.losses()};
+  PolicyLock lock(core_.lock);
+  WriteBehind& dirty = core_.dirty;
+  if (!dirty.enabled()) return {FlushState::kFailed, 0};
+  dirty.want_synced(ticket);
+  core_.to_write.notify_all();
+  core_.to_sync.notify_one();
+  core_.changed.wait_for(lock, timeout, [&]() USES_POLICY {
+    return dirty.flush_state(ticket) != FlushState::kProgressing;
+  });
+  return {dirty.flush_state(ticket), dirty.losses()};
 }
 
 }  // namespace ctxmem

@@ -1,15 +1,8 @@
-// What the Store says of itself.
+// The Store's counters.
 #include "store/store.h"
 
 namespace ctxmem {
 namespace {
-
-// Copies, so that requests need not wait while the names are made.
-std::vector<std::pair<std::string, Usage>> usages_in(Tenants& tenants) {
-  std::vector<std::pair<std::string, Usage>> usages;
-  for (const auto& [name, id] : tenants.all()) usages.emplace_back(name, tenants[id]);
-  return usages;
-}
 
 Store::Counters counters_of(const Usage& account) {
   const Traffic& traffic = account.traffic;
@@ -50,56 +43,54 @@ Store::Counters counters_of(const Usage& account) {
 
 }  // namespace
 
-std::vector<Store::Group> Store::groups() {
-  std::map<std::pair<std::string, Label>, Group> groups;
-  Group* group = nullptr;  // neighbours mostly share one
-  scan([&](EntryId id) {
-    const Entry& entry = catalog_.index[id];
-    const std::string& space = catalog_.index.spaces[entry.space];
-    const Label& label = catalog_.index.labels[entry.label];
-    if (group == nullptr || group->space != space || group->label != label) {
-      group = &groups.try_emplace({space, label}, Group{space, label}).first->second;
-    }
-    ++group->blocks;
-    group->bytes += entry.size;
-    group->dram_blocks += entry.resident ? 1 : 0;
-    if (entry.cold.member) {
-      ++group->cold_blocks[static_cast<size_t>(catalog_.segments.at(entry.location.segment).tier)];
-    }
-    return true;
-  });
-  std::vector<Group> list;
-  list.reserve(groups.size());
-  for (auto& named : groups) list.push_back(std::move(named.second));
-  return list;
+// Returns copies, so that requests need not wait while the counters' names are made.
+std::vector<std::pair<std::string, Usage>> Store::usages() {
+  std::vector<std::pair<std::string, Usage>> usages;
+  PolicyLock lock(core_.lock);
+  for (const auto& [name, id] : catalog_.tenants.all()) {
+    usages.emplace_back(name, static_cast<const Usage&>(catalog_.tenants[id]));
+    lock.step();
+  }
+  return usages;
 }
 
 std::map<std::string, Store::Counters> Store::tenant_counters() {
-  Lock lock(mutex_);
-  const auto usages = usages_in(catalog_.tenants);
-  lock.unlock();
   std::map<std::string, Counters> all;
-  for (const auto& [tenant, usage] : usages) {
+  for (const auto& [tenant, usage] : usages()) {
     all[tenant] = counters_of(usage);
     all[tenant]["quota_bytes"] = usage.allowance.quota;
   }
   return all;
 }
 
+Store::Counters Store::tier_usage(std::string_view tenant) {
+  const PolicyLock lock(core_.lock);
+  const auto id = catalog_.tenants.find(tenant);
+  if (!id) return {};
+  const Usage& usage = catalog_.tenants[*id];
+  Counters counters{{"dram_blocks", usage.dram_blocks}, {"dram_bytes", usage.dram_bytes}};
+  for (size_t tier = 0; tier < kTiers; ++tier) {
+    counters[kTierNames[tier] + std::string("_blocks")] = usage.cold_blocks[tier];
+    counters[kTierNames[tier] + std::string("_bytes")] = usage.cold_bytes[tier];
+  }
+  return counters;
+}
+
 Store::Counters Store::counters() {
-  Lock lock(mutex_);
-  Counters counters{
-      {"dram_capacity_bytes", catalog_.arena.capacity()},
-      {"dram_free_bytes", catalog_.arena.free_bytes()},
-      {"dram_reserved_bytes", reserved_bytes_},
-      {"pins", catalog_.totals().pins - session_pins_.pins()},
-      {"pinned_sessions", session_pins_.sessions()},
-      {"chains", catalog_.chains.size()},
-      {"index_entries", catalog_.index.size()},
-  };
-  const auto usages = usages_in(catalog_.tenants);
-  lock.unlock();
-  for (const auto& [tenant, usage] : usages) {
+  Counters counters;
+  {
+    const PolicyLock lock(core_.lock);
+    counters = {
+        {"dram_capacity_bytes", catalog_.arena.capacity()},
+        {"dram_free_bytes", catalog_.arena.free_bytes()},
+        {"dram_reserved_bytes", reserved_bytes_},
+        {"pins", catalog_.totals.pins - core_.session_pins.pins()},
+        {"pinned_sessions", core_.session_pins.sessions()},
+        {"chains", catalog_.chains.size()},
+        {"index_entries", catalog_.index.size()},
+    };
+  }
+  for (const auto& [tenant, usage] : usages()) {
     for (const auto& [name, value] : counters_of(usage)) counters[name] += value;
   }
   return counters;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "store/store.h"
+#include "store/core.h"
 
 namespace ctxmem {
 
@@ -65,13 +65,6 @@ class TierPort {
  public:
   enum class Outcome : uint8_t { kFailed = 0, kFilled = 1, kDamaged = 2 };
 
-  // Blocks match if they lie in one of the spaces, and have the session and the salt that are set.
-  struct Selector {
-    std::optional<std::string> session;
-    std::optional<std::string> salt;
-    std::vector<std::string> spaces;
-  };
-
   struct Sighting {
     size_t key;
     Origin origin;
@@ -79,7 +72,7 @@ class TierPort {
     SegmentId segment;  // 0: no cold copy
   };
 
-  explicit TierPort(Store& store) : store_(store) {}
+  explicit TierPort(StoreCore& core) : core_(core) {}
 
   // From here on, puts are written behind.
   void enable();
@@ -107,8 +100,10 @@ class TierPort {
   std::unique_ptr<Batch> take_faults(Tier tier, size_t max_bytes, size_t max_blocks);
   void loaded(Batch& batch, std::span<const Outcome> outcomes);
 
-  // Adds a segment, or changes its tier. Ids are not 0.
-  void set_segment(SegmentId segment, uint64_t serial, Tier tier);
+  // Ids are not 0.
+  void add_segment(SegmentId segment, uint64_t serial, Tier tier);
+  // The segment now lies on another tier, where its blocks are counted from here on.
+  void move_segment(SegmentId segment, Tier tier, ManifestView manifest);
   void set_online(std::span<const SegmentId> segments, bool online);
   // Blocks that still have their cold copy there lose it.
   void remove_segments(std::span<const SegmentId> segments);
@@ -122,29 +117,31 @@ class TierPort {
   // Points live records to their copies; with `to` 0 they are given up.
   void relocate(SegmentId from, ManifestView manifest, SegmentId to,
                 std::span<const uint32_t> offsets);
+  // Gives up the cold copies least worth keeping, until that many bytes of segments or that many
+  // blocks are freed. Returns the blocks.
   uint64_t trim(uint64_t stored_bytes, uint64_t max_blocks = UINT64_MAX);
 
   // Hides the blocks, zeroes their DRAM, and returns how many there were.
-  uint64_t purge(const Selector& selector);
+  uint64_t purge(const BlockFilter& filter);
   // In any namespace. Does not count as a use.
   std::vector<Sighting> locate(Keys keys);
-  std::vector<std::string> spaces();
-  Store::Counters counters();
+  // Every namespace that the index knows, even if it has no stored block.
+  std::map<std::string, BlockTotals> spaces();
+  std::map<std::string, uint64_t> counters();
 
  private:
-  using Lock = Store::Lock;
-
-  void describe(EntryId id, Batch& batch) const;
+  void describe(EntryId id, Batch& batch) const READS_INDEX;
   // Calls visit(i, id) for each row whose record is its block's cold copy.
   template <typename Visit>
   void for_each_live(SegmentId segment, ManifestView manifest, Visit visit);
-  void adopt_row(SegmentId segment, const Row& row, TenantId tenant, SpaceId space, LabelId label,
-                 uint64_t now_ms);
+  void adopt_row(SegmentId segment, const Row& row, const Names::Hold& names,
+                 uint64_t now_ms) WRITES_INDEX;
+  uint64_t purge_label(WriteLock& lock, LabelId label) WRITES_INDEX;
 
-  Store& store_;
-  Catalog& catalog_ = store_.catalog_;
-  size_t demanded_batches_ = 0;
-  bool closed_ = false;
+  StoreCore& core_;
+  Catalog& catalog_ = core_.catalog;
+  size_t demanded_batches_ GUARDED_BY(may::use_policy) = 0;
+  bool closed_ GUARDED_BY(may::use_policy) = false;
 };
 
 }  // namespace ctxmem

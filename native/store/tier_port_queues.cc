@@ -15,39 +15,39 @@ void Batch::abandon() {
 }
 
 void TierPort::enable() {
-  const Lock lock(store_.mutex_);
-  store_.dirty_.enable();
+  const WriteLock lock(core_.lock);
+  core_.dirty.enable();
 }
 
 void TierPort::set_writable(bool writable) {
-  const Lock lock(store_.mutex_);
-  store_.dirty_.set_writable(writable && !closed_);
-  store_.changed_.notify_all();
+  const PolicyLock lock(core_.lock);
+  core_.dirty.set_writable(writable && !closed_);
+  core_.changed.notify_all();
 }
 
 void TierPort::close() {
   {
-    const Lock lock(store_.mutex_);
+    const PolicyLock lock(core_.lock);
     closed_ = true;
   }
   set_writable(false);
-  store_.to_write_.notify_all();
-  store_.to_sync_.notify_all();
-  for (auto& readers : store_.to_read_) readers.notify_all();
+  core_.to_write.notify_all();
+  core_.to_sync.notify_all();
+  for (auto& readers : core_.to_read) readers.notify_all();
 }
 
 void TierPort::describe(EntryId id, Batch& batch) const {
   const Index& index = catalog_.index;
   const Entry& entry = index[id];
-  const std::string& space = index.spaces[entry.space];
-  const Label& label = index.labels[entry.label];
+  const std::string& space = index.space_of(entry);
+  const Label& label = index.label_of(entry);
   if (batch.origins.empty() || batch.origins.back().space != space ||
       batch.origins.back().label != label) {
     batch.origins.push_back({space, label});
   }
   batch.rows.push_back({.key = entry.key,
                         .parent = index[entry.parent].key,
-                        .used_ms = entry.used_ms,
+                        .used_ms = entry.used.ms(),
                         .offset = entry.location.offset,
                         .length = entry.location.length,
                         .size = entry.size,
@@ -60,82 +60,91 @@ void TierPort::describe(EntryId id, Batch& batch) const {
 }
 
 std::unique_ptr<Batch> TierPort::take_dirty(size_t max_bytes, size_t max_blocks, Millis wait) {
-  WriteBehind& dirty = store_.dirty_;
-  Lock lock(store_.mutex_);
-  if (!store_.to_write_.wait_for(lock, wait, [&] { return closed_ || !dirty.empty(); })) return {};
-  store_.to_write_.wait_for(lock, std::min(kGather, wait), [&] {
+  WriteBehind& dirty = core_.dirty;
+  WriteLock lock(core_.lock);
+  if (!core_.to_write.wait_for(lock, wait,
+                               [&]() WRITES_INDEX { return closed_ || !dirty.empty(); }))
+    return {};
+  core_.to_write.wait_for(lock, std::min(kGather, wait), [&]() WRITES_INDEX {
     return closed_ || dirty.awaited() || (dirty.worthwhile() && demanded_batches_ == 0);
   });
   if (closed_ || dirty.empty()) return nullptr;
   std::unique_ptr<Batch> batch(new Batch(*this));
   batch->dirty_ = dirty.take(max_bytes, max_blocks);
   for (const auto& item : batch->dirty_) describe(item.id, *batch);
-  if (!dirty.empty()) store_.to_write_.notify_one();
+  if (!dirty.empty()) core_.to_write.notify_one();
   return batch;
 }
 
 std::vector<Worth> TierPort::appraise(const Batch& batch) {
-  const Lock lock(store_.mutex_);
+  const PolicyLock lock(core_.lock);
   std::vector<Worth> worth;
   for (const auto& item : batch.dirty_) {
     const Entry& entry = catalog_.index[item.id];
-    worth.push_back(!entry.named ? Worth::kDead : entry.promising ? Worth::kWanted : Worth::kLive);
+    worth.push_back(!entry.named                          ? Worth::kDead
+                    : entry.used.has(LastUse::kPromising) ? Worth::kWanted
+                                                          : Worth::kLive);
   }
   return worth;
 }
 
 void TierPort::written(Batch& batch, SegmentId segment, std::span<const Row> rows) {
-  const Lock lock(store_.mutex_);
   const auto items = std::exchange(batch.dirty_, {});
   check(!items.empty() && rows.size() <= items.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (rows[i].length > 0 && catalog_.index[items[i].id].named) {
+  {
+    const WriteLock lock(core_.lock);
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (rows[i].length == 0 || !catalog_.index[items[i].id].named) continue;
       catalog_.set_location(items[i].id, {segment, rows[i].offset, rows[i].length}, rows[i].codec);
     }
+    core_.dirty.finish(items);
+    core_.changed.notify_all();
+    if (core_.dirty.due_for_sync() != 0) core_.to_sync.notify_one();
   }
-  store_.dirty_.finish(items);
-  store_.changed_.notify_all();
-  if (store_.dirty_.due_for_sync() != 0) store_.to_sync_.notify_one();
+  core_.erase_purged();
 }
 
 void TierPort::put_back(Batch& batch) {
-  const Lock lock(store_.mutex_);
   check(!batch.dirty_.empty());
-  store_.dirty_.put_back(std::exchange(batch.dirty_, {}));
-  store_.to_write_.notify_all();
+  {
+    const WriteLock lock(core_.lock);
+    core_.dirty.put_back(std::exchange(batch.dirty_, {}));
+    core_.to_write.notify_all();
+  }
+  core_.erase_purged();
 }
 
 uint64_t TierPort::take_sync(Millis wait) {
-  Lock lock(store_.mutex_);
-  store_.to_sync_.wait_for(lock, wait,
-                           [&] { return closed_ || store_.dirty_.due_for_sync() != 0; });
-  return store_.dirty_.due_for_sync();
+  PolicyLock lock(core_.lock);
+  core_.to_sync.wait_for(lock, wait,
+                         [&]() USES_POLICY { return closed_ || core_.dirty.due_for_sync() != 0; });
+  return core_.dirty.due_for_sync();
 }
 
 void TierPort::synced(uint64_t ticket) {
-  const Lock lock(store_.mutex_);
-  store_.dirty_.synced(ticket);
-  store_.changed_.notify_all();
+  const PolicyLock lock(core_.lock);
+  core_.dirty.synced(ticket);
+  core_.changed.notify_all();
 }
 
 void TierPort::count_loss(uint64_t blocks) {
-  const Lock lock(store_.mutex_);
-  store_.dirty_.count_loss(blocks);
+  const PolicyLock lock(core_.lock);
+  core_.dirty.count_loss(blocks);
 }
 
 uint64_t TierPort::last_ticket() {
-  const Lock lock(store_.mutex_);
-  return store_.dirty_.last_ticket();
+  const PolicyLock lock(core_.lock);
+  return core_.dirty.last_ticket();
 }
 
 std::unique_ptr<Batch> TierPort::take_faults(Tier tier, size_t max_bytes, size_t max_blocks) {
-  Lock lock(store_.mutex_);
+  WriteLock lock(core_.lock);
   Faults::Taken taken;
-  store_.to_read_[static_cast<size_t>(tier)].wait(lock, [&] {
+  core_.to_read[static_cast<size_t>(tier)].wait(lock, [&]() WRITES_INDEX {
     if (closed_) return true;
-    const uint64_t loading = store_.faults_.bytes();
-    taken = store_.faults_.take(tier, max_bytes, max_blocks);
-    if (taken.demanded && store_.faults_.bytes() != loading) store_.changed_.notify_all();
+    const uint64_t loading = core_.faults.bytes();
+    taken = core_.faults.take(tier, max_bytes, max_blocks);
+    if (taken.demanded && core_.faults.bytes() != loading) core_.changed.notify_all();
     return !taken.ids.empty();
   });
   if (taken.ids.empty()) return nullptr;
@@ -143,30 +152,33 @@ std::unique_ptr<Batch> TierPort::take_faults(Tier tier, size_t max_bytes, size_t
   batch->faults_ = std::move(taken);
   demanded_batches_ += batch->faults_.demanded ? 1 : 0;
   for (const EntryId id : batch->faults_.ids) describe(id, *batch);
-  store_.wake_readers();
+  core_.wake_tier_readers();
   return batch;
 }
 
 void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
-  const Lock lock(store_.mutex_);
   const auto ids = std::exchange(batch.faults_.ids, {});
   check(!ids.empty());
-  for (size_t i = 0; i < ids.size(); ++i) {
-    const Outcome outcome = i < outcomes.size() ? outcomes[i] : Outcome::kFailed;
-    const Entry& entry = catalog_.index[ids[i]];
-    const Location read{batch.segments[i], batch.rows[i].offset, batch.rows[i].length};
-    if (outcome != Outcome::kFilled && entry.cold.member && entry.location != read) {
-      store_.faults_.retry(ids[i]);  // reclaim has moved it meanwhile
-      continue;
+  {
+    const WriteLock lock(core_.lock);
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const Outcome outcome = i < outcomes.size() ? outcomes[i] : Outcome::kFailed;
+      const Entry& entry = catalog_.index[ids[i]];
+      const Location read{batch.segments[i], batch.rows[i].offset, batch.rows[i].length};
+      if (outcome != Outcome::kFilled && entry.cold.member && entry.location != read) {
+        core_.faults.retry(ids[i]);  // reclaim has moved it meanwhile
+        continue;
+      }
+      if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
+      core_.faults.finish(ids[i], outcome == Outcome::kFilled);
     }
-    if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
-    store_.faults_.finish(ids[i], outcome == Outcome::kFilled);
+    if (batch.faults_.demanded && --demanded_batches_ == 0 && !core_.dirty.empty()) {
+      core_.to_write.notify_one();
+    }
+    core_.changed.notify_all();
+    core_.wake_tier_readers();
   }
-  if (batch.faults_.demanded && --demanded_batches_ == 0 && !store_.dirty_.empty()) {
-    store_.to_write_.notify_one();
-  }
-  store_.changed_.notify_all();
-  store_.wake_readers();
+  core_.erase_purged();
 }
 
 }  // namespace ctxmem

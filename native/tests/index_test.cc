@@ -11,8 +11,10 @@ TEST(Index, AgreesWithAMapWhileItGrowsAndChurns) {
   constexpr uint64_t kKeys = 20'000;
   Index index(2 * kKeys);
   uint64_t cost = 0;
-  const std::array spaces{index.spaces.acquire("a", &cost, 0), index.spaces.acquire("b", &cost, 0)};
-  const LabelId label = index.labels.acquire({}, &cost, 0);
+  const Names::Hold a = index.names.hold(0, "a", {}, cost);
+  const Names::Hold b = index.names.hold(0, "b", {}, cost);
+  const std::array spaces{a.space(), b.space()};
+  const std::array labels{a.label(), b.label()};
   std::array<std::vector<EntryId>, 2> model{std::vector(kKeys, kNoEntry),
                                             std::vector(kKeys, kNoEntry)};
   size_t size = 0;
@@ -24,7 +26,7 @@ TEST(Index, AgreesWithAMapWhileItGrowsAndChurns) {
     EntryId& id = model[which][number];
     ASSERT_EQ(index.find(spaces[which], key_of(number)), id);
     if (id == kNoEntry) {
-      id = index.create(spaces[which], key_of(number), label);
+      id = index.create(key_of(number), labels[which]);
       largest = std::max(largest, ++size);
     } else {
       index.destroy(std::exchange(id, kNoEntry));
@@ -37,8 +39,11 @@ TEST(Index, AgreesWithAMapWhileItGrowsAndChurns) {
   std::vector<Key> keys;
   for (uint64_t number = 0; number < kKeys; ++number) keys.push_back(key_of(number));
   for (const size_t which : {0, 1}) {
-    std::vector<EntryId> found(kKeys);
-    index.find_all(spaces[which], keys, found.data());
+    std::vector<EntryId> found;
+    while (found.size() < kKeys) {
+      std::ranges::copy(index.find_group(spaces[which], Keys(keys).subspan(found.size())),
+                        std::back_inserter(found));
+    }
     EXPECT_EQ(found, model[which]);
   }
 }
@@ -46,12 +51,12 @@ TEST(Index, AgreesWithAMapWhileItGrowsAndChurns) {
 TEST(Index, AnUnnamedEntryLivesBesideItsSuccessor) {
   Index index(2);
   uint64_t cost = 0;
-  const SpaceId space = index.spaces.acquire("a", &cost, 0);
-  const LabelId label = index.labels.acquire({}, &cost, 0);
-  const EntryId first = index.create(space, key_of(1), label);
+  const Names::Hold names = index.names.hold(0, "a", {}, cost);
+  const SpaceId space = names.space();
+  const EntryId first = index.create(key_of(1), names.label());
   index.unname(first);
   EXPECT_EQ(index.find(space, key_of(1)), kNoEntry);
-  const EntryId second = index.create(space, key_of(1), label);
+  const EntryId second = index.create(key_of(1), names.label());
   EXPECT_EQ(index.room(), 0U);
   index.destroy(first);
   EXPECT_EQ(index.find(space, key_of(1)), second);
@@ -62,17 +67,19 @@ TEST(Index, ForgetsNamespacesAndLabelsWithTheirLastEntry) {
   Index index(1);
   EntryId id = kNoEntry;
   {
-    const Interner<std::string>::Hold space(index.spaces, "a", &cost, 1);
-    const Interner<TenantLabel>::Hold before(index.labels, {{"before", "", 0}}, &cost, 1);
-    const Interner<TenantLabel>::Hold after(index.labels, {{"after", "", 0}}, &cost, 1);
-    id = index.create(space.id(), key_of(1), before.id());
-    index.relabel(id, after.id());
+    const std::string space(100, 'a');
+    const Names::Hold before = index.names.hold(0, space, {"before", "", 0}, cost);
+    const Names::Hold after = index.names.hold(0, space, {"after", "", 0}, cost);
+    id = index.create(key_of(1), before.label());
+    index.relabel(id, after.label());
   }
-  EXPECT_EQ(index.labels.all().size(), 1U);
-  EXPECT_EQ(index.labels[index[id].label].session, "after");
+  EXPECT_EQ(index.names.labels().size(), 1U);
+  EXPECT_EQ(index.label_of(index[id]).session, "after");
+  EXPECT_GT(cost, 0U);
   index.destroy(id);
-  EXPECT_TRUE(index.spaces.all().empty());
-  EXPECT_TRUE(index.labels.all().empty());
+  EXPECT_TRUE(index.names.spaces().empty());
+  EXPECT_TRUE(index.names.labels().empty());
+  EXPECT_EQ(cost, 0U);
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ TEST(LookupOutcomes, ASeekIsNotCountedAndGoesPastAnyGap) {
   TestStore store(remembering(8));
   const auto keys = keys_from(0, 1000);
   store.put(Keys(keys).last(1));
-  EXPECT_EQ(store.seek(kSpace, keys, true).back(), LookupOutcome::kDram);
+  EXPECT_EQ(store.presence(kSpace, keys, Store::Query::kChain).back(), LookupOutcome::kDram);
   EXPECT_EQ(store.counter("lookup_blocks_total"), 0U);
 }
 

@@ -142,11 +142,11 @@ TEST(Retention, LearnsWhatHintsMean) {
 
 TEST(Retention, RemembersABoundedNumberOfChains) {
   TestStore store(settings_of(8));
-  for (uint64_t number = 0; number < kChainSlots + 1000; ++number) {
+  for (uint64_t number = 0; number < Chains::kLeastSlots + 1000; ++number) {
     ++store.now_ms;
     ASSERT_EQ(store.put(keys_from(number, 1)), 1U);
   }
-  EXPECT_EQ(store.counter("chains"), kChainSlots - kFirstChainSlot);
+  EXPECT_EQ(store.counter("chains"), Chains::kLeastSlots - kFirstChainSlot);
   store.expect_no_leak();
 }
 

@@ -136,11 +136,11 @@ TEST(Store, GroupsKeepTheFirstPutsLabel) {
   TestStore store(8);
   store.put(keys_from(1, 2), {.label = {"a", "", 0}});
   store.put(keys_from(1, 5), {.size = 10, .label = {"b", "", 0}});
-  const auto groups = store.groups();
+  const auto groups = store.list({}).groups;
   ASSERT_EQ(groups.size(), 2U);
-  EXPECT_EQ(groups[0].label.session, "a");
-  EXPECT_EQ(groups[0].bytes, 2 * kBlock);
-  EXPECT_EQ(groups[1].blocks, 3U);
+  EXPECT_EQ(groups[0].session, "a");
+  EXPECT_EQ(groups[0].totals.bytes, 2 * kBlock);
+  EXPECT_EQ(groups[1].totals.blocks, 3U);
 }
 
 TEST(Store, ASaltPassesDownAChainWhosePutsOverlap) {
@@ -149,9 +149,7 @@ TEST(Store, ASaltPassesDownAChainWhosePutsOverlap) {
   Reservation second = store.begin(keys_from(2, 1), {.parent = key_of(1)});
   Reservation third = store.begin(keys_from(3, 1), {.parent = key_of(2)});
   for (Reservation* reservation : {&first, &second, &third}) store.commit(*reservation);
-  const auto groups = store.groups();
-  ASSERT_EQ(groups.size(), 1U);
-  EXPECT_EQ(groups[0].label.salt, "salt");
+  EXPECT_EQ(store.totals({.salt = "salt"}).blocks, 3U);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "store/tier_port.h"
+#include "store/store.h"
 #include "tests/test_store.h"
 
 namespace ctxmem {
@@ -32,10 +32,10 @@ TEST(Tenants, AccountsMatchTheBlocksAndStayWithinQuotas) {
     store.allow({{"a", {.quota = 8 * kBlock, .share = 0.2}},
                  {"b", {.quota = 60 * kBlock, .share = 0.4}},
                  {"c", {.share = 0.4, .ttl_ms = 300}}});
-    TierPort port(store);
+    TierPort& port = store.tier_port();
     const bool cold = seed % 2 == 0;
     if (cold) {
-      port.set_segment(1, 1, Tier::kFlash);
+      port.add_segment(1, 1, Tier::kFlash);
       port.enable();
       port.set_writable(false);  // so that no put waits for this thread
     }
@@ -50,19 +50,20 @@ TEST(Tenants, AccountsMatchTheBlocksAndStayWithinQuotas) {
                        .size = static_cast<uint32_t>(random.between(1, 2 * kBlock)),
                        .label = {session, "", 0},
                        .space = tenant});
-      if (random.one_in(3)) store.seek(tenant, keys_from(random.below(100), 8), true);
+      if (random.one_in(3))
+        store.presence(tenant, keys_from(random.below(100), 8), Store::Query::kChain);
       if (random.one_in(9))
         store.session_call(session, static_cast<SessionAction>(random.below(6)), 50, tenant);
-      if (random.one_in(50)) port.purge({session, {}, {std::string(tenant)}});
+      if (random.one_in(50)) port.purge({session, {}, {{std::string(tenant)}}});
       if (cold && random.one_in(2)) write_behind(port);
       if (cold && random.one_in(20)) port.trim(8 * kBlock);
       store.sweep();
 
       std::map<std::string, Store::Counters> seen;
-      for (const Store::Group& group : store.groups()) {
-        seen[group.space]["blocks"] += group.blocks;
-        seen[group.space]["bytes"] += group.bytes;
-        seen[group.space]["dram_blocks"] += group.dram_blocks;
+      for (const Store::Group& group : store.list({}).groups) {
+        seen[group.space]["blocks"] += group.totals.blocks;
+        seen[group.space]["bytes"] += group.totals.bytes;
+        seen[group.space]["dram_blocks"] += group.totals.dram_blocks;
       }
       // A block that was dropped while dirty is charged until write-behind lets go of it.
       if (store.counter("pins") > 0) continue;

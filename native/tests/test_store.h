@@ -93,6 +93,7 @@ class TestStore : public Store {
   }
 
   // Such as "110": which keys are stored.
+  using Store::presence;
   std::string presence(Keys keys) {
     std::string text;
     for (const Status status : exists(kSpace, keys)) text += status == Status::kOk ? '1' : '0';

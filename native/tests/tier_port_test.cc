@@ -1,4 +1,4 @@
-#include "store/tier_port.h"
+#include "store/store.h"
 
 #include <future>
 
@@ -15,7 +15,7 @@ class TierPortTest : public testing::Test {
  protected:
   TierPortTest() {
     port.enable();
-    port.set_segment(kSegment, 1, Tier::kFlash);
+    port.add_segment(kSegment, 1, Tier::kFlash);
   }
 
   size_t write_all() {
@@ -61,7 +61,7 @@ class TierPortTest : public testing::Test {
 
   static constexpr size_t kBlocks = 16;
   TestStore store{kBlocks};
-  TierPort port{store};
+  TierPort& port = store.tier_port();
 
  private:
   uint32_t end_ = 0;
@@ -153,7 +153,7 @@ TEST_F(TierPortTest, APurgeDuringALoadIsAMiss) {
   put_cold(keys, {.label = {.session = "s", .salt = {}}});
   EXPECT_EQ(store.read(kSpace, keys).statuses()[0], Status::kBusy);
   const auto batch = port.take_faults(Tier::kFlash, kGiB, 1);
-  EXPECT_EQ(port.purge({.session = "s", .salt = {}, .spaces = {std::string(kSpace)}}), 1U);
+  EXPECT_EQ(port.purge({.session = "s", .salt = {}, .spaces = {{std::string(kSpace)}}}), 1U);
   port.loaded(*batch, std::array{TierPort::Outcome::kFilled});
   EXPECT_EQ(store.presence(keys), "0");
   EXPECT_EQ(store.counter("pins"), 0U);

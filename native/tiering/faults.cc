@@ -8,7 +8,7 @@ constexpr size_t kMaxQueuedPrefetches = size_t{1} << 20;
 }  // namespace
 
 Faults::Queues& Faults::queues_of(EntryId id) {
-  const Tier tier = catalog_.segments.at(catalog_.index[id].location.segment).tier;
+  const Tier tier = catalog_.segments().at(catalog_.index[id].location.segment).tier;
   return queues_[static_cast<size_t>(tier)];
 }
 
@@ -26,14 +26,14 @@ bool Faults::demand(EntryId id) {
   return true;
 }
 
-bool Faults::queue_prefetch(EntryId id) {
+bool Faults::prefetch(EntryId id) {
   Entry& entry = catalog_.index[id];
   if (entry.loading || entry.prefetch_queued) return true;
   Account& account = catalog_.account(id);
   if (account.queued_prefetches >= account.part_of(kMaxQueuedPrefetches)) return false;
   ++account.queued_prefetches;
   entry.prefetch_queued = true;
-  queues_of(id).prefetches.push_back({id, static_cast<TenantId>(entry.tenant)});
+  queues_of(id).prefetches.push_back({id, catalog_.index.tenant_of(id)});
   return true;
 }
 
@@ -52,13 +52,13 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
     Entry& entry = catalog_.index[id];
     if (!taken.demanded) {
       const bool needed = entry.prefetch_queued && entry.named && !entry.resident &&
-                          !entry.loading && catalog_.has_cold_copy(id);
+                          !entry.loading && catalog_.has_cold_copy(entry);
       const bool begun = needed && begin(id, catalog_.arena.capacity() / 8);
       if (needed && !begun && busy()) break;  // until a load has finished
       entry.prefetch_queued = false;
       --catalog_.tenants[tenant].queued_prefetches;
       if (!begun) continue;
-      entry.prefetched = true;
+      entry.pins.mark_prefetched();
       ++prefetched_;
     } else if (!entry.cold.member) {
       finish(id, false);  // purged or given up while it waited

@@ -6,8 +6,25 @@
 
 namespace ctxmem {
 
+// How much of a chain is worth prefetching: past this, the prefetch would evict its own start.
+class PrefetchBudget {
+ public:
+  explicit PrefetchBudget(size_t capacity) : left_(capacity / 8 * 7) {}
+
+  // Charges the chain's next block. True if it is cold and within the budget.
+  bool wants(const Entry& entry) {
+    const size_t footprint = Arena::footprint(entry.size);
+    const bool affordable = footprint <= left_;
+    left_ = affordable ? left_ - footprint : 0;
+    return affordable && !entry.resident;
+  }
+
+ private:
+  size_t left_;
+};
+
 // The cold blocks that are to be loaded, by tier: those that a get waits for, and behind them those
-// that are prefetched. Not thread-safe.
+// that are prefetched.
 //
 // Blocks being loaded may take a quarter of the arena, and prefetches half of that. A prefetch
 // takes its space only when its turn comes, and what it has loaded is evictable like any other
@@ -22,33 +39,25 @@ class Faults {
   explicit Faults(Catalog& catalog) : catalog_(catalog) {}
 
   // Starts loading a block that is not resident. False if there is no room now.
-  bool demand(EntryId id);
-
-  // Beyond this many bytes, a prefetch would evict its own start.
-  size_t prefetch_budget() const { return catalog_.arena.capacity() / 8 * 7; }
-  // Charges the block to the budget. True if it is cold and will be loaded.
-  bool prefetch(EntryId id, size_t& budget) {
-    const Entry& entry = catalog_.index[id];
-    const bool affordable = Arena::footprint(entry.size) <= budget;
-    budget = affordable ? budget - Arena::footprint(entry.size) : 0;
-    return affordable && !entry.resident && queue_prefetch(id);
-  }
+  bool demand(EntryId id) WRITES_INDEX;
+  // Queues a block that is not resident. False if its tenant has queued too many.
+  bool prefetch(EntryId id) USES_POLICY;
 
   // May be empty even if waiting().
-  Taken take(Tier tier, size_t max_bytes, size_t max_blocks);
+  Taken take(Tier tier, size_t max_bytes, size_t max_blocks) WRITES_INDEX;
   // Each taken block ends in one of these two.
-  void finish(EntryId id, bool filled);
-  void retry(EntryId id) { queues_of(id).demanded.push_front({id, 0}); }
+  void finish(EntryId id, bool filled) WRITES_INDEX;
+  void retry(EntryId id) USES_POLICY { queues_of(id).demanded.push_front({id, 0}); }
 
-  bool waiting(Tier tier) const;
-  bool busy() const { return bytes_ > 0; }
-  uint64_t bytes() const { return bytes_; }
-  uint64_t queued_prefetches() const {
+  bool waiting(Tier tier) const USES_POLICY;
+  bool busy() const USES_POLICY { return bytes_ > 0; }
+  uint64_t bytes() const USES_POLICY { return bytes_; }
+  uint64_t queued_prefetches() const USES_POLICY {
     uint64_t count = 0;
     for (const Queues& queues : queues_) count += queues.prefetches.size();
     return count;
   }
-  uint64_t prefetched() const { return prefetched_; }
+  uint64_t prefetched() const USES_POLICY { return prefetched_; }
 
  private:
   struct Item {
@@ -60,9 +69,8 @@ class Faults {
     std::deque<Item> prefetches;  // not pinned, so each is checked again when its turn comes
   };
 
-  Queues& queues_of(EntryId id);
-  bool queue_prefetch(EntryId id);
-  bool begin(EntryId id, size_t cap);
+  Queues& queues_of(EntryId id) USES_POLICY;
+  bool begin(EntryId id, size_t cap) WRITES_INDEX;
 
   Catalog& catalog_;
   std::array<Queues, kTiers> queues_;

@@ -29,7 +29,7 @@ bool WriteBehind::admits(uint64_t reserved) {
   if (fits()) return true;
   blocking_ = moving();
   if (blocking_) return false;
-  for (; !fits() && !queue_.empty(); queue_.pop_front()) {
+  for (; !fits() && !queue_.empty(); pop_front()) {
     queued_bytes_ -= catalog_.index[queue_.front().id].size;
     release(queue_.front().id);
   }
@@ -38,6 +38,7 @@ bool WriteBehind::admits(uint64_t reserved) {
 
 bool WriteBehind::push(EntryId id) {
   Entry& entry = catalog_.index[id];
+  debug_check(entry.resident && !entry.dirty);
   if (bytes_ == 0) progress_ = Steady::now();
   const bool was_worthwhile = worthwhile();
   catalog_.pin(id);
@@ -55,7 +56,7 @@ std::vector<WriteBehind::Item> WriteBehind::take(size_t max_bytes, size_t max_bl
   blocking_ = false;
   size_t overhead = 0;  // long names would otherwise make an extent of tiny blocks a huge one
   const Entry* last = nullptr;
-  for (size_t bytes = 0; !queue_.empty() && taken.size() < max_blocks; queue_.pop_front()) {
+  for (size_t bytes = 0; !queue_.empty() && taken.size() < max_blocks; pop_front()) {
     const Entry& entry = catalog_.index[queue_.front().id];
     const bool same_origin =
         last != nullptr && last->space == entry.space && last->label == entry.label;
@@ -78,19 +79,41 @@ void WriteBehind::finish(std::span<const Item> taken) {
 
 void WriteBehind::put_back(std::span<const Item> taken) {
   taken_.erase(taken.front().ticket);
-  for (const Item& item : taken) queued_bytes_ += catalog_.index[item.id].size;
-  const auto end = queue_.insert(queue_.begin(), taken.begin(), taken.end()) + std::ssize(taken);
-  std::ranges::inplace_merge(queue_, end, {}, &Item::ticket);
-  remove_dropped();
+  std::vector<Item> kept;
+  for (const Item& item : taken) {
+    if (!catalog_.index[item.id].named) {
+      release(item.id);
+      continue;
+    }
+    queued_bytes_ += catalog_.index[item.id].size;
+    kept.push_back(item);
+  }
+  // Only other batches that were put back can have earlier tickets, so this is near the front.
+  const auto place = std::ranges::lower_bound(queue_, taken.back().ticket, {}, &Item::ticket);
+  const auto earlier = place - queue_.begin();
+  const auto end = queue_.insert(queue_.begin(), kept.begin(), kept.end()) + std::ssize(kept);
+  std::ranges::inplace_merge(queue_.begin(), end, end + earlier, {}, &Item::ticket);
 }
 
-void WriteBehind::remove_dropped() {
-  std::erase_if(queue_, [&](const Item& item) {
-    if (catalog_.index[item.id].named) return false;
-    queued_bytes_ -= catalog_.index[item.id].size;
-    release(item.id);
-    return true;
-  });
+void WriteBehind::pop_front() {
+  do {
+    queue_.pop_front();
+  } while (!queue_.empty() && queue_.front().id == kNoEntry);
+}
+
+void WriteBehind::remove_dropped(WriteLock& lock) {
+  const uint64_t last = last_ticket_;
+  for (uint64_t next = 0; next <= last; lock.yield()) {
+    auto item = std::ranges::lower_bound(queue_, next, {}, &Item::ticket);
+    if (item == queue_.end()) return;
+    for (size_t i = 0; i < StoreLock::kStep && item != queue_.end(); ++i, ++item) {
+      next = item->ticket + 1;
+      if (item->id == kNoEntry || catalog_.index[item->id].named) continue;
+      queued_bytes_ -= catalog_.index[item->id].size;
+      release(std::exchange(item->id, kNoEntry));
+    }
+    if (queue_.front().id == kNoEntry) pop_front();
+  }
 }
 
 void WriteBehind::release(EntryId id) {

@@ -38,7 +38,8 @@ constexpr Status status_of(LookupOutcome outcome) {
 }
 
 enum class Tier : uint8_t { kFlash = 0, kObject = 1, kPeer = 2 };
-constexpr size_t kTiers = 3;
+constexpr std::array kTierNames{"flash", "object", "peer"};
+constexpr size_t kTiers = kTierNames.size();
 
 enum class Policy : uint8_t { kAdaptive, kLru };
 

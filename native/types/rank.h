@@ -9,7 +9,7 @@ namespace ctxmem {
 // The low bits are a slot in the table of chains, and the high bits are that slot's generation.
 using ChainId = uint32_t;
 constexpr ChainId kNoChain = 0;
-constexpr uint32_t kChainSlots = 1 << 16;
+constexpr uint32_t kChainSlots = 1 << 24;
 constexpr uint32_t kFirstChainSlot = 1;
 
 constexpr uint32_t slot_of(ChainId chain) { return chain % kChainSlots; }

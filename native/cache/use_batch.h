@@ -1,0 +1,69 @@
+#pragma once
+
+#include "cache/catalog.h"
+
+namespace ctxmem {
+
+// An entry that a reader saw without pinning it. Once the ReadLock has gone, the id may be another
+// block's, so it is checked before use.
+struct Sighted {
+  Sighted(EntryId id, const Entry& entry) : id(id), space(entry.space), key(entry.key) {}
+
+  bool is_still_stored(const Index& index) const READS_INDEX {
+    return index[id].stored() && index[id].space == space && index[id].key == key;
+  }
+
+  EntryId id;
+  SpaceId space;
+  Key key;
+};
+
+// Records one request's uses of blocks under a ReadLock. It stamps each entry, and notes the few
+// that must move in the eviction orders: those that are not followed by their child. For a prompt
+// that is only the last block, so the work under the PolicyLock does not grow with its length.
+class UseBatch {
+ public:
+  explicit UseBatch(Catalog& catalog) : catalog_(catalog) {}
+
+  // The block must be available.
+  void add(EntryId id, uint64_t now_ms) READS_INDEX {
+    const Entry& next = catalog_.index[id];
+    if (last_ != kNoEntry) {
+      Entry& last = catalog_.index[last_];
+      const bool covered = next.parent == last_ && (next.resident || !last.resident) &&
+                           (next.cold.member || !last.cold.member);
+      if (covered) {
+        last.used.record(now_ms_, (last.resident ? LastUse::with_child(Order::kDram) : 0) |
+                                      (last.cold.member ? LastUse::with_child(Order::kCold) : 0));
+      } else {
+        finish();
+      }
+    }
+    last_ = id;
+    now_ms_ = now_ms;
+  }
+
+  // Must be called before the ReadLock yields or ends.
+  void finish() READS_INDEX {
+    if (last_ == kNoEntry) return;
+    Entry& last = catalog_.index[last_];
+    last.used.record(now_ms_, 0);
+    to_move_.emplace_back(std::exchange(last_, kNoEntry), last);
+  }
+
+  void apply(PolicyLock& lock) USES_POLICY {
+    debug_check(last_ == kNoEntry);
+    for (const Sighted& one : to_move_) {
+      if (one.is_still_stored(catalog_.index)) catalog_.make_newest(one.id);
+      lock.step();
+    }
+  }
+
+ private:
+  Catalog& catalog_;
+  EntryId last_ = kNoEntry;
+  uint64_t now_ms_ = 0;
+  std::vector<Sighted> to_move_;
+};
+
+}  // namespace ctxmem

@@ -1,0 +1,200 @@
+// The Store's read path. Blocks are pinned under the ReadLock up to the first that is not in DRAM;
+// that one and the rest take the WriteLock, since a load needs space.
+#include "store/store.h"
+
+namespace ctxmem {
+
+// A get under way.
+struct Store::Get {
+  std::string_view space;
+  Keys keys;
+  const Portion& portion;
+  Lease& lease;
+  UseBatch uses;
+
+  std::optional<ChainId> first_chain{};  // of the first stored block
+  size_t stored = 0;                     // among all the keys
+  // The pinned blocks' chains, each with the length of its run.
+  std::vector<std::pair<ChainId, size_t>> runs{};
+  // Made for a get that no lookup has announced. Otherwise blocks stay with their chains.
+  ChainId own_chain = kNoChain;
+
+  std::vector<EntryId> expired{};
+  std::vector<EntryId> unwritten{};
+  uint64_t hits = 0;
+  uint64_t hit_bytes = 0;
+  uint64_t prefetches_used = 0;
+};
+
+void Store::add_hit(Get& get, const Entry& entry) {
+  const uint32_t rest = entry.size - std::min(entry.size, get.portion.offset);
+  ++get.hits;
+  get.hit_bytes += get.portion.length > 0 ? std::min(rest, get.portion.length) : rest;
+  catalog_.arena.locate(entry.run, entry.size, get.lease.pieces_);
+  get.lease.add(Status::kOk, entry.size);
+}
+
+void Store::pin_resident(Get& get) {
+  const uint64_t now = core_.clock();
+  std::vector<EntryId> pinned;
+  pinned.reserve(get.keys.size());
+  ReadLock lock(core_.lock);
+  claims_of(get.lease).pinned.swap(pinned);
+  find_each(lock, get.uses, get.space, get.keys, [&](size_t i, EntryId id) READS_INDEX {
+    Entry& entry = catalog_.index[id];
+    if (entry.stored()) {
+      ++get.stored;
+      if (!get.first_chain) get.first_chain = entry.chain;
+    }
+    if (get.lease.count() < i) return true;  // behind a cold block, entries are only counted
+    if (!catalog_.is_available(entry, now)) {
+      if (entry.stored() && catalog_.has_expired(entry, now)) get.expired.push_back(id);
+      get.lease.add(Status::kMissing);
+    } else if (entry.resident) {
+      entry.pins.pin();
+      get.lease.claims_->pinned.push_back(id);
+      get.uses.add(id, now);
+      get.prefetches_used += entry.pins.take_prefetched() ? 1 : 0;
+      const ChainId chain = entry.chain;
+      if (get.runs.empty() || get.runs.back().first != chain) get.runs.emplace_back(chain, 0);
+      ++get.runs.back().second;
+      if (core_.dirty.enabled() && !entry.dirty && !catalog_.has_cold_copy(entry) &&
+          !core_.dirty.full()) {
+        get.unwritten.push_back(id);
+      }
+      add_hit(get, entry);
+    }
+    return true;
+  });
+  catalog_.totals.pins += get.hits;
+}
+
+// Tells the policy and the tenant's account what pin_resident() has done. Returns the tenant's log.
+LookupLog& Store::report_get(Get& get) {
+  const auto announced = [&] {
+    const PolicyLock lock(core_.lock);
+    return catalog_.chains.is_being_served(*get.first_chain, core_.clock());
+  };
+  if (get.first_chain && !announced()) {
+    const Chains::Request request = catalog_.chains.recognise(get.space, get.keys);
+    {
+      const PolicyLock lock(core_.lock);
+      get.own_chain = catalog_.chains.ask(request, true, core_.clock());
+      catalog_.chains.answered(get.own_chain, get.stored, {});
+    }
+    get.runs.assign(get.hits > 0 ? 1 : 0, {get.own_chain, get.hits});
+    ReadLock lock(core_.lock);
+    for (const EntryId id : get.lease.claims_->pinned) {
+      catalog_.index[id].chain.update(get.own_chain);
+      lock.yield();
+    }
+  }
+  PolicyLock lock(core_.lock);
+  get.uses.apply(lock);
+  for (const auto& [chain, blocks] : get.runs) {
+    catalog_.chains.fetched(chain, blocks);
+    lock.step();
+  }
+  Account& account = account_of(get.space);
+  account.traffic.misses += get.lease.count() - get.hits;
+  account.traffic.count_hits(std::exchange(get.hits, 0), std::exchange(get.hit_bytes, 0),
+                             get.portion.tokens);
+  catalog_.totals.prefetches_used += get.prefetches_used;
+  return account.lookup_log;
+}
+
+// A block that write-behind had to give up on gets a second chance when it is read.
+void Store::persist_again(std::span<const EntryId> pinned) {
+  if (pinned.empty()) return;
+  WriteLock lock(core_.lock);
+  for (const EntryId id : pinned) {
+    if (catalog_.index[id].named && !core_.dirty.full()) core_.persist(id);
+    lock.step();
+  }
+}
+
+// Pins the get's remaining blocks from the front, and asks for the cold ones, until one finds no
+// room. Returns their entries, with kNoEntry for a miss.
+std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_try) {
+  const uint64_t now = core_.clock();
+  std::vector<EntryId> ids;
+  for (const Key& key : get.keys.subspan(get.lease.count())) {
+    lock.step();
+    const EntryId id = catalog_.index.find(get.space, key);
+    Entry& entry = catalog_.index[id];
+    const ChainId chain = get.own_chain != kNoChain ? get.own_chain : ChainId{entry.chain};
+    if (!catalog_.use(id, chain, now)) {
+      ids.push_back(kNoEntry);
+      continue;
+    }
+    const bool cold = !entry.resident;
+    if (cold && !core_.faults.demand(id) && !last_try) break;
+    catalog_.account(id).traffic.cold_hits += cold ? 1 : 0;
+    catalog_.totals.prefetches_used += entry.pins.take_prefetched() ? 1 : 0;
+    catalog_.pin(id);
+    claims_of(get.lease).pinned.push_back(id);
+    catalog_.chains.fetched(chain, 1);
+    ids.push_back(id);
+  }
+  core_.wake_tier_readers();
+  return ids;
+}
+
+void Store::read_cold(Get& get, Millis timeout) {
+  const auto give_up = Steady::now() + timeout;
+  catalog_.chains.learn_if_due(core_.lock);
+  // A get that waits for space holds no lease, so that it does not wait for itself.
+  if (get.lease.claims_->pinned.empty()) get.lease.claims_.reset();
+  WriteLock lock(core_.lock);
+  std::vector<EntryId> ids;
+  for (bool last_try = false;;) {
+    ids = pin_or_fault(lock, get, last_try);
+    if (!ids.empty() || get.lease.count() > 0) break;
+    last_try =
+        !space_may_come() || core_.changed.wait_until(lock, give_up) == std::cv_status::timeout;
+  }
+
+  const auto loading = [&](EntryId id) READS_INDEX { return catalog_.index[id].loading; };
+  const auto first_awaited = std::ranges::find_if(ids, loading);
+  auto awaited = first_awaited;
+  core_.changed.wait_until(lock, give_up, [&] {
+    awaited = std::find_if(awaited, ids.end(), loading);
+    return awaited == ids.end();
+  });
+  // The tier is slow but moving, so the caller should ask again rather than miss.
+  if (awaited != first_awaited) ids.erase(awaited, ids.end());
+
+  Traffic& traffic = account_of(get.space).traffic;
+  for (const EntryId id : ids) {
+    const Entry& entry = catalog_.index[id];
+    if (entry.named && entry.resident) {
+      if (!core_.dirty.full()) core_.persist(id);
+      add_hit(get, entry);
+    } else if (entry.suspect && !entry.loading) {
+      ++traffic.unreadable;
+      get.lease.add(Status::kUnreadable);
+    } else {
+      ++(entry.stored() ? traffic.late : traffic.misses);
+      get.lease.add(entry.stored() ? Status::kBusy : Status::kMissing);
+    }
+    lock.step();
+  }
+  traffic.count_hits(get.hits, get.hit_bytes, get.portion.tokens);
+}
+
+Lease Store::read(std::string_view space, Keys keys, Millis timeout, const Portion& portion) {
+  Lease lease;
+  lease.expect(keys.size());
+  Get get{space, keys, portion, lease, UseBatch(catalog_)};
+  pin_resident(get);
+  LookupLog& log = report_get(get);
+  expire(get.expired);
+  persist_again(get.unwritten);
+  if (lease.count() < keys.size()) read_cold(get, timeout);
+  if (lease.claims_ && lease.claims_->pinned.empty()) lease.claims_.reset();
+  if (logs_lookups_) log_failed_read(log, space, keys, lease.statuses());
+  if (portion.length > 0) lease.narrow(portion.offset, portion.length);
+  return lease;
+}
+
+}  // namespace ctxmem
