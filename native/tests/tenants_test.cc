@@ -82,7 +82,7 @@ TEST(Tenants, AFloodOfChainsDoesNotReachAnotherTenantsBlocks) {
   TestStore store(settings_for(64, 1'000'000, Policy::kAdaptive));
   store.allow({{"a", {.share = 0.5}}, {"b", {.share = 0.5}}});
   store.put(keys_from(0, 20), {.space = "a"});
-  for (uint64_t chain = 0; chain < kChainSlots + 10; ++chain) {
+  for (uint64_t chain = 0; chain < Chains::kLeastSlots + 10; ++chain) {
     ASSERT_EQ(store.put(keys_from(chain, 1), {.space = "b"}), 1U);
   }
   EXPECT_EQ(store.lookup("a", keys_from(0, 20)), 20U);
