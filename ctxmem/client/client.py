@@ -23,7 +23,7 @@ Buffer = TypeVar("Buffer")
 
 MAX_REPLICAS = 2
 
-TRANSPORTS = ("auto", "shm", "rdma", "tcp")  # in the order of the native enum
+TRANSPORTS = {transport.name.lower(): transport for transport in _native.Transport}
 
 
 def connect(
@@ -43,7 +43,7 @@ def connect(
     answers: calls miss until one does. `token` and `tls` default to the CTXMEM_TOKEN* and
     CTXMEM_TLS_* variables. `replicas` is the default of the client's namespaces.
     """
-    if transport not in TRANSPORTS:
+    if not isinstance(transport, str) or transport not in TRANSPORTS:
         raise UsageError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
     as_text(address, "address", 65536)
     as_count(replicas, "replicas", 1, MAX_REPLICAS)
@@ -62,18 +62,23 @@ def open_client(
     rdma_devices: Sequence[str] = (),
     replicas: int = 1,
     follow: bool = True,
+    diagnostic: bool = False,
 ) -> "Client":
-    """Unless it is to `follow`, it leaves the rest of the cluster alone."""
+    """Without `follow`, the client leaves the other members of the cluster alone.
+
+    A `diagnostic` client may use the few connections that a full node keeps for operators.
+    """
     endpoints = [parse_address(one) for one in split_addresses(address)]
     try:
         native = _native.Client(
             endpoints,
-            TRANSPORTS.index(transport),
-            credentials.token,
-            credentials.native_tls(),
-            as_seconds(timeout, "timeout"),
-            [parse_rdma_device(device) for device in rdma_devices],
-            follow,
+            transport=TRANSPORTS[transport],
+            token=credentials.token,
+            tls=credentials.native_tls(),
+            timeout=as_seconds(timeout, "timeout"),
+            rdma_devices=[parse_rdma_device(device) for device in rdma_devices],
+            follow=follow,
+            diagnostic=diagnostic,
         )
     except _native.Failure as error:
         raise ConnectError(f"cannot start the client's threads: {error}") from None
@@ -107,8 +112,8 @@ class Client:
 
         Where nodes differ, it is `tcp` if any is reached so, and else `shm`.
         """
-        number = self._connection.native.transport()
-        return TRANSPORTS[number] if number else None
+        transport = self._connection.native.transport()
+        return None if transport is _native.Transport.AUTO else transport.name.lower()
 
     @property
     def nodes(self) -> list[str]:

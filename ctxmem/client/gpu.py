@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ctxmem import _native
+from ctxmem._native import Reach, Transport
 from ctxmem.client import cuda
 from ctxmem.client.memory import Placement, Transfer
 from ctxmem.client.results import Call
@@ -20,9 +21,13 @@ from ctxmem.types.status import Status
 log = logging.getLogger("ctxmem")
 
 _MAX_QUEUED = 4096
-_RDMA = 2  # the native transport
-_UNASKED = 1
-_PATHS = ("staged", "staged", "peermem", "dma-buf")  # by the native reach
+# From the slowest to the fastest.
+_PATHS = {
+    Reach.NONE: "staged",
+    Reach.UNASKED: "staged",
+    Reach.BY_ADDRESS: "peermem",
+    Reach.BY_DMA_BUF: "dma-buf",
+}
 
 
 class GpuCall:
@@ -115,12 +120,12 @@ class GpuTransfers:
         native, reaches = self._native(), []
         for address in {tensor.untyped_storage().data_ptr() for tensor in tensors}:
             registration = self._registered.get(address)
-            if registration is None or native.transport() != _RDMA:
+            if registration is None or native.transport() is not Transport.RDMA:
                 return "staged"
-            if registration.memory.reach() == _UNASKED:
+            if registration.memory.reach() is Reach.UNASKED:
                 native.announce(registration.memory)
             reaches.append(registration.memory.reach())
-        return _PATHS[min(reaches)]
+        return next(path for reach, path in _PATHS.items() if reach in reaches)
 
     def run(self, transfer: Transfer, deadline: float | None, wait: bool) -> Call:
         self._native()  # refuses if the client is closed

@@ -25,9 +25,6 @@ class Placement(NamedTuple):
     pages: NDArray[np.int64] | None
     gpu: cuda.Gpu | None = None
 
-    def for_native(self) -> tuple[object, NDArray[np.int64], NDArray[np.int64] | None, bool]:
-        return self.owner, self.parts, self.pages, self.gpu is not None
-
 
 class Transfer(NamedTuple):
     """A checked get or put. `start(blocks, placement, deadline, wait)` runs some of its blocks."""

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Unpack
 
+from ctxmem._native import LookupKind
 from ctxmem.client.connection import Connection
 from ctxmem.client.memory import Placement, Transfer, place
 from ctxmem.client.results import Call, Pending, Result, prefix_of, presence_of, result_of
@@ -20,7 +21,6 @@ from ctxmem.types.keys import Extra, chain_keys, salt_digest
 Span = tuple[int, int]
 
 _REMEMBERED_SALTS = 4096
-_PREFIX, _EACH, _PEEK = range(3)  # the native kinds of lookup
 
 
 class PutOptions(TypedDict, total=False):
@@ -70,13 +70,15 @@ class Namespace:
 
     def lookup(self, keys: ArrayLike, *, deadline: float | None = None) -> int:
         """How many of the keys, from the first on, are stored."""
-        return prefix_of(self._lookup(keys, _PREFIX, deadline, wait=True))
+        return prefix_of(self._lookup(keys, LookupKind.PREFIX, deadline, wait=True))
 
     def exists(
         self, keys: ArrayLike, *, peek: bool = False, deadline: float | None = None
     ) -> NDArray[np.bool_]:
         """A `peek` does not count as a use of the blocks."""
-        return presence_of(self._lookup(keys, _PEEK if peek else _EACH, deadline, wait=True))
+        return presence_of(
+            self._lookup(keys, LookupKind.PEEK if peek else LookupKind.EACH, deadline, wait=True)
+        )
 
     def get(
         self,
@@ -97,13 +99,15 @@ class Namespace:
         return result_of(self._put(keys, buffer, wait=True, **options))
 
     def submit_lookup(self, keys: ArrayLike, *, deadline: float | None = None) -> Pending[int]:
-        call = self._lookup(keys, _PREFIX, deadline, wait=False)
+        call = self._lookup(keys, LookupKind.PREFIX, deadline, wait=False)
         return self._connection.pending(call, prefix_of)
 
     def submit_exists(
         self, keys: ArrayLike, *, peek: bool = False, deadline: float | None = None
     ) -> Pending[NDArray[np.bool_]]:
-        call = self._lookup(keys, _PEEK if peek else _EACH, deadline, wait=False)
+        call = self._lookup(
+            keys, LookupKind.PEEK if peek else LookupKind.EACH, deadline, wait=False
+        )
         return self._connection.pending(call, presence_of)
 
     def submit_get(
@@ -122,7 +126,9 @@ class Namespace:
     ) -> Pending[Result]:
         return self._connection.pending(self._put(keys, buffer, wait=False, **options), result_of)
 
-    def _lookup(self, keys: ArrayLike, kind: int, deadline: float | None, wait: bool) -> Call:
+    def _lookup(
+        self, keys: ArrayLike, kind: LookupKind, deadline: float | None, wait: bool
+    ) -> Call:
         native = self._connection.native
         call = native.lookup(self._space, as_keys(keys), kind, as_deadline(deadline), wait)
         self._connection.relay_log()
@@ -139,7 +145,13 @@ class Namespace:
 
         def start(blocks: slice, at: Placement, deadline: float | None, wait: bool) -> Call:
             return self._connection.native.get(
-                self._space, offset, size, checked[blocks], *at.for_native(), deadline, wait
+                self._space,
+                checked[blocks],
+                at,
+                length=size,
+                offset=offset,
+                deadline=deadline,
+                wait=wait,
             )
 
         transfer = Transfer(start, placement, len(checked), writing=True)
@@ -170,11 +182,9 @@ class Namespace:
         if salt is None:
             salt = self._salt_by_first_key.get(checked[:1].tobytes())
         first_parent = None if parent is None else as_parent(parent).copy()
-        label = (
-            b"" if session is None else arguments.as_text(session, "session"),
-            salt_digest(salt) if salt else b"",
-            0.0 if ttl is None else arguments.as_seconds(ttl, "ttl"),
-        )
+        name = b"" if session is None else arguments.as_text(session, "session")
+        digest = salt_digest(salt) if salt else b""
+        seconds = 0.0 if ttl is None else arguments.as_seconds(ttl, "ttl")
         last_size = size if lengths is None or not len(checked) else int(lengths[-1])
         placement = place(buffer, len(checked), size, last_size, writing=False)
         if placement.gpu:
@@ -184,16 +194,18 @@ class Namespace:
             first = blocks.start
             return self._connection.native.put(
                 self._space,
-                size,
                 checked[blocks],
-                *at.for_native(),
-                None if lengths is None else lengths[blocks],
-                bool(chain),
-                checked[first - 1 : first] if first else first_parent,
-                *label,
-                self._replicas,
-                deadline,
-                wait,
+                at,
+                block_bytes=size,
+                sizes=None if lengths is None else lengths[blocks],
+                chain=bool(chain),
+                parent=checked[first - 1 : first] if first else first_parent,
+                session=name,
+                salt=digest,
+                ttl=seconds,
+                replicas=self._replicas,
+                deadline=deadline,
+                wait=wait,
             )
 
         transfer = Transfer(start, placement, len(checked), writing=False)

@@ -1,7 +1,6 @@
 """Empties a node into the others."""
 
 import contextlib
-import enum
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ctxmem import _native
+from ctxmem._native import MigrationGoal
 from ctxmem.errors import UsageError
 from ctxmem.types.arguments import KEY_BYTES, Keys
 from ctxmem.types.status import Status
@@ -20,14 +20,6 @@ POLL_SECONDS = 0.01
 State = pb.DrainResponse
 
 log = logging.getLogger(__name__)
-
-
-class _Pass(enum.IntEnum):
-    """As HandOverCall::Goal."""
-
-    CHECK = 0
-    COMPLETE = 1
-    REPLACE = 2
 
 
 class Drain:
@@ -104,12 +96,12 @@ class Drain:
                 break
         counters = self._store.counters()
         self._blocks, self._bytes = counters["blocks"], counters["bytes"]
-        self._chains = sum(len(keys) for _, keys in self._batches(_Pass.REPLACE))
+        self._chains = sum(len(keys) for _, keys in self._batches(MigrationGoal.REPLACE))
         log.info("draining %d blocks", self._blocks)
-        self._migrate(client, _Pass.REPLACE)
+        self._migrate(client, MigrationGoal.REPLACE)
         # A tail may have expired meanwhile, and a full node may have evicted what it was given.
-        self._migrate(client, _Pass.COMPLETE)
-        left = self._migrate(client, _Pass.CHECK)
+        self._migrate(client, MigrationGoal.COMPLETE)
+        left = self._migrate(client, MigrationGoal.CHECK)
         if self._cancelled.is_set():
             return State.INCOMPLETE, "it was cancelled"
         if left:
@@ -122,22 +114,22 @@ class Drain:
         self._erase()
         return State.EMPTY, ""
 
-    def _migrate(self, client: _native.Client, goal: _Pass) -> int:
+    def _migrate(self, client: _native.Client, goal: MigrationGoal) -> int:
         """Returns how many blocks no other node has."""
         left = 0
         for space, keys in self._batches(goal):
             with self._moving:
                 statuses = client.hand_over(space, keys, goal).statuses()
-            if goal == _Pass.REPLACE:
+            if goal == MigrationGoal.REPLACE:
                 self._chains_done += len(keys)
             elif statuses.count(Status.OK) < len(keys):
                 here = np.frombuffer(self._store.presence(space, keys, _native.Query.PEEK), bool)
                 left += int((here & (np.frombuffer(statuses, np.uint8) != Status.OK)).sum())
         return left
 
-    def _batches(self, goal: _Pass) -> Iterator[tuple[bytes, Keys]]:
+    def _batches(self, goal: MigrationGoal) -> Iterator[tuple[bytes, Keys]]:
         """Chains go by their leaves and one at a time, so that each finds a node of its own."""
-        by_chain, start = goal == _Pass.REPLACE, 1
+        by_chain, start = goal == MigrationGoal.REPLACE, 1
         while start:
             spaces, start = self._store.scan_page(start, by_chain)
             for space, roots, others in spaces:

@@ -129,7 +129,9 @@ def _through_tier(address: str, credentials: Credentials) -> str | None:
 
 
 def _connect(address: str, transport: str, credentials: Credentials) -> ctxmem.Client:
-    return open_client(address, transport, credentials, TIMEOUT_SECONDS, follow=False)
+    return open_client(
+        address, transport, credentials, TIMEOUT_SECONDS, follow=False, diagnostic=True
+    )
 
 
 def _problem(call: str, result: ctxmem.Result) -> str | None:

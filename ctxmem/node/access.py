@@ -37,7 +37,12 @@ class Caller(NamedTuple):
 
 ANYONE = Caller(Role.TENANT | Role.ADMIN, DEFAULT_TENANT)  # on a node without tenants
 
-_NATIVE_ROLES = {Role.TENANT: 0, Role.PEER: 1, Role.ADMIN: 2, Role.MONITOR: 2}  # as Grant::Role
+_NATIVE_ROLES = {
+    Role.TENANT: _native.Role.TENANT,
+    Role.PEER: _native.Role.NODE,
+    Role.ADMIN: _native.Role.OPERATOR,
+    Role.MONITOR: _native.Role.OPERATOR,
+}
 
 
 class Access:

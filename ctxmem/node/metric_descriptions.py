@@ -65,6 +65,8 @@ _DESCRIPTIONS = {
     "old_key_segments": "Segments that are not under the current master key.",
     "index_resets_total": "Times that the RocksDB index failed and was started afresh.",
     "connections": "Open connections.",
+    "evicted_connections_total": "Idle connections closed to make room for new ones.",
+    "refused_connections_total": "Connections that a client needed and found no room for.",
     "workers": "Threads that serve connections.",
     "protocol_errors_total": "Refused requests.",
     "denied_clients_total": "Connections refused for their token or their TLS.",

@@ -64,12 +64,12 @@ class Neighbours:
             devices = [("", None, None)]  # no device has that name
         return _native.Client(
             [parse_address(address) for address in addresses],
-            TRANSPORTS.index(config.peer_transport),
-            credentials.token,
-            credentials.native_tls(),
-            PEER_TIMEOUT_SECONDS,
-            devices,
-            follow,
+            transport=TRANSPORTS[config.peer_transport],
+            token=credentials.token,
+            tls=credentials.native_tls(),
+            timeout=PEER_TIMEOUT_SECONDS,
+            rdma_devices=devices,
+            follow=follow,
         )
 
     def _publish(self, view: View) -> None:

@@ -33,7 +33,7 @@ from ctxmem.tiers.peer import PeerTier
 from ctxmem.v1.control_pb2 import NodeInfo, PurgeRequest
 
 HOUSEKEEPING_SECONDS = 1
-SPARE_DESCRIPTORS = 128
+SPARE_DESCRIPTORS = 192  # for files, and for the 64 sockets beyond max_connections
 ERASE_SECONDS = 60
 STOP_SLACK_SECONDS = 30
 _RELOADED = {"tenants", "dram_readers", "admin", "monitor", "peers", "tls", "etcd_tls"}

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctxmem import _native
+from ctxmem._native import Fabric
 from ctxmem.sizes import format_size
 from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1.control_pb2 import Finding
 
-INFINIBAND, ROCE_V1, ROCE_V2 = range(3)  # as on the wire
 FULL_MTU = 4096
 _CAP_IPC_LOCK = 1 << 14
 
@@ -21,7 +21,7 @@ class Gid(NamedTuple):
     device: str
     port: int
     number: int
-    fabric: int
+    fabric: Fabric
     raw: bytes
     mtu: int
     active: bool
@@ -34,7 +34,7 @@ class Gid(NamedTuple):
     @property
     def routable(self) -> bool:
         local = self.address.is_link_local or self.address.is_unspecified
-        return self.fabric == INFINIBAND or (self.fabric == ROCE_V2 and not local)
+        return self.fabric == Fabric.INFINIBAND or (self.fabric == Fabric.ROCE_V2 and not local)
 
 
 def check_rdma(arena_bytes: int | None, devices: Sequence[str] = ()) -> Iterator[Finding]:
@@ -73,7 +73,7 @@ def _check_port(port: str, gids: list[Gid]) -> Iterator[Finding]:
         return
     yield ok("RDMA", f"{port} is up")
     if best := next((gid for gid in gids if gid.routable), None):
-        kind = "InfiniBand" if best.fabric == INFINIBAND else "RoCE v2"
+        kind = "InfiniBand" if best.fabric == Fabric.INFINIBAND else "RoCE v2"
         yield ok("GID", f"{port}:{best.number} is {kind}, {best.address}")
     else:
         yield warning(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
-from ctxmem.client.memory import Allocation
+from ctxmem.client.memory import Allocation, Placement
 from ctxmem.index.manifest import ROW, Manifest, Origin
 from ctxmem.index.selectors import identity_of
 from ctxmem.tiers.buffers import Arena, Buffer
@@ -26,7 +26,6 @@ READERS = 4
 PAUSE_SECONDS = 0.25
 CHECK_SECONDS = 1
 JOIN_SECONDS = 5
-_PEEK = 2
 
 log = logging.getLogger(__name__)
 
@@ -99,10 +98,17 @@ class PeerTier:
                 chain = bool(rows["has_parent"][run[-1]])
                 parent = _keys(rows["parent"][run[:1]]) if first["has_parent"] else None
                 call = self._client.put(
-                    origin.space, stride, _keys(rows["key"][run]), *staging.placement(stride),
-                    sizes, chain, parent, origin.session, origin.salt, origin.ttl_ms / 1000,
-                    1, None, True,
-                )  # fmt: skip
+                    origin.space,
+                    _keys(rows["key"][run]),
+                    staging.placement(stride),
+                    block_bytes=stride,
+                    sizes=sizes,
+                    chain=chain,
+                    parent=parent,
+                    session=origin.session,
+                    salt=origin.salt,
+                    ttl=origin.ttl_ms / 1000,
+                )
                 statuses = np.frombuffer(call.statuses(), np.uint8)
                 if np.isin(statuses, (Status.UNAVAILABLE, Status.BUSY)).any():
                     self._port.put_back(batch)
@@ -121,9 +127,8 @@ class PeerTier:
                     stride = _block_bytes(blocks, run)
                     slots = staging.slots(stride, sizes)
                     call = self._client.get(
-                        space, 0, stride, _keys(rows["key"][run]), *staging.placement(stride),
-                        None, True,
-                    )  # fmt: skip
+                        space, _keys(rows["key"][run]), staging.placement(stride), length=stride
+                    )
                     got = zip(call.statuses(), np.frombuffer(call.sizes(), np.uint32), strict=True)
                     for i, slot, (status, size) in zip(run, slots, got, strict=True):
                         outcomes[i] = _fill(pieces[i], slot, status, size)
@@ -159,7 +164,7 @@ class PeerTier:
             spaces, start = self._store.scan_page(start, False)
             for space, roots, others in spaces:
                 keys = np.frombuffer(roots + others, np.uint8).reshape(-1, KEY_BYTES)
-                call = self._client.lookup(space, keys, _PEEK, None, True)
+                call = self._client.lookup(space, keys, _native.LookupKind.PEEK)
                 gone = keys[np.frombuffer(call.statuses(), np.uint8) == Status.MISSING]
                 rows = np.zeros(len(gone), ROW)
                 rows["key"], rows["length"] = gone.view("V16")[:, 0], PRESENT
@@ -179,9 +184,9 @@ class _StagingBuffer:
             self._bytes = np.asarray(Allocation(max(needed, BATCH_BYTES)))
         return [self._bytes[i * stride :][:size] for i, size in enumerate(sizes.tolist())]
 
-    def placement(self, stride: int) -> tuple[object, NDArray[np.int64], None, bool]:
+    def placement(self, stride: int) -> Placement:
         parts = np.array([(self._bytes.ctypes.data, stride, stride)], np.int64)
-        return self._bytes, parts, None, False
+        return Placement(self._bytes, parts, None)
 
 
 def _keys(column: NDArray[np.void]) -> Keys:

@@ -1,5 +1,6 @@
 #include "base/copy.h"
 
+#include <algorithm>
 #include <cstring>
 
 #ifdef __x86_64__
@@ -62,6 +63,20 @@ void stream_sse2(std::byte* to, const std::byte* from, size_t size, const std::b
   }
 }
 
+// Prefetching into the next piece hides the start of each, which memcpy cannot do.
+__attribute__((target("avx2"))) void copy_avx2(std::byte* to, const std::byte* from, size_t size,
+                                               const std::byte* next) {
+  for (size_t at = 0; at < size; at += kLine) {
+    prefetch(from, at, size, next);
+    const auto* source = reinterpret_cast<const __m256i*>(from + at);
+    auto* target = reinterpret_cast<__m256i*>(to + at);
+    const __m256i low = _mm256_loadu_si256(source);
+    const __m256i high = _mm256_loadu_si256(source + 1);
+    _mm256_storeu_si256(target, low);
+    _mm256_storeu_si256(target + 1, high);
+  }
+}
+
 auto best_stream() {
   if (!__builtin_cpu_supports("avx512f")) return stream_sse2;
   const bool skylake = __builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake") ||
@@ -89,6 +104,18 @@ void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool stream
   std::memcpy(to + head + body, from + head + body, size - head - body);
   streamed_ = true;
 }
+
+void Copier::gather(std::byte* to, std::span<const Bytes> sources) {
+  static const bool kHasAvx2 = __builtin_cpu_supports("avx2");
+  for (size_t i = 0; i < sources.size(); to += sources[i++].size()) {
+    const Bytes from = sources[i];
+    const std::byte* next =
+        i + 1 < sources.size() ? sources[i + 1].data() : std::to_address(from.end());
+    const size_t body = kHasAvx2 ? round_down(from.size(), kLine) : 0;
+    if (body > 0) copy_avx2(to, from.data(), body, next);
+    std::ranges::copy(from.subspan(body), to + body);
+  }
+}
 #else
 // Arm cores switch to write streaming by themselves when they see whole lines being written.
 Copier::~Copier() = default;
@@ -97,6 +124,10 @@ void Copier::copy(std::byte* to, const std::byte* from, size_t size, bool stream
                   const std::byte* /*next*/) {
   std::memcpy(to, from, size);
   streamed_ |= streaming;
+}
+
+void Copier::gather(std::byte* to, std::span<const Bytes> sources) {
+  for (const Bytes from : sources) to = std::ranges::copy(from, to).out;
 }
 #endif
 

@@ -9,9 +9,13 @@
 namespace ctxmem::python {
 namespace {
 
+using namespace nb::literals;  // NOLINT(google-build-using-namespace)
+
 using Deadline = std::optional<double>;
 using Parts = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
 using Index = std::optional<Vector<int64_t>>;
+// The fields of ctxmem.client.memory.Placement. The last is the GPU, or None for host memory.
+using Placement = std::tuple<nb::object, Parts, Index, nb::object>;
 
 Steady::time_point after(Deadline seconds) {
   return seconds ? Steady::now() + millis_of(*seconds) : Steady::time_point::max();
@@ -23,8 +27,9 @@ Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyAr
   return {string_of(space), block_bytes, {keys.begin(), keys.end()}, after(deadline)};
 }
 
-Layout layout_of(const Parts& parts, const Index& index, bool on_gpu) {
-  Layout layout{{}, vector_of(index), on_gpu};
+Layout layout_of(const Placement& placement) {
+  const auto& [owner, parts, index, gpu] = placement;
+  Layout layout{{}, vector_of(index), !gpu.is_none()};
   for (size_t i = 0; i < parts.shape(0); ++i) {
     layout.parts.push_back(
         {static_cast<uintptr_t>(parts(i, 0)), parts(i, 1), static_cast<size_t>(parts(i, 2))});
@@ -113,41 +118,49 @@ class ClientHandle {
 
 void bind_calls(nb::class_<ClientHandle>& client) {
   client
-      .def("lookup",
-           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, uint8_t kind,
-              Deadline deadline, bool wait) {
-             const auto how = static_cast<LookupCall::Kind>(kind);
-             return self.start(
-                 std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), how), nb::none(),
-                 wait, how == LookupCall::Kind::kPeek ? nullptr : self.get()->looked_up);
-           })
-      .def("get",
-           [](ClientHandle& self, const nb::bytes& space, uint32_t offset, uint32_t length,
-              const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
-              bool on_gpu, Deadline deadline, bool wait) {
-             return self.start(std::make_shared<GetCall>(target_of(space, length, keys, deadline),
-                                                         layout_of(parts, index, on_gpu), offset),
-                               std::move(buffer), wait, self.get()->got);
-           })
-      .def("put",
-           [](ClientHandle& self, const nb::bytes& space, uint32_t block_bytes,
-              const KeyArray& keys, nb::object buffer, const Parts& parts, const Index& index,
-              bool on_gpu, const std::optional<Vector<uint32_t>>& sizes, bool chain,
-              const std::optional<KeyArray>& parent, const nb::bytes& session,
-              const nb::bytes& salt, double ttl, size_t replicas, Deadline deadline, bool wait) {
-             PutCall::Options options{
-                 {string_of(session), string_of(salt),
-                  static_cast<uint64_t>(millis_of(ttl).count())},
-                 chain,
-                 parent ? std::optional(keys_of(*parent).front()) : std::nullopt,
-                 vector_of(sizes),
-                 replicas};
-             return self.start(
-                 std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
-                                           layout_of(parts, index, on_gpu), std::move(options),
-                                           self.get()->durability, self.get()->inflight_puts),
-                 std::move(buffer), wait, self.get()->put);
-           })
+      .def(
+          "lookup",
+          [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
+             LookupCall::Kind kind, Deadline deadline, bool wait) {
+            return self.start(
+                std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), kind), nb::none(),
+                wait, kind == LookupCall::Kind::kPeek ? nullptr : self.get()->looked_up);
+          },
+          "space"_a, "keys"_a, "kind"_a, "deadline"_a = nb::none(), "wait"_a = true)
+      .def(
+          "get",
+          [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
+             const Placement& placement, uint32_t length, uint32_t offset, Deadline deadline,
+             bool wait) {
+            return self.start(std::make_shared<GetCall>(target_of(space, length, keys, deadline),
+                                                        layout_of(placement), offset),
+                              std::get<0>(placement), wait, self.get()->got);
+          },
+          "space"_a, "keys"_a, "placement"_a, nb::kw_only(), "length"_a, "offset"_a = 0,
+          "deadline"_a = nb::none(), "wait"_a = true)
+      .def(
+          "put",
+          [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
+             const Placement& placement, uint32_t block_bytes,
+             const std::optional<Vector<uint32_t>>& sizes, bool chain,
+             const std::optional<KeyArray>& parent, const nb::bytes& session, const nb::bytes& salt,
+             double ttl, size_t replicas, Deadline deadline, bool wait) {
+            PutCall::Options options{
+                {string_of(session), string_of(salt),
+                 static_cast<uint64_t>(millis_of(ttl).count())},
+                chain,
+                parent ? std::optional(keys_of(*parent).front()) : std::nullopt,
+                vector_of(sizes),
+                replicas};
+            return self.start(
+                std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
+                                          layout_of(placement), std::move(options),
+                                          self.get()->durability, self.get()->inflight_puts),
+                std::get<0>(placement), wait, self.get()->put);
+          },
+          "space"_a, "keys"_a, "placement"_a, nb::kw_only(), "block_bytes"_a, "sizes"_a.none(),
+          "chain"_a, "parent"_a.none(), "session"_a, "salt"_a, "ttl"_a, "replicas"_a = 1,
+          "deadline"_a = nb::none(), "wait"_a = true)
       .def("session_call",
            [](ClientHandle& self, const nb::bytes& session, uint8_t action, double seconds,
               Deadline deadline) {
@@ -157,9 +170,9 @@ void bind_calls(nb::class_<ClientHandle>& client) {
                                nb::none(), true);
            })
       .def("hand_over",
-           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, uint8_t goal) {
-             return self.start(std::make_shared<HandOverCall>(target_of(space, 0, keys, {}),
-                                                              static_cast<HandOverCall::Goal>(goal),
+           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
+              HandOverCall::Goal goal) {
+             return self.start(std::make_shared<HandOverCall>(target_of(space, 0, keys, {}), goal,
                                                               self.get()->durability),
                                nb::none(), true);
            })
@@ -169,12 +182,33 @@ void bind_calls(nb::class_<ClientHandle>& client) {
       });
 }
 
+void bind_client_enums(nb::module_& module) {
+  nb::enum_<Transport>(module, "Transport")
+      .value("AUTO", Transport::kAuto)
+      .value("SHM", Transport::kShm)
+      .value("RDMA", Transport::kRdma)
+      .value("TCP", Transport::kTcp);
+  nb::enum_<Reach>(module, "Reach")
+      .value("NONE", Reach::kNone)
+      .value("UNASKED", Reach::kUnasked)
+      .value("BY_ADDRESS", Reach::kByAddress)
+      .value("BY_DMA_BUF", Reach::kByDmaBuf);
+  nb::enum_<LookupCall::Kind>(module, "LookupKind")
+      .value("PREFIX", LookupCall::Kind::kPrefix)
+      .value("EACH", LookupCall::Kind::kEach)
+      .value("PEEK", LookupCall::Kind::kPeek);
+  nb::enum_<HandOverCall::Goal>(module, "MigrationGoal")
+      .value("CHECK", HandOverCall::Goal::kCheck)
+      .value("COMPLETE", HandOverCall::Goal::kComplete)
+      .value("REPLACE", HandOverCall::Goal::kReplace);
+}
+
 wire::Welcome greet(const std::string& host, uint16_t port, const std::string& token,
                     const std::optional<Tls>& tls, double timeout) {
   ClientStats stats;
   return Address::try_each(host, port, [&](const Address& address) {
     return Connection(address, {token, tls ? tls->context.get() : nullptr, host},
-                      {millis_of(timeout)}, stats)
+                      {millis_of(timeout)}, stats, wire::Purpose::kGreeting)
         .welcome();
   });
 }
@@ -182,6 +216,7 @@ wire::Welcome greet(const std::string& host, uint16_t port, const std::string& t
 }  // namespace
 
 void bind_client(nb::module_& module) {
+  bind_client_enums(module);
   nb::class_<wire::Welcome>(module, "Welcome")
       .def_ro("version", &wire::Welcome::version)
       .def_prop_ro("name",
@@ -217,7 +252,7 @@ void bind_client(nb::module_& module) {
              new (self) Memory(Bytes(pointer_at(address), size),
                                std::make_shared<const DmaBuf>(DmaBuf{Fd(dma_buf), its_address}));
            })
-      .def("reach", [](const Memory& memory) { return static_cast<int>(memory.reach()); })
+      .def("reach", &Memory::reach)
       .def_prop_ro("address",
                    [](const Memory& memory) { return address_of(memory.bytes().data()); });
 
@@ -229,14 +264,17 @@ void bind_client(nb::module_& module) {
 
   nb::class_<ClientHandle> client(module, "Client");
   client
-      .def("__init__",
-           [](ClientHandle* self, const Endpoints& endpoints, uint8_t transport,
-              const std::string& token, const std::optional<Tls>& tls, double timeout,
-              const PathFilters& filters, bool follow) {
-             new (self) ClientHandle({endpoints_of(endpoints), static_cast<Transport>(transport),
-                                      token, tls ? tls->context : nullptr, millis_of(timeout),
-                                      filters_of(filters), follow});
-           })
+      .def(
+          "__init__",
+          [](ClientHandle* self, const Endpoints& endpoints, Transport transport,
+             const std::string& token, const std::optional<Tls>& tls, double timeout,
+             const PathFilters& filters, bool follow, bool diagnostic) {
+            new (self) ClientHandle({endpoints_of(endpoints), transport, token,
+                                     tls ? tls->context : nullptr, millis_of(timeout),
+                                     filters_of(filters), follow, diagnostic});
+          },
+          "endpoints"_a, nb::kw_only(), "transport"_a, "token"_a, "tls"_a.none(), "timeout"_a,
+          "rdma_devices"_a, "follow"_a, "diagnostic"_a = false)
       .def("first_failure",
            [](ClientHandle& self) -> std::optional<std::pair<nb::bytes, bool>> {
              const auto failure =
@@ -244,8 +282,7 @@ void bind_client(nb::module_& module) {
              if (!failure) return std::nullopt;
              return std::pair(bytes_of(failure->reason), failure->denied);
            })
-      .def("transport",
-           [](ClientHandle& self) { return static_cast<int>(self.get()->cluster.transport()); })
+      .def("transport", [](ClientHandle& self) { return self.get()->cluster.transport(); })
       .def("nodes",
            [](ClientHandle& self) {
              const auto names = self.without_gil([](Client& c) {

@@ -20,18 +20,18 @@ auto latencies(const Server& server) {
 nb::list rdma_paths() {
   nb::list list;
   for (const rdma::Path& path : rdma::discover_paths()) {
-    list.append(nb::make_tuple(path.device, path.port, path.gid_index,
-                               static_cast<int>(path.fabric),
+    list.append(nb::make_tuple(path.device, path.port, path.gid_index, path.fabric,
                                nb::bytes(path.gid.data(), path.gid.size()), path.mtu, path.active));
   }
   return list;
 }
 
-void restrict_to(Server& server,
-                 const std::vector<std::tuple<nb::bytes, uint8_t, std::string, size_t>>& tuples) {
+void restrict_to(
+    Server& server,
+    const std::vector<std::tuple<nb::bytes, Grant::Role, std::string, size_t>>& tuples) {
   std::map<std::string, Grant> grants;
   for (const auto& [digest, role, tenant, max_connections] : tuples) {
-    grants[string_of(digest)] = {static_cast<Grant::Role>(role), tenant, max_connections};
+    grants[string_of(digest)] = {role, tenant, max_connections};
   }
   server.restrict_to(grants);
 }
@@ -40,6 +40,14 @@ void restrict_to(Server& server,
 
 void bind_server(nb::module_& module) {
   module.attr("FIRST_LATENCY_BOUND") = static_cast<double>(Latency::kFirstBound) / 1e9;
+  nb::enum_<Grant::Role>(module, "Role")
+      .value("TENANT", Grant::Role::kTenant)
+      .value("NODE", Grant::Role::kNode)
+      .value("OPERATOR", Grant::Role::kOperator);
+  nb::enum_<wire::Fabric>(module, "Fabric")
+      .value("INFINIBAND", wire::Fabric::kInfiniBand)
+      .value("ROCE_V1", wire::Fabric::kRoceV1)
+      .value("ROCE_V2", wire::Fabric::kRoceV2);
   module.def("rdma_paths", rdma_paths);
 
   nb::class_<Server>(module, "Server")

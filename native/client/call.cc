@@ -5,7 +5,7 @@ namespace {
 
 // A window bounds what is pinned on the node, and what a timeout has to remap.
 constexpr size_t kWindowBytes = 8 * kMiB;
-// Less is not worth another connection.
+// A smaller window is not worth another connection.
 constexpr size_t kLeastWindowBytes = kMiB;
 // Each range can become three segments, and a frame holds 4 MiB.
 constexpr size_t kWindowRanges = 32768;
@@ -18,9 +18,18 @@ Call::Call(Target target)
       sizes_(target_.keys.size()),
       done_(target_.keys.empty()) {}
 
-void Call::NodeBatch::add(size_t block) {
-  if (ranges.empty() || ranges.back().end != block) ranges.push_back({block, block});
-  ++ranges.back().end;
+void Call::NodeBatch::add(Range blocks) {
+  const MutexLock lock(mutex);
+  if (!ranges.empty() && ranges.back().end == blocks.first) {
+    ranges.back().end = blocks.end;
+  } else {
+    ranges.push_back(blocks);
+  }
+}
+
+bool Call::NodeBatch::empty() {
+  const MutexLock lock(mutex);
+  return ranges.empty();
 }
 
 void Call::NodeBatch::advance(size_t blocks) {
@@ -33,8 +42,8 @@ Call::NodeBatch& Call::batch_for(const std::shared_ptr<ConnectionPool>& pool) {
   return known != batches_.end() ? *known : batches_.emplace_back(pool);
 }
 
-// A node's failures end in ConnectionPool::with_connection. What is left is this process running
-// out of memory.
+// ConnectionPool::with_connection deals with a node's failures, so a step throws only when this
+// process runs out of memory.
 void Call::or_miss(const auto& step) {
   try {
     step();
@@ -44,38 +53,43 @@ void Call::or_miss(const auto& step) {
 }
 
 void Call::run(ClusterClient& cluster, const std::function<void()>& entered) {
-  std::unique_lock lock(mutex_);
-  if (done_ || retrying_) return;
-  ++runners_;
-  const size_t arrival = arrivals_++;
-  lock.unlock();
+  size_t arrival = 0;
+  {
+    const MutexLock lock(mutex_);
+    if (done_ || retrying_) return;
+    ++runners_;
+    arrival = arrivals_++;
+  }
   if (entered) entered();
   std::call_once(planned_, [&] {
     if (going()) or_miss([&] { plan(cluster); });
   });
   or_miss([&] { run_batches(arrival); });
-  lock.lock();
-  if (runners_ > 1) return static_cast<void>(--runners_);
-  retrying_ = true;
-  lock.unlock();
+  {
+    const MutexLock lock(mutex_);
+    if (runners_ > 1) return static_cast<void>(--runners_);
+    retrying_ = true;
+  }
   Status for_the_rest = Status::kUnavailable;
   or_miss([&] { for_the_rest = retry_failed(cluster); });
-  lock.lock();
+  const MutexLock lock(mutex_);
   --runners_;
   finish(for_the_rest);
 }
 
-void Call::run_batches(size_t first) {
+// The first thread to arrive goes through every batch, so the others need not get a connection.
+void Call::run_batches(size_t arrival) {
+  using Need = ConnectionPool::Need;
   for (size_t i = 0; i < batches_.size(); ++i) {
-    NodeBatch& batch = batches_[(first + i) % batches_.size()];
-    if (!going(batch)) continue;
-    // A full node may refuse this thread a connection while it serves the others.
+    NodeBatch& batch = batches_[(arrival + i) % batches_.size()];
+    if (batch.empty() || !going(batch)) continue;
     bool had_connection = false;
-    const Status outcome =
-        batch.pool->with_connection(target_.deadline, [&](Connection& connection) {
-          had_connection = true;
-          drain(batch, connection);
-        });
+    const auto work = [&](Connection& connection) {
+      had_connection = true;
+      drain(batch, connection);
+    };
+    const Status outcome = batch.pool->with_connection(
+        target_.deadline, work, arrival == 0 ? Need::kRequired : Need::kOptional);
     if (outcome != Status::kOk && had_connection) batch.stopped = outcome;
   }
 }
@@ -87,8 +101,7 @@ Status Call::retry_failed(ClusterClient& cluster) {
     std::deque<NodeBatch> ended;
     ended.swap(batches_);
     for (NodeBatch& batch : ended) {
-      if (batch.stopped == Status::kOk && !batch.ranges.empty())
-        batch.stopped = Status::kUnavailable;
+      if (batch.stopped == Status::kOk && !batch.empty()) batch.stopped = Status::kUnavailable;
       if (batch.stopped != Status::kOk) for_the_rest = batch.stopped;
     }
     if (going()) plan_again(cluster, ended);
@@ -110,7 +123,7 @@ void Call::stop(Status why) {
 
 void Call::cancel() {
   stop(Status::kCancelled);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (runners_ == 0 && !done_) finish(Status::kCancelled);
 }
 
@@ -133,12 +146,14 @@ void Call::finish(Status for_the_rest) {
 }
 
 bool Call::wait_until(Steady::time_point limit) {
-  std::unique_lock lock(mutex_);
-  const auto done = [&] { return done_; };
-  if (finished_.wait_until(lock, std::min(limit, target_.deadline), done)) return true;
-  // It may still be queued behind other calls.
-  if (!going() && runners_ == 0 && !done_) finish(Status::kDeadline);
-  return finished_.wait_until(lock, limit, done);
+  const MutexLock lock(mutex_);
+  while (!done_ && finished_.wait_until(mutex_, std::min(limit, target_.deadline))) {
+  }
+  // A call whose deadline has passed may still be queued behind others.
+  if (!done_ && !going() && runners_ == 0) finish(Status::kDeadline);
+  while (!done_ && finished_.wait_until(mutex_, limit)) {
+  }
+  return done_;
 }
 
 std::vector<Key> Call::keys(size_t first, size_t count) const {

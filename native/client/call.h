@@ -9,10 +9,10 @@ namespace ctxmem {
 // How many blocks of finished calls had each Status.
 using Outcomes = std::array<std::atomic<uint64_t>, static_cast<size_t>(Status::kCancelled) + 1>;
 
-// One batch. Any number of threads may run it together: the first makes a plan, which gives each
-// node a batch, and all then work off the batches, each on a connection of its own. The last to
-// finish makes further plans for what has failed. Once it is done, nothing touches the caller's
-// memory.
+// One request of the caller's, for any number of blocks. Several threads may run it together. The
+// first makes a plan, which gives each node a batch. All then work on the batches, each on a
+// connection of its own, and the last to finish makes new plans for the blocks that have failed.
+// Once the call is done, nothing touches the caller's memory.
 class Call {
  public:
   struct Target {
@@ -30,11 +30,11 @@ class Call {
   virtual size_t width() const { return 1; }
   // `entered` runs once the call cannot finish without this thread.
   void run(ClusterClient& cluster, const std::function<void()>& entered = {});
-  // Only before it runs.
+  // Has the final statuses added to `outcomes`. It must be called before the call runs.
   void count_in(std::shared_ptr<Outcomes> outcomes) { outcomes_ = std::move(outcomes); }
-  // Windows that are under way finish.
+  // Starts no more windows. Those that are under way finish.
   void cancel();
-  // Whether it is done.
+  // Returns whether the call is done.
   bool wait_until(Steady::time_point limit);
 
   // Valid once it is done.
@@ -50,13 +50,14 @@ class Call {
   // The blocks that go to or come from one node.
   struct NodeBatch {
     explicit NodeBatch(std::shared_ptr<ConnectionPool> to) : pool(std::move(to)) {}
-    void add(size_t block);
+    void add(Range blocks) EXCLUDES(mutex);
+    bool empty() EXCLUDES(mutex);
     // Takes blocks off the first range.
-    void advance(size_t blocks);
+    void advance(size_t blocks) REQUIRES(mutex);
 
     const std::shared_ptr<ConnectionPool> pool;
-    std::mutex mutex;
-    std::deque<Range> ranges;
+    Mutex mutex;
+    std::deque<Range> ranges GUARDED_BY(mutex);
     std::atomic<Status> stopped = Status::kOk;
   };
 
@@ -64,7 +65,8 @@ class Call {
 
   // Adds batches, or does the whole call.
   virtual void plan(ClusterClient& cluster) = 0;
-  // Works off the batch's windows for as long as there are any and going(batch) holds.
+  // Moves the batch's windows for as long as there are any and going(batch) holds. If the node
+  // evicts the connection, the window that did not start must stay in the batch.
   virtual void drain(NodeBatch& /*batch*/, Connection& /*connection*/) {}
   // Adds batches for what the `ended` ones have left, if another node can do better.
   virtual void plan_again(ClusterClient& /*cluster*/, const std::deque<NodeBatch>& /*ended*/) {}
@@ -85,20 +87,20 @@ class Call {
 
  private:
   void or_miss(const auto& step);
-  void run_batches(size_t first);
+  void run_batches(size_t arrival);
   Status retry_failed(ClusterClient& cluster);
-  void finish(Status for_the_rest);
+  void finish(Status for_the_rest) REQUIRES(mutex_);
 
   std::shared_ptr<Outcomes> outcomes_;
   std::once_flag planned_;
   std::deque<NodeBatch> batches_;
-  std::mutex mutex_;
-  std::condition_variable finished_;
+  Mutex mutex_;
+  CondVar finished_;
   std::atomic<Status> stopped_ = Status::kOk;
-  size_t runners_ = 0;
-  size_t arrivals_ = 0;
-  bool retrying_ = false;
-  bool done_ = false;
+  size_t runners_ GUARDED_BY(mutex_) = 0;
+  size_t arrivals_ GUARDED_BY(mutex_) = 0;
+  bool retrying_ GUARDED_BY(mutex_) = false;
+  bool done_ GUARDED_BY(mutex_) = false;
 };
 
 // A call that moves payload.

@@ -22,7 +22,7 @@ ClusterClient::ClusterClient(ClientSettings settings) : context_(std::move(setti
 
 ClusterClient::~ClusterClient() {
   {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     closing_ = true;
   }
   membership_changed_.notify_all();
@@ -32,38 +32,40 @@ ClusterClient::~ClusterClient() {
 
 void ClusterClient::add_pool(const wire::Endpoint& endpoint) {
   pools_.push_back(std::make_shared<ConnectionPool>(endpoint, context_, [this] {
-    const Lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stale_ = true;
     membership_changed_.notify_all();
   }));
 }
 
 std::shared_ptr<const Peers> ClusterClient::peers(Steady::time_point deadline) {
-  Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (worth_waiting_ && !settled_) {
     const auto limit = std::min(deadline, Steady::now() + timeout());
-    worth_waiting_ = published_.wait_until(lock, limit, [&] { return settled_; });
+    while (!settled_ && published_.wait_until(mutex_, limit)) {
+    }
+    worth_waiting_ = settled_;
   }
   return peers_;
 }
 
 std::optional<ClusterClient::Failure> ClusterClient::first_failure() {
-  Lock lock(mutex_);
-  published_.wait(lock, [&] { return settled_; });
+  const MutexLock lock(mutex_);
+  while (!settled_) published_.wait(mutex_);
   return failure_;
 }
 
 void ClusterClient::track_membership() {
-  const auto woken = [&] { return stale_ || closing_; };
-  for (Lock lock(mutex_);; lock.lock()) {
-    if (retired_.empty()) {
-      membership_changed_.wait(lock, woken);
-    } else {
-      membership_changed_.wait_for(lock, kCleanupPause, woken);
+  for (;;) {
+    {
+      const auto until =
+          retired_.empty() ? Steady::time_point::max() : Steady::now() + kCleanupPause;
+      const MutexLock lock(mutex_);
+      while (!stale_ && !closing_ && membership_changed_.wait_until(mutex_, until)) {
+      }
+      if (closing_) return;
+      stale_ = false;
     }
-    if (closing_) return;
-    stale_ = false;
-    lock.unlock();
     try {
       if (context_.settings.follow) adopt_members();
     } catch (const std::system_error& error) {
@@ -135,7 +137,7 @@ void ClusterClient::publish() {
     connections_ = connections;
   }
 
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   peers_ = std::move(peers);
   // If a pool has changed meanwhile, it may have named members that have no pool yet.
   if (settled_ || !all_tried || stale_) return;
@@ -156,8 +158,8 @@ void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request
   bool others_asked = false;
   peers[at].pool->with_connection(deadline, [&](Connection& connection) {
     Socket& socket = connection.socket();
-    socket.send(request);
-    if (at + 1 < peers.size()) {
+    connection.send(request);
+    if (at + 1 < peers.size() && !others_asked) {
       const auto sent = Steady::now();
       others_asked = true;
       ask_from(peers, at + 1, request, deadline, receive);

@@ -42,8 +42,6 @@ class ClusterClient {
   ClientStats& stats() { return context_.stats; }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
   void track_membership();
   void add_pool(const wire::Endpoint& endpoint);
   void adopt_members();
@@ -53,17 +51,18 @@ class ClusterClient {
   std::atomic<Transport> transport_ = Transport::kAuto;
   std::atomic<size_t> connections_ = 1;
 
-  std::mutex mutex_;
-  std::condition_variable membership_changed_;
-  std::condition_variable published_;
-  std::shared_ptr<const Peers> peers_;
-  std::optional<Failure> failure_;
-  bool stale_ = false;
-  bool settled_ = false;
-  bool worth_waiting_ = true;
-  bool closing_ = false;
+  Mutex mutex_;
+  CondVar membership_changed_;
+  CondVar published_;
+  std::shared_ptr<const Peers> peers_ GUARDED_BY(mutex_);
+  std::optional<Failure> failure_ GUARDED_BY(mutex_);
+  bool stale_ GUARDED_BY(mutex_) = false;    // A pool has changed since peers_ was made.
+  bool settled_ GUARDED_BY(mutex_) = false;  // Every node has been tried once.
+  bool worth_waiting_ GUARDED_BY(mutex_) = true;
+  bool closing_ GUARDED_BY(mutex_) = false;
 
-  // The follower's. Pools that have left wait until no call has them, so that none ends in a call.
+  // Only the membership thread uses these. The pool of a node that has left stays in retired_ until
+  // no call refers to it, so that no call has to wait for a pool's destructor.
   std::vector<std::shared_ptr<ConnectionPool>> pools_;
   size_t given_ = 0;
   std::vector<std::shared_ptr<ConnectionPool>> retired_;

@@ -16,7 +16,7 @@ void require_reach(const Layout& layout, bool by_nic) {
   if (layout.on_gpu && !by_nic) throw Refusal(Refusal::kTransport, "no NIC reaches the GPU");
 }
 
-// A node that is full says so before any handshake.
+// A node that is full may say so before any handshake.
 [[noreturn]] void throw_plain_refusal(Socket& socket) {
   try {
     wire::receive_frame(socket);
@@ -29,21 +29,38 @@ void require_reach(const Layout& layout, bool by_nic) {
 }  // namespace
 
 Connection::Connection(const Address& address, const Credentials& credentials,
-                       const Timeouts& timeouts, ClientStats& stats)
+                       const Timeouts& timeouts, ClientStats& stats, wire::Purpose purpose)
     : socket_(Socket::connect(address, timeouts)),
       stats_(stats),
-      transport_(address.family() == AF_UNIX ? Transport::kShm : Transport::kTcp) {
-  if (credentials.tls != nullptr && !socket_.start_tls(*credentials.tls, credentials.host)) {
-    throw_plain_refusal(socket_);
-  }
+      transport_(address.family() == AF_UNIX ? Transport::kShm : Transport::kTcp),
+      spare_(purpose == wire::Purpose::kSpare) {
   try {
-    wire::send(socket_, wire::Hello{.token = credentials.token});
-  } catch (const Broken&) {
-    if (!socket_.readable()) throw;  // else the node has hung up, and may have said why
+    if (credentials.tls != nullptr && !socket_.start_tls(*credentials.tls, credentials.host)) {
+      throw_plain_refusal(socket_);
+    }
+    send(wire::encode(wire::Hello{.token = credentials.token, .purpose = purpose}));
+    welcome_ = wire::receive<wire::Welcome>(socket_);
+  } catch (const Refusal& refusal) {
+    if (refusal.code() == Refusal::kLimit) throw NodeFull(refusal.what());
+    throw;
   }
-  welcome_ = wire::receive<wire::Welcome>(socket_);
   expect_of_node(welcome_.version >= wire::kOldestVersion &&
                  welcome_.version <= wire::kNewestVersion);
+}
+
+void Connection::check_open() {
+  if (!socket_.readable()) return;
+  wire::receive_frame(socket_);
+  throw Broken("the node sent a frame that answers no request");
+}
+
+void Connection::send(ConstBytes frame, int descriptor) {
+  try {
+    socket_.send(frame, {}, descriptor);
+  } catch (const Broken&) {
+    check_open();
+    throw;
+  }
 }
 
 void Connection::switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path) {
@@ -81,7 +98,7 @@ std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& r
     drop_dead_regions();
     const bool is_staging = region == staging_;
     if (!is_staging && shared_.size() + 1 >= wire::kMaxRegions) return std::nullopt;
-    socket_.send(wire::encode(wire::Share{region->number(), is_staging}), {}, region->file().get());
+    send(wire::encode(wire::Share{region->number(), is_staging}), region->file().get());
     wire::receive<wire::Done>(socket_);
     shared_[region->number()] = region;
   }
@@ -96,7 +113,7 @@ bool Connection::reaches(uintptr_t address) {
 void Connection::drop_dead_regions() {
   std::erase_if(shared_, [&](const auto& entry) {
     if (!entry.second.expired()) return false;
-    wire::send(socket_, wire::Unshare{entry.first});
+    send(wire::encode(wire::Unshare{entry.first}));
     return true;
   });
 }
@@ -174,10 +191,11 @@ void Connection::receive_in_parts(RangeCursor targets) {
 wire::Segment Connection::send_in_parts(RangeCursor sources) {
   for (;;) {
     const wire::Segment part = part_of_staging(std::min(kPartBytes, sources.left()));
-    std::byte* to = staging_->bytes().data();
-    for (const Bytes source : sources.take(part.length)) to = std::ranges::copy(source, to).out;
+    Copier::gather(staging_->bytes().data(), sources.take(part.length));
     if (sources.left() == 0) return part;
     wire::send(socket_, wire::Part{part});
+    // The node's copy of a part takes about as long as falling asleep and waking again.
+    if (transport_ == Transport::kShm) socket_.spin_for_input(Socket::kForReply);
     wire::receive<wire::Done>(socket_);
   }
 }
@@ -191,10 +209,10 @@ wire::Blocks Connection::get(wire::Get request, const Layout& layout, size_t fir
     return get_by_plan(std::move(request), layout, first);
   }
   if (in_parts) {
-    wire::send(socket_, wire::Open{request.space, request.timeout_ms, std::move(request.keys),
-                                   request.span});
+    send(wire::encode(
+        wire::Open{request.space, request.timeout_ms, std::move(request.keys), request.span}));
   } else {
-    wire::send(socket_, request);
+    send(wire::encode(request));
   }
   auto reply = receive_blocks<wire::Blocks>(count, request.span);
   const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
@@ -226,8 +244,8 @@ void Connection::map_arena() {
 // Only this thread writes to the caller's memory, so a failure leaves nothing to revoke.
 wire::Blocks Connection::get_by_lease(wire::Get request, const Layout& layout, size_t first) {
   const size_t count = request.keys.size();
-  wire::send(socket_, wire::Lease{std::move(request.space), request.timeout_ms,
-                                  std::move(request.keys), request.span});
+  send(wire::encode(wire::Lease{std::move(request.space), request.timeout_ms,
+                                std::move(request.keys), request.span}));
   auto reply = receive_blocks<wire::Leased>(count, request.span);
   const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
   if (reply.extents.empty()) {
@@ -253,15 +271,16 @@ wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, si
   stage(plan, layout);
   request.segments = plan.segments();
   try {
-    wire::send(socket_, request);
+    send(wire::encode(request));
     auto reply = receive_blocks<wire::Blocks>(count, request.span);
     stats_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
-  } catch (const std::exception&) {
-    // The node may be frozen, and write when it thaws.
+  } catch (const std::exception& error) {
+    if (is_eviction(error)) throw;
+    // The node may only be frozen, and would then write to the caller's memory when it thaws.
     queue_pair_.reset();
     if (transport_ == Transport::kShm && !AddressMap::instance().revoke(plan.direct())) {
-      socket_.wait_for_hang_up();  // late, but with no write behind the caller's back
+      socket_.wait_for_hang_up();  // The call returns late, but no write follows it.
     }
     throw;
   }

@@ -31,9 +31,10 @@ class Connection {
     std::string host;  // that the node's certificate must name
   };
 
-  // Connects and greets. A Unix address makes a shm connection, any other a TCP connection.
+  // Connects and greets. A Unix address makes a shm connection, and any other a TCP connection.
+  // Throws NodeFull if the node has no room for it.
   Connection(const Address& address, const Credentials& credentials, const Timeouts& timeouts,
-             ClientStats& stats);
+             ClientStats& stats, wire::Purpose purpose);
 
   void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
   // Lets gets copy from the node's arena, if the node offers it. The first such get maps it.
@@ -41,9 +42,14 @@ class Connection {
   // Has the node write to our memory once.
   void prove_path();
 
+  // For a connection that is between requests. Throws what the node said, if it has hung up.
+  void check_open();
+  // Starts a request. If the node has hung up, it throws as check_open() does.
+  void send(ConstBytes frame, int descriptor = -1);
+
   template <typename Reply, typename Request>
   Reply ask(const Request& request) {
-    wire::send(socket_, request);
+    send(wire::encode(request));
     socket_.spin_for_input(Socket::kForReply);
     return wire::receive<Reply>(socket_);
   }
@@ -62,7 +68,7 @@ class Connection {
 
   // How long the node may wait before it answers, so that the answer is in time.
   uint32_t timeout_ms() const;
-  bool maps_arena() const { return arena_ != nullptr; }
+  bool spare() const { return spare_; }
   Transport transport() const { return transport_; }
   const wire::Welcome& welcome() const { return welcome_; }
   Socket& socket() { return socket_; }
@@ -87,6 +93,7 @@ class Connection {
   Socket socket_;
   ClientStats& stats_;
   Transport transport_;
+  bool spare_;
   wire::Welcome welcome_;
   std::map<uint32_t, std::weak_ptr<Region>> shared_;
   std::shared_ptr<Region> staging_;

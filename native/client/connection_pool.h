@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <thread>
 
 #include "client/route.h"
@@ -10,6 +9,9 @@ namespace ctxmem {
 // A client's connections to one node, and the one place where a failure becomes a miss.
 // Thread-safe.
 //
+// The pool opens a connection whenever all are in use, and closes all but one once they have been
+// idle for a few seconds. If the node refuses one, the call waits for one of the pool's own.
+//
 // While the node is down, a background thread tries to reconnect. Calls wait for an attempt only
 // if the last one failed at once (a refused port), so an outage costs one timeout at most.
 class ConnectionPool {
@@ -17,14 +19,19 @@ class ConnectionPool {
   struct View {
     bool tried = false;
     bool up = false;
-    // Of the last attempt, if it failed.
+    // These two describe the last attempt to connect, if it failed.
     std::string failure;
     bool denied = false;
-    // As last seen.
+    // The rest is from the last time that the node answered.
     uint64_t boot_id = 0;
     wire::Members members;
     Transport transport = Transport::kAuto;
     size_t connections = 1;
+  };
+
+  enum class Need : uint8_t {
+    kRequired,  // The caller waits for the node to come back, or to have room.
+    kOptional,  // The caller does without a connection unless one can be had at once.
   };
 
   // `changed` runs, on any thread and under the pool's lock, when the view may have changed.
@@ -33,48 +40,80 @@ class ConnectionPool {
   ConnectionPool& operator=(const ConnectionPool&) = delete;
   ~ConnectionPool();
 
-  // Lends `work` a connection. kOk if it ran to its end; else kUnavailable or kDeadline.
+  // Lends `work` a connection. Returns kOk if it ran to its end, and else kUnavailable or
+  // kDeadline. If the node evicts the connection between two requests, `work` runs again on another
+  // one, so it must keep track of what it has done.
   Status with_connection(Steady::time_point deadline, const std::function<void(Connection&)>& work,
-                         bool may_wait = true);
+                         Need need = Need::kRequired) EXCLUDES(mutex_);
 
-  // Has the node count these lookups: within a second, or when it is back.
+  // Has the node count these lookups, within a second or when it is back.
   void report(const OutcomeCounts& counts);
 
   View view();
   const wire::Endpoint& endpoint() const { return endpoint_; }
   // While other nodes serve, calls wait only a moment for this one to come back.
   void set_dispensable(bool dispensable) { dispensable_ = dispensable; }
-  // So that many pools can end at once.
+  // Starts to close without waiting, so that many pools can close at the same time.
   void begin_closing();
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  struct Idle {
+    std::unique_ptr<Connection> connection;
+    Steady::time_point since;
+  };
+  // One use of a connection. It counts in lent_ from borrow() to give_back().
+  struct Loan {
+    std::shared_ptr<Route> route;            // null if no connection can be had
+    std::unique_ptr<Connection> connection;  // null if the borrower is to open one
+    bool spare = false;                      // the kind that it is to open
+  };
+  // kRefused and kEvicted leave the route as it is. kStale says that it was lost before `work` ran.
+  enum class Attempt : uint8_t { kDone, kRefused, kEvicted, kStale, kFailed, kOutOfTime };
 
-  std::shared_ptr<Route> current_route(Lock& lock, Steady::time_point deadline);
-  void lose(const std::shared_ptr<Route>& route, const Broken& why);
+  Loan borrow(Steady::time_point began, Steady::time_point deadline, Need need);
+  Attempt use(Loan& loan, Steady::time_point deadline, const std::function<void(Connection&)>& work,
+              Need& need);
+  void give_back(Loan loan, Attempt outcome);
+  void wait_for_route(Steady::time_point deadline) REQUIRES(mutex_);
+  void lose(const std::shared_ptr<Route>& route, const Broken& why) EXCLUDES(mutex_);
+
   void maintain();
-  void reconnect(Lock& lock);
-  void check_connections(Lock& lock);
-  void refresh_members(Lock& lock);
-  void report_outcomes(Lock& lock);
+  // Returns false once the pool is closing.
+  bool pause(Millis longest);
+  std::shared_ptr<Route> open_route();
+  void reconnect();
+  void check_connections(const std::shared_ptr<Route>& route);
+  void tidy_idle(std::vector<Idle>& closed) REQUIRES(mutex_);
+  void refresh_members();
+  void report_outcomes();
 
   const wire::Endpoint endpoint_;
   ClientContext& context_;
   const std::function<void()> on_change_;
   std::atomic<bool> dispensable_ = false;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::shared_ptr<Route> route_;  // null while the node is down
-  std::vector<std::unique_ptr<Connection>> idle_;
-  View view_;
-  OutcomeCounts unreported_;
-  uint64_t attempts_begun_ = 0;
-  uint64_t attempts_ended_ = 0;
-  bool worth_waiting_ = true;
-  bool wanted_ = false;   // a call asks for an attempt now
-  bool suspect_ = false;  // a call ran into its deadline
-  bool closing_ = false;
+  Mutex mutex_;
+  CondVar changed_;
+  CondVar given_back_;
+  std::shared_ptr<Route> route_ GUARDED_BY(mutex_);  // null while the node is down
+  // Calls take from the back. Spare connections lie before the others, so they are the ones that
+  // stay unused and are closed.
+  std::vector<Idle> idle_ GUARDED_BY(mutex_);
+  size_t lent_ GUARDED_BY(mutex_) = 0;
+  // After a refusal, the pool does not ask for that kind of connection before these times.
+  Steady::time_point next_spare_ GUARDED_BY(mutex_);
+  Steady::time_point next_main_ GUARDED_BY(mutex_);
+  // When the node first refused a needed connection, if no call has succeeded since.
+  std::optional<Steady::time_point> refused_since_ GUARDED_BY(mutex_);
+  std::string last_refusal_ GUARDED_BY(mutex_);
+  View view_ GUARDED_BY(mutex_);
+  OutcomeCounts unreported_ GUARDED_BY(mutex_);
+  uint64_t attempts_begun_ GUARDED_BY(mutex_) = 0;
+  uint64_t attempts_ended_ GUARDED_BY(mutex_) = 0;
+  bool worth_waiting_ GUARDED_BY(mutex_) = true;  // whether calls wait for the next attempt
+  bool wanted_ GUARDED_BY(mutex_) = false;        // A call asks for an attempt now.
+  bool suspect_ GUARDED_BY(mutex_) = false;       // A call ran into its deadline.
+  bool closing_ GUARDED_BY(mutex_) = false;
   std::thread maintenance_thread_;
 };
 

@@ -3,9 +3,9 @@
 namespace ctxmem {
 
 void Durability::note_put(const ConnectionPool& pool, uint64_t boot_id, const Receipt& receipt) {
-  const std::lock_guard lock(mutex_);
-  // Once a loss has been reported, the next flush speaks of the puts that came after it. So too
-  // if another node has taken over from one that is away.
+  const MutexLock lock(mutex_);
+  // A put clears the errors that a flush has already reported: a loss on any node, and the absence
+  // of a node other than this one. The next flush then covers only the puts since.
   std::erase_if(unflushed_, [&](const auto& known) {
     return known.second.reported_lost ||
            (known.second.reported_away && known.first != pool.endpoint());
@@ -39,9 +39,10 @@ Durability::Outcome Durability::flush_on(ConnectionPool& pool,
 
 bool Durability::flush(ClusterClient& cluster, Steady::time_point deadline) {
   const auto peers = cluster.peers(deadline);
-  std::unique_lock lock(mutex_);
-  const auto to_flush = unflushed_;
-  lock.unlock();
+  const auto to_flush = [this] {
+    const MutexLock lock(mutex_);
+    return unflushed_;
+  }();
   if (to_flush.empty()) {
     return std::ranges::any_of(*peers, [&](const Peer& peer) {
       return flush_on(*peer.pool, std::nullopt, deadline) == Outcome::kSynced;
@@ -55,7 +56,7 @@ bool Durability::flush(ClusterClient& cluster, Steady::time_point deadline) {
     const Outcome outcome =
         peer == peers->end() ? Outcome::kAway : flush_on(*peer->pool, unflushed, deadline);
     synced = synced && outcome == Outcome::kSynced;
-    const std::lock_guard again(mutex_);
+    const MutexLock again(mutex_);
     const auto now = unflushed_.find(endpoint);
     if (now == unflushed_.end()) continue;
     const bool unchanged = now->second.serial == unflushed.serial;

@@ -23,9 +23,9 @@ class Durability {
   static Outcome flush_on(ConnectionPool& pool, const std::optional<Unflushed>& unflushed,
                           Steady::time_point deadline);
 
-  std::mutex mutex_;
-  std::map<wire::Endpoint, Unflushed> unflushed_;
-  uint64_t puts_ = 0;
+  Mutex mutex_;
+  std::map<wire::Endpoint, Unflushed> unflushed_ GUARDED_BY(mutex_);
+  uint64_t puts_ GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace ctxmem

@@ -4,8 +4,7 @@ namespace ctxmem {
 
 void GetCall::plan(ClusterClient& cluster) {
   peers_ = cluster.peers(target_.deadline);
-  if (peers_->size() == 1)
-    return batch_for(peers_->front().pool).ranges.push_back({0, sizes_.size()});
+  if (peers_->size() == 1) return batch_for(peers_->front().pool).add({0, sizes_.size()});
   untried_ = peek_all(*peers_, target_.space, target_.keys, target_.deadline);
   if (std::ranges::all_of(untried_, &std::vector<bool>::empty)) return;
   std::ranges::fill(statuses_, Status::kMissing);
@@ -47,7 +46,7 @@ void GetCall::assign(size_t window) {
     const size_t node = best[next++ % best.size()];
     NodeBatch& batch = batch_for((*peers_)[node].pool);
     for (const size_t end = block + window; block < end && open(node, block); ++block) {
-      batch.add(block);
+      batch.add({block, block + 1});
       untried_[node][block] = false;
       statuses_[block] = kPending;
     }
@@ -58,15 +57,21 @@ void GetCall::drain(NodeBatch& batch, Connection& connection) {
   const size_t window = blocks_per_window(connection.welcome().connections);
   for (size_t first = 0, end = 0; going(batch);) {
     if (first == end) {
-      const std::lock_guard lock(batch.mutex);
+      const MutexLock lock(batch.mutex);
       if (batch.ranges.empty()) return;
       first = batch.ranges.front().first;
       end = std::min(first + window, batch.ranges.front().end);
       batch.advance(end - first);
     }
     const uint32_t timeout_ms = skip_cold_ ? 0 : connection.timeout_ms();
-    const wire::Blocks reply = connection.get(
-        {target_.space, timeout_ms, keys(first, end - first), {}, span_}, layout_, first);
+    wire::Blocks reply;
+    try {
+      reply = connection.get({target_.space, timeout_ms, keys(first, end - first), {}, span_},
+                             layout_, first);
+    } catch (const Refusal& refusal) {
+      if (is_eviction(refusal)) batch.add({first, end});
+      throw;
+    }
     std::ranges::copy(reply.statuses, &statuses_[first]);
     std::ranges::copy(reply.sizes, &sizes_[first]);
     first += reply.statuses.size();

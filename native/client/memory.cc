@@ -53,7 +53,7 @@ std::shared_ptr<Region> Region::shared(size_t size) {
 
 std::optional<uint32_t> Region::rkey(const std::shared_ptr<rdma::Device>& device,
                                      std::string& refusal) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
   auto known = std::ranges::find(registered_, device, [](auto& r) { return r.device.lock(); });
   if (known == registered_.end()) {
@@ -85,7 +85,7 @@ void Region::register_on(rdma::Device& device, Registered& outcome) const {
 }
 
 Reach Region::reach() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
   if (registered_.empty()) return Reach::kUnasked;
   return std::ranges::min(registered_, {}, &Registered::reach).reach;
@@ -98,20 +98,26 @@ AddressMap& AddressMap::instance() {
 
 AddressMap::AddressMap() {
   for (Mapping& spare : spare_) spare = Mapping::reserve(page_size());
-  // Were the pages to stay shared, two forked workers would overwrite each other's blocks.
-  const auto in_child = [] {
-    // Leaked, since the registrations are the parent's.
-    const auto* inherited = new auto(std::exchange(instance().by_end_, {}));
-    for (const auto& [end, backing] : *inherited) {
-      if (backing.region && backing.region->file()) instance().map_privately(backing);
-    }
-    instance().mutex_.unlock();
-  };
-  pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); }, in_child);
+  pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+void AddressMap::before_fork() { instance().mutex_.lock(); }
+
+void AddressMap::after_fork_in_parent() { instance().mutex_.unlock(); }
+
+// If the pages stayed shared, two forked workers would overwrite each other's blocks.
+void AddressMap::after_fork_in_child() {
+  AddressMap& map = instance();
+  // The entries are leaked, since their RDMA registrations belong to the parent.
+  const auto* inherited = new auto(std::exchange(map.by_end_, {}));
+  for (const auto& [end, backing] : *inherited) {
+    if (backing.region && backing.region->file()) map.map_privately(backing);
+  }
+  map.mutex_.unlock();
 }
 
 Backing AddressMap::find(uintptr_t address) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return find_locked(address);
 }
 
@@ -123,9 +129,12 @@ Backing AddressMap::find_locked(uintptr_t address) const {
 }
 
 bool AddressMap::revoke(std::span<const Bytes> ranges) noexcept {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return ranges.empty() || move_to_new_file(ranges) ||
-         std::ranges::all_of(ranges, [this](Bytes range) { return make_private(range); });
+         std::ranges::all_of(ranges, [this](Bytes range) {
+           mutex_.assert_held();
+           return make_private(range);
+         });
 }
 
 // The better way, since the pages can be shared again.
@@ -200,7 +209,7 @@ Memory::Memory(size_t size) : mapping_(Mapping::reserve(size)), bytes_(mapping_.
     regions.push_back(Region::shared_at(piece));
   }
   AddressMap& map = AddressMap::instance();
-  const std::lock_guard lock(map.mutex_);
+  const MutexLock lock(map.mutex_);
   for (const auto& region : regions) {
     const uintptr_t begin = address_of(region->bytes().data());
     const uintptr_t end = begin + region->bytes().size();
@@ -211,7 +220,7 @@ Memory::Memory(size_t size) : mapping_(Mapping::reserve(size)), bytes_(mapping_.
 Memory::Memory(Bytes owned_by_caller, const std::shared_ptr<const DmaBuf>& dma_buf)
     : bytes_(owned_by_caller) {
   AddressMap& map = AddressMap::instance();
-  const std::lock_guard lock(map.mutex_);
+  const MutexLock lock(map.mutex_);
   const uintptr_t end = address_of(bytes_.data()) + bytes_.size();
   for (uintptr_t at = address_of(bytes_.data()); at < end;) {
     const Backing known = map.find_locked(at);
@@ -237,7 +246,7 @@ Reach Memory::reach() const {
 
 Memory::~Memory() {
   AddressMap& map = AddressMap::instance();
-  const std::lock_guard lock(map.mutex_);
+  const MutexLock lock(map.mutex_);
   std::erase_if(map.by_end_, [&](const auto& entry) { return entry.second.owner == id_; });
 }
 

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "movers/verbs.h"
 
 namespace ctxmem {
@@ -54,8 +54,8 @@ class Region {
   std::shared_ptr<const DmaBuf> dma_buf_;
   Fd file_;
   Mapping mapping_;
-  std::mutex mutex_;
-  std::vector<Registered> registered_;
+  Mutex mutex_;
+  std::vector<Registered> registered_ GUARDED_BY(mutex_);
 };
 
 // A range of addresses, and what backs it.
@@ -82,18 +82,22 @@ class AddressMap {
  private:
   friend class Memory;
   AddressMap();
-  Backing find_locked(uintptr_t address) const;
-  bool move_to_new_file(std::span<const Bytes> ranges);
-  bool make_private(Bytes range);
-  bool map_privately(const Backing& backing);
+  // The handlers of fork() pass the lock from one to the next, which the analysis cannot follow.
+  static void before_fork() NO_THREAD_SAFETY_ANALYSIS;
+  static void after_fork_in_parent() NO_THREAD_SAFETY_ANALYSIS;
+  static void after_fork_in_child() NO_THREAD_SAFETY_ANALYSIS;
+  Backing find_locked(uintptr_t address) const REQUIRES(mutex_);
+  bool move_to_new_file(std::span<const Bytes> ranges) REQUIRES(mutex_);
+  bool make_private(Bytes range) REQUIRES(mutex_);
+  bool map_privately(const Backing& backing) REQUIRES(mutex_);
   void replace(uintptr_t begin, uintptr_t end, const std::shared_ptr<Region>& region,
-               uint64_t offset);
+               uint64_t offset) REQUIRES(mutex_);
 
-  std::mutex mutex_;
-  std::map<uintptr_t, Backing> by_end_;
-  std::vector<std::weak_ptr<Region>> new_files_;
-  // Given up when the process is at its limit of mappings, where even a replacement is refused.
-  std::array<Mapping, 2> spare_;
+  Mutex mutex_;
+  std::map<uintptr_t, Backing> by_end_ GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<Region>> new_files_ GUARDED_BY(mutex_);
+  // At the limit of mappings the kernel refuses even to replace one, so these are given up then.
+  std::array<Mapping, 2> spare_ GUARDED_BY(mutex_);
 };
 
 // An entry in the AddressMap, for as long as this lives.

@@ -3,17 +3,17 @@
 namespace ctxmem {
 
 void InflightPuts::begin(const Name& name, std::shared_future<Pools> pools) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   under_way_[name] = std::move(pools);
 }
 
 void InflightPuts::end(const Name& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   under_way_.erase(name);
 }
 
 std::optional<std::shared_future<InflightPuts::Pools>> InflightPuts::find(const Name& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = under_way_.find(name);
   return found == under_way_.end() ? std::nullopt : std::optional(found->second);
 }
@@ -41,7 +41,7 @@ void PutCall::plan(ClusterClient& cluster) {
   const auto peers = cluster.peers(target_.deadline);
   InflightPuts::Pools pools;
   if (peers->size() == 1) {
-    batch_for(peers->front().pool).ranges.push_back({0, sizes_.size()});
+    batch_for(peers->front().pool).add({0, sizes_.size()});
   } else if (pools = follow_parent_put(cluster.timeout()); pools.empty()) {
     pools = place(*peers);
   }
@@ -64,7 +64,7 @@ InflightPuts::Pools PutCall::follow_parent_put(Millis timeout) {
   InflightPuts::Pools pools;
   for (const auto& ahead : parent_put_->get()) {
     if (const auto pool = ahead.lock()) {
-      batch_for(pool).ranges.push_back({0, sizes_.size()});
+      batch_for(pool).add({0, sizes_.size()});
       pools.push_back(pool);
     }
   }
@@ -99,7 +99,7 @@ InflightPuts::Pools PutCall::place_chain(const Peers& peers) {
       if (holder != choice.holders.end()) node = *holder;
     }
     if (std::ranges::count(failed_, peers[node].pool) > 0) continue;
-    batch_for(peers[node].pool).ranges.push_back({0, sizes_.size()});
+    batch_for(peers[node].pool).add({0, sizes_.size()});
     pools.push_back(peers[node].pool);
   }
   // If this put holds only a stored prefix, the next is the one that branches.
@@ -119,7 +119,7 @@ void PutCall::place_unrelated(const Peers& peers) {
       for (const bool holding : {true, false}) {
         for (const size_t node : ranked) {
           if (wanted == 0 || offers[node].has(i) != holding) continue;
-          batch_for(peers[node].pool).add(first + i);
+          batch_for(peers[node].pool).add({first + i, first + i + 1});
           --wanted;
         }
       }
@@ -143,22 +143,24 @@ wire::Put PutCall::request(Connection& connection, size_t first, size_t count) c
 void PutCall::drain(NodeBatch& batch, Connection& connection) {
   const size_t window = blocks_per_window(connection.welcome().connections);
   for (;;) {
-    // Held while a window is reserved: out of order, a chain's later part could evict its earlier.
-    std::unique_lock turn(batch.mutex);
-    if (batch.ranges.empty() || !going(batch)) return;
-    const auto [first, end] = batch.ranges.front();
+    size_t first = 0;
     wire::PutState state;
-    try {
-      state = connection.reserve(request(connection, first, std::min(window, end - first)));
-    } catch (const Broken&) {
-      // Before the turn passes, or each connection would pay its own timeout, one after the other.
-      batch.stopped = Status::kUnavailable;
-      throw;
+    {
+      // Windows are reserved in order, or a chain's later part could evict its earlier one.
+      const MutexLock lock(batch.mutex);
+      if (batch.ranges.empty() || !going(batch)) return;
+      first = batch.ranges.front().first;
+      const size_t count = std::min(window, batch.ranges.front().end - first);
+      try {
+        state = connection.reserve(request(connection, first, count));
+      } catch (const Broken& error) {
+        // The batch stops before the lock passes on, or each thread would wait out its own timeout.
+        if (!is_eviction(error)) batch.stopped = Status::kUnavailable;
+        throw;
+      }
+      batch.advance(state.statuses.size());
+      if (std::ranges::count(state.statuses, Status::kBusy) > 0) batch.stopped = Status::kBusy;
     }
-    batch.advance(state.statuses.size());
-    if (std::ranges::count(state.statuses, Status::kBusy) > 0) batch.stopped = Status::kBusy;
-    turn.unlock();
-
     state = connection.fill(state, std::span(sizes_).subspan(first), layout_, first);
     if (std::ranges::count(state.statuses, Status::kOk) > 0) {
       durability_.note_put(*batch.pool, connection.welcome().boot_id, state.receipt);
@@ -168,7 +170,7 @@ void PutCall::drain(NodeBatch& batch, Connection& connection) {
 }
 
 void PutCall::settle(size_t first, std::span<const Status> statuses) {
-  const std::lock_guard lock(settling_);
+  const MutexLock lock(settling_);
   for (size_t i = 0; i < statuses.size(); ++i) {
     if (statuses_[first + i] != Status::kOk) statuses_[first + i] = statuses[i];
   }

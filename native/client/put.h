@@ -19,8 +19,8 @@ class InflightPuts {
   std::optional<std::shared_future<Pools>> find(const Name& name);
 
  private:
-  std::mutex mutex_;
-  std::map<Name, std::shared_future<Pools>> under_way_;
+  Mutex mutex_;
+  std::map<Name, std::shared_future<Pools>> under_way_ GUARDED_BY(mutex_);
 };
 
 // A block is ok once any of its replicas is stored.
@@ -55,7 +55,7 @@ class PutCall final : public Transfer {
   std::optional<std::shared_future<InflightPuts::Pools>> parent_put_;
   std::optional<std::promise<InflightPuts::Pools>> going_to_;  // until it is planned
   std::vector<std::shared_ptr<ConnectionPool>> failed_;
-  std::mutex settling_;
+  Mutex settling_;  // Threads that write to two replicas settle the same statuses.
 };
 
 }  // namespace ctxmem

@@ -5,7 +5,7 @@
 namespace ctxmem {
 
 std::shared_ptr<rdma::Device> ClientContext::device(const std::string& name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto& device = devices_[name];
   if (!device) device = rdma::Device::open(name);
   return device;
@@ -16,7 +16,8 @@ Route::Route(const Address& address, const std::string& host, ClientContext& con
       context_(context),
       credentials_{settings_.token, settings_.tls.get(), host} {
   const ClientSettings& settings = context.settings;
-  Connection first(address, credentials_, {settings.timeout}, context.stats);
+  Connection first(address, credentials_, {settings.timeout}, context.stats,
+                   wire::Purpose::kGreeting);
   welcome_ = first.welcome();
   if (!welcome_.reaches_blocks) {
     throw Refusal(Refusal::kDenied, "that token is an operator's; blocks need a tenant's");
@@ -29,6 +30,8 @@ Route::Route(const Address& address, const std::string& host, ClientContext& con
       try_it();
       transport_ = transport;
       explanation_ = name;
+    } catch (const NodeFull&) {
+      throw;  // A lack of room passes, so it must not condemn the route to a slower transport.
     } catch (const Broken& error) {
       if (!automatic) throw Refusal(Refusal::kTransport, "no " + name + ": " + error.what());
       passed_over += "; no " + name + ": " + error.what();
@@ -76,6 +79,8 @@ void Route::try_rdma(const wire::Gid& source) {
         const Nic nic{context_.device(path.device), path};
         dial(address_, &nic, {settings_.timeout});
         nics_.push_back(nic);
+      } catch (const NodeFull&) {
+        throw;
       } catch (const Broken& error) {
         last_error = path.describe() + ": " + error.what();
       }
@@ -85,23 +90,30 @@ void Route::try_rdma(const wire::Gid& source) {
   throw Broken(last_error);
 }
 
-std::unique_ptr<Connection> Route::open_connection(const Timeouts& timeouts) {
-  return dial(address_, nics_.empty() ? nullptr : &nics_[turn_++ % nics_.size()], timeouts);
+std::unique_ptr<Connection> Route::open_connection(const Timeouts& timeouts, bool spare) {
+  return dial(address_, nics_.empty() ? nullptr : &nics_[turn_++ % nics_.size()], timeouts, spare);
 }
 
 std::unique_ptr<Connection> Route::dial(const Address& address, const Nic* nic,
-                                        const Timeouts& timeouts) {
+                                        const Timeouts& timeouts, bool spare) {
+  using wire::Purpose;
+  const Purpose needed = settings_.diagnostic ? Purpose::kDiagnosis : Purpose::kMain;
   const bool local = address.family() == AF_UNIX;
   const Connection::Credentials ticket{welcome_.shm_ticket, nullptr, {}};
   auto connection = std::make_unique<Connection>(address, local ? ticket : credentials_, timeouts,
-                                                 context_.stats);
+                                                 context_.stats, spare ? Purpose::kSpare : needed);
   if (connection->welcome().boot_id != welcome_.boot_id) throw Broken("the node has restarted");
   if (local && connection->welcome().shm_proof != welcome_.shm_proof) {
     throw Refusal(Refusal::kTransport, "another process poses as the node's Unix socket");
   }
   connection->use_arena(arena_);
-  if (nic != nullptr) connection->switch_to_rdma(nic->device, nic->path);
-  if (connection->transport() != Transport::kTcp) connection->prove_path();
+  try {
+    if (nic != nullptr) connection->switch_to_rdma(nic->device, nic->path);
+    if (connection->transport() != Transport::kTcp) connection->prove_path();
+  } catch (const Refusal& refusal) {
+    if (is_eviction(refusal)) throw NodeFull(refusal.what());
+    throw;
+  }
   return connection;
 }
 

@@ -11,7 +11,8 @@ struct ClientSettings {
   std::shared_ptr<const TlsContext> tls;
   Millis timeout{2000};
   std::vector<rdma::PathFilter> rdma_devices;
-  bool follow = true;  // also use the nodes that these name
+  bool follow = true;       // whether to use the other members of their cluster too
+  bool diagnostic = false;  // whether to use the connections that nodes keep for operators
 };
 
 // What all of a client's pools share.
@@ -24,21 +25,22 @@ struct ClientContext {
   ClientStats stats;
 
  private:
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<rdma::Device>> devices_;
+  Mutex mutex_;
+  std::map<std::string, std::shared_ptr<rdma::Device>> devices_ GUARDED_BY(mutex_);
 };
 
-// A proven way to one run of one node. Thread-safe once made.
+// The tested transport to one node, valid until that node restarts. Thread-safe once made.
 class Route {
  public:
   // Tries the transports that the settings allow, best first. Throws Broken.
   Route(const Address& address, const std::string& host, ClientContext& context);
 
-  std::unique_ptr<Connection> open_connection(const Timeouts& timeouts);
+  // A full node refuses a `spare` connection sooner than one that a call needs.
+  std::unique_ptr<Connection> open_connection(const Timeouts& timeouts, bool spare);
 
   Transport transport() const { return transport_; }
   const wire::Welcome& welcome() const { return welcome_; }
-  // The transport, and why it is no better one.
+  // Names the transport, and says why no faster one is used.
   const std::string& explanation() const { return explanation_; }
 
  private:
@@ -49,8 +51,8 @@ class Route {
 
   void try_shm(const Socket& greeted);
   void try_rdma(const wire::Gid& source);
-  std::unique_ptr<Connection> dial(const Address& address, const Nic* nic,
-                                   const Timeouts& timeouts);
+  std::unique_ptr<Connection> dial(const Address& address, const Nic* nic, const Timeouts& timeouts,
+                                   bool spare = false);
 
   Address address_;
   ClientContext& context_;

@@ -28,13 +28,13 @@ class ThreadPool {
   void work(size_t number);
 
   ClusterClient& cluster_;
-  std::mutex mutex_;
-  std::condition_variable queued_;
-  std::condition_variable taken_;
-  std::deque<Job> queue_;
-  std::vector<std::thread> threads_;
-  std::vector<std::shared_ptr<Call>> running_;  // by thread
-  bool closing_ = false;
+  Mutex mutex_;
+  CondVar queued_;
+  CondVar taken_;
+  std::deque<Job> queue_ GUARDED_BY(mutex_);
+  std::vector<std::thread> threads_ GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Call>> running_ GUARDED_BY(mutex_);  // by the thread's number
+  bool closing_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ctxmem

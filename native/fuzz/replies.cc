@@ -1,4 +1,7 @@
 // A client's connection, given any answers. It must stay inside the caller's buffer.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <future>
 
 #include "client/connection.h"
@@ -7,6 +10,14 @@
 
 using namespace ctxmem;
 using namespace ctxmem::wire;
+
+constexpr size_t kArenaBytes = 4 * kKiB;
+
+static Fd arena_file() {
+  Fd file(memfd_create("fuzz", 0));
+  check(ftruncate(file.get(), kArenaBytes) == 0);
+  return file;
+}
 
 static void ask_something(Connection& connection, uint8_t choice) {
   const std::vector<Key> keys(3);
@@ -30,6 +41,7 @@ static void ask_something(Connection& connection, uint8_t choice) {
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static const Fd arena = arena_file();
   Inventor input(data, size);
   const bool local = input.ConsumeBool();
   std::vector<uint8_t> questions(input.below(8));
@@ -40,23 +52,28 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   } else {
     Welcome welcome;
     welcome.version = kNewestVersion;
+    welcome.offers_arena = input.ConsumeBool();
     stream = encode(welcome);
+    if (welcome.offers_arena && !input.seldom()) {
+      std::ranges::copy(encode(wire::Arena{0, kArenaBytes}), back_inserter(stream));
+    }
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
-    input.add_frame<Blocks, PutState, Done, Prefix, Presence, LookupOutcomes, wire::PlacementInfo,
-                    Lineage, Members, Flushed, SessionResult, Error>(stream);
+    input.add_frame<Blocks, wire::Arena, Leased, PutState, Done, Prefix, Presence, LookupOutcomes,
+                    wire::PlacementInfo, Lineage, Members, Flushed, SessionResult, Error>(stream);
   }
 
   const Address address = loopback(local).local_address();
   auto node = std::async(std::launch::async, [&] {
     Socket socket = accept_next(local);
-    socket.send(stream);
+    socket.send(stream, {}, local ? arena.get() : -1);
     shutdown(socket.fd(), SHUT_WR);
     return socket;
   });
   ClientStats stats;
   try {
-    Connection connection(address, {}, {}, stats);
+    Connection connection(address, {}, {}, stats, Purpose::kMain);
+    connection.use_arena(std::make_shared<ArenaSlot>());
     for (const uint8_t question : questions) ask_something(connection, question);
     node.get();
   } catch (const Broken&) {

@@ -36,20 +36,22 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (input.seldom()) {
     input.add_frame<Hello>(stream);
   } else {
-    add(Hello{.token = local ? services.authenticator.admit("").principal->ticket : ""});
+    const auto anyone = services.authenticator.by_token("");
+    add(Hello{.token = local ? Authenticator::ticket(*anyone, Authenticator::kAnyProcess) : ""});
     if (local) add(Share{0, false});
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
     input.add_frame<wire::Put, Fill, Commit, Get, Open, Part, Lookup, Exists, Peek, Seek, Place,
                     Trace, OutcomeReport, Flush, SessionRequest, Share, Unshare, RdmaConnect, Probe,
-                    Roster, Error>(stream);
+                    Roster, Map, wire::Lease, Release, Error>(stream);
   }
 
   Socket client = Socket::connect(loopback(local).local_address(), {});
   Socket accepted = accept_next(local);
   client.send(stream, {}, local ? memory.get() : -1);
   shutdown(client.fd(), SHUT_WR);
-  for (ServerConnection connection(std::move(accepted), services); connection.serve();) {
+  const auto admit = [](const Authenticator::Principal&, Purpose) {};
+  for (ServerConnection connection(std::move(accepted), services, admit); connection.serve();) {
   }
   const Store::Counters left = store.counters();
   check(left.at("pins") == 0 && left.at("dram_reserved_bytes") == 0);

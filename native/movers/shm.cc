@@ -24,19 +24,21 @@ std::shared_ptr<const Mapping> SharedFiles::map(const Fd& file, const std::strin
     throw Refusal(Refusal::kLimit, "a shared region must hold between 1 byte and 1 GiB");
   }
 
-  std::unique_lock lock(mutex_);
-  const std::pair identity(facts.st_dev, facts.st_ino);
-  Mapped& mapped = by_tenant_[tenant];
-  std::erase_if(mapped, [](const auto& entry) { return entry.second.expired(); });
-  if (auto known = mapped[identity].lock()) return known;
-  if (mapped.size() > kMaxMappings / tenants_) {
-    throw Refusal(Refusal::kLimit, "the tenant has as many shared regions as it may");
+  std::shared_ptr<const Mapping> mapping;
+  {
+    const MutexLock lock(mutex_);
+    const std::pair identity(facts.st_dev, facts.st_ino);
+    Mapped& mapped = by_tenant_[tenant];
+    std::erase_if(mapped, [](const auto& entry) { return entry.second.expired(); });
+    if (auto known = mapped[identity].lock()) return known;
+    if (mapped.size() > kMaxMappings / tenants_) {
+      throw Refusal(Refusal::kLimit, "the tenant has as many shared regions as it may");
+    }
+    mapping = std::make_shared<const Mapping>(Mapping::reserve(size));
+    map_file(mapping->bytes(), file.get(), 0, MAP_SHARED);
+    mapped[identity] = mapping;
   }
-  auto mapping = std::make_shared<const Mapping>(Mapping::reserve(size));
-  map_file(mapping->bytes(), file.get(), 0, MAP_SHARED);
-  mapped[identity] = mapping;
-  lock.unlock();
-  // Pages that the client has not paid for stay absent.
+  // Populating a file with holes would charge the node for the client's memory.
   if (static_cast<size_t>(facts.st_blocks) * 512 >= size) populate(mapping->bytes());
   return mapping;
 }

@@ -5,8 +5,8 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "movers/mover.h"
 
 namespace ctxmem {
@@ -27,8 +27,8 @@ class SharedFiles {
   using Mapped = std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const Mapping>>;
 
   std::atomic<size_t> tenants_ = 1;
-  std::mutex mutex_;
-  std::map<std::string, Mapped> by_tenant_;
+  Mutex mutex_;
+  std::map<std::string, Mapped> by_tenant_ GUARDED_BY(mutex_);
 };
 
 class ShmMover final : public Mover {

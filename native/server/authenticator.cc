@@ -30,11 +30,16 @@ std::string new_secret() {
 
 }  // namespace
 
-Authenticator::Authenticator() { by_token_[""] = add_principal({}); }
+Authenticator::Authenticator() {
+  const MutexLock lock(mutex_);
+  by_token_[""] = add_principal({});
+}
 
 std::shared_ptr<Authenticator::Principal> Authenticator::add_principal(const Grant& grant) {
   auto principal = std::make_shared<Principal>();
-  principal->grant = grant;
+  principal->role = grant.role;
+  principal->tenant = grant.tenant;
+  principal->max_connections = grant.max_connections;
   principal->name = new_secret();
   principal->key = new_secret();
   principal->proof = new_secret();
@@ -42,31 +47,32 @@ std::shared_ptr<Authenticator::Principal> Authenticator::add_principal(const Gra
 }
 
 void Authenticator::restrict_to(const std::map<std::string, Grant>& by_digest) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   open_ = false;
-  std::erase_if(by_token_, [&](const auto& known) {
-    Principal& principal = *known.second;
-    const auto now = by_digest.find(known.first);
-    if (now != by_digest.end() && now->second.role == principal.grant.role &&
-        now->second.tenant == principal.grant.tenant) {
-      principal.grant.max_connections = now->second.max_connections;
-      return false;
+  for (auto known = by_token_.begin(); known != by_token_.end();) {
+    Principal& principal = *known->second;
+    const auto now = by_digest.find(known->first);
+    if (now != by_digest.end() && now->second.role == principal.role &&
+        now->second.tenant == principal.tenant) {
+      principal.max_connections = now->second.max_connections;
+      ++known;
+    } else {
+      principal.revoked = true;
+      by_name_.erase(principal.name);
+      known = by_token_.erase(known);
     }
-    principal.revoked = true;
-    by_name_.erase(principal.name);
-    return true;
-  });
+  }
   for (const auto& [digest, grant] : by_digest) {
     if (!by_token_.contains(digest)) by_token_[digest] = add_principal(grant);
   }
 }
 
-Authenticator::Admission Authenticator::admit(const std::string& token) {
-  const std::lock_guard lock(mutex_);
+std::shared_ptr<const Authenticator::Principal> Authenticator::by_token(const std::string& token) {
+  const MutexLock lock(mutex_);
   if (!open_ && token.empty()) throw Refusal(Refusal::kDenied, "the node needs a token");
   const auto found = by_token_.find(open_ ? "" : digest_of(token));
   if (found == by_token_.end()) refuse_unknown();
-  return take_slot(found->second);
+  return found->second;
 }
 
 // The signed text has a fixed length and the digest is cut short, so a plain hash is a sound MAC.
@@ -79,28 +85,16 @@ std::string Authenticator::ticket(const Principal& principal,
   return principal.name + signature.substr(0, kSecretBytes);
 }
 
-Authenticator::Admission Authenticator::admit_by_ticket(const std::string& ticket,
-                                                        const PeerProcess& bearer) {
-  const std::lock_guard lock(mutex_);
+std::shared_ptr<const Authenticator::Principal> Authenticator::by_ticket(
+    const std::string& ticket, const PeerProcess& bearer) {
+  const MutexLock lock(mutex_);
   const auto found = by_name_.find(ticket.substr(0, kSecretBytes));
   if (found == by_name_.end() || ticket.size() != 2 * kSecretBytes) refuse_unknown();
   for (const PeerProcess& named : {bearer, PeerProcess{bearer.uid, 0}, kAnyProcess}) {
     const std::string right = Authenticator::ticket(*found->second, named);
-    if (CRYPTO_memcmp(right.data(), ticket.data(), right.size()) == 0)
-      return take_slot(found->second);
+    if (CRYPTO_memcmp(right.data(), ticket.data(), right.size()) == 0) return found->second;
   }
   throw Refusal(Refusal::kDenied, "that ticket is another process's");
-}
-
-Authenticator::Admission Authenticator::take_slot(const std::shared_ptr<Principal>& principal) {
-  const Grant& grant = principal->grant;
-  if (grant.role != Grant::Role::kTenant) return {principal, nullptr};
-  auto& slot = slots_[grant.tenant];
-  if (!slot) slot = std::make_shared<char>();
-  if (static_cast<size_t>(slot.use_count()) > grant.max_connections) {
-    throw Refusal(Refusal::kLimit, "the tenant has reached its max_connections");
-  }
-  return {principal, slot};
 }
 
 }  // namespace ctxmem

@@ -3,20 +3,20 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
+#include "base/mutex.h"
 #include "wire/peer.h"
 
 namespace ctxmem {
 
-// What a token entitles to.
+// What a token entitles its holder to.
 struct Grant {
   enum class Role : uint8_t {
-    kTenant,    // its own blocks
-    kNode,      // every tenant's
-    kOperator,  // none: it only learns the node's ports and peers
+    kTenant,    // Reaches its own blocks.
+    kNode,      // Reaches every tenant's blocks.
+    kOperator,  // Reaches no blocks, and only learns the node's ports and peers.
   };
 
   Role role = Role::kTenant;
@@ -24,53 +24,47 @@ struct Grant {
   size_t max_connections = SIZE_MAX;
 };
 
-// Says who may open a connection. It knows tokens only by their SHA-256. Thread-safe.
+// Decides whose connection it is. It knows tokens only by their SHA-256. Thread-safe.
 class Authenticator {
  public:
-  // One token's standing. The Unix socket has no TLS, and anyone on a client's host could pose
-  // as it, so no token goes there: the client shows a ticket, and the node the proof.
+  // The holders of one token. The Unix socket has no TLS, and anyone on a client's host could take
+  // its name, so no token goes there: the client shows a ticket, and the node shows the proof.
   struct Principal {
-    Grant grant;
-    std::string name;  // starts each of its tickets
-    std::string key;   // signs them, and never leaves the node
+    Grant::Role role = Grant::Role::kTenant;
+    std::string tenant;
+    std::atomic<size_t> max_connections = SIZE_MAX;  // changes when the settings are reloaded
+    std::string name;                                // starts each of its tickets
+    std::string key;                                 // signs them, and never leaves the node
     std::string proof;
     std::atomic<bool> revoked = false;
   };
 
-  // Held for as long as the connection is open.
-  struct Admission {
-    std::shared_ptr<const Principal> principal;
-    std::shared_ptr<const void> slot;
-  };
-
-  // At first anyone is admitted, as the default tenant.
+  // Until restrict_to() is called, anyone is taken as the default tenant.
   Authenticator();
 
-  // From now on, only these. Admissions of other tokens are revoked.
+  // Accepts only these tokens from now on, and revokes the principals of all others.
   void restrict_to(const std::map<std::string, Grant>& by_digest);
 
-  // A client on another host would hand its ticket to whoever has the socket's name there. So a
-  // ticket is good only for `process`, and with none, for nobody.
+  // A client on another host would hand its ticket to whoever has the socket's name there. A ticket
+  // is therefore good only for `process`, and one that is made without a process is worthless.
   static std::string ticket(const Principal& principal, const std::optional<PeerProcess>& process);
-  // For a node that admits anyone in any case.
+  // Stands for every process, in the tickets of a node that needs no token.
   static constexpr PeerProcess kAnyProcess{static_cast<uid_t>(-1), 0};
   bool open() const { return open_; }
 
   // Both throw Refusal.
-  Admission admit(const std::string& token);
-  Admission admit_by_ticket(const std::string& ticket, const PeerProcess& bearer);
+  std::shared_ptr<const Principal> by_token(const std::string& token);
+  std::shared_ptr<const Principal> by_ticket(const std::string& ticket, const PeerProcess& bearer);
 
  private:
   using Principals = std::map<std::string, std::shared_ptr<Principal>>;
 
-  std::shared_ptr<Principal> add_principal(const Grant& grant);
-  Admission take_slot(const std::shared_ptr<Principal>& principal);
+  std::shared_ptr<Principal> add_principal(const Grant& grant) REQUIRES(mutex_);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<bool> open_ = true;
-  Principals by_token_;
-  Principals by_name_;
-  std::map<std::string, std::shared_ptr<const void>> slots_;  // a tenant's connections share one
+  Principals by_token_ GUARDED_BY(mutex_);
+  Principals by_name_ GUARDED_BY(mutex_);
 };
 
 }  // namespace ctxmem

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kRetireAfterMs = 10'000;
 constexpr size_t kMaxConnectionsPerClient = 16;
+constexpr Millis kAcceptPause{5};
 
 wire::Welcome new_identity() {
   wire::Welcome welcome;
@@ -29,7 +30,7 @@ Server::Server(Store& store, const Settings& settings)
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       stop_signal_(eventfd(0, EFD_CLOEXEC)),
       liveness_signal_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  epoll_event event{EPOLLIN, {.fd = stop_signal_.get()}};
+  epoll_event event{EPOLLIN, {.ptr = &stop_signal_}};
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_signal_.get(), &event) != 0) throw_errno("epoll");
 }
 
@@ -44,27 +45,28 @@ void Server::start(uint16_t control_port, uint16_t metrics_port) {
   services_.welcome.metrics_port = metrics_port;
   services_.welcome.connections =
       static_cast<uint16_t>(std::min(kMaxConnectionsPerClient, 2 * cores_));
-  watch(tcp_.fd(), EPOLL_CTL_ADD);
-  watch(local_.fd(), EPOLL_CTL_ADD);
-  watch(liveness_signal_.get(), EPOLL_CTL_ADD);
-  const std::lock_guard lock(mutex_);
-  while (workers_.size() < cores_) start_worker();
+  watch(tcp_.fd(), &tcp_, EPOLL_CTL_ADD);
+  watch(local_.fd(), &local_, EPOLL_CTL_ADD);
+  watch(liveness_signal_.get(), &liveness_signal_, EPOLL_CTL_ADD);
+  const MutexLock lock(mutex_);
+  for (size_t i = 0; i < cores_; ++i) start_worker();
 }
 
 void Server::stop() {
+  std::list<std::thread> threads;
   {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;  // from here on, the list of workers stays as it is
-    for (const auto& open : connections_) open.second->socket().interrupt();
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+    threads.swap(workers_);
+    threads.push_back(std::move(retired_));
   }
+  connections_.close();
   tcp_.interrupt();
   local_.interrupt();
   eventfd_write(stop_signal_.get(), 1);
-  for (std::thread& worker : workers_) {
-    if (worker.joinable()) worker.join();
+  for (std::thread& thread : threads) {
+    if (thread.joinable()) thread.join();
   }
-  if (retired_.joinable()) retired_.join();
-  const std::lock_guard lock(mutex_);
   connections_.clear();
 }
 
@@ -77,26 +79,23 @@ void Server::restrict_to(const std::map<std::string, Grant>& by_digest) {
 }
 
 void Server::close_unauthorized() {
-  const auto overdue = Steady::now() - settings_.stall_timeout;
-  const std::lock_guard lock(mutex_);
-  for (const auto& open : connections_) {
-    if (open.second->unauthorized_since(overdue)) open.second->socket().interrupt();
-  }
+  connections_.interrupt_unauthorized(Steady::now() - settings_.stall_timeout);
 }
 
-// One shot: until it is watched again, the descriptor belongs to the worker that it woke.
-void Server::watch(int fd, int operation) const {
-  epoll_event event{EPOLLIN | EPOLLONESHOT, {.fd = fd}};
+// Until it is watched again, the descriptor belongs to the worker that it woke.
+void Server::watch(int fd, void* source, int operation) const {
+  epoll_event event{EPOLLIN | EPOLLONESHOT, {.ptr = source}};
   if (epoll_ctl(epoll_.get(), operation, fd, &event) != 0) throw_errno("epoll");
 }
 
-// Called with the lock.
 void Server::start_worker() {
+  if (stopping_) return;
   const auto self = workers_.emplace(workers_.end());
+  ++free_workers_;
   try {
     *self = std::thread([this, self] { work(self); });
-    ++free_workers_;
   } catch (const std::system_error& error) {
+    --free_workers_;
     workers_.erase(self);
     journal().write(Journal::kWarning, std::string("cannot start a worker: ") + error.what());
   }
@@ -107,44 +106,50 @@ void Server::work(Worker self) {
   for (;;) {
     epoll_event event{};
     const int ready = epoll_wait(epoll_.get(), &event, 1, kRetireAfterMs);
-    std::unique_lock lock(mutex_);
-    if (stopping_) return;
-    if (ready == 0 && free_workers_ > cores_) {
-      --free_workers_;
-      std::thread earlier = std::exchange(retired_, std::move(*self));
-      workers_.erase(self);
-      lock.unlock();
-      if (earlier.joinable()) earlier.join();
-      return;
-    }
+    if (stopping_ || (ready == 0 && retire(self))) return;
     if (ready <= 0) continue;
-    if (--free_workers_ == 0) start_worker();
-    lock.unlock();
-    handle(event.data.fd);
-    lock.lock();
+    if (--free_workers_ == 0) {
+      const MutexLock lock(mutex_);
+      start_worker();
+    }
+    handle(event.data.ptr);
     ++free_workers_;
   }
 }
 
-void Server::handle(int fd) {
-  if (fd == tcp_.fd()) return accept_from(tcp_);
-  if (fd == local_.fd()) return accept_from(local_);
-  if (fd == liveness_signal_.get()) return answer_liveness_check();
-  std::unique_lock lock(mutex_);
-  const auto open = connections_.find(fd);
-  lock.unlock();
-  const bool stays = open->second->serve();
-  lock.lock();
-  if (stays) return watch(fd, EPOLL_CTL_MOD);
-  const auto closed = connections_.extract(open);
-  lock.unlock();  // unmapping a client's memory takes a while
+// Returns false if the worker is still needed.
+bool Server::retire(Worker self) {
+  std::thread earlier;
+  {
+    const MutexLock lock(mutex_);
+    size_t free = free_workers_;
+    if (stopping_ || free <= cores_ || !free_workers_.compare_exchange_strong(free, free - 1)) {
+      return false;
+    }
+    earlier = std::exchange(retired_, std::move(*self));
+    workers_.erase(self);
+  }
+  if (earlier.joinable()) earlier.join();
+  return true;
+}
+
+void Server::handle(void* source) {
+  if (source == &tcp_ || source == &local_) return accept_from(*static_cast<Socket*>(source));
+  if (source == &liveness_signal_) return answer_liveness_check();
+  auto* entry = static_cast<ConnectionTable::Entry*>(source);
+  if (!entry->serve([this, entry] { watch(entry->fd(), entry, EPOLL_CTL_MOD); })) {
+    connections_.remove(*entry);
+  }
 }
 
 bool Server::check_liveness(Millis timeout) {
-  std::unique_lock lock(liveness_mutex_);
+  const auto deadline = Steady::now() + timeout;
+  const MutexLock lock(liveness_mutex_);
   const uint64_t before = liveness_answers_;
   eventfd_write(liveness_signal_.get(), 1);
-  return liveness_answered_.wait_for(lock, timeout, [&] { return liveness_answers_ > before; });
+  while (liveness_answers_ == before && liveness_answered_.wait_until(liveness_mutex_, deadline)) {
+  }
+  return liveness_answers_ > before;
 }
 
 void Server::answer_liveness_check() {
@@ -152,46 +157,48 @@ void Server::answer_liveness_check() {
   eventfd_read(liveness_signal_.get(), &asked);
   services_.store.ping();
   {
-    const std::lock_guard lock(liveness_mutex_);
+    const MutexLock lock(liveness_mutex_);
     ++liveness_answers_;
   }
   liveness_answered_.notify_all();
-  watch(liveness_signal_.get(), EPOLL_CTL_MOD);
+  watch(liveness_signal_.get(), &liveness_signal_, EPOLL_CTL_MOD);
 }
 
-void Server::accept_from(const Socket& listener) {
+// Connections for which there is no room wait in the kernel's backlog. The listener stays readable
+// meanwhile, so without the pauses a worker would spin.
+void Server::accept_from(Socket& listener) {
+  ConnectionTable::Entry* unwatched = nullptr;
   try {
-    while (std::optional<Socket> socket = listener.accept()) {
-      const std::lock_guard lock(mutex_);
-      if (stopping_) return;
-      if (connections_.size() >= settings_.max_connections) {
-        const Refusal refusal(Refusal::kLimit, "the node has reached max_connections");
-        ++services_.refusals;
-        journal().write(Journal::kWarning, refusal.what());
-        wire::send_refusal(*socket, refusal);
+    while (!stopping_ && listener.readable()) {
+      if (!connections_.make_room()) {
+        std::this_thread::sleep_for(kAcceptPause);
         continue;
       }
-      const int fd = socket->fd();
+      std::optional<Socket> socket = listener.accept();
+      if (!socket) break;
       socket->timeouts.timeout = settings_.stall_timeout;
-      watch(fd, EPOLL_CTL_ADD);
-      connections_[fd] = std::make_unique<ServerConnection>(std::move(*socket), services_);
+      unwatched = connections_.add(std::move(*socket));
+      if (unwatched != nullptr) watch(unwatched->fd(), unwatched, EPOLL_CTL_ADD);
+      unwatched = nullptr;
     }
-  } catch (const std::system_error& error) {
-    // Out of descriptors. The listener stays readable, so without a pause this would spin.
+  } catch (const std::system_error& error) {  // The process is out of descriptors or memory.
+    if (unwatched != nullptr) connections_.remove(*unwatched);
     journal().write(Journal::kWarning, error.what());
     std::this_thread::sleep_for(Millis(100));
   }
-  watch(listener.fd(), EPOLL_CTL_MOD);
+  watch(listener.fd(), &listener, EPOLL_CTL_MOD);
 }
 
 Store::Counters Server::counters() {
-  const std::lock_guard lock(mutex_);
-  Store::Counters counters{{"connections", connections_.size()},
-                           {"workers", workers_.size()},
-                           {"protocol_errors_total", services_.refusals},
-                           {"denied_clients_total", services_.denials},
-                           {"stalled_clients_total", services_.stalls},
-                           {"get_mapped_bytes_total", services_.mapped_bytes}};
+  Store::Counters counters = connections_.counters();
+  counters["protocol_errors_total"] = services_.refusals;
+  counters["denied_clients_total"] = services_.denials;
+  counters["stalled_clients_total"] = services_.stalls;
+  counters["get_mapped_bytes_total"] = services_.mapped_bytes;
+  {
+    const MutexLock lock(mutex_);
+    counters["workers"] = workers_.size();
+  }
   if (services_.nics) {
     counters["rdma_work_requests_total"] = services_.nics->counters().requests;
     counters["rdma_doorbells_total"] = services_.nics->counters().doorbells;

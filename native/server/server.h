@@ -3,15 +3,16 @@
 #include <list>
 #include <thread>
 
-#include "server/server_connection.h"
+#include "server/connection_table.h"
 
 namespace ctxmem {
 
 // The data plane: listeners, connections and the workers that serve them.
 //
-// An idle connection costs no thread. One worker a core sleeps in epoll; the one that wakes serves
-// that connection with blocking calls. When the last free worker is taken it starts another, so a
-// slow client or a slow tier delays nobody else. Workers beyond the cores retire when idle.
+// An idle connection costs no thread. One worker for each core sleeps in epoll, and the one that
+// wakes serves that connection with blocking calls. The last free worker first starts another, so a
+// slow client or a slow tier delays nobody else. Workers beyond the cores retire when idle. Only
+// starting and retiring a worker take the server's lock.
 class Server {
  public:
   struct Settings {
@@ -27,7 +28,7 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server() { stop(); }
 
-  // Returns the ports in use, or throws Refusal. Only before start().
+  // Describes the RDMA ports that it uses, or throws Refusal. It must come before start().
   std::string enable_rdma(const std::vector<rdma::PathFilter>& filters);
   void start(uint16_t control_port, uint16_t metrics_port);
   // Ends every connection, and returns when no request is running.
@@ -43,7 +44,7 @@ class Server {
   // Ends the connections whose token is revoked, or that have not greeted within stall_timeout.
   void close_unauthorized();
 
-  // Whether a worker wakes and gets at the store within `timeout`, as it must for a request.
+  // Whether a worker wakes and reaches the store within `timeout`, as it must for a request.
   bool check_liveness(Millis timeout);
 
   const auto& latencies() const { return services_.latencies; }
@@ -54,12 +55,14 @@ class Server {
  private:
   using Worker = std::list<std::thread>::iterator;
 
-  void start_worker();
+  void start_worker() REQUIRES(mutex_);
   void work(Worker self);
-  void handle(int fd);
+  bool retire(Worker self);
+  void handle(void* source);
   void answer_liveness_check();
-  void accept_from(const Socket& listener);
-  void watch(int fd, int operation) const;
+  void accept_from(Socket& listener);
+  // An event of `fd` wakes one worker, which is given `source`.
+  void watch(int fd, void* source, int operation) const;
 
   Settings settings_;
   Services services_;
@@ -70,17 +73,18 @@ class Server {
   Fd liveness_signal_;
   const size_t cores_ = usable_cores();
 
-  std::mutex mutex_;
-  std::map<int, std::unique_ptr<ServerConnection>> connections_;
-  std::list<std::thread> workers_;
-  std::thread retired_;  // each retiring worker joins the one before
-  size_t free_workers_ = 0;
-  bool stopping_ = false;
+  ConnectionTable connections_{services_, settings_.max_connections};
 
-  // Apart from the server's lock, which may be what is stuck.
-  std::mutex liveness_mutex_;
-  std::condition_variable liveness_answered_;
-  uint64_t liveness_answers_ = 0;
+  Mutex mutex_;
+  std::list<std::thread> workers_ GUARDED_BY(mutex_);
+  std::thread retired_ GUARDED_BY(mutex_);  // Each worker that retires joins the one before.
+  std::atomic<size_t> free_workers_ = 0;
+  std::atomic<bool> stopping_ = false;  // Once it is set, no worker starts or retires.
+
+  // The liveness check has a lock of its own, since the server's may be the one that is stuck.
+  Mutex liveness_mutex_;
+  CondVar liveness_answered_;
+  uint64_t liveness_answers_ GUARDED_BY(liveness_mutex_) = 0;
 };
 
 }  // namespace ctxmem

@@ -69,8 +69,14 @@ std::vector<wire::Extent> extents_of(std::span<const Bytes> pieces, Bytes arena)
 
 }  // namespace
 
-ServerConnection::ServerConnection(Socket socket, Services& services)
-    : socket_(std::move(socket)), services_(services) {}
+ServerConnection::ServerConnection(Socket socket, Services& services, Admit admit)
+    : socket_(std::move(socket)), services_(services), admit_(std::move(admit)) {}
+
+void ServerConnection::evict() {
+  wire::send_refusal(socket_, {greeted_ ? Refusal::kEvicted : Refusal::kLimit,
+                               "the node has reached max_connections, and this one was idle"});
+  socket_.interrupt();
+}
 
 bool ServerConnection::serve() {
   const auto refuse = [this](const Refusal& refusal) {
@@ -84,6 +90,8 @@ bool ServerConnection::serve() {
       greeted_ ? dispatch(wire::receive_frame(socket_)) : greet();
     } while (brief_ ? socket_.spin_for_input(Socket::kForRequest) : socket_.has_buffered());
     return true;
+  } catch (const NodeFull& refusal) {
+    wire::send_refusal(socket_, refusal);  // The table of connections counts and logs these.
   } catch (const Refusal& refusal) {
     refuse(refusal);
   } catch (const Untrusted& error) {
@@ -105,24 +113,24 @@ template <typename Request>
 Request ServerConnection::checked(const wire::Frame& frame, size_t max_keys) {
   auto request = frame.as<Request>();
   require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
-  const Grant& grant = admission_.principal->grant;
-  if (grant.role == Grant::Role::kNode) {
+  if (principal_->role == Grant::Role::kNode) {
     wire::Namespace::decode(wire::Namespace::without_tenant(request.space));
   } else {
     wire::Namespace::decode(request.space);
-    request.space += grant.tenant;
+    request.space += principal_->tenant;
   }
   return request;
 }
 
 void ServerConnection::dispatch(const wire::Frame& frame) {
-  require(!admission_.principal->revoked, Refusal::kDenied, "the token has been revoked");
+  require(!principal_->revoked, Refusal::kDenied, "the token has been revoked");
   if (frame.type == Type::kRoster) {
     frame.as<wire::Roster>();
     return wire::send(socket_, services_.members.get());
   }
-  require(admission_.principal->grant.role != Grant::Role::kOperator, Refusal::kDenied,
+  require(principal_->role != Grant::Role::kOperator, Refusal::kDenied,
           "an operator's token reaches no blocks");
+  require(!greeting_only_, Refusal::kMalformed, "the connection was opened only to greet");
   Store& store = services_.store;
   switch (frame.type) {
     case Type::kLookup: {
@@ -139,8 +147,7 @@ void ServerConnection::dispatch(const wire::Frame& frame) {
                         wire::LookupOutcomes{store.presence(query.space, query.keys, kind)});
     }
     case Type::kOutcomeReport:
-      store.count_lookups(admission_.principal->grant.tenant,
-                          frame.as<wire::OutcomeReport>().counts);
+      store.count_lookups(principal_->tenant, frame.as<wire::OutcomeReport>().counts);
       return wire::send(socket_, wire::Done{});
     case Type::kExists: {
       const Latency::Timer timer(services_.latencies.lookup);
@@ -209,25 +216,30 @@ void ServerConnection::greet() {
                                          std::to_string(wire::kOldestVersion) + " to " +
                                          std::to_string(wire::kNewestVersion));
   }
-  admission_ = local ? services_.authenticator.admit_by_ticket(hello.token, unix_peer(socket_))
-                     : services_.authenticator.admit(hello.token);
+  principal_ = local ? services_.authenticator.by_ticket(hello.token, unix_peer(socket_))
+                     : services_.authenticator.by_token(hello.token);
+  const auto purpose =
+      hello.purpose > wire::Purpose::kDiagnosis ? wire::Purpose::kUnstated : hello.purpose;
+  admit_(*principal_, purpose);
   greeted_ = true;
-  welcome.shm_ticket = local ? hello.token : new_ticket(tls != nullptr);
-  if (local)
-    mover_ = std::make_unique<ShmMover>(services_.files, admission_.principal->grant.tenant);
+  greeting_only_ = purpose == wire::Purpose::kGreeting;
+  welcome.shm_ticket = local ? hello.token : new_ticket(tls != nullptr, purpose);
+  if (local) mover_ = std::make_unique<ShmMover>(services_.files, principal_->tenant);
   welcome.offers_arena = offers_arena_ = local && may_map_arena();
-  welcome.shm_proof = admission_.principal->proof;
-  welcome.reaches_blocks = admission_.principal->grant.role != Grant::Role::kOperator;
+  welcome.shm_proof = principal_->proof;
+  welcome.reaches_blocks = principal_->role != Grant::Role::kOperator;
   welcome.members = services_.members.get();
   wire::send(socket_, welcome);
 }
 
-std::string ServerConnection::new_ticket(bool over_tls) const {
-  const Authenticator::Principal& principal = *admission_.principal;
-  if (services_.authenticator.open() && !over_tls)
-    return Authenticator::ticket(principal, Authenticator::kAnyProcess);
-  const bool needed = principal.grant.role != Grant::Role::kOperator;
-  return Authenticator::ticket(principal, needed ? tcp_peer(socket_) : std::nullopt);
+std::string ServerConnection::new_ticket(bool over_tls, wire::Purpose purpose) const {
+  if (services_.authenticator.open() && !over_tls) {
+    return Authenticator::ticket(*principal_, Authenticator::kAnyProcess);
+  }
+  // Finding the peer's process takes milliseconds, so only those who may use the ticket pay that.
+  const bool needed = principal_->role != Grant::Role::kOperator &&
+                      (purpose == wire::Purpose::kUnstated || purpose == wire::Purpose::kGreeting);
+  return Authenticator::ticket(*principal_, needed ? tcp_peer(socket_) : std::nullopt);
 }
 
 void ServerConnection::trace(const wire::Trace& request) {
@@ -243,7 +255,7 @@ Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
   brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
   Portion portion{request.span.offset, request.span.length};
   // A block that is read by layers counts once, and one that goes to another node not at all.
-  if (portion.offset == 0 && admission_.principal->grant.role != Grant::Role::kNode) {
+  if (portion.offset == 0 && principal_->role != Grant::Role::kNode) {
     portion.tokens =
         wire::Namespace::decode(wire::Namespace::without_tenant(request.space)).tokens_saved();
   }
@@ -289,10 +301,9 @@ void ServerConnection::push_parts(const Lease& lease) {
 // A mapping shows every tenant's blocks. Root and the node's own user get it whatever their token,
 // since they can read the node's files and memory in any case.
 bool ServerConnection::may_map_arena() const {
-  const Grant& grant = admission_.principal->grant;
   return is_own_user_or_root(unix_peer(socket_).uid) ||
-         (grant.role == Grant::Role::kTenant &&
-          services_.dram_readers.get().contains(grant.tenant));
+         (principal_->role == Grant::Role::kTenant &&
+          services_.dram_readers.get().contains(principal_->tenant));
 }
 
 void ServerConnection::send_arena() {
@@ -381,8 +392,8 @@ void ServerConnection::session_call(const wire::SessionRequest& request) {
   require(request.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
   require(!request.session.empty() && request.action <= SessionAction::kPerson, Refusal::kMalformed,
           "a session is empty, or the action is unknown");
-  const auto reply = services_.store.session_call(
-      request.session, request.action, request.duration_ms, admission_.principal->grant.tenant);
+  const auto reply = services_.store.session_call(request.session, request.action,
+                                                  request.duration_ms, principal_->tenant);
   wire::send(socket_, wire::SessionResult{reply.status, static_cast<uint32_t>(reply.blocks)});
 }
 

@@ -58,21 +58,29 @@ struct Services {
 // however it ends, nothing stays behind.
 class ServerConnection {
  public:
-  ServerConnection(Socket socket, Services& services);
+  // Runs once the client is authenticated, and throws Refusal if the node has no room for it.
+  using Admit = std::function<void(const Authenticator::Principal&, wire::Purpose)>;
 
-  // Serves the requests that have arrived. False if the connection is over.
+  ServerConnection(Socket socket, Services& services, Admit admit);
+
+  // Serves the requests that have arrived. Returns false if the connection is over.
   bool serve();
+  // Tells the client that the node needs the connection's place, and ends it. No thread may be
+  // serving it.
+  void evict();
 
   const Socket& socket() const { return socket_; }
-  // Whether it has had no right to be open since before then. Any thread may ask.
+  // Whether its token is revoked, or it was accepted before that time and has still not greeted.
+  // Any thread may ask.
   bool unauthorized_since(Steady::time_point then) const {
-    return greeted_ ? admission_.principal->revoked.load() : accepted_ < then;
+    return greeted_ ? principal_->revoked.load() : accepted_ < then;
   }
+  Steady::time_point accepted() const { return accepted_; }
 
  private:
   void dispatch(const wire::Frame& frame);
   void greet();
-  std::string new_ticket(bool over_tls) const;
+  std::string new_ticket(bool over_tls, wire::Purpose purpose) const;
   template <typename Request>
   Request checked(const wire::Frame& frame, size_t max_keys);
   void trace(const wire::Trace& request);
@@ -94,9 +102,11 @@ class ServerConnection {
   Socket socket_;
   Services& services_;
   const Steady::time_point accepted_ = Steady::now();
-  Authenticator::Admission admission_;
-  std::atomic<bool> greeted_ = false;  // from then on, the admission stays as it is
-  bool brief_ = true;                  // whether the last request took only microseconds
+  const Admit admit_;
+  std::shared_ptr<const Authenticator::Principal> principal_;
+  std::atomic<bool> greeted_ = false;  // Once this is set, principal_ no longer changes.
+  bool greeting_only_ = false;
+  bool brief_ = true;  // whether the last request took only microseconds
   bool offers_arena_ = false;
   std::unique_ptr<Mover> mover_;  // null over TCP
 };

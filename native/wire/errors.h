@@ -33,7 +33,14 @@ class Untrusted : public Broken {
 // Travels in an ERROR frame, after which the sender closes the connection.
 class Refusal : public Broken {
  public:
-  enum Code : uint16_t { kMalformed = 1, kVersion = 2, kLimit = 3, kTransport = 4, kDenied = 5 };
+  enum Code : uint16_t {
+    kMalformed = 1,
+    kVersion = 2,
+    kLimit = 3,
+    kTransport = 4,
+    kDenied = 5,
+    kEvicted = 6,  // The node closed an idle connection, and has read no request that crossed this.
+  };
 
   Refusal(Code code, const std::string& message) : Broken(message), code_(code) {}
   Code code() const { return code_; }
@@ -41,5 +48,17 @@ class Refusal : public Broken {
  private:
   Code code_;
 };
+
+// The node has no room for another connection now, but may have it in a moment.
+class NodeFull : public Refusal {
+ public:
+  explicit NodeFull(const std::string& message) : Refusal(kLimit, message) {}
+};
+
+// Whether the request never started, so that it can be sent again on another connection.
+inline bool is_eviction(const std::exception& error) {
+  const auto* refusal = dynamic_cast<const Refusal*>(&error);
+  return refusal != nullptr && refusal->code() == Refusal::kEvicted;
+}
 
 }  // namespace ctxmem

@@ -55,12 +55,25 @@ struct Error {
   static void fields(auto& m, auto& io) { io(m.code, m.message); }
 };
 
+// Why a client opens a connection. A full node decides by this which ones to refuse or to evict.
+enum class Purpose : uint8_t {
+  kUnstated = 0,   // The client may not know how to repeat a request after an eviction.
+  kMain = 1,       // A call cannot go on without it.
+  kSpare = 2,      // It only adds speed.
+  kGreeting = 3,   // The client wants only the WELCOME.
+  kDiagnosis = 4,  // An operator tests the node.
+};
+
 struct Hello {
   static constexpr Type kType = Type::kHello;
   uint16_t oldest_version = kOldestVersion;
   uint16_t newest_version = kNewestVersion;
   std::string token;
-  static void fields(auto& m, auto& io) { io(m.oldest_version, m.newest_version, m.token); }
+  Purpose purpose = Purpose::kUnstated;
+  static void fields(auto& m, auto& io) {
+    io(m.oldest_version, m.newest_version, m.token);
+    io.trailing(m.purpose);
+  }
 };
 
 struct Endpoint {

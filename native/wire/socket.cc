@@ -146,6 +146,7 @@ Socket Socket::connect(const Address& address, const Timeouts& timeouts) {
   Socket socket(std::move(fd));
   socket.timeouts = timeouts;
   if (::connect(socket.fd(), raw(address), address.length) == 0) return socket;
+  if (errno == EAGAIN && address.family() == AF_UNIX) throw NodeFull("the node's backlog is full");
   if (errno != EINPROGRESS) throw_broken(errno);
   socket.wait(POLLOUT);
   int error = 0;

@@ -18,7 +18,9 @@ from ctxmem.v1.control_pb2 import Finding
 OK, WARNING, FAILED = Finding.OK, Finding.WARNING, Finding.FAILED
 
 
-def gid(address, number=0, fabric=rdma_checks.ROCE_V2, device="mlx5_0", mtu=4096, active=True):
+def gid(
+    address, number=0, fabric=rdma_checks.Fabric.ROCE_V2, device="mlx5_0", mtu=4096, active=True
+):
     return rdma_checks.Gid(
         device, 1, number, fabric, ipaddress.IPv6Address(address).packed, mtu, active
     )
@@ -30,7 +32,7 @@ def verdicts(findings):
     return {one.check: one.verdict for one in findings}
 
 
-GOOD = [gid("fe80::1", 0, rdma_checks.ROCE_V1), gid("fe80::1", 1), gid("::ffff:10.0.0.1", 3)]
+GOOD = [gid("fe80::1", 0, rdma_checks.Fabric.ROCE_V1), gid("fe80::1", 1), gid("::ffff:10.0.0.1", 3)]
 ALL_WELL = {"RDMA": OK, "GID": OK, "MTU": OK}
 
 
@@ -38,11 +40,15 @@ ALL_WELL = {"RDMA": OK, "GID": OK, "MTU": OK}
     ("gids", "named", "expected"),
     [
         (GOOD, [], ALL_WELL),
-        ([gid("fe80::1", fabric=rdma_checks.INFINIBAND)], [], ALL_WELL),
+        ([gid("fe80::1", fabric=rdma_checks.Fabric.INFINIBAND)], [], ALL_WELL),
         ([*GOOD, gid("fe80::2", device="mlx5_1", active=False)], [], ALL_WELL),
         ([*GOOD, gid("fe80::2", device="mlx5_1", active=False)], ["mlx5_1"], {"RDMA": WARNING}),
         (GOOD[:2], [], ALL_WELL | {"GID": WARNING}),
-        ([gid("::ffff:10.0.0.1", fabric=rdma_checks.ROCE_V1)], [], ALL_WELL | {"GID": WARNING}),
+        (
+            [gid("::ffff:10.0.0.1", fabric=rdma_checks.Fabric.ROCE_V1)],
+            [],
+            ALL_WELL | {"GID": WARNING},
+        ),
         ([gid("::ffff:10.0.0.1", mtu=1024)], [], ALL_WELL | {"MTU": WARNING}),
         (GOOD, ["mlx5_9"], {"RDMA": FAILED}),
         ([], [], {"RDMA": WARNING}),

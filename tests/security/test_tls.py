@@ -204,13 +204,16 @@ def test_a_byte_changed_on_the_wire_is_a_miss(tls_node, trial):
         listener.shutdown(socket.SHUT_RDWR)
 
 
-def test_a_full_node_says_so_before_the_handshake(start_node, trial):
+def test_an_idle_connection_gives_way_inside_tls(start_node, trial):
     node = start_node(config="max_connections = 1\n" + trial.config(etcd=False))
     with (
-        handshake(context_of(trial), port_of(node.address)),
-        pytest.raises(ctxmem.ConnectError, match="max_connections"),
+        trial.connect(node.address, transport="tcp") as one,
+        trial.connect(node.address, transport="tcp") as two,
     ):
-        trial.connect(node.address)
+        keys = new_keys(1)
+        assert one.namespace("m", "u8", 1, 8).put(keys, bytes(8)).ok.all()
+        for client in (two, one, two):
+            assert client.namespace("m", "u8", 1, 8).lookup(keys) == 1
 
 
 def test_no_secret_reaches_the_log_or_the_status(start_node, trial):

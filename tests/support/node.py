@@ -11,7 +11,7 @@ import subprocess
 
 from tests.support.processes import run_cli, start_cli
 from tests.support.waiting import WAIT_SECONDS, eventually
-from tests.support.wire import Wire
+from tests.support.wire import Purpose, Wire
 
 _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE}
 
@@ -67,7 +67,9 @@ class NodeProcess:
         """Gets a page from the node's HTTP port, and returns its status and text."""
         if self._metrics_port is None:
             with Wire(self.address) as wire:
-                self._metrics_port = wire.greet(token=token.encode()).metrics_port
+                self._metrics_port = wire.greet(
+                    token=token.encode(), more=bytes([Purpose.GREETING])
+                ).metrics_port
         scraper = http.client.HTTPConnection(
             self.address.rpartition(":")[0], self._metrics_port, timeout=WAIT_SECONDS
         )
