@@ -19,6 +19,7 @@ import ctxmem
 from tests.client.common import BLOCK, KIB, MIB, assert_hits, memory, new_cache, statuses, store
 from tests.support import (
     POISON,
+    WAIT_SECONDS,
     assert_blocks,
     contents,
     eventually,
@@ -33,8 +34,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 
 @pytest.fixture
-def transport():
-    return "shm"
+def connect():
+    """Always over shared memory, whichever transports the run is for."""
+    with contextlib.ExitStack() as clients:
+        yield lambda node: clients.enter_context(
+            ctxmem.connect(node.address, "shm", timeout=WAIT_SECONDS)
+        )
 
 
 def arena_mappings():
@@ -128,11 +133,11 @@ def test_a_get_ends_only_once_the_node_has_released_its_blocks(connect, relay, s
     assert_blocks(keys, buffer, BLOCK)
 
 
-def test_a_copy_that_is_not_confirmed_in_time_is_a_miss(connect, relay, shared_node, brief):
+def test_a_copy_that_is_not_confirmed_in_time_is_a_miss(connect, relay, shared_node):
     cache = new_cache(connect(relay))
     keys, buffer = store(cache, 2), np.empty(2 * BLOCK, np.uint8)
     relay.hold(Type.RELEASE)
-    assert statuses(cache.get(keys, buffer, deadline=brief)) == {"DEADLINE"}
+    assert statuses(cache.get(keys, buffer, deadline=1)) == {"DEADLINE"}
     buffer[:] = POISON
     relay.release_late()
     shared_node.at_rest()
