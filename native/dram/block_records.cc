@@ -86,8 +86,18 @@ void BlockRecords::update(uint32_t entry, State state) {
   }
 }
 
-void BlockRecords::mark_purged(uint32_t entry) {
-  if (const RecordTable::Id record = record_of(entry)) table_.set_stamp(record, records::kPurged);
+void BlockRecords::mark_purged(Ids ids) {
+  const RecordTable::Id record = record_of(ids.entry);
+  if (record == RecordTable::kNone) return;
+  mark_verified(ids.entry);
+  table_.set_stamp(record, records::kPurged);
+  const auto head = records::read_as<BlockHead>(table_.body_start(record));
+  release_name(head.space, spaces_[ids.space]);
+  release_name(head.label, labels_[ids.label]);
+}
+
+void BlockRecords::erase_purged(RecordTable::Id record) {
+  if (record != RecordTable::kNone) table_.erase(record);
 }
 
 void BlockRecords::erase(Ids ids) {
@@ -119,11 +129,16 @@ void BlockRecords::adopt(const Survivor& block, Ids ids) {
   ++unverified_;
 }
 
-void BlockRecords::discard(const Survivor& block, bool wipe) {
-  if (wipe) {
-    pieces_.clear();
-    arena_.locate(block.run, block.size, pieces_);
-    for (const Bytes piece : pieces_) std::ranges::fill(piece, std::byte{0});
+void BlockRecords::zero(const Block& block) {
+  pieces_.clear();
+  arena_.locate(block.run, block.size, pieces_);
+  for (const Bytes piece : pieces_) std::ranges::fill(piece, std::byte{0});
+}
+
+void BlockRecords::discard(const Survivor& block, bool purged) {
+  if (purged) {
+    table_.set_stamp(block.record, records::kPurged);
+    zero(block);
   }
   const auto head = records::read_as<BlockHead>(table_.body_start(block.record));
   table_.erase(block.record);

@@ -58,8 +58,8 @@ class BlockRecords {
   // The block counts as unverified from then on. All blocks with one position in `spaces` must be
   // given the same `ids.space`, and likewise for labels.
   void adopt(const Survivor& block, Ids ids);
-  // Frees its memory, and with `wipe` zeroes it first.
-  void discard(const Survivor& block, bool wipe);
+  // Frees its memory, and zeroes it first if it is purged.
+  void discard(const Survivor& block, bool purged);
 
   // Thread-safe. Call it before adding that many blocks, while no lock is held.
   void make_room(size_t blocks) { table_.make_room(blocks); }
@@ -71,9 +71,13 @@ class BlockRecords {
   // These three do nothing for a block that has no record. update() may run on several threads at
   // once, beside const methods.
   void update(uint32_t entry, State state);
-  // From now on, a restart zeroes the block instead of keeping it.
-  void mark_purged(uint32_t entry);
   void erase(Ids ids);
+  // Erases the block's names, and makes a restart zero the block instead of keeping it. When the
+  // caller's number for it ends, take_purged() gives the record, which erase_purged() ends once the
+  // memory is zeroed.
+  void mark_purged(Ids ids);
+  RecordTable::Id take_purged(uint32_t entry) { return std::exchange(blocks_[entry], 0); }
+  void erase_purged(RecordTable::Id record);
 
   // A survivor is unverified until its payload has been compared with its checksum.
   bool is_unverified(uint32_t entry) const { return (blocks_.get(entry) & kUnverified) != 0; }
@@ -105,6 +109,7 @@ class BlockRecords {
   static constexpr RecordTable::Id kUnverified = RecordTable::Id{1} << 31;
 
   RecordTable::Id record_of(uint32_t entry) const { return blocks_.get(entry) & ~kUnverified; }
+  void zero(const Block& block);
   void hold_name(RecordTable::Id name);
   bool release_name(RecordTable::Id name);
   void release_name(RecordTable::Id name, RecordTable::Id& mapped);

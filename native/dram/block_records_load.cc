@@ -26,9 +26,11 @@ class BlockRecords::Loader {
     }
     std::erase_if(found_.blocks, [this](const Survivor& block) {
       if (block.record == RecordTable::kNone) return true;
-      const bool purged = (owner_.table_.stamp(block.record) & records::kPurged) != 0;
-      if (purged) owner_.discard(block, true);
-      return purged;
+      if (!is_purged(block)) return false;
+      owner_.zero(block);
+      owner_.table_.erase(block.record);
+      owner_.arena_.free(block.run, block.size);
+      return true;
     });
     return std::move(found_);
   }
@@ -125,6 +127,11 @@ class BlockRecords::Loader {
     return name != names_.end() && name->second.kind == kind;
   }
 
+  // The names of such a block may have been erased already.
+  bool is_purged(const Survivor& block) const {
+    return (owner_.table_.stamp(block.record) & records::kPurged) != 0;
+  }
+
   void reject(Survivor& block) {
     if (block.record == RecordTable::kNone) return;
     rejected_.push_back(std::exchange(block.record, RecordTable::kNone));
@@ -135,8 +142,8 @@ class BlockRecords::Loader {
     by_offset_.reserve(ranges_.size());
     for (uint32_t i = 0; i < found_.blocks.size(); ++i) {
       Survivor& block = found_.blocks[i];
-      if (!is_name(block.space, records::kSpaceKind) ||
-          !is_name(block.label, records::kLabelKind)) {
+      if (!is_purged(block) && !(is_name(block.space, records::kSpaceKind) &&
+                                 is_name(block.label, records::kLabelKind))) {
         reject(block);
       }
       for (const Arena::Range range : ranges_of(i)) {
@@ -163,6 +170,7 @@ class BlockRecords::Loader {
       if (block.record == RecordTable::kNone) continue;
       kept[i] = true;
       block.run = owner_.arena_.run_of(ranges_of(i));
+      if (is_purged(block)) continue;
       block.space = hold(block.space);
       block.label = hold(block.label);
     }

@@ -127,6 +127,11 @@ TEST(Checksum, IsTheSameOnEveryProcessorAndInParts) {
   }
 }
 
+// The value comes from a bitwise implementation of the description in docs/storage.md.
+TEST(Checksum, IsAsSpecified) {
+  EXPECT_EQ(Checksum().add(std::vector(100, std::byte{'x'})).value(), 0x27437221U);
+}
+
 TEST(Checksum, ChangesWithEveryBitAndWithTheLength) {
   std::vector<std::byte> bytes(100);
   const uint32_t original = Checksum().add(bytes).value();
@@ -252,7 +257,8 @@ TEST(DramFile, FinishesAPurgeThatAKillInterrupted) {
   {
     RecordedArena process(file);
     ASSERT_TRUE(process.put(5));
-    process.records.mark_purged(5);
+    process.records.mark_purged(RecordedArena::ids_of(5));
+    EXPECT_EQ(contents_of(file).find("session ."), std::string::npos);
     process.records.update(5, {9, true});
     process.records.raise_purge_serial(11);
     process.records.raise_purge_serial(10);
@@ -261,7 +267,7 @@ TEST(DramFile, FinishesAPurgeThatAKillInterrupted) {
   EXPECT_TRUE(process.blocks.empty());
   EXPECT_EQ(std::ranges::count(process.arena.memory(), std::byte{0}),
             std::ssize(process.arena.memory()));
-  EXPECT_EQ(contents_of(file).find("session ."), std::string::npos);
+  EXPECT_EQ(process.found.damaged_records, 0U);
   EXPECT_EQ(process.records.purge_serial(), 11U);
 }
 
