@@ -1,7 +1,7 @@
 """The types of native/bindings. Private to ctxmem."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import overload
 
 import numpy as np
@@ -198,6 +198,26 @@ class Group:
     id: int
     totals: BlockTotals
 
+class Progress(enum.Enum):
+    WORKING = ...
+    WAITING = ...
+    DONE = ...
+
+class RecoveryReport:
+    kept: int
+    dropped: int
+    damaged_records: int
+    was_incomplete: bool
+
+class Recovery:
+    def restore(
+        self, latest_tombstone: int, is_void: Callable[[bytes, bytes, bytes, int], bool], /
+    ) -> RecoveryReport: ...
+    def note_tombstone(self, serial: int, /) -> None: ...
+    def advance(self, may_write_behind: bool, /) -> Progress: ...
+    def checkpoint(self, all: bool, /) -> None: ...
+    def failures(self) -> tuple[int, int]: ...
+
 class Store:
     def __init__(
         self,
@@ -208,7 +228,9 @@ class Store:
         ttl: float = 0,
         pin_quota: int = 0,
         max_name_bytes: int = ...,
+        dram_fd: int = -1,
     ) -> None: ...
+    def recovery(self) -> Recovery: ...
     def allow(self, tenants: dict[str, tuple[int, float, int, float]], /) -> None: ...
     def unpin(self, tenant: str | None, session: bytes | None, /) -> None: ...
     def set_open(self, open: bool, /) -> None: ...

@@ -32,6 +32,11 @@ log = logging.getLogger(__name__)
 )
 @click.option("--dram", metavar="SIZE", help="Memory for blocks, such as 64GiB.  [default: 1GiB]")
 @click.option(
+    "--dram-file",
+    metavar="PATH",
+    help="Keep DRAM in this file, on tmpfs or hugetlbfs, so that it outlives the node.",
+)
+@click.option(
     "--flash", metavar="DIR:SIZE", multiple=True, help="A flash drive; repeat it for each."
 )
 @click.option("--object", metavar="URL", help="An object tier: s3://, gs://, az:// or file://.")

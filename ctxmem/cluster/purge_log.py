@@ -33,14 +33,17 @@ class PurgeLog:
         etcd: Etcd,
         prefix: str,
         state: Path,
-        persistent: bool,
+        applied_file: Path | None,
         apply: Callable[[pb.PurgeRequest | None], bool],
         is_empty: Callable[[], bool],
     ) -> None:
-        """`apply` says whether the purge is durable. Given None, it purges everything."""
+        """`apply` says whether the purge is durable. Given None, it purges everything.
+
+        `applied_file` is None for a node whose blocks all end with the process.
+        """
         self._etcd, self._folder = etcd, f"{prefix}purges/"
         self._apply, self._is_empty = apply, is_empty
-        self._applied_file = state / "purges" if persistent else None
+        self._applied_file = applied_file
         self._outbox_file = state / "purge-outbox"
         self._lock = threading.Lock()
         self._applied = dict.fromkeys(_read_lines(self._applied_file))  # oldest first

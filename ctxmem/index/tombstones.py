@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 
 from ctxmem.errors import Error
-from ctxmem.index.manifest import Manifest
+from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import Selector, selectors_of
 
 FILE_NAME = "tombstones"
@@ -41,14 +41,15 @@ class Tombstones:
                 self.changes += 1
             return is_news
 
+    def voids(self, origin: Origin, serial: int) -> bool:
+        """Whether a tombstone with a higher serial matches blocks of that origin."""
+        return any(serial < self._serials.get(one.digest, 0) for one in selectors_of(origin))
+
     def surviving(self, serial: int, manifest: Manifest) -> Manifest:
         """The same object if the segment has nothing void."""
         if serial >= self.latest:
             return manifest
-        void = [
-            any(serial < self._serials.get(selector.digest, 0) for selector in selectors_of(origin))
-            for origin in manifest.origins
-        ]
+        void = [self.voids(origin, serial) for origin in manifest.origins]
         return manifest.select(~np.array(void)[manifest.rows["origin"]]) if any(void) else manifest
 
     def forget_oldest(self) -> None:

@@ -105,6 +105,7 @@ class Config(_Table):
     insecure: bool = False
     listen: Annotated[Address, PlainValidator(values.as_address), Field(default=DEFAULT_ADDRESS)]
     dram: Annotated[Size, Field(default="1GiB")]
+    dram_file: File | None = None
     state: Annotated[Path, PlainValidator(values.as_path), Field(default_factory=_default_state)]
     control_port: Port | None = None
     metrics_port: Port | None = None

@@ -11,6 +11,7 @@ import numpy as np
 from ctxmem import _native
 from ctxmem.index.manifest import Manifest, Origin
 from ctxmem.index.selectors import FIELDS, Selector, identity_of, selectors_of
+from ctxmem.node.recovery import Recovery
 from ctxmem.tiers.cold import ColdTiers
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.purge import Outcome
@@ -33,13 +34,14 @@ class Inventory:
         store: _native.Store,
         port: _native.TierPort,
         cold: ColdTiers | None,
+        recovery: Recovery | None,
         counters: Counters,
         peer: str,
         moving: threading.Lock,
     ) -> None:
         """`peer` is the node that it demotes to. `moving` is held while blocks leave the node."""
         self._store, self._port, self._cold, self._tier_counters = store, port, cold, counters
-        self._peer, self._moving = peer, moving
+        self._recovery, self._peer, self._moving = recovery, peer, moving
 
     def is_empty(self) -> bool:
         """A drive that is out of reach may hold anything."""
@@ -95,6 +97,8 @@ class Inventory:
 
         def hide() -> None:
             hidden.append(self._port.purge(self._filter([selector])))
+            if self._recovery and self._cold:
+                self._recovery.note_tombstones(self._cold.segments.tombstones)
 
         hide()
         self._unpin(selector)

@@ -1,5 +1,7 @@
 """A node's place among the others: its name, who they are, and how it reaches them."""
 
+import hashlib
+import os
 from collections.abc import Callable, Sequence
 
 from ctxmem import _native
@@ -41,13 +43,22 @@ class Neighbours:
         self._etcd.tls = https
 
     def look_around(
-        self, apply: Callable[[pb.PurgeRequest | None], bool], is_empty: Callable[[], bool]
+        self,
+        apply: Callable[[pb.PurgeRequest | None], bool],
+        is_empty: Callable[[], bool],
+        dram_file: str | None,
     ) -> None:
+        """`dram_file` names the file in which DRAM outlives the process, if there is one."""
         config = self._config
         if not config.etcd:
             return
         prefix = f"/ctxmem/{config.cluster}/"
-        purges = PurgeLog(self._etcd, prefix, config.state, config.persistent, apply, is_empty)
+        applied = config.state / "purges" if config.persistent else None
+        if dram_file and not applied:
+            # Nodes without cold tiers do not lock their state directory, so several may share one.
+            digest = hashlib.sha256(os.fsencode(dram_file)).hexdigest()
+            applied = config.state / f"purges-{digest[:16]}"
+        purges = PurgeLog(self._etcd, prefix, config.state, applied, apply, is_empty)
         self.membership = Membership(
             self._etcd, prefix, self.address, config.lease, purges, self._publish
         )

@@ -12,7 +12,7 @@ import ctxmem
 from ctxmem import _native
 from ctxmem.addresses import format_address
 from ctxmem.cluster.drain import Drain
-from ctxmem.node import ipsec, machine, ports
+from ctxmem.node import dram_file, ipsec, machine, ports
 from ctxmem.node.access import Access
 from ctxmem.node.certificates import Certificates, as_client
 from ctxmem.node.config import Config, ConfigError
@@ -22,6 +22,7 @@ from ctxmem.node.dispatch import Dispatcher
 from ctxmem.node.health import Health
 from ctxmem.node.inventory import Inventory
 from ctxmem.node.neighbours import Neighbours
+from ctxmem.node.recovery import Recovery
 from ctxmem.node.rpc import RpcServer
 from ctxmem.node.status import Stats
 from ctxmem.node.web import WebServer
@@ -61,7 +62,7 @@ class Node:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             host = ports.resolve(self._config.listen.host)
-            self._store = self._open_store()
+            self._store, self._dram_file = self._open_store()
             self._server = self._bind(host)
             self._access = Access(self._store, self._server, self._config)
             self._use_certificates(_certificates_of(self._config))
@@ -69,18 +70,24 @@ class Node:
             self._port = self._store.tier_port()
             self._cold = self._open_cold_tiers(stack)
             self._peer = self._open_peer_tier(stack)
+            recovery = self._recover()
             self._inventory = Inventory(
                 self._store,
                 self._port,
                 self._cold,
+                recovery,
                 self._tier_counters,
                 self._neighbours.backing,
                 self._moving,
             )
-            self._neighbours.look_around(self._apply_missed_purge, self._inventory.is_empty)
+            self._neighbours.look_around(
+                self._apply_missed_purge, self._inventory.is_empty, self._dram_file
+            )
             self._drain = self._prepare_drain()
             self._health = Health(self._server, lambda: self._drain.closed)
             threads = [stack.enter_context(self._housekeeping())]
+            if recovery:
+                threads.append(stack.enter_context(recovery.running(self._may_write_behind)))
             threads += [t for tier in (self._cold, self._peer) if tier for t in tier.threads]
             stack.callback(self._server.stop)
             self._enable_rdma()
@@ -169,6 +176,18 @@ class Node:
             PeerTier(self._store, self._port, connect, self._moving, self._config.drain_timeout)
         )
 
+    def _recover(self) -> Recovery | None:
+        if not self._dram_file:
+            return None
+        recovery = Recovery(self._store, self._tier_counters)
+        recovery.restore(self._cold.segments.tombstones if self._cold else None)
+        return recovery
+
+    def _may_write_behind(self) -> bool:
+        """A pool node that has yet to hear of a purge would undo it on the node behind it."""
+        membership = self._neighbours.membership
+        return not (self._peer and membership and membership.problem)
+
     def _use_certificates(self, certificates: Certificates | None) -> None:
         self._certificates = certificates
         if certificates:
@@ -186,7 +205,7 @@ class Node:
     def _join(self, stack: ExitStack) -> None:
         if membership := self._neighbours.membership:
             membership.join()
-            persistent = self._config.persistent
+            persistent = self._config.persistent or self._dram_file
             stack.callback(lambda: membership.leave(not persistent or self._inventory.is_empty()))
 
     def _allow_connections(self) -> None:
@@ -199,20 +218,22 @@ class Node:
                 wanted,
             )
 
-    def _open_store(self) -> _native.Store:
+    def _open_store(self) -> tuple[_native.Store, str | None]:
         config = self._config
         size = format_size(config.dram)
+        new_store = functools.partial(
+            _native.Store,
+            config.dram,
+            config.max_blocks,
+            config.prefetch,
+            config.policy,
+            config.ttl or 0,
+            config.pin_quota_bytes,
+            config.max_name_bytes,
+        )
         try:
-            return _native.Store(
-                config.dram,
-                config.max_blocks,
-                config.prefetch,
-                config.policy,
-                config.ttl or 0,
-                config.pin_quota_bytes,
-                config.max_name_bytes,
-            )
-        except (_native.Failure, MemoryError) as error:
+            return dram_file.open_store(config, lambda descriptor: new_store(dram_fd=descriptor))
+        except (_native.Failure, MemoryError, OSError) as error:
             raise ConfigError(f"dram: cannot allocate {size}: {error}") from error
 
     def _bind(self, host: str) -> _native.Server:

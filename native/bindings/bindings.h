@@ -79,6 +79,7 @@ inline nb::list take_log(Journal& journal) {
 
 void bind_client(nb::module_& module);
 void bind_codec(nb::module_& module);
+void bind_recovery(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_store(nb::module_& module);
 void bind_simulator(nb::module_& module);

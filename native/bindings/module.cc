@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   module.attr("NEWEST_VERSION") = ctxmem::wire::kNewestVersion;
   python::bind_client(module);
   python::bind_codec(module);
+  python::bind_recovery(module);
   python::bind_store(module);
   python::bind_server(module);
   python::bind_simulator(module);

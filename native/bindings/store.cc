@@ -145,21 +145,23 @@ void bind_store(nb::module_& module) {
       .def(
           "__init__",
           [](Store* self, size_t capacity, size_t max_blocks, bool prefetch,
-             const std::string& policy, double ttl, uint64_t pin_quota, uint64_t max_name_bytes) {
-            new (self) Store({capacity,
-                              max_blocks,
-                              prefetch,
-                              {policy_of(policy), is_recurrent},
-                              static_cast<uint64_t>(millis_of(ttl).count()),
-                              pin_quota,
-                              wire::Namespace::tenant_in,
-                              kGhostEntries,
-                              max_name_bytes},
+             const std::string& policy, double ttl, uint64_t pin_quota, uint64_t max_name_bytes,
+             int dram_fd) {
+            new (self) Store({.capacity = capacity,
+                              .max_blocks = max_blocks,
+                              .prefetch_on_lookup = prefetch,
+                              .retention = {policy_of(policy), is_recurrent},
+                              .ttl_ms = static_cast<uint64_t>(millis_of(ttl).count()),
+                              .pin_quota = pin_quota,
+                              .tenant_of = wire::Namespace::tenant_in,
+                              .ghost_entries = kGhostEntries,
+                              .max_name_bytes = max_name_bytes,
+                              .dram_fd = dram_fd},
                              steady_unix_clock());
           },
           nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
           nb::arg("policy") = "adaptive", nb::arg("ttl") = 0, nb::arg("pin_quota") = 0,
-          nb::arg("max_name_bytes") = UINT64_MAX, WithoutGil())
+          nb::arg("max_name_bytes") = UINT64_MAX, nb::arg("dram_fd") = -1, WithoutGil())
       .def(
           "session_call",
           [](Store& store, const std::string& tenant, const std::string& session,
@@ -205,6 +207,7 @@ void bind_store(nb::module_& module) {
           },
           WithoutGil())
       .def("totals", &Store::totals, WithoutGil())
+      .def("recovery", &Store::recovery, nb::rv_policy::reference_internal)
       .def("tier_port", &Store::tier_port, nb::rv_policy::reference_internal)
       .def("counters", &Store::counters, WithoutGil());
 }

@@ -11,7 +11,8 @@ constexpr size_t kSlackDivisor = 64;
 }  // namespace
 
 Catalog::Catalog(Settings settings)
-    : arena(settings.capacity),
+    : arena(settings.capacity, settings.dram_fd),
+      records(arena.file().persistent() ? std::make_unique<BlockRecords>(arena) : nullptr),
       tenants(std::move(settings.tenant_of), settings.capacity),
       index(settings.max_entries),
       chains(std::move(settings.retention), settings.capacity, settings.max_entries, *this),
@@ -169,6 +170,9 @@ void Catalog::charge(EntryId id, int sign) {
 // A block without a name is no longer listed, but its tenant pays for it until it has gone.
 void Catalog::unname(EntryId id) {
   if (index[id].stored()) index.names.count(index[id], -1);
+  if (records && index[id].named) {
+    index[id].purged ? records->mark_purged(record_ids(id)) : records->erase(record_ids(id));
+  }
   index.unname(id);
 }
 
@@ -209,15 +213,20 @@ void Catalog::end_load(EntryId id, bool filled) {
   if (filled) {
     dram_.touch(id);
   } else {
-    free_run(entry);
+    free_run(id);
   }
   unpin(id);
 }
 
-void Catalog::free_run(Entry& entry) {
+void Catalog::free_run(EntryId id) {
+  Entry& entry = index[id];
   totals.prefetches_wasted += entry.pins.take_prefetched() ? 1 : 0;
-  if (!entry.purged) return arena.free(entry.run, entry.size);
-  purged_runs.push_back({entry.run, entry.size});
+  if (!entry.purged) {
+    if (records) records->erase(record_ids(id));
+    return arena.free(entry.run, entry.size);
+  }
+  purged_runs.push_back(
+      {entry.run, entry.size, records ? records->take_purged(id) : RecordTable::kNone});
   ++unerased_runs;
 }
 
@@ -225,7 +234,7 @@ void Catalog::leave_dram(EntryId id) {
   Entry& entry = index[id];
   if (entry.resident) {
     debug_check(entry.pins.count() == 0);
-    free_run(entry);
+    free_run(id);
   }
   charge(id, -1);
   entry.resident = entry.stand_in = false;

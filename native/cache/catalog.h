@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "cache/tenants.h"
+#include "dram/block_records.h"
 #include "policy/chains.h"
 #include "policy/ghost_cache.h"
 #include "policy/leaf_lru.h"
@@ -25,6 +26,7 @@ class Catalog final : private Chains::Cache {
     Chains::Settings retention;
     Tenants::NameIn tenant_of;
     size_t ghost_entries;
+    int dram_fd;
   };
 
   // Sums over cold copies.
@@ -57,12 +59,16 @@ class Catalog final : private Chains::Cache {
     uint64_t prefetches_used = 0;
     uint64_t prefetches_wasted = 0;
     std::array<ColdTotals, kTiers> tiers{};
+    // These two concern the DRAM file, and are read without a lock.
+    std::atomic<uint64_t> damaged_in_dram = 0;
+    std::atomic<uint64_t> unrecorded = 0;
   };
 
   // The memory of a purged block, which must be zeroed before it is free.
   struct PurgedRun {
     Arena::Run run;
     uint32_t size;
+    RecordTable::Id record;  // in the DRAM file, if it has one
   };
 
   explicit Catalog(Settings settings);
@@ -147,9 +153,21 @@ class Catalog final : private Chains::Cache {
   // frees, or 0 if every copy must stay.
   uint64_t trim_one() WRITES_INDEX;
 
+  // Adds a block whose payload is complete to the DRAM file. Requires `records`.
+  void record(EntryId id, uint32_t checksum) WRITES_INDEX;
+  // Writes the block's time of use, and whether it has a cold copy, to its record if it has one.
+  void update_record(EntryId id) const READS_INDEX;
+  // Makes a pinned entry resident with a block from the DRAM file. It may have a cold copy already.
+  void restore(EntryId id, EntryId parent, const BlockRecords::Survivor& block,
+               LabelId label) WRITES_INDEX;
+  // Takes a restored block that has failed its checksum out of DRAM.
+  void discard_damaged(EntryId id) WRITES_INDEX;
+
   Account& account(EntryId id) USES_POLICY { return tenants[index.tenant_of(id)]; }
 
   Arena arena;
+  // It is null without a DRAM file. Its records change under a WriteLock, except for their stamps.
+  const std::unique_ptr<BlockRecords> records;
   Tenants tenants;
   Index index;
   Chains chains;
@@ -168,6 +186,7 @@ class Catalog final : private Chains::Cache {
   }
 
   static bool must_await_pins(Entry& entry) WRITES_INDEX;
+  BlockRecords::Ids record_ids(EntryId id) const READS_INDEX;
   EntryId root_of(EntryId id) const READS_INDEX;
   EntryId cold_victim(TenantId tenant, bool own_put) WRITES_INDEX;
   EntryId dram_victim(TenantId tenant, bool own_put) WRITES_INDEX;
@@ -179,7 +198,7 @@ class Catalog final : private Chains::Cache {
   void charge(EntryId id, int sign) WRITES_INDEX;
   void unname(EntryId id) WRITES_INDEX;
   void evict_demoted(EntryId id) WRITES_INDEX;
-  void free_run(Entry& entry) WRITES_INDEX;
+  void free_run(EntryId id) WRITES_INDEX;
   void leave_dram(EntryId id) WRITES_INDEX;
   void count_location(const Entry& entry, int sign) WRITES_INDEX;
   void detach_if_unordered(EntryId id) WRITES_INDEX;

@@ -51,6 +51,7 @@ void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) 
   entry.used.set(LastUse::kReused, false);
   count_location(entry, 1);
   charge(id, 1);
+  update_record(id);
 }
 
 void Catalog::clear_location(EntryId id, LookupOutcome why) {
@@ -69,6 +70,7 @@ void Catalog::clear_location(EntryId id, LookupOutcome why) {
   charge(id, -1);
   cold_.erase(id);
   charge(id, 1);
+  update_record(id);
   detach_if_unordered(id);
 }
 

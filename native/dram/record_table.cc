@@ -126,6 +126,7 @@ void RecordTable::count_records(int change) {
 }
 
 RecordTable::Id RecordTable::add(uint32_t kind, uint64_t stamp, ConstBytes body) {
+  check(end_ > 0);
   debug_check(kind >= kFirstKind && stamp <= kStampMask);
   const size_t count = slots_for(body.size());
   if (spare_slots() < count && !exhausted_) make_room(count);

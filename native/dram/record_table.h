@@ -78,7 +78,7 @@ class RecordTable {
   std::atomic<size_t> used_ = 1;         // Slot 0 is never handed out.
   std::atomic<bool> exhausted_ = false;  // The last attempt to grow has failed.
   Id first_free_ = kNone;
-  Id end_ = 1;  // Slots from here on are free too, and are not listed.
+  Id end_ = 0;  // Slots from here on are free too, and are not listed. It is 0 until load().
 };
 
 }  // namespace ctxmem

@@ -31,7 +31,10 @@ void StoreCore::erase_purged() {
     if (runs.empty()) return;  // another thread has the rest
     for (const Bytes piece : pieces) std::ranges::fill(piece, std::byte{0});
     const WriteLock held(lock);
-    for (const auto& [run, size] : runs) catalog.arena.free(run, size);
+    for (const auto& [run, size, record] : runs) {
+      if (catalog.records) catalog.records->erase_purged(record);
+      catalog.arena.free(run, size);
+    }
     catalog.unerased_runs -= runs.size();
     changed.notify_all();
   }

@@ -4,6 +4,7 @@
 
 #include "cache/use_batch.h"
 #include "store/lease.h"
+#include "store/recovery.h"
 #include "store/tier_port.h"
 
 namespace ctxmem {
@@ -26,6 +27,7 @@ class Store {
     uint64_t max_name_bytes = UINT64_MAX;
     // Whether a put of a block that has only a cold copy loads that copy before it says ok.
     bool verify_duplicates = true;
+    int dram_fd = -1;  // a file in which DRAM outlives the process; see ArenaFile and Recovery
   };
   using Clock = StoreCore::Clock;
   using Counters = std::map<std::string, uint64_t>;
@@ -68,6 +70,7 @@ class Store {
   Store(const Settings& settings, Clock clock);
 
   TierPort& tier_port() { return port_; }
+  Recovery& recovery() { return recovery_; }
   const ArenaFile& arena_file() const { return catalog_.arena.file(); }
   Bytes memory() const { return catalog_.arena.memory(); }
   void allow(const std::map<std::string, Allowance>& tenants);
@@ -185,6 +188,7 @@ class Store {
   StoreCore core_;
   Catalog& catalog_ = core_.catalog;
   TierPort port_{core_};
+  Recovery recovery_{*this, core_};
   const bool prefetch_on_lookup_;
   const bool verify_duplicates_;
   const bool logs_lookups_;

@@ -183,6 +183,7 @@ void Store::read_cold(Get& get, Millis timeout) {
 }
 
 Lease Store::read(std::string_view space, Keys keys, Millis timeout, const Portion& portion) {
+  recovery_.verify(space, keys);
   Lease lease;
   lease.expect(keys.size());
   Get get{space, keys, portion, lease, UseBatch(catalog_)};

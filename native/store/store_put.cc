@@ -1,4 +1,5 @@
 // The Store's write path: reserve, commit, flush.
+#include "base/checksum.h"
 #include "store/store.h"
 
 namespace ctxmem {
@@ -28,6 +29,7 @@ void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const Na
 Reservation Store::reserve(const Put& put, Millis timeout) {
   const auto give_up = Steady::now() + timeout;
   catalog_.chains.learn_if_due(core_.lock);
+  recovery_.verify(put.space, put.keys);
   Reservation reservation;
   reservation.expect(put.keys.size());
   reservation.label_ = put.label;
@@ -183,6 +185,12 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
 
 void Store::commit(Reservation& reservation) {
   if (!reservation.claims_) return;
+  std::vector<uint32_t> checksums;
+  if (catalog_.records) {
+    for (size_t i = 0; i < reservation.count(); ++i)
+      checksums.push_back(checksum_of(reservation.pieces(i)));
+    catalog_.records->make_room(checksums.size());
+  }
   // This ends every claim, so the handle must not release them again.
   const std::unique_ptr<Lease::Claims> claims(reservation.claims_.release());
   {
@@ -199,6 +207,7 @@ void Store::commit(Reservation& reservation) {
       count_reserved(space, -1);
       if (entry.named && !entry.resident) {
         catalog_.fill(space.id, space.run, space.size, names.label(), now);
+        if (catalog_.records) catalog_.record(space.id, checksums[space.block]);
         ++traffic.stored;
         traffic.stored_bytes += space.size;
       } else {

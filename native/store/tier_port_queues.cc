@@ -1,4 +1,5 @@
 // The TierPort's queues: write-behind, syncs and faults.
+#include "base/checksum.h"
 #include "store/tier_port.h"
 
 namespace ctxmem {
@@ -159,6 +160,15 @@ std::unique_ptr<Batch> TierPort::take_faults(Tier tier, size_t max_bytes, size_t
 void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
   const auto ids = std::exchange(batch.faults_.ids, {});
   check(!ids.empty());
+  std::vector<uint32_t> checksums;
+  if (catalog_.records) {
+    for (size_t i = 0; i < outcomes.size(); ++i) {
+      const size_t first = batch.first_piece[i];
+      checksums.push_back(
+          checksum_of(std::span(batch.pieces).subspan(first, batch.first_piece[i + 1] - first)));
+    }
+    catalog_.records->make_room(checksums.size());
+  }
   {
     const WriteLock lock(core_.lock);
     for (size_t i = 0; i < ids.size(); ++i) {
@@ -170,6 +180,9 @@ void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
         continue;
       }
       if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
+      if (outcome == Outcome::kFilled && entry.named && catalog_.records) {
+        catalog_.record(ids[i], checksums[i]);
+      }
       core_.faults.finish(ids[i], outcome == Outcome::kFilled);
     }
     if (batch.faults_.demanded && --demanded_batches_ == 0 && !core_.dirty.empty()) {

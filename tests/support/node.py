@@ -37,7 +37,7 @@ class NodeProcess:
     def running(self):
         return self.process is not None and self.process.poll() is None
 
-    def start(self):
+    def start(self, stdin=subprocess.DEVNULL):
         """Returns once the node serves. A later start takes the same port."""
         assert not self.running
         self._metrics_port = None
@@ -46,7 +46,7 @@ class NodeProcess:
                 *("serve", "--listen", self.address, *self._flags),
                 wrapper=self._wrapper,
                 python=self._python,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=log,
             )

@@ -1,0 +1,54 @@
+// Keeps the DRAM file's records in step with the Catalog's entries.
+#include "cache/catalog.h"
+
+namespace ctxmem {
+
+BlockRecords::Ids Catalog::record_ids(EntryId id) const {
+  return {id, index[id].space, index[id].label};
+}
+
+void Catalog::record(EntryId id, uint32_t checksum) {
+  const Entry& entry = index[id];
+  debug_check(entry.named);
+  const Key& parent = entry.parent != kNoEntry ? index[entry.parent].key : entry.key;
+  const BlockRecords::Block block{
+      entry.key, parent, entry.run, entry.size, {entry.used.ms(), entry.cold.member != 0}};
+  if (!records->add(record_ids(id), block, checksum, index.space_of(entry),
+                    index.label_of(entry))) {
+    ++totals.unrecorded;
+  }
+}
+
+void Catalog::update_record(EntryId id) const {
+  const Entry& entry = index[id];
+  if (records && entry.resident) records->update(id, {entry.used.ms(), entry.cold.member != 0});
+}
+
+void Catalog::restore(EntryId id, EntryId parent, const BlockRecords::Survivor& block,
+                      LabelId label) {
+  Entry& entry = index[id];
+  check(entry.named && !entry.resident && !entry.loading);
+  // Any other cold copy under this key may hold the bytes of another put.
+  if (!block.state.has_cold_copy || entry.size != block.size || entry.label != label) {
+    clear_location(id, LookupOutcome::kEvicted);
+  }
+  attach(id, parent);
+  if (entry.cold.member) {
+    charge(id, -1);
+    entry.run = block.run;
+    entry.resident = true;
+    entry.used.set_ms(std::max(entry.used.ms(), block.state.used_ms));
+    charge(id, 1);
+  } else {
+    fill(id, block.run, block.size, label, block.state.used_ms);
+  }
+  records->adopt(block, record_ids(id));
+}
+
+void Catalog::discard_damaged(EntryId id) {
+  ++totals.damaged_in_dram;
+  const bool keeps_cold_copy = index[id].cold.member && index[id].pins.count() == 0;
+  keeps_cold_copy ? leave_dram(id) : drop(id, LookupOutcome::kCorrupt);
+}
+
+}  // namespace ctxmem
