@@ -43,8 +43,9 @@ def test_a_released_session_is_the_first_to_leave_flash(rig):
     assert command(rig, "release", "s").output == "Released 500 blocks.\n"
     while not rig["cold_evicted_blocks_total"]:
         rig.store(100)
-    assert not rig.cache.exists(keys).all()
+    # In this order, since a use would save the rest of the released blocks from a trim under way.
     assert rig.get(older).all()
+    assert not rig.cache.exists(keys).all()
 
 
 def test_a_purge_overrides_a_pin(rig):
