@@ -16,7 +16,7 @@ from ctxmem.workload.speed import Stats
 
 HANG_SECONDS = 900
 # These count, or take the worst of millions of steps, so one run is enough.
-ONCE = ("holds", "clients", "policy")
+ONCE = ("holds", "listings", "clients", "policy")
 TARGETS = (
     Target("turns", "turn_locked_share", None, 1 / 16, at_most=True),
     Target("lookups", "lookups_speedup", None, 1.8),
@@ -24,6 +24,8 @@ TARGETS = (
         Target("holds", f"hold_{step}_ms", None, 1, at_most=True)
         for step in ("growth", "status", "top", "ls", "expiry", "purge")
     ),
+    # The cost is constant if a thousand times the sessions take about as long.
+    *(Target("listings", f"{name}_growth", None, 1.5, at_most=True) for name in ("status", "top")),
     Target("clients", "clients_served", None, 1024),
     Target("clients", "idle_connections_per_client", None, 1, at_most=True),
     Target("policy", "gain_lost", None, 1, at_most=True),

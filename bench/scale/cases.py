@@ -5,11 +5,11 @@ from __future__ import annotations
 import subprocess
 
 from bench import isolation
-from bench.scale import clients, policy
+from bench.scale import clients, listings, policy
 from ctxmem.workload.speed import Stats
 
 IN_PROCESS = ("turns", "lookups", "holds")
-DAEMON = {"clients": clients.measure, "policy": policy.measure}
+DAEMON = {"listings": listings.measure, "clients": clients.measure, "policy": policy.measure}
 CASES = (*IN_PROCESS, *DAEMON)
 
 

@@ -13,21 +13,30 @@ template <typename T>
 class StableArray {
  public:
   explicit StableArray(size_t max_size) : chunks_(max_size / kChunk + 1) {}
+  StableArray(const StableArray&) = delete;
+  StableArray& operator=(const StableArray&) = delete;
+  ~StableArray() {
+    for (size_t at = 0; at < size_; ++at) std::destroy_at(&(*this)[at]);
+  }
 
-  T& operator[](size_t at) { return chunks_[at / kChunk][at % kChunk]; }
-  const T& operator[](size_t at) const { return chunks_[at / kChunk][at % kChunk]; }
+  T& operator[](size_t at) { return chunks_[at / kChunk].get()[at % kChunk]; }
+  const T& operator[](size_t at) const { return chunks_[at / kChunk].get()[at % kChunk]; }
   size_t size() const { return size_; }
 
+  // Only the new element is constructed, so a chunk's pages are faulted in one at a time.
   T& append() {
     check(size_ / kChunk < chunks_.size());
-    if (size_ % kChunk == 0) chunks_[size_ / kChunk] = std::make_unique<T[]>(kChunk);
-    return (*this)[size_++];
+    if (size_ % kChunk == 0) chunks_[size_ / kChunk].reset(std::allocator<T>().allocate(kChunk));
+    return *std::construct_at(&(*this)[size_++]);
   }
 
  private:
   static constexpr size_t kChunk = 1024;
+  struct Deallocate {
+    void operator()(T* chunk) const { std::allocator<T>().deallocate(chunk, kChunk); }
+  };
 
-  std::vector<std::unique_ptr<T[]>> chunks_;
+  std::vector<std::unique_ptr<T, Deallocate>> chunks_;
   size_t size_ = 0;
 };
 

@@ -54,6 +54,8 @@ int __wrap_pthread_mutex_unlock(pthread_mutex_t* mutex) {
   if (timing != Timing::kOff && --depth == 0) {
     const double held = seconds_on(timing) - taken_at;
     times.total += held;
+    ++times.holds;
+    times.holds_over_1ms += held > 1e-3 ? 1 : 0;
     times.longest = std::max(times.longest, held);
   }
   return __real_pthread_mutex_unlock(mutex);

@@ -16,6 +16,8 @@ enum class Timing : uint8_t {
 struct LockTimes {
   double total = 0;
   double longest = 0;
+  uint64_t holds = 0;
+  uint64_t holds_over_1ms = 0;
 };
 
 double seconds_on(Timing clock);

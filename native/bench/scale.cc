@@ -2,6 +2,7 @@
 #include <cstring>
 #include <future>
 #include <iostream>
+#include <mutex>
 #include <random>
 
 #include "base/hash.h"
@@ -126,7 +127,10 @@ void time_holds(const std::string& name, const std::function<void()>& work) {
   const double began = seconds_on(Timing::kWall);
   start_timing_locks(Timing::kCpu);
   work();
-  report("hold_" + name + "_ms", stop_timing_locks().longest * 1e3);
+  const LockTimes times = stop_timing_locks();
+  report("hold_" + name + "_ms", times.longest * 1e3);
+  report(name + "_holds", static_cast<double>(times.holds));
+  report(name + "_holds_over_1ms", static_cast<double>(times.holds_over_1ms));
   report(name + "_s", seconds_on(Timing::kWall) - began);
 }
 
@@ -146,6 +150,17 @@ void holds(size_t blocks) {
     }
   });
   check(store.counters().at("blocks") == blocks);
+  // In a virtual machine, time that the host takes counts as the thread's CPU time. These holds do
+  // the same small work each, so their longest shows how much of the others' is the machine's.
+  time_holds("control", [&] {
+    std::mutex mutex;
+    std::vector<std::unique_ptr<std::array<char, 4096>>> pages;
+    pages.reserve(blocks / kSessionBlocks);
+    while (pages.size() < blocks / kSessionBlocks) {
+      const std::lock_guard lock(mutex);
+      pages.push_back(std::make_unique<std::array<char, 4096>>());
+    }
+  });
   time_holds("status", [&] {
     store.counters();
     store.tenant_counters();

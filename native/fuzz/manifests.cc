@@ -30,7 +30,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     store.placement_info("a", keys);
     if (input.seldom()) port.trim(input.any<uint32_t>());
     if (input.seldom()) port.relocate(segment, {origins, rows}, 0, {});
-    if (input.seldom()) port.purge({"s", std::nullopt, std::set<std::string, std::less<>>{"a", "b"}});
+    if (input.seldom())
+      port.purge({"s", std::nullopt, std::set<std::string, std::less<>>{"a", "b"}});
   }
   port.remove_segments(segments);
   const Store::Counters left = store.counters();

@@ -1,6 +1,8 @@
 // The Store's settings, its leases, and expiry.
 #include "store/store.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 namespace ctxmem {
@@ -19,7 +21,11 @@ Store::Store(const Settings& settings, Clock clock)
       prefetch_on_lookup_(settings.prefetch_on_lookup),
       verify_duplicates_(settings.verify_duplicates),
       logs_lookups_(settings.ghost_entries > 0),
-      ttl_ms_(settings.ttl_ms) {}
+      ttl_ms_(settings.ttl_ms) {
+  // glibc merges the small chunks in its fast bins all at once, which after a large purge took
+  // over 10 ms under the lock. Without those bins it merges each chunk as it is freed.
+  mallopt(M_MXFAST, 0);
+}
 
 void Store::allow(const std::map<std::string, Allowance>& tenants) {
   const PolicyLock lock(core_.lock);

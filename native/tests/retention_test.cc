@@ -140,6 +140,36 @@ TEST(Retention, LearnsWhatHintsMean) {
   EXPECT_GT(hits_with_pauses(true), hits_with_pauses(false) * 11 / 10);
 }
 
+TEST(Retention, WhatItHasLearntCarriesOverToAnotherStore) {
+  TestStore first(settings_of(10 * kLength));
+  cycle(first, 1000);
+  const std::string snapshot = first.policy_snapshot();
+  const auto early_hits = [](std::string_view restored) {
+    TestStore store(settings_of(10 * kLength));
+    store.restore_policy(restored);
+    size_t hits = 0;
+    for (uint64_t turn = 0; turn < 60; ++turn) {
+      store.now_ms += 1000;
+      hits += serve(store, conversation(turn % 20));
+    }
+    return hits;
+  };
+  EXPECT_GT(early_hits(snapshot), 10 * kLength);
+  // Without a sound snapshot the order is LRU, which gets no hit from this loop.
+  EXPECT_EQ(early_hits(snapshot.substr(1)), 0U);
+  EXPECT_EQ(early_hits(snapshot.substr(0, 40) + "\xff\xff\xff\xff" + snapshot.substr(44)), 0U);
+}
+
+TEST(Retention, RemembersMoreChainsWhenTheIndexHoldsTheirBlocks) {
+  constexpr size_t kChains = Chains::kLeastSlots + 1000;
+  TestStore store(Store::Settings{.capacity = 3 * kChains * Arena::kGranule});
+  for (uint64_t number = 0; number < kChains; ++number) {
+    Reservation reservation = store.begin(keys_from(3 * number, 3), {.size = Arena::kGranule});
+    store.commit(reservation);
+  }
+  EXPECT_EQ(store.counter("chains"), kChains);
+}
+
 TEST(Retention, RemembersABoundedNumberOfChains) {
   TestStore store(settings_of(8));
   for (uint64_t number = 0; number < Chains::kLeastSlots + 1000; ++number) {

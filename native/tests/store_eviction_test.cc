@@ -135,5 +135,40 @@ TEST(Eviction, LeavesOnlyPrefixesOfAForestOfConversations) {
   store.expect_no_leak();
 }
 
+// A lookup moves only the last block of its chain. The result must be as if it had moved them all.
+TEST(Eviction, UnderLruTakesExactlyTheLeafThatWasUsedLongestAgo) {
+  constexpr size_t kRoom = 40;
+  using Path = std::vector<Key>;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    TestStore store(Store::Settings{
+        .capacity = kRoom * kBlock, .max_blocks = 1000, .retention = {.policy = Policy::kLru}});
+    Random random(seed);
+    std::map<Path, uint64_t> used;
+    for (int step = 0; step < 300; ++step) {
+      Path keys;
+      for (uint64_t number = 1, length = random.between(1, 7); keys.size() < length;) {
+        keys.push_back(key_of(number = 2 * number + random.below(2)));
+      }
+      ++store.now_ms;
+      size_t expected = 0;
+      const auto path_to = [&](size_t depth) { return Path(keys.begin(), keys.begin() + depth); };
+      while (expected < keys.size() && used.contains(path_to(expected + 1))) ++expected;
+      ASSERT_EQ(store.lookup(kSpace, keys), expected) << seed << " " << step;
+      const size_t depth = random.one_in(3) ? expected : keys.size();
+      if (depth > expected) {
+        store.put(Keys(keys).subspan(expected),
+                  {.parent = expected > 0 ? std::optional(keys[expected - 1]) : std::nullopt});
+      }
+      for (size_t i = 1; i <= depth; ++i) used[path_to(i)] = store.now_ms;
+      // Of the blocks that were used longest ago, the deepest is a leaf.
+      while (used.size() > kRoom) {
+        used.erase(std::ranges::min_element(used, {}, [](const auto& block) {
+          return std::pair(block.second, -std::ssize(block.first));
+        }));
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ctxmem

@@ -159,5 +159,84 @@ TEST_F(TierPortTest, APurgeDuringALoadIsAMiss) {
   EXPECT_EQ(store.counter("pins"), 0U);
 }
 
+TEST_F(TierPortTest, BlocksAreCountedUnderTheTierThatTheirSegmentHasMovedTo) {
+  const auto keys = keys_from(1, 2);
+  store.put(keys, {.label = {"s", "", 0}});
+  const auto batch = port.take_dirty(kGiB, 1000, Millis(0));
+  for (Row& row : batch->rows) row.length = 10;
+  port.written(*batch, kSegment, batch->rows);
+  port.move_segment(kSegment, Tier::kObject, {batch->origins, batch->rows});
+  EXPECT_EQ(store.totals({.session = "s"}).cold_blocks, (std::array<uint32_t, kTiers>{0, 2, 0}));
+  EXPECT_EQ(store.tier_usage("").at("object_bytes"), 2 * kBlock);
+  EXPECT_EQ(port.counters().at("flash_blocks"), 0U);
+  EXPECT_EQ(port.counters().at("object_stored_bytes"), 20U);
+}
+
+// Requests are longer than one step of the lock, so that every call is overtaken half way.
+TEST(TierPort, HoldsWhileEveryKindOfCallRunsAtOnce) {
+  constexpr size_t kLongest = 3 * StoreLock::kStep;
+  constexpr uint32_t kSize = 64;
+  TestStore store(Store::Settings{.capacity = 4 * kLongest * kSize,
+                                  .max_blocks = 12 * kLongest,
+                                  .pin_quota = kLongest * kSize,
+                                  .ghost_entries = 1024});
+  TierPort& port = store.tier_port();
+  port.enable();
+  port.add_segment(kSegment, 1, Tier::kFlash);
+  std::thread writer([&] {
+    while (const auto batch = port.take_dirty(kGiB, 100, kLong)) {
+      for (Row& row : batch->rows) row.length = row.size;
+      port.written(*batch, kSegment, batch->rows);
+    }
+  });
+  std::thread reader([&] {
+    while (const auto batch = port.take_faults(Tier::kFlash, kGiB, 100)) {
+      for (size_t i = 0; i < batch->rows.size(); ++i) {
+        std::ranges::copy(payload_of(number_of(batch->rows[i].key), kSize),
+                          batch->pieces[i].begin());
+      }
+      port.loaded(*batch, std::vector(batch->rows.size(), TierPort::Outcome::kFilled));
+    }
+  });
+  const auto work = [&](uint64_t seed) {
+    Random random(seed);
+    for (int step = 0; step < 60; ++step) {
+      const uint64_t conversation = random.below(10);
+      const std::string session = std::to_string(conversation);
+      const auto keys = keys_from(conversation * 1000, random.between(1, kLongest));
+      store.lookup(kSpace, keys);
+      store.put(
+          keys,
+          {.size = kSize, .label = {session, "", conversation % 2 * 40}, .timeout = Millis(1)});
+      {
+        const Lease lease = store.read(kSpace, keys, Millis(10));
+        if (random.one_in(5)) port.purge({.session = std::to_string(random.below(10))});
+        for (size_t i = 0; i < lease.count(); ++i) {
+          ASSERT_TRUE(lease.statuses()[i] != Status::kOk ||
+                      block_holds(lease, i, number_of(keys[i]), kSize));
+        }
+      }
+      ++store.now_ms;
+      store.session_call(session, static_cast<SessionAction>(random.below(6)), 5);
+      if (random.one_in(5)) store.sweep();
+      if (random.one_in(5)) port.trim(UINT64_MAX, kLongest);
+      if (random.one_in(5)) store.list({});
+      if (random.one_in(20)) store.policy_snapshot();
+    }
+  };
+  std::array clients{std::thread(work, 0), std::thread(work, 1), std::thread(work, 2)};
+  for (std::thread& client : clients) client.join();
+  port.close();
+  writer.join();
+  reader.join();
+  EXPECT_GT(store.counter("get_hit_blocks_total"), 1000U);
+  EXPECT_GT(store.counter("get_cold_blocks_total") + store.counter("evicted_blocks_total"), 0U);
+  port.purge({});
+  EXPECT_EQ(store.counter("blocks"), 0U);
+  EXPECT_EQ(store.list({}).total, 0U);
+  // Closing leaves the loads that were queued, and nothing else, pinned.
+  EXPECT_EQ(store.counter("pins") * kSize, port.counters().at("loading_bytes"));
+}
+
 }  // namespace
 }  // namespace ctxmem

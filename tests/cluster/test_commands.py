@@ -1,7 +1,14 @@
 """The commands, given a list of nodes."""
 
-import numpy as np
+import dataclasses
+import json
 
+import numpy as np
+import pytest
+
+import ctxmem
+from ctxmem.cli.remote import call
+from ctxmem.v1 import control_pb2 as pb
 from tests.support import new_keys, run_cli
 from tests.support.conversations import (
     BLOCK,
@@ -28,6 +35,45 @@ def test_listing_locating_and_sessions_cover_the_list(trio, cache, connect):
     assert home in run_cli("ls", "--node", joined(trio), "--model", "cluster").stdout
     assert "Pinned 12" in run_cli("session", "pin", "s4", "--for=1m", "--node", joined(trio)).stdout
     assert connect(*trio).session("s4").release() == 12
+
+
+def test_ls_all_pages_through_every_nodes_sessions_once_and_largest_first(trio, connect):
+    expected = set()
+    for node in trio:
+        cache = open_cache(connect(node), block_bytes=64)
+        for number in range(400):
+            put(cache, new_keys(1 + number % 3), session=f"s{number}")
+            expected.add((node.address, f"s{number}"))
+    printed = run_cli("ls", "--node", joined(trio), "--all", "--json").stdout
+    pages = [json.loads(line) for line in printed.splitlines()]
+    assert [(len(page["groups"]), page["total"]) for page in pages] == [
+        (500, 1200),
+        (500, 1200),
+        (200, 1200),
+    ]
+    groups = [group for page in pages for group in page["groups"]]
+    assert {(group["node"], group["session"]) for group in groups} == expected
+    sizes = [group["bytes"] for group in groups]
+    assert sizes == sorted(sizes, reverse=True)
+    assert "and 700 more; see them with --all" in run_cli("ls", "--node", joined(trio)).stdout
+    with pytest.raises(ctxmem.UsageError, match="page_token"):
+        call(
+            trio[0].address,
+            "ListBlocks",
+            pb.ListBlocksRequest(page_token="x"),
+            pb.ListBlocksResponse,
+        )
+
+
+def test_grpc_and_the_client_agree_on_a_chain_that_lies_on_two_nodes(trio, cache, connect):
+    chain = new_keys(30)
+    put(open_cache(connect(trio[0])), chain[:9])
+    put(open_cache(connect(trio[1])), chain[9:20], parent=chain[8])
+    put(open_cache(connect(trio[2])), chain[21:], parent=chain[20])
+    identity = pb.Identity(**dataclasses.asdict(cache.identity))
+    request = pb.LookupRequest(identity=identity, keys=chain.tobytes())
+    assert call(joined(trio), "Lookup", request, pb.LookupResponse).blocks == 20
+    assert cache.lookup(chain) == 20
 
 
 def test_a_node_that_does_not_answer_is_named(trio, cache):
