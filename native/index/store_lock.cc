@@ -66,7 +66,8 @@ void StoreLock::exclude_readers() {
 }
 
 void StoreLock::admit_readers() {
-  if ((entered_ -= kWriter | phase_) != left_) entered_.notify_all();
+  const uint32_t readers = entered_ -= kWriter | phase_;
+  if (readers != left_) entered_.notify_all();
 }
 
 }  // namespace ctxmem

@@ -1,6 +1,5 @@
 """The commands, given a list of nodes."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -70,7 +69,7 @@ def test_grpc_and_the_client_agree_on_a_chain_that_lies_on_two_nodes(trio, cache
     put(open_cache(connect(trio[0])), chain[:9])
     put(open_cache(connect(trio[1])), chain[9:20], parent=chain[8])
     put(open_cache(connect(trio[2])), chain[21:], parent=chain[20])
-    identity = pb.Identity(**dataclasses.asdict(cache.identity))
+    identity = pb.Identity(model="cluster", dtype="uint8", block_tokens=4, block_bytes=BLOCK)
     request = pb.LookupRequest(identity=identity, keys=chain.tobytes())
     assert call(joined(trio), "Lookup", request, pb.LookupResponse).blocks == 20
     assert cache.lookup(chain) == 20
