@@ -33,6 +33,9 @@ SHELL_FILES := .ci/run deploy/install $(shell find scripts -type f -perm -u+x)
 CXX_FILES := $(shell find native -name '*.h' -o -name '*.cc')
 CORE_FILES := $(filter-out native/bench/% native/fuzz/% native/tests/%,$(CXX_FILES))
 CMAKE_FILES := CMakeLists.txt $(shell find native -name CMakeLists.txt -o -name '*.cmake')
+# Runs a GoogleTest program on all cores, and fails if any shard does.
+in_shards = seq 0 $$(($(JOBS) - 1)) | \
+	xargs -P $(JOBS) -I N env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX=N $(1) --gtest_brief=1
 python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
 
 # The steps share apt, the venv and the cores; the compilers run in parallel by themselves.
@@ -41,7 +44,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	test-release poc dist cluster cluster-stop cluster-tools
+	test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -69,19 +72,23 @@ dist: packages ## Build wheels for x86-64 and aarch64 into dist/
 
 test: test-native test-python ## Run the native tests, then the Python tests
 
+test-all: test test-threads test-release test-chaos test-arm test-wheels test-hosts test-deploy \
+	test-rdma test-systemd test-install test-engines
+test-all: ## Run every suite of tests, which takes over an hour
+
 test-native: packages ## Run the C++ tests under ASan and UBSan
 	@scripts/apt-install libgtest-dev
 	cmake -S . -B build/asan -G Ninja --log-level=WARNING -DCTXMEM_TESTS=ON -DCTXMEM_STRICT=ON \
 		-DCTXMEM_SANITIZE=address,undefined
 	cmake --build build/asan -j $(JOBS)
-	UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 build/asan/native_tests --gtest_brief=1
+	export UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1; $(call in_shards,build/asan/native_tests)
 
 # Without address randomisation, since this ThreadSanitizer cannot cope with that of newer kernels.
 test-threads: packages ## Run the C++ tests under ThreadSanitizer
 	@scripts/apt-install libgtest-dev
 	cmake -S . -B build/tsan -G Ninja --log-level=WARNING -DCTXMEM_TESTS=ON -DCTXMEM_SANITIZE=thread
 	cmake --build build/tsan -j $(JOBS)
-	TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/native_tests --gtest_brief=1
+	export TSAN_OPTIONS=halt_on_error=1; $(call in_shards,setarch -R build/tsan/native_tests)
 
 fuzz: build ## Fuzz each parser for FUZZ_SECONDS (600); ARGS names some of them
 	@scripts/apt-install clang-19 libclang-rt-19-dev
