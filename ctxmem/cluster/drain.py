@@ -119,7 +119,7 @@ class Drain:
         left = 0
         for space, keys in self._batches(goal):
             with self._moving:
-                statuses = client.hand_over(space, keys, goal).statuses()
+                statuses = client.migrate(space, keys, goal).statuses()
             if goal == MigrationGoal.REPLACE:
                 self._chains_done += len(keys)
             elif statuses.count(Status.OK) < len(keys):

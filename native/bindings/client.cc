@@ -4,7 +4,7 @@
 #include "base/fork.h"
 #include "bindings/bindings.h"
 #include "client/get.h"
-#include "client/hand_over.h"
+#include "client/migrate.h"
 
 namespace ctxmem::python {
 namespace {
@@ -169,11 +169,11 @@ void bind_calls(nb::class_<ClientHandle>& client) {
              return self.start(std::make_shared<SessionCall>(std::move(request), after(deadline)),
                                nb::none(), true);
            })
-      .def("hand_over",
+      .def("migrate",
            [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
-              HandOverCall::Goal goal) {
-             return self.start(std::make_shared<HandOverCall>(target_of(space, 0, keys, {}), goal,
-                                                              self.get()->durability),
+              MigrateCall::Goal goal) {
+             return self.start(std::make_shared<MigrateCall>(target_of(space, 0, keys, {}), goal,
+                                                             self.get()->durability),
                                nb::none(), true);
            })
       .def("flush", [](ClientHandle& self, Deadline deadline) {
@@ -197,10 +197,10 @@ void bind_client_enums(nb::module_& module) {
       .value("PREFIX", LookupCall::Kind::kPrefix)
       .value("EACH", LookupCall::Kind::kEach)
       .value("PEEK", LookupCall::Kind::kPeek);
-  nb::enum_<HandOverCall::Goal>(module, "MigrationGoal")
-      .value("CHECK", HandOverCall::Goal::kCheck)
-      .value("COMPLETE", HandOverCall::Goal::kComplete)
-      .value("REPLACE", HandOverCall::Goal::kReplace);
+  nb::enum_<MigrateCall::Goal>(module, "MigrationGoal")
+      .value("CHECK", MigrateCall::Goal::kCheck)
+      .value("COMPLETE", MigrateCall::Goal::kComplete)
+      .value("REPLACE", MigrateCall::Goal::kReplace);
 }
 
 wire::Welcome greet(const std::string& host, uint16_t port, const std::string& token,

@@ -86,7 +86,7 @@ void Call::run_batches(size_t arrival) {
     bool had_connection = false;
     const auto work = [&](Connection& connection) {
       had_connection = true;
-      drain(batch, connection);
+      transfer(batch, connection);
     };
     const Status outcome = batch.pool->with_connection(
         target_.deadline, work, arrival == 0 ? Need::kRequired : Need::kOptional);

@@ -67,7 +67,7 @@ class Call {
   virtual void plan(ClusterClient& cluster) = 0;
   // Moves the batch's windows for as long as there are any and going(batch) holds. If the node
   // evicts the connection, the window that did not start must stay in the batch.
-  virtual void drain(NodeBatch& /*batch*/, Connection& /*connection*/) {}
+  virtual void transfer(NodeBatch& /*batch*/, Connection& /*connection*/) {}
   // Adds batches for what the `ended` ones have left, if another node can do better.
   virtual void plan_again(ClusterClient& /*cluster*/, const std::deque<NodeBatch>& /*ended*/) {}
   // Runs once, as it becomes done.

@@ -53,7 +53,7 @@ void GetCall::assign(size_t window) {
   }
 }
 
-void GetCall::drain(NodeBatch& batch, Connection& connection) {
+void GetCall::transfer(NodeBatch& batch, Connection& connection) {
   const size_t window = blocks_per_window(connection.welcome().connections);
   for (size_t first = 0, end = 0; going(batch);) {
     if (first == end) {

@@ -15,7 +15,7 @@ class GetCall final : public Transfer {
  private:
   void plan(ClusterClient& cluster) override;
   void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
-  void drain(NodeBatch& batch, Connection& connection) override;
+  void transfer(NodeBatch& batch, Connection& connection) override;
   // A pool must not outlive its client, as a finished call may.
   void finishing() override { peers_.reset(); }
   void assign(size_t window);

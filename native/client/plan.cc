@@ -21,7 +21,7 @@ void Plan::add(size_t block, size_t offset, Bytes range) {
     if (exposed_ && reachable) {
       reach(range.first(size), *exposed_);
     } else {
-      bounce(block, offset, range.first(size));
+      stage(block, offset, range.first(size));
     }
     offset += size;
     range = range.subspan(size);
@@ -45,13 +45,13 @@ void Plan::reach(Bytes range, const wire::Segment& region) {
   }
 }
 
-void Plan::bounce(size_t block, size_t offset, Bytes range) {
+void Plan::stage(size_t block, size_t offset, Bytes range) {
   if (staged_segments_.empty() || staged_segments_.back() + 1 < segments_.size()) {
     staged_segments_.push_back(segments_.size());
     segments_.push_back({0, 0, staging_bytes_});
   }
   segments_.back().length += static_cast<uint32_t>(range.size());
-  bounces_.push_back({block, offset, range, staging_bytes_});
+  staged_.push_back({block, offset, range, staging_bytes_});
   staging_bytes_ += range.size();
 }
 
@@ -64,7 +64,7 @@ void Plan::stage_in(Bytes staging, const wire::Segment& seen_at) {
 }
 
 size_t Plan::copy_to_staging() const {
-  for (const Bounce& b : bounces_)
+  for (const Staged& b : staged_)
     std::memcpy(&staging_[b.staged_at], b.range.data(), b.range.size());
   return staging_bytes_;
 }
@@ -72,7 +72,7 @@ size_t Plan::copy_to_staging() const {
 size_t Plan::copy_from_staging(std::span<const uint32_t> sizes) const {
   Copier copier;
   size_t copied = 0;
-  for (const Bounce& b : bounces_) {
+  for (const Staged& b : staged_) {
     // The rest of the staging region holds an earlier window's bytes.
     if (b.block >= sizes.size() || b.offset >= sizes[b.block]) continue;
     const size_t size = std::min<size_t>(b.range.size(), sizes[b.block] - b.offset);

@@ -7,13 +7,13 @@
 namespace ctxmem {
 
 // Describes a window of the caller's memory as segments for the node. What the node cannot reach
-// is bounced through a staging region.
+// passes through a staging region.
 class Plan {
  public:
   // The segment at which the node sees a region's first byte, if it can see it.
   using Expose = std::function<std::optional<wire::Segment>(const std::shared_ptr<Region>&)>;
 
-  // With `whole_pages`, partial pages are bounced, so that revoking pages disturbs no neighbour.
+  // With `whole_pages`, partial pages are staged, so that revoking pages disturbs no neighbour.
   Plan(Expose expose, bool whole_pages) : expose_(std::move(expose)), whole_pages_(whole_pages) {}
 
   // `offset` is where `range` lies in its block.
@@ -32,14 +32,14 @@ class Plan {
   size_t copy_from_staging(std::span<const uint32_t> sizes) const;
 
  private:
-  struct Bounce {
+  struct Staged {
     size_t block;
     size_t offset;
     Bytes range;
     size_t staged_at;
   };
 
-  void bounce(size_t block, size_t offset, Bytes range);
+  void stage(size_t block, size_t offset, Bytes range);
   void reach(Bytes range, const wire::Segment& region);
 
   Expose expose_;
@@ -48,7 +48,7 @@ class Plan {
   std::optional<wire::Segment> exposed_;
   std::vector<wire::Segment> segments_;
   std::vector<size_t> staged_segments_;
-  std::vector<Bounce> bounces_;
+  std::vector<Staged> staged_;
   std::vector<Bytes> direct_;
   Bytes staging_;
   size_t staging_bytes_ = 0;

@@ -140,7 +140,7 @@ wire::Put PutCall::request(Connection& connection, size_t first, size_t count) c
   return put;
 }
 
-void PutCall::drain(NodeBatch& batch, Connection& connection) {
+void PutCall::transfer(NodeBatch& batch, Connection& connection) {
   const size_t window = blocks_per_window(connection.welcome().connections);
   for (;;) {
     size_t first = 0;

@@ -40,7 +40,7 @@ class PutCall final : public Transfer {
  private:
   void plan(ClusterClient& cluster) override;
   void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
-  void drain(NodeBatch& batch, Connection& connection) override;
+  void transfer(NodeBatch& batch, Connection& connection) override;
   void finishing() override;
   InflightPuts::Pools follow_parent_put(Millis timeout);
   InflightPuts::Pools place(const Peers& peers);

@@ -1,8 +1,8 @@
-#include "client/hand_over.h"
+#include "client/migrate.h"
 
 namespace ctxmem {
 
-void HandOverCall::plan(ClusterClient& cluster) {
+void MigrateCall::plan(ClusterClient& cluster) {
   const auto all = cluster.peers(target_.deadline);
   const Peer& source = all->front();
   Peers others;

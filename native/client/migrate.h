@@ -8,7 +8,7 @@ namespace ctxmem {
 // For a node that is being drained, whose client has that node as its first: copies some of its
 // blocks, with their ancestors, to the others. A key is ok if another node has it afterwards.
 // At most wire::kMaxTransferKeys keys.
-class HandOverCall final : public Call {
+class MigrateCall final : public Call {
  public:
   enum class Goal : uint8_t {
     kCheck,     // copy nothing
@@ -16,7 +16,7 @@ class HandOverCall final : public Call {
     kReplace,   // copy to one more node in any case, so that a block keeps its replicas
   };
 
-  HandOverCall(Target target, Goal goal, Durability& durability)
+  MigrateCall(Target target, Goal goal, Durability& durability)
       : Call(std::move(target)), goal_(goal), durability_(durability) {}
 
  private:
