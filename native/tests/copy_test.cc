@@ -29,5 +29,18 @@ TEST(Copier, CopiesExactlyItsRangeAtEveryAlignment) {
   }
 }
 
+TEST(Copier, GathersPiecesOfAnyLengthEndToEnd) {
+  std::vector<std::byte> source = payload_of(1, 1024);
+  std::vector<Bytes> pieces;
+  std::vector<std::byte> expected;
+  for (const size_t size : {0, 1, 63, 64, 65, 300, 0, 128}) {
+    pieces.push_back(Bytes(source).subspan(size + 3, size));
+    expected.insert(expected.end(), pieces.back().begin(), pieces.back().end());
+  }
+  std::vector<std::byte> target(expected.size());
+  Copier::gather(target.data(), pieces);
+  EXPECT_EQ(target, expected);
+}
+
 }  // namespace
 }  // namespace ctxmem

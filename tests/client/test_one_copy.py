@@ -87,6 +87,19 @@ def test_layers_of_blocks_go_to_scattered_pages_around_a_miss(client, cache):
     assert client.counters()["mapped_bytes"] == 32 * KIB
 
 
+@pytest.mark.parametrize(("size", "counter"), [(MIB, "mapped_bytes"), (5 * MIB, "staged_bytes")])
+def test_a_block_in_too_many_pieces_for_one_frame_is_staged(connect, start_node, size, counter):
+    client = connect(start_node("--dram", "12MiB", "--policy", "lru"))
+    crumbs, keys = new_cache(client, 64), new_keys(12 * MIB // 64)
+    assert crumbs.put(keys, np.ones(12 * MIB, np.uint8), chain=False).ok.all()
+    # Every other one is now the first to be evicted, which leaves holes of 64 bytes.
+    assert crumbs.get(keys[::2], np.empty(6 * MIB, np.uint8)).ok.all()
+    cache = new_cache(client, size)
+    block, before = store(cache, 1), client.counters()
+    assert_hits(cache, block)
+    assert client.counters() == before | {counter: before[counter] + size}
+
+
 def test_a_client_frozen_under_a_lease_holds_nothing_and_misses(connect, start_node):
     node = start_node("--dram", "8MiB", "--policy", "lru", config="stall_timeout = 0.5")
     cache = new_cache(connect(node), 6 * MIB, "frozen")

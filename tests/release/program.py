@@ -3,8 +3,10 @@
 It uses only what the release documents, and runs unchanged on both builds.
 """
 
+import contextlib
 import hashlib
 import json
+import subprocess
 import sys
 import time
 
@@ -43,6 +45,21 @@ def store(address, names, dtype="bfloat16", ttl=None, flush=False, **options):
         for name in names:
             assert cache.put(*conversation(cache, name), session=name, ttl=ttl).ok.all()
         assert not flush or client.flush()
+
+
+def crowd(address, clients, command):
+    """Fills the node with idle clients, runs the command, and has the clients read again."""
+    with contextlib.ExitStack() as stack:
+        caches = []
+        for _ in range(clients):
+            caches.append(open_cache(stack.enter_context(connect(address))))
+            keys, data = conversation(caches[-1], "crowd")
+            assert caches[-1].put(keys, data).ok.all()
+        time.sleep(1.5)  # A node evicts these clients' connections only after a second of idling.
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        for cache in caches:
+            out = np.zeros_like(data)
+            assert cache.get(keys, out).ok.all() and (out == data).all()
 
 
 def whole(address, names, dtype="bfloat16", **options):

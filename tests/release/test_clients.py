@@ -29,6 +29,19 @@ def test_every_call_of_a_client(builds, secured, start_node, tmp_path):
         client.program("every_call", env, address=node.address, transport=transport)
 
 
+def test_released_clients_survive_the_eviction_of_their_connections(start_node):
+    node = start_node(config="max_connections = 12")
+    newcomers = (
+        "import ctxmem, numpy, sys\n"
+        "keys = numpy.zeros((1, 16), numpy.uint8)\n"
+        "clients = [ctxmem.connect(sys.argv[1], timeout=60) for _ in range(12)]\n"
+        "for client in clients: client.namespace('m', 'u8', 1, 1).lookup(keys)"
+    )
+    command = [sys.executable, "-c", newcomers, node.address]
+    RELEASED.program("crowd", address=node.address, clients=6, command=command)
+    assert node.counters()["evicted_connections_total"] >= 6
+
+
 def test_commands(builds, start_node, tmp_path):
     client, server = builds
     node = start_node("--flash", f"{tmp_path}/flash:64MiB", python=server.python)
