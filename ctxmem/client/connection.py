@@ -20,7 +20,8 @@ log = logging.getLogger("ctxmem")
 class Connection:
     def __init__(self, native: _native.Client) -> None:
         self._native: _native.Client | None = native
-        # By process and thread, so that no lock is needed and a child sees none of its parent's.
+        # The submitted calls are kept by process and thread, so that no lock is needed and a forked
+        # child sees none of its parent's.
         self._submitted: dict[tuple[int, int], list[Call]] = {}
         self.gpu = GpuTransfers(lambda: self.native)
 

@@ -45,7 +45,7 @@ class GpuCall:
         call = self._start(blocks, placement, self._time_left(), True)
         self._statuses[blocks] = np.frombuffer(call.statuses(), np.uint8)
         self._sizes[blocks] = np.frombuffer(call.sizes(), np.uint32)
-        # Each further window would wait as long for nothing.
+        # Each further window would wait just as long and then fail too, so none is started.
         for why in (Status.UNAVAILABLE, Status.DEADLINE, Status.BUSY):
             if why in self._statuses[blocks]:
                 self._statuses[blocks.stop :] = why
@@ -116,7 +116,7 @@ class GpuTransfers:
             raise UsageError("that buffer is not registered")
 
     def path(self, tensors: Sequence[Any]) -> str:
-        """The slowest that any of them needs."""
+        """The slowest path that any of the tensors needs."""
         native, reaches = self._native(), []
         for address in {tensor.untyped_storage().data_ptr() for tensor in tensors}:
             registration = self._registered.get(address)

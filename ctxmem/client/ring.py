@@ -10,14 +10,15 @@ from ctxmem.client.memory import Placement, Registration, Transfer, place
 
 SLOT_BYTES = 32 << 20
 
-# Transfers some of the blocks between the node and host memory. False: start no more.
+# Transfers some of the blocks between the node and host memory. Returns False to stop.
 Move = Callable[[slice, Placement], bool]
 
 
 class _Slot:
     def __init__(self, gpu: Gpu, size: int) -> None:
         self.host = gpu.pinned(size)
-        # Registered, never shared: a timeout over shm remaps pages, and the GPU would not follow.
+        # The slot must not be memory from `alloc`, since a timeout over shared memory remaps those
+        # pages, and the GPU would go on using the old ones.
         self.registration = Registration(self.host.numpy())
         self.copied: Event | None = None
 

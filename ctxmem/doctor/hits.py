@@ -75,7 +75,7 @@ def _explain_one(space: _Space, spaces: list[_Space]) -> pb.Finding:
 
 
 def _joined(listed: Iterable[pb.NamespaceUsage]) -> list[_Space]:
-    """Each node is asked for every block, and has its own share."""
+    """Every node is asked for every block, but each finds only those that it holds."""
     spaces: dict[tuple[str, bytes], _Space] = {}
     for one in listed:
         name = one.tenant, one.identity.SerializeToString()

@@ -41,7 +41,7 @@ class _RoundTrip:
         self._sent[:] = np.frombuffer(os.urandom(BLOCK_BYTES), np.uint8)
 
     def put(self) -> str | None:
-        """What went wrong, here and below."""
+        """Returns what went wrong, or None. So does `get`."""
         result = self._cache.put(self.keys, self._sent, session=self.session, ttl=TTL_SECONDS)
         return _problem("put", result)
 
@@ -61,7 +61,7 @@ def require_tenant(address: str, credentials: Credentials) -> None:
 def check_node(
     address: str, status: pb.NodeStatus, credentials: Credentials, has_rdma: bool
 ) -> Iterator[pb.Finding]:
-    """`has_rdma` is about this host."""
+    """`has_rdma` says whether this host, not the node, has RDMA."""
     for transport in ("tcp", "shm", "rdma"):
         if transport == "rdma" and not (has_rdma and status.info.rdma):
             continue
@@ -77,7 +77,8 @@ def check_node(
                     if transport == "shm":
                         yield _check_one_copy(client, trip)
         except ctxmem.Error as error:
-            # Only a node on this host can share memory, and none is known to be but by trying.
+            # Shared memory fails for every node on another host, so its failure is reported only
+            # for a loopback address.
             if transport != "shm":
                 yield failed(transport, str(error), _REMEDIES[transport])
             elif address.startswith(("127.", "[::1]", "localhost:")):

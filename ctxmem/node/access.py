@@ -27,7 +27,7 @@ class Role(enum.Flag):
 class Caller(NamedTuple):
     role: Role
     tenant: str = ""
-    forwarded: bool = False  # by the node that it called
+    forwarded: bool = False  # whether another node has passed the call on
 
     @property
     def scope(self) -> str:
@@ -55,7 +55,7 @@ class Access:
         self.configure(config)
 
     def identify(self, authorization: str | None) -> Caller | None:
-        """From the value of an Authorization header."""
+        """Finds the caller from the value of an Authorization header."""
         scheme, _, token = (authorization or "").partition(" ")
         known = self._callers.get(_digest(token.strip())) if scheme.lower() == "bearer" else None
         return ANYONE if self._open else known
@@ -104,7 +104,7 @@ class Access:
 
 
 def allowances(config: Config) -> dict[str, tuple[int, float, int, float]]:
-    """Each tenant's quota, share, room and ttl, as native/store/tenants.h describes them."""
+    """Each tenant's quota, share, room and ttl, as native/cache/tenants.h describes them."""
     capacity = config.capacity
     if not config.tenants:
         return {"": (0, 1.0, capacity, 0.0)}

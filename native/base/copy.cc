@@ -32,8 +32,9 @@ __attribute__((target("avx512f"))) void stream_avx512(std::byte* to, const std::
   }
 }
 
-// A core of Skylake's family has few streaming stores in flight, and ordinary ones queue apart.
-// Half of each is a sixth faster there than either.
+// A core of the Skylake family keeps only a few streaming stores in flight, but has a separate
+// queue for ordinary stores. Copying half of the bytes with each kind is a sixth faster there than
+// using either alone.
 __attribute__((target("avx512f"))) void stream_half(std::byte* to, const std::byte* from,
                                                     size_t size, const std::byte* next) {
   const size_t half = size / 2;
@@ -47,8 +48,9 @@ __attribute__((target("avx512f"))) void stream_half(std::byte* to, const std::by
   }
 }
 
-// A load stalls behind a store to the same offset in another page, which is where a target just
-// ahead of its source puts it. Loading a whole group first is seven times faster then, on Zen 2.
+// A load stalls behind a store to the same offset in another page, which happens when the target
+// lies just ahead of its source within a page. On Zen 2, loading a whole group first is seven times
+// faster in that case.
 void stream_sse2(std::byte* to, const std::byte* from, size_t size, const std::byte* next) {
   constexpr size_t kVectors = kGroup / sizeof(__m128i);
   for (size_t at = 0; at < size; at += kGroup) {

@@ -80,7 +80,8 @@ class ClientHandle {
     return client_.get();
   }
 
-  // The last reference may be ours, so it too goes without the GIL.
+  // This may hold the last reference to the client, whose destructor waits for threads, so the
+  // reference is dropped without the GIL too.
   template <typename Work>
   auto without_gil(Work work) {
     std::shared_ptr<Client> held = get();

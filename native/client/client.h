@@ -6,12 +6,12 @@
 
 namespace ctxmem {
 
-// Thread-safe. It belongs to the process that made it.
+// The native side of ctxmem.Client. It is thread-safe, and belongs to the process that made it.
 class Client {
  public:
   explicit Client(ClientSettings settings) : cluster(std::move(settings)) {}
 
-  // On this thread, with help if the call is wide.
+  // Runs the call on this thread. A large transfer gets help from the thread pool.
   void run(const std::shared_ptr<Call>& call) {
     call->run(cluster, [&] { transfers_.enqueue(call, width_of(*call) - 1); });
     call->wait_until(Steady::time_point::max());

@@ -77,7 +77,8 @@ void ClusterClient::track_membership() {
   }
 }
 
-// A node that has lost etcd still names itself, so it stays for as long as it answers.
+// A node that has lost etcd still lists itself as a member, so its pool stays for as long as it
+// answers.
 void ClusterClient::adopt_members() {
   std::set<wire::Endpoint> members;
   std::set<wire::Endpoint> known;
@@ -150,7 +151,8 @@ void ClusterClient::publish() {
   published_.notify_all();
 }
 
-// Each request goes out before any reply is awaited, and each node's timeout runs from its own.
+// Every request is sent before any reply is awaited. Each node's timeout runs from when its own
+// request was sent.
 void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request,
                       Steady::time_point deadline,
                       const std::function<void(size_t, Connection&)>& receive) {

@@ -11,17 +11,18 @@ struct Peer {
   std::shared_ptr<ConnectionPool> pool;
   wire::Endpoint name;  // the same for every client, if the node is in a cluster
   wire::Endpoint backing;
-  bool behind = false;  // a pool node demotes to it, and is to be preferred
+  bool behind = false;  // Whether a pool node demotes to this node. Calls prefer that pool node.
   bool others_absent = false;
 };
 using Peers = std::vector<Peer>;
 
-// A pool to each node that the client was given, and to each that those know of. Thread-safe.
+// Keeps a connection pool for each node that the client was given, and for each member of their
+// clusters. Thread-safe.
 class ClusterClient {
  public:
   struct Failure {
     std::string reason;
-    bool denied = false;  // by a node that does not take the client's credentials
+    bool denied = false;  // whether a node refused the client's credentials
   };
 
   explicit ClusterClient(ClientSettings settings);
@@ -29,13 +30,13 @@ class ClusterClient {
   ClusterClient& operator=(const ClusterClient&) = delete;
   ~ClusterClient();
 
-  // Never empty, and the given nodes come first. Some may be down. At the start, it waits until
-  // each has been tried.
+  // The list is never empty, and the given nodes come first. Some nodes may be down. After the
+  // start, this waits until every node has been tried once.
   std::shared_ptr<const Peers> peers(Steady::time_point deadline);
-  // Waits likewise. Nothing if a node has answered.
+  // Waits until every node has been tried once. Returns nothing if any of them has answered.
   std::optional<Failure> first_failure();
 
-  // kAuto until a node has answered. It is kRdma only if it is so for all of them.
+  // This is kAuto until a node has answered, and kRdma only if every node is reached by RDMA.
   Transport transport() const { return transport_; }
   size_t parallelism() const { return connections_; }
   Millis timeout() const { return context_.settings.timeout; }

@@ -8,7 +8,7 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kBriefBytes = 256 * kKiB;
-// Small enough to still be in the cache for its second copy.
+// A part is small enough to still be in the cache for its second copy.
 constexpr size_t kPartBytes = kMiB;
 
 // The CPU would fault on a GPU's addresses. This happens only if the route changes under a call.

@@ -10,7 +10,7 @@ namespace ctxmem {
 
 enum class Transport : uint8_t { kAuto, kShm, kRdma, kTcp };
 
-// What a client's connections report to.
+// The log and the counters that all connections of a client share.
 struct ClientStats {
   Journal journal;
   std::atomic<uint64_t> staged_bytes = 0;
@@ -39,7 +39,7 @@ class Connection {
   void switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path);
   // Lets gets copy from the node's arena, if the node offers it. The first such get maps it.
   void use_arena(std::shared_ptr<ArenaSlot> slot);
-  // Has the node write to our memory once.
+  // Tests the transport by having the node write to our memory once.
   void prove_path();
 
   // For a connection that is between requests. Throws what the node said, if it has hung up.
@@ -82,7 +82,7 @@ class Connection {
   void map_arena();
   wire::Blocks get_by_lease(wire::Get request, const Layout& layout, size_t first);
   wire::Blocks get_by_plan(wire::Get request, const Layout& layout, size_t first);
-  // A large window of memory that the node cannot reach passes through staging bit by bit.
+  // A large window of memory that the node cannot reach passes through the staging buffer in parts.
   bool goes_in_parts(const Layout& layout, size_t first, size_t bytes);
   wire::Segment part_of_staging(size_t size);
   void receive_in_parts(RangeCursor targets);

@@ -4,8 +4,9 @@
 
 namespace ctxmem {
 
-// With several nodes it first asks who has what, since the lookup may have been another process's.
-// It reads from those that have the most, in turn, and what one fails to give from the next.
+// Reads blocks. With several nodes it first asks which node has which block, since another process
+// may have made the lookup. It spreads the windows over the nodes that have the most blocks, and
+// asks another node for the blocks that one fails to deliver.
 class GetCall final : public Transfer {
  public:
   // Gets the target's `block_bytes` of each block, from `offset` on.
@@ -16,14 +17,14 @@ class GetCall final : public Transfer {
   void plan(ClusterClient& cluster) override;
   void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
   void transfer(NodeBatch& batch, Connection& connection) override;
-  // A pool must not outlive its client, as a finished call may.
+  // A finished call may outlive its client, and a pool must not.
   void finishing() override { peers_.reset(); }
   void assign(size_t window);
 
   wire::Span span_;
   std::shared_ptr<const Peers> peers_;
   PresenceByNode untried_;
-  // Once a tier has been too slow, further windows take only what is at hand.
+  // Once a cold tier has been too slow, further windows take only the blocks that are in DRAM.
   std::atomic<bool> skip_cold_ = false;
 };
 

@@ -36,8 +36,8 @@ std::shared_ptr<Region> Region::shared_at(Bytes where) {
     throw_errno("cannot make shared memory");
   }
   map_file(where, file, 0, MAP_SHARED);
-  // Collapsing works even where huge pages are otherwise off for shared memory. It needs one
-  // page of each to exist.
+  // Collapsing into huge pages works even where they are otherwise off for shared memory. It needs
+  // one small page of each huge page to exist.
   for (size_t at = 0; at + kHugePage <= where.size(); at += kHugePage) where[at] = std::byte{0};
   madvise(where.data(), round_down(where.size(), kHugePage), kCollapseIntoHugePages);
   populate(where);
@@ -137,7 +137,7 @@ bool AddressMap::revoke(std::span<const Bytes> ranges) noexcept {
          });
 }
 
-// The better way, since the pages can be shared again.
+// This is tried first, since pages in a new file can be shared with the node again.
 bool AddressMap::move_to_new_file(std::span<const Bytes> ranges) {
   std::erase_if(new_files_, [](const auto& file) { return file.expired(); });
   if (by_end_.size() + 2 * ranges.size() > kMaxBackings || new_files_.size() >= kMaxNewFiles) {

@@ -17,15 +17,15 @@ struct DmaBuf {
   uintptr_t address;  // of its first byte
 };
 
-// How the NICs that were asked reach some memory. The worst answer stands for all.
+// How a NIC reaches some memory, from worst to best. With several NICs, the worst counts.
 enum class Reach : uint8_t { kNone, kUnasked, kByAddress, kByDmaBuf };
 
-// At most 1 GiB that is shared or registered as one.
+// A range of at most 1 GiB that is shared with a node, or registered with a NIC, as a whole.
 class Region {
  public:
   // A sealed memfd, mapped at `where`.
   static std::shared_ptr<Region> shared_at(Bytes where);
-  // The same, with a mapping of its own.
+  // A sealed memfd with a mapping of its own.
   static std::shared_ptr<Region> shared(size_t size);
   // The caller's own memory, which only a NIC can reach.
   explicit Region(Bytes bytes, std::shared_ptr<const DmaBuf> dma_buf = nullptr);
@@ -33,7 +33,7 @@ class Region {
   uint32_t number() const { return number_; }
   Bytes bytes() const { return bytes_; }
   const Fd& file() const { return file_; }
-  // Registers it on first use. Nothing if the device refuses.
+  // Registers the region on first use. Returns nothing if the device refuses.
   std::optional<uint32_t> rkey(const std::shared_ptr<rdma::Device>& device, std::string& refusal);
   Reach reach();
 
@@ -67,7 +67,8 @@ struct Backing {
   uint64_t owner = 0;              // the Memory that it is part of; 0 for a gap
 };
 
-// Thread-safe. A forked child starts with none, and sees what was shared as copy-on-write.
+// Says what backs each address of this process. Thread-safe. A forked child starts with an empty
+// map, and sees the memory that was shared as copy-on-write.
 class AddressMap {
  public:
   static AddressMap& instance();
@@ -76,7 +77,7 @@ class AddressMap {
   Backing find(uintptr_t address);
 
   // Takes these whole pages, with their contents, away from a node that may still write to them.
-  // False if the system has not allowed that.
+  // Returns false if the system has not allowed that.
   bool revoke(std::span<const Bytes> ranges) noexcept;
 
  private:

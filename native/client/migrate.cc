@@ -7,7 +7,8 @@ void MigrateCall::plan(ClusterClient& cluster) {
   const Peer& source = all->front();
   Peers others;
   for (Peer peer : std::span(*all).subspan(1)) {
-    // What a pool node has demoted here, it only believes that it has.
+    // A pool node that demotes to the source reports the source's blocks as its own, so it cannot
+    // take them.
     if (peer.backing == source.name) continue;
     peer.behind = peer.behind && peer.name != source.backing;
     others.push_back(std::move(peer));

@@ -5,9 +5,9 @@
 
 namespace ctxmem {
 
-// For a node that is being drained, whose client has that node as its first: copies some of its
-// blocks, with their ancestors, to the others. A key is ok if another node has it afterwards.
-// At most wire::kMaxTransferKeys keys.
+// Copies blocks, with their ancestors, from a node that is being drained to the other nodes. The
+// drained node must be the client's first. A key is ok if another node has it afterwards. It takes
+// at most wire::kMaxTransferKeys keys.
 class MigrateCall final : public Call {
  public:
   enum class Goal : uint8_t {

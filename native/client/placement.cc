@@ -8,7 +8,7 @@
 namespace ctxmem::placement {
 namespace {
 
-// A cache fills up and stays so. Nodes beyond this count as equally full.
+// A cache fills up and stays full, so all nodes that are fuller than this count as equally full.
 constexpr double kFull = 0.75;
 // Among nodes this close to the emptiest a hash decides, so that the shards of one conversation,
 // and two writers of one block, mostly choose alike.
@@ -44,7 +44,7 @@ void take_best(std::vector<Candidate> left, size_t until, std::vector<size_t>& t
   }
 }
 
-// Those in front if there are any, else those behind them.
+// Only pool nodes are ranked if there are any, and otherwise the nodes that they demote to.
 std::vector<size_t> takers(std::span<const Offer> offers) {
   std::vector<size_t> nodes;
   for (const bool behind : {false, true}) {
@@ -83,7 +83,8 @@ Choice for_chain(std::span<const Offer> offers, Keys keys, size_t replicas) {
   }
   const std::vector<size_t> open = takers(offers);
   const auto holds = [&](size_t node) { return std::ranges::count(choice.holders, node) > 0; };
-  // One other branch is what a retried or edited turn leaves behind.
+  // A retried or edited turn leaves one other branch behind, so one branch does not make a prefix
+  // shared.
   const bool shared = branches > 1 || (branches > 0 && std::ranges::count_if(open, holds) >
                                                            static_cast<ptrdiff_t>(replicas));
   const bool may_move = shared && choice.depth < keys.size();

@@ -8,7 +8,7 @@
 
 namespace ctxmem::placement {
 
-// One node's answer about a put's keys, its parent first if it has one.
+// One node's answer about the keys of a put. The put's parent, if it has one, is the first key.
 struct Offer {
   uint64_t name = 0;  // a hash that all clients agree on
   bool behind = false;
@@ -19,8 +19,8 @@ struct Offer {
 
 struct Choice {
   std::vector<size_t> nodes;
-  // Those that have the deepest key that any node has, which is key `depth - 1`. A chosen node
-  // that is not among them needs a copy of that block and its ancestors.
+  // The holders are the nodes that have key `depth - 1`, the deepest key that any node has. A
+  // chosen node that is not a holder needs a copy of that block and its ancestors.
   std::vector<size_t> holders;
   size_t depth = 0;
 };

@@ -20,7 +20,7 @@ class Plan {
   void add(size_t block, size_t offset, Bytes range);
 
   size_t staging_bytes() const { return staging_bytes_; }
-  // Required if there are staging bytes.
+  // This must be called if staging_bytes() is not 0.
   void stage_in(Bytes staging, const wire::Segment& seen_at);
 
   const std::vector<wire::Segment>& segments() const { return segments_; }

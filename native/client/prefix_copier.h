@@ -16,7 +16,8 @@ class PrefixCopier {
   PrefixCopier(const std::string& space, Steady::time_point deadline, Durability& durability,
                std::function<bool()> going);
 
-  // Whether `to` now has all that `from` had of them. At most wire::kMaxTransferKeys keys.
+  // Returns whether `to` now has every one of the blocks that `from` had. It takes at most
+  // wire::kMaxTransferKeys keys.
   bool copy(ConnectionPool& from, ConnectionPool& to, const std::vector<Key>& keys);
 
  private:

@@ -32,7 +32,7 @@ PutCall::PutCall(Target target, Layout layout, Options options, Durability& dura
 }
 
 void PutCall::finishing() {
-  failed_.clear();  // a pool must not outlive its client, as a finished call may
+  failed_.clear();  // A finished call may outlive its client, and a pool must not.
   if (going_to_) going_to_->set_value({});
   if (options_.chain) inflight_puts_->end({target_.space, target_.keys.back()});
 }
@@ -48,7 +48,7 @@ void PutCall::plan(ClusterClient& cluster) {
   if (going_to_) std::exchange(going_to_, {})->set_value(pools);
 }
 
-// A node that has died, or has been closed for draining, leaves its part to another.
+// The blocks that were meant for a node that has died, or is being drained, go to another node.
 void PutCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) {
   const auto failed = [](const NodeBatch& batch) { return batch.stopped != Status::kOk; };
   const bool left = std::ranges::any_of(
@@ -102,7 +102,8 @@ InflightPuts::Pools PutCall::place_chain(const Peers& peers) {
     batch_for(peers[node].pool).add({0, sizes_.size()});
     pools.push_back(peers[node].pool);
   }
-  // If this put holds only a stored prefix, the next is the one that branches.
+  // If every block of this put is stored already, the next put may start a new branch, and so must
+  // choose its own nodes.
   return choice.depth < asked.size() ? pools : InflightPuts::Pools{};
 }
 

@@ -7,8 +7,8 @@
 
 namespace ctxmem {
 
-// Where the puts that are under way are going, by their last keys. A put that continues one of
-// them follows it, since the nodes may not know its parent yet. Thread-safe.
+// Records which nodes each running put goes to, by its last key. A put that continues one of them
+// goes to the same nodes, since they may not know its parent yet. Thread-safe.
 class InflightPuts {
  public:
   using Pools = std::vector<std::weak_ptr<ConnectionPool>>;
@@ -23,7 +23,7 @@ class InflightPuts {
   std::map<Name, std::shared_future<Pools>> under_way_ GUARDED_BY(mutex_);
 };
 
-// A block is ok once any of its replicas is stored.
+// Stores blocks. A block is ok once any of its replicas is stored.
 class PutCall final : public Transfer {
  public:
   struct Options {

@@ -53,8 +53,8 @@ bool LookupCall::ask_one(const Peers& peers, std::vector<Key> keys, std::span<St
   return true;
 }
 
-// A chain that grew while its node was away lies on two, so the answers are joined. No node knows
-// the result, so the one that had the most is told it.
+// A chain that grew while its node was down lies on two nodes, so their answers are joined. No node
+// knows the joined result, so it is reported to the node with the most hits, which counts it.
 bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers) {
   const bool prefix = kind_ == Kind::kPrefix;
   const auto replies = ask_all<wire::LookupOutcomes>(

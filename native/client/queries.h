@@ -5,20 +5,20 @@
 
 namespace ctxmem {
 
-// Which keys are stored.
+// Finds out which keys are stored.
 class LookupCall final : public Call {
  public:
   enum class Kind : uint8_t {
-    kPrefix,  // all from the first miss on count as missing
+    kPrefix,  // Every key from the first miss on counts as missing.
     kEach,
-    kPeek,  // each, without counting as a use
+    kPeek,  // As kEach, but it does not count as a use of the blocks.
   };
 
   LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
 
  private:
   void plan(ClusterClient& cluster) override;
-  // Each is false if no node has answered.
+  // Each of these returns false if no node has answered.
   bool ask_one(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
   bool ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
   bool peek(const Peers& peers, const std::vector<Key>& keys, std::span<Status> answers);

@@ -31,7 +31,7 @@ Route::Route(const Address& address, const std::string& host, ClientContext& con
       transport_ = transport;
       explanation_ = name;
     } catch (const NodeFull&) {
-      throw;  // A lack of room passes, so it must not condemn the route to a slower transport.
+      throw;  // The node may soon have room, so this is no reason to take a slower transport.
     } catch (const Broken& error) {
       if (!automatic) throw Refusal(Refusal::kTransport, "no " + name + ": " + error.what());
       passed_over += "; no " + name + ": " + error.what();
@@ -52,7 +52,8 @@ Route::Route(const Address& address, const std::string& host, ClientContext& con
 void Route::try_shm(const Socket& greeted) {
   const Address local = Address::local(welcome_.shm_socket);
   try {
-    // A released node's ticket is good for anyone, so it must not go to a stranger with that name.
+    // The first release's tickets are good for any process, so the ticket must not go to another
+    // process that has taken the socket's name.
     const Socket unproven = Socket::connect(local, {settings_.timeout});
     if ((!settings_.token.empty() || settings_.tls) && !same_peer(greeted, unproven)) {
       throw Refusal(Refusal::kTransport,

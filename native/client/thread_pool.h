@@ -15,8 +15,8 @@ class ThreadPool {
   // Cancels what is queued or running.
   ~ThreadPool();
 
-  // Has up to `runners` threads join the call. Waits while the queue is full. False if the
-  // system gives it no thread.
+  // Has up to `runners` threads join the call, and waits while the queue is full. Returns false if
+  // no thread can be started.
   bool enqueue(const std::shared_ptr<Call>& call, size_t runners);
 
  private:

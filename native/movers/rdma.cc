@@ -99,7 +99,7 @@ Nics::Nics(Bytes arena, std::vector<PathFilter> filters) : filters_(std::move(fi
   if (nics_.empty()) throw Refusal(Refusal::kTransport, "no active RDMA port");
 }
 
-// Read for each connection, because addresses come and go.
+// The paths are read again for each connection, because addresses come and go.
 std::vector<Path> Nics::paths() const {
   std::vector<Path> paths = usable_paths(discover_paths(), filters_);
   std::erase_if(paths, [&](const Path& path) { return !nics_.contains(path.device); });

@@ -40,7 +40,7 @@ class RdmaMover final : public Mover {
   Counters& counters_;
   Mapping scratch_ = Mapping::prefaulted(page_size());
   Registration scratch_registration_;
-  std::unique_ptr<QueuePair> queue_pair_;  // last, so that it goes first
+  std::unique_ptr<QueuePair> queue_pair_;  // It is declared last, so that it is destroyed first.
 };
 
 // The node's NICs, each with the whole arena registered for local access only. Thread-safe.

@@ -69,7 +69,7 @@ class Device {
 
   virtual uint64_t max_region() const = 0;
   virtual Registration register_memory(Bytes bytes, Role role) = 0;
-  // As a target. `bytes` lie at `offset` in the dma-buf, and keep their addresses.
+  // Registers a dma-buf as a target. `bytes` lie at `offset` in it, and keep their addresses.
   virtual Registration register_dma_buf(Bytes bytes, int file, uint64_t offset) = 0;
   virtual std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role) = 0;
 };

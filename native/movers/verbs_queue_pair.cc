@@ -110,7 +110,7 @@ class VerbsQueuePair final : public QueuePair {
       work[i].wr.rdma.remote_addr = chain[i].address;
       work[i].wr.rdma.rkey = chain[i].rkey;
     }
-    // Requests complete in order, so the last one speaks for the chain.
+    // Requests complete in order, so the last one's completion covers the whole chain.
     work.back().send_flags = IBV_SEND_SIGNALED;
     ibv_send_wr* rejected = nullptr;
     if (const int error = ibv_post_send(queue_pair_.get(), work.data(), &rejected)) {
@@ -175,7 +175,7 @@ class VerbsQueuePair final : public QueuePair {
   Path path_;
   Role role_;
   Limits limits_;
-  // Random, since anyone who can guess it can forge packets.
+  // The first packet number is random, since anyone who can guess it can forge packets.
   uint32_t first_psn_ = static_cast<uint32_t>(random_u64()) & kPsnMask;
   Owned<ibv_comp_channel> channel_;
   Owned<ibv_cq> completions_;

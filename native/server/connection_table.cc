@@ -7,7 +7,7 @@ namespace {
 
 using wire::Purpose;
 
-// A client that is only slow to greet is not taken for a stranger within this time.
+// A connection gets at least this long to greet, even while others wait to be accepted.
 constexpr Millis kTimeToGreet{500};
 
 // How long a connection must have been idle before it gives way to a new one.

@@ -16,7 +16,7 @@ class Latency {
   static constexpr uint64_t kFirstBound = 10'000;
   static constexpr size_t kBuckets = 22;
 
-  // Counts its own lifetime.
+  // Adds the time from its construction to its destruction.
   class Timer {
    public:
     explicit Timer(Latency& latency) : latency_(latency) {}

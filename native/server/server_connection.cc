@@ -204,7 +204,8 @@ void ServerConnection::greet() {
   const bool local = socket_.local_address().family() == AF_UNIX;
   const auto tls = local ? nullptr : services_.tls.get();
   const bool exposed = tls && !socket_.start_tls(*tls);
-  // Read even so: closing with bytes unread would reset the connection, and lose our answer.
+  // The HELLO is read even if it will be refused, since closing with unread bytes would reset the
+  // connection and lose the refusal.
   const auto hello = wire::receive_frame(socket_, wire::kMaxHello).as<wire::Hello>();
   require(!exposed, Refusal::kDenied, "the node needs TLS");
   wire::Welcome welcome = services_.welcome;
@@ -254,7 +255,8 @@ void ServerConnection::trace(const wire::Trace& request) {
 Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
   brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
   Portion portion{request.span.offset, request.span.length};
-  // A block that is read by layers counts once, and one that goes to another node not at all.
+  // A block that is read by layers saves its tokens only once, and one that another node reads
+  // saves none.
   if (portion.offset == 0 && principal_->role != Grant::Role::kNode) {
     portion.tokens =
         wire::Namespace::decode(wire::Namespace::without_tenant(request.space)).tokens_saved();
@@ -381,7 +383,8 @@ void ServerConnection::fill(RangeCursor payload) {
   } else {
     socket_.receive(rest);
   }
-  // Had we been slow, the client might have given up and reused its buffer while we read it.
+  // If the node was slow, the client may have given up and reused its buffer during the read. Its
+  // COMMIT says that it has not.
   if (request.confirm) {
     wire::send(socket_, wire::Done{});
     wire::receive<wire::Commit>(socket_);

@@ -72,7 +72,7 @@ template <typename T>
 concept Composite = T::kComposite;
 constexpr size_t kMaxComposites = 2048;  // in a list
 
-// A message lists its fields once, in `fields(self, io)`, and these two walk the list.
+// A message lists its fields once, in `fields(self, io)`. Writer and Reader both walk that list.
 class Writer {
  public:
   template <typename... Fields>
@@ -206,7 +206,7 @@ struct Frame {
 
 // An ERROR frame is thrown as a Refusal.
 Frame receive_frame(Socket& socket, size_t max_body = kMaxBody);
-// Best effort, and without waiting.
+// Sends an ERROR frame if that is possible without waiting.
 void send_refusal(Socket& socket, const Refusal& refusal);
 
 template <typename Message>

@@ -36,7 +36,8 @@ struct Namespace {
   // Throws Refusal unless the encoding is whole and within the limits.
   static Namespace decode(std::string_view space);
   std::string encode() const;
-  // block_tokens for one of the namespaces over which an engine spreads a token, and else 0.
+  // The tokens that a hit saves. An engine spreads a token over several namespaces, so only the one
+  // of rank 0 and full attention gives block_tokens, and the others give 0.
   uint32_t tokens_saved() const;
   // Inside a node, and between nodes, the tenant's name follows the encoding. Throws Refusal.
   static std::string_view tenant_in(std::string_view space);

@@ -50,7 +50,7 @@ std::optional<inet_diag_msg> find_other_end(const Socket& socket) {
   return found ? std::optional(reply.body) : std::nullopt;
 }
 
-// Nothing if we may not look at that process's descriptors.
+// Returns nothing if we may not look at that process's descriptors.
 std::optional<bool> holds_socket(pid_t pid, uint32_t inode) {
   const Directory descriptors(opendir(("/proc/" + std::to_string(pid) + "/fd").c_str()), closedir);
   if (!descriptors) return std::nullopt;
@@ -65,7 +65,8 @@ std::optional<bool> holds_socket(pid_t pid, uint32_t inode) {
   return false;
 }
 
-// Lower ids come first, so mostly a parent before a child that has yet to close the descriptor.
+// /proc lists lower ids first, so a parent is mostly found before a forked child that has yet to
+// close the descriptor.
 pid_t find_holder(uid_t uid, uint32_t inode) {
   const Directory processes(opendir("/proc"), closedir);
   while (const dirent* entry = processes ? readdir(processes.get()) : nullptr) {

@@ -14,14 +14,14 @@ struct PeerProcess {
   pid_t pid = 0;  // 0 if we may not see it, as with another user's process or another container's
 };
 
-// Of a connected Unix socket.
+// The process at the other end of a connected Unix socket.
 PeerProcess unix_peer(const Socket& socket);
 
 // Whether that user is root or the one that this process runs as.
 bool is_own_user_or_root(uid_t uid);
 
-// Nothing if the other end of the TCP connection is not in this network namespace. It searches
-// the descriptors of that user's processes, which takes milliseconds.
+// The process at the other end of a TCP connection, or nothing if that end is not in this network
+// namespace. The search through the descriptors of that user's processes takes milliseconds.
 std::optional<PeerProcess> tcp_peer(const Socket& socket);
 
 // Whether `local` leads to the process that `tcp` leads to, as far as we may see.

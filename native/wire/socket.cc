@@ -36,7 +36,8 @@ Fd open_socket(const Address& address) {
   return Fd(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
-// Within one host there is no link to fill, and bytes that wait in a large buffer leave the cache.
+// Within one host a small send buffer is faster, since bytes that wait in a large one leave the
+// CPU's cache, and there is no link to keep full.
 void fit_buffer(const Socket& socket, const Address& peer) {
   if (peer.family() != AF_UNIX && peer.ip() == socket.local_address().ip()) {
     set_option(socket.fd(), SOL_SOCKET, SO_SNDBUF, kLoopbackBuffer);

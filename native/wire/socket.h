@@ -36,7 +36,7 @@ struct Address {
 
   int family() const { return storage.ss_family; }
   uint16_t port() const;
-  // As IPv6, with IPv4 mapped into it, which is also how RoCE intervals a GID.
+  // The address as IPv6, with IPv4 mapped into it. A RoCE GID has the same form.
   std::array<uint8_t, 16> ip() const;
 };
 
@@ -57,7 +57,7 @@ class Socket {
   Socket& operator=(Socket&&) = delete;
   ~Socket();
 
-  // Makes the handshake. False, with the peer's bytes unread, if they are not TLS.
+  // Makes the TLS handshake. Returns false, with the peer's bytes unread, if they are not TLS.
   bool start_tls(const TlsContext& context, const std::string& host = {});
 
   // Sends `head`, then `payload`, and with them a descriptor unless it is -1.
@@ -72,9 +72,11 @@ class Socket {
   bool has_buffered() const {
     return buffered_from_ < buffered_to_ || (tls_ && tls_->has_buffered());
   }
-  // Polls for a moment: an answer that is microseconds away comes sooner than a sleeper wakes.
+  // Polls for at most that long, which is faster than sleeping when the input is microseconds away.
+  // Returns whether there is input.
   bool spin_for_input(std::chrono::microseconds longest);
-  // A reply is sure to come, and may have to wait for the node to wake. A request may never come.
+  // A client polls for longer than a node does, since a reply is sure to come and may have to wait
+  // for the node to wake, while a request may never come.
   static constexpr std::chrono::microseconds kForReply{250};
   static constexpr std::chrono::microseconds kForRequest{100};
   // Waits for `other` to become readable. Throws if this socket's peer hangs up first.

@@ -39,11 +39,11 @@ TlsContext::TlsContext(Role role, const Files& files)
   if (context == nullptr) throw std::runtime_error("cannot start TLS: " + take_error());
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
   SSL_CTX_set_ciphersuites(context, kSuites);
-  // A ticket would take the first record number, which is TlsRecords' to use.
+  // A session ticket would use the first record number, which TlsRecords expects to have.
   SSL_CTX_set_num_tickets(context, 0);
-  // OpenSSL's one way to hand over the traffic secrets. Nothing is logged.
+  // The key log callback is OpenSSL's only way to reveal the traffic secrets. Nothing is logged.
   SSL_CTX_set_keylog_callback(context, TlsHandshake::note_secret);
-  // Or a key with a passphrase would prompt on the terminal.
+  // Without this, a key with a passphrase would prompt on the terminal.
   SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return 0; });
 
   if (!files.cert.empty()) {
@@ -103,7 +103,7 @@ TlsHandshake::TlsHandshake(const TlsContext& context, int fd, const std::string&
   }
   SSL_set_connect_state(ssl_.get());
   SSL_set_hostflags(ssl_.get(), X509_CHECK_FLAG_NEVER_CHECK_SUBJECT);
-  // It takes an IP address too. An empty name would switch the check off.
+  // This call takes an IP address too. An empty name would switch the check off.
   if (host.empty() || SSL_set1_host(ssl_.get(), host.c_str()) != 1) {
     throw Broken("TLS: cannot check a certificate for '" + host + "'");
   }

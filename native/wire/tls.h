@@ -35,8 +35,8 @@ class TlsContext {
   std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)> context_;
 };
 
-// It reads from the descriptor without waiting, and never past the handshake's last record.
-// Writing is left to its owner. Calls throw Broken.
+// One handshake. It reads from the descriptor without waiting, and never past the handshake's last
+// record. Its owner sends the output. Calls throw Broken.
 class TlsHandshake {
  public:
   // A client checks the node's certificate against `host`.
@@ -45,7 +45,8 @@ class TlsHandshake {
   TlsHandshake& operator=(const TlsHandshake&) = delete;
   ~TlsHandshake();
 
-  // True once it is over. Unless `may_read`, it behaves as if nothing had arrived.
+  // Returns true once the handshake is over. Unless `may_read`, it behaves as if nothing had
+  // arrived.
   bool step(bool may_read);
   const TlsKeys& keys() const { return keys_; }
 

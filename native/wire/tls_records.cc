@@ -19,7 +19,7 @@ constexpr size_t kTag = 16;
 constexpr size_t kMaxContent = 16 * kKiB;
 constexpr size_t kMaxBody = kMaxContent + 1 + kTag;
 constexpr size_t kMaxRecord = kHeader + kMaxBody;
-// Few system calls, and still in the core's cache.
+// This is large enough to need few system calls, and small enough to stay in the core's cache.
 constexpr size_t kBuffer = 16 * kMaxRecord;
 
 enum ContentType : uint8_t { kAlert = 21, kHandshake = 22, kData = 23 };
@@ -103,7 +103,7 @@ void TlsRecords::Direction::begin(ConstBytes header) {
   apply(header, nullptr);
 }
 
-// With nowhere to go, the bytes are only authenticated.
+// Without an output buffer, the bytes are only authenticated.
 void TlsRecords::Direction::apply(ConstBytes from, std::byte* to) {
   int written = 0;
   expect_of_openssl(from.empty() ||
@@ -214,7 +214,7 @@ void TlsRecords::act_on(uint8_t type, ConstBytes content) {
                     (uncertified ? "certificate required" : SSL_alert_desc_string_long(bytes[1])));
   }
   expect_of_peer(type == kHandshake && !content.empty(), "a record has an unexpected type");
-  if (bytes[0] == kTicket) return;  // a proxy's; sessions are never resumed
+  if (bytes[0] == kTicket) return;  // Only a proxy sends tickets, and no session is ever resumed.
   expect_of_peer(content.size() == kKeyUpdateMessage.size() &&
                      std::memcmp(bytes, kKeyUpdateMessage.data(), 4) == 0 && bytes[4] <= 1,
                  "an unexpected handshake message");

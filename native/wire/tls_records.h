@@ -23,7 +23,8 @@ struct TlsKeys {
   std::vector<uint8_t> receiving;
 };
 
-// It touches no socket. Calls throw Broken, after which it is of no use.
+// Encrypts and decrypts records in buffers, and touches no socket. Once a call has thrown Broken,
+// the object must not be used again.
 class TlsRecords {
  public:
   // RFC 8446 allows an AES-GCM key 2^24.5 records.
