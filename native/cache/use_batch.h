@@ -9,8 +9,11 @@ namespace ctxmem {
 struct Sighted {
   Sighted(EntryId id, const Entry& entry) : id(id), space(entry.space), key(entry.key) {}
 
+  bool is_same_key(const Index& index) const READS_INDEX {
+    return index[id].space == space && index[id].key == key;
+  }
   bool is_still_stored(const Index& index) const READS_INDEX {
-    return index[id].stored() && index[id].space == space && index[id].key == key;
+    return index[id].stored() && is_same_key(index);
   }
 
   EntryId id;

@@ -137,6 +137,7 @@ void Index::destroy(EntryId id) {
   unname(id);
   unlink_from_label(id);
   names.release(entry.label);
+  entry.space = 0;  // no namespace has this number, so a stale id matches no key
   entry.parent = std::exchange(first_unused_, id);
   --size_;
 }

@@ -43,17 +43,6 @@ void Store::restore_policy(std::string_view snapshot) {
   }
 }
 
-std::vector<EntryId> Store::find_all(std::string_view space, Keys keys) const {
-  const auto space_id = catalog_.index.names.find_space(space);
-  std::vector<EntryId> ids;
-  while (ids.size() < keys.size()) {
-    const Index::IdGroup group = catalog_.index.find_group(space_id, keys.subspan(ids.size()));
-    ids.insert(ids.end(), group.begin(), group.end());
-  }
-  ids.resize(keys.size());
-  return ids;
-}
-
 bool Store::space_may_come() const {
   return leases_ > 0 || core_.faults.busy() || core_.dirty.moving() || catalog_.unerased_runs > 0;
 }

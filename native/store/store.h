@@ -141,7 +141,6 @@ class Store {
   Account& account_of(std::string_view space) USES_POLICY {
     return catalog_.tenants[catalog_.tenants.of_space(space)];
   }
-  std::vector<EntryId> find_all(std::string_view space, Keys keys) const READS_INDEX;
   // Calls visit(i, id) on each key's entry, until it returns false. Lets writers in meanwhile.
   template <typename Visit>
   void find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Keys keys,
@@ -163,10 +162,13 @@ class Store {
   void add_hit(Get& get, const Entry& entry) READS_INDEX;
   void persist_again(std::span<const EntryId> pinned);
 
-  std::vector<EntryId> with_ancestors(std::span<const EntryId> ids, uint64_t now_ms) READS_INDEX;
-  size_t promote(std::span<const EntryId> heads_first, uint64_t now_ms) WRITES_INDEX;
-  SessionReply change_session(const SessionName& session, SessionAction action,
-                              uint64_t duration_ms);
+  std::vector<Sighted> with_ancestors(ReadLock& lock, std::span<const Sighted> blocks) READS_INDEX;
+  std::vector<Sighted> with_ancestors(ReadLock& lock, std::string_view space,
+                                      Keys keys) READS_INDEX;
+  std::vector<Sighted> blocks_of(const SessionName& session, bool ancestors_too);
+  size_t promote(std::span<const Sighted> heads_first);
+  size_t demote(std::span<const Sighted> blocks, bool everywhere);
+  SessionReply pin_session(const SessionName& session, uint64_t duration_ms);
 
   void load_duplicates(const Put& put, WriteLock& lock, Steady::time_point give_up,
                        std::deque<ScopedPin>& pins) WRITES_INDEX;

@@ -12,17 +12,19 @@ PlacementInfo Store::placement_info(std::string_view space, Keys keys) {
   PlacementInfo info;
   info.statuses = peek(space, keys);
   {
-    const ReadLock lock(core_.lock);
+    ReadLock lock(core_.lock);
     const Index& index = catalog_.index;
-    const std::vector<EntryId> ids = find_all(space, keys);
-    EntryId last = kNoEntry;
-    for (size_t i = 0; i < ids.size(); ++i) {
-      const Entry& entry = index[ids[i]];
-      // Also a block whose put has finished since the peek.
-      const bool awaited = entry.dram.member && (entry.pins.count() > 0 || entry.resident);
+    std::optional<size_t> deepest;
+    UseBatch none(catalog_);
+    find_each(lock, none, space, keys, [&](size_t i, EntryId id) READS_INDEX {
+      // A block whose put has finished since the peek counts as awaited too.
+      const bool awaited =
+          index[id].dram.member && (index[id].pins.count() > 0 || index[id].resident);
       if (info.statuses[i] != Status::kOk && awaited) info.statuses[i] = Status::kWanted;
-      if (info.statuses[i] != Status::kMissing) last = ids[i];
-    }
+      if (info.statuses[i] != Status::kMissing) deepest = i;
+      return true;
+    });
+    const EntryId last = deepest ? index.find(space, keys[*deepest]) : kNoEntry;
     info.branches = std::max<uint32_t>(index[last].dram.children, index[last].cold.children);
     for (EntryId id = last; info.branches > 0 && id != kNoEntry; id = index[id].parent) {
       info.prefix_bytes += index[id].size;
@@ -37,9 +39,12 @@ PlacementInfo Store::placement_info(std::string_view space, Keys keys) {
 }
 
 std::vector<BlockRun> Store::lineage(std::string_view space, Keys keys, size_t first, size_t most) {
-  const ReadLock lock(core_.lock);
+  ReadLock lock(core_.lock);
   const Index& index = catalog_.index;
-  const std::vector<EntryId> ids = with_ancestors(find_all(space, keys), core_.clock());
+  std::vector<EntryId> ids;
+  for (const Sighted& block : with_ancestors(lock, space, keys)) {
+    if (block.is_still_stored(index)) ids.push_back(block.id);
+  }
   std::vector<BlockRun> runs;
   for (size_t i = first; i < std::min(ids.size(), first + most); ++i) {
     const Entry& entry = index[ids[i]];

@@ -10,42 +10,65 @@ constexpr uint64_t kMaxPinMs = uint64_t{24} * 3600 * 1000;
 
 }  // namespace
 
-// The available ones among these blocks and their ancestors, heads first.
-std::vector<EntryId> Store::with_ancestors(std::span<const EntryId> ids, uint64_t now_ms) {
+// The available ones among these blocks and their ancestors, heads first. It yields the lock, so a
+// block may have gone by the time that it returns.
+std::vector<Sighted> Store::with_ancestors(ReadLock& lock, std::span<const Sighted> blocks) {
   const Index& index = catalog_.index;
+  const uint64_t now = core_.clock();
   std::unordered_set<EntryId> seen{kNoEntry};
-  std::vector<EntryId> heads_first;
-  for (EntryId id : ids) {
+  std::vector<Sighted> heads_first;
+  for (const Sighted& block : blocks) {
     const auto chain = static_cast<ptrdiff_t>(heads_first.size());
-    for (; seen.insert(id).second; id = index[id].parent) heads_first.push_back(id);
+    lock.yield();
+    for (Sighted at = block; at.is_same_key(index) && seen.insert(at.id).second; lock.yield()) {
+      if (catalog_.is_available(index[at.id], now)) heads_first.push_back(at);
+      at = {index[at.id].parent, index[index[at.id].parent]};
+    }
     std::reverse(heads_first.begin() + chain, heads_first.end());
   }
-  std::erase_if(heads_first,
-                [&](EntryId id) READS_INDEX { return !catalog_.is_available(index[id], now_ms); });
   return heads_first;
 }
 
-size_t Store::promote(std::span<const EntryId> heads_first, uint64_t now_ms) {
+std::vector<Sighted> Store::with_ancestors(ReadLock& lock, std::string_view space, Keys keys) {
+  std::vector<Sighted> blocks;
+  UseBatch none(catalog_);
+  find_each(lock, none, space, keys, [&](size_t, EntryId id) READS_INDEX {
+    blocks.emplace_back(id, catalog_.index[id]);
+    return true;
+  });
+  return with_ancestors(lock, blocks);
+}
+
+size_t Store::promote(std::span<const Sighted> heads_first) {
   PrefetchBudget budget(catalog_.arena.capacity());
   size_t cold = 0;
   std::optional<std::pair<ChainId, SpaceId>> run;  // neighbours mostly share both
   ChainId chain = kNoChain;
-  for (const EntryId id : heads_first) {
-    const Entry& entry = catalog_.index[id];
+  WriteLock lock(core_.lock);
+  const uint64_t now = core_.clock();
+  for (const Sighted& block : heads_first) {
+    lock.step();
+    if (!block.is_still_stored(catalog_.index)) continue;
+    const Entry& entry = catalog_.index[block.id];
     if (const std::pair own(ChainId{entry.chain}, entry.space); run != own) {
       run = own;
-      chain = catalog_.chains.expect(entry.chain, catalog_.index.space_of(entry), now_ms);
+      chain = catalog_.chains.expect(entry.chain, catalog_.index.space_of(entry), now);
     }
-    if (catalog_.use(id, chain, now_ms) && budget.wants(entry) && core_.faults.prefetch(id)) ++cold;
+    if (catalog_.use(block.id, chain, now) && budget.wants(entry)) {
+      cold += core_.faults.prefetch(block.id) ? 1 : 0;
+    }
   }
   core_.wake_tier_readers();
   return cold;
 }
 
 size_t Store::prefetch(std::string_view space, Keys keys) {
-  const WriteLock lock(core_.lock);
-  const uint64_t now = core_.clock();
-  return promote(with_ancestors(find_all(space, keys), now), now);
+  std::vector<Sighted> blocks;
+  {
+    ReadLock lock(core_.lock);
+    blocks = with_ancestors(lock, space, keys);
+  }
+  return promote(blocks);
 }
 
 void Store::unpin(const std::optional<std::string>& tenant,
@@ -71,44 +94,75 @@ SessionReply Store::session_call(const std::string& session, SessionAction actio
       return {};
     }
   }
-  const SessionReply reply = change_session(name, action, duration_ms);
+  const bool pins = action == SessionAction::kPin && duration_ms > 0;
+  const bool prefetches = action == SessionAction::kPrefetch;
+  if (!prefetches) {
+    {
+      WriteLock lock(core_.lock);
+      core_.session_pins.end_expired(lock, core_.clock());
+      if (!pins) core_.session_pins.end(name);
+    }
+    core_.changed.notify_all();
+  }
+  SessionReply reply;
+  if (pins) {
+    reply = pin_session(name, duration_ms);
+  } else if (prefetches) {
+    reply.blocks = promote(blocks_of(name, true));
+  } else if (action != SessionAction::kPin) {
+    reply.blocks = demote(blocks_of(name, false), action == SessionAction::kRelease);
+  }
   core_.erase_purged();
   return reply;
 }
 
-SessionReply Store::change_session(const SessionName& session, SessionAction action,
-                                   uint64_t duration_ms) {
+std::vector<Sighted> Store::blocks_of(const SessionName& session, bool ancestors_too) {
+  ReadLock lock(core_.lock);
+  std::vector<Sighted> blocks;
+  for (const EntryId id : catalog_.index.of_session(session.tenant, session.name)) {
+    blocks.emplace_back(id, catalog_.index[id]);
+  }
+  return ancestors_too ? with_ancestors(lock, blocks) : blocks;
+}
+
+// A pin is granted whole or not at all, so it is made in one hold of the lock.
+SessionReply Store::pin_session(const SessionName& session, uint64_t duration_ms) {
+  const std::vector<Sighted> blocks = blocks_of(session, true);
+  const WriteLock lock(core_.lock);
+  std::vector<EntryId> ids;
+  for (const Sighted& block : blocks) {
+    if (block.is_still_stored(catalog_.index)) ids.push_back(block.id);
+  }
+  if (!core_.session_pins.set(session, ids, core_.clock() + std::min(duration_ms, kMaxPinMs))) {
+    return {Status::kFull, 0};
+  }
+  // A put may have been committed since the search, before there was a pin for it to join.
+  for (const EntryId id : catalog_.index.of_session(session.tenant, session.name)) {
+    if (catalog_.is_available(catalog_.index[id], core_.clock()))
+      core_.session_pins.extend(session, id);
+  }
+  PrefetchBudget budget(catalog_.arena.capacity());
+  for (const EntryId id : ids) {
+    if (budget.wants(catalog_.index[id])) core_.faults.prefetch(id);
+  }
+  core_.wake_tier_readers();
+  return {Status::kOk, ids.size()};
+}
+
+size_t Store::demote(std::span<const Sighted> blocks, bool everywhere) {
+  size_t demoted = 0;
   WriteLock lock(core_.lock);
   const uint64_t now = core_.clock();
-  core_.session_pins.end_expired(lock, now);
-  if (action != SessionAction::kPrefetch && (action != SessionAction::kPin || duration_ms == 0)) {
-    core_.session_pins.end(session);
-    core_.changed.notify_all();
-  }
-  std::vector<EntryId> blocks = catalog_.index.of_session(session.tenant, session.name);
-  switch (action) {
-    case SessionAction::kPrefetch:
-      return {Status::kOk, promote(with_ancestors(blocks, now), now)};
-    case SessionAction::kPin: {
-      if (duration_ms == 0) return {};
-      blocks = with_ancestors(blocks, now);
-      if (!core_.session_pins.set(session, blocks, now + std::min(duration_ms, kMaxPinMs))) {
-        return {Status::kFull, 0};
-      }
-      PrefetchBudget budget(catalog_.arena.capacity());
-      for (const EntryId id : blocks) {
-        if (budget.wants(catalog_.index[id])) core_.faults.prefetch(id);
-      }
-      core_.wake_tier_readers();
-      return {Status::kOk, blocks.size()};
+  for (const Sighted& block : blocks) {
+    lock.step();
+    if (!block.is_same_key(catalog_.index) ||
+        !catalog_.is_available(catalog_.index[block.id], now)) {
+      continue;
     }
-    default:
-      std::erase_if(blocks, [&](EntryId id) READS_INDEX {
-        return !catalog_.is_available(catalog_.index[id], now);
-      });
-      for (const EntryId id : blocks) catalog_.demote(id, action == SessionAction::kRelease);
-      return {Status::kOk, blocks.size()};
+    catalog_.demote(block.id, everywhere);
+    ++demoted;
   }
+  return demoted;
 }
 
 }  // namespace ctxmem
