@@ -29,6 +29,7 @@ TARGETS = (
     Target("clients", "clients_served", None, 1024),
     Target("clients", "idle_connections_per_client", None, 1, at_most=True),
     Target("policy", "gain_lost", None, 1, at_most=True),
+    Target("restart", "restart_s", None, 2, at_most=True),
 )
 
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 import subprocess
 
 from bench import isolation
-from bench.scale import clients, listings, policy
+from bench.scale import clients, listings, policy, restart
 from ctxmem.workload.speed import Stats
 
 IN_PROCESS = ("turns", "lookups", "holds")
-DAEMON = {"listings": listings.measure, "clients": clients.measure, "policy": policy.measure}
+DAEMON = {
+    "listings": listings.measure,
+    "clients": clients.measure,
+    "policy": policy.measure,
+    "restart": restart.measure,
+}
 CASES = (*IN_PROCESS, *DAEMON)
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/radix_sort.h"
 #include "dram/block_records.h"
 #include "dram/record_formats.h"
 
@@ -14,6 +15,8 @@ class BlockRecords::Loader {
 
   Survivors run() && {
     found_.blocks.reserve(owner_.table_.capacity());
+    ranges_.reserve(owner_.table_.capacity());
+    first_range_.reserve(owner_.table_.capacity());
     const uint64_t lost = owner_.table_.load([this](const RecordTable::Record& record) {
       if (!take(record)) rejected_.push_back(record.id);
     });
@@ -150,7 +153,7 @@ class BlockRecords::Loader {
         by_offset_.push_back({range.offset, static_cast<uint32_t>(range.size), i});
       }
     }
-    std::ranges::sort(by_offset_, {}, &OwnedRange::offset);
+    radix_sort(by_offset_, [](const OwnedRange& range) { return range.offset; });
     uint64_t end = 0;
     for (const OwnedRange& range : by_offset_) {
       if (range.offset < end) reject(found_.blocks[range.block]);

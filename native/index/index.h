@@ -22,6 +22,8 @@ class Index {
 
   EntryId find(SpaceId space, const Key& key) const READS_INDEX;
   EntryId find(std::string_view space, const Key& key) const READS_INDEX;
+  // Starts to load what find() will read first.
+  void prefetch(SpaceId space, const Key& key) const { table_.prefetch(hash(space, key)); }
   // As find() for the first kGroup keys, with their cache misses overlapped.
   IdGroup find_group(std::optional<SpaceId> space, Keys keys) const READS_INDEX;
 

@@ -1,4 +1,5 @@
 // Enters the DRAM file's surviving blocks in the index, beside what the cold tiers hold.
+#include "base/radix_sort.h"
 #include "dram/snapshot.h"
 #include "store/recovery.h"
 #include "store/store.h"
@@ -18,9 +19,14 @@ class Recovery::Restorer {
     for (const auto& [segment, state] : catalog_.segments()) {
       if (state.tier == Tier::kPeer) peer_ = segment;
     }
-    std::ranges::stable_sort(found_.blocks, {},
-                             [](const Survivor& block) { return block.state.used_ms; });
-    for (Survivor& block : found_.blocks) {
+    const auto order = by_time_of_use();
+    ids_.reserve(order.size());
+    for (size_t i = 0; i < order.size(); ++i) {
+      if (i + 2 * kAhead < order.size()) {
+        __builtin_prefetch(order[i + 2 * kAhead].second);
+        prefetch(*order[i + kAhead].second, order[i + kAhead].second->key);
+      }
+      Survivor& block = *order[i].second;
       block.state.used_ms = std::min(block.state.used_ms, now_ms);
       const uint64_t ttl_ms = found_.labels[block.label].ttl_ms;
       const bool expired = ttl_ms > 0 && now_ms - block.state.used_ms >= ttl_ms;
@@ -28,7 +34,12 @@ class Recovery::Restorer {
         catalog_.records->discard(block, purged[block.label]);
       }
     }
-    for (const EntryId id : ids_) restore_with_ancestors(id);
+    for (size_t i = 0; i < ids_.size(); ++i) {
+      if (const Survivor* soon = i + kAhead < ids_.size() ? pending_[ids_[i + kAhead]] : nullptr) {
+        prefetch(*soon, soon->parent);
+      }
+      restore_with_ancestors(ids_[i]);
+    }
     for (const EntryId id : ids_) {
       catalog_.make_newest(id);
       catalog_.unpin(id);
@@ -44,6 +55,23 @@ class Recovery::Restorer {
     std::optional<LabelId> id;
     uint32_t space = 0;
   };
+
+  // How many blocks ahead the loops ask for memory, so that their cache misses overlap.
+  static constexpr size_t kAhead = 8;
+
+  std::vector<std::pair<uint64_t, Survivor*>> by_time_of_use() const {
+    std::vector<std::pair<uint64_t, Survivor*>> order;
+    order.reserve(found_.blocks.size());
+    for (Survivor& block : found_.blocks) order.emplace_back(block.state.used_ms, &block);
+    radix_sort(order, [](const auto& pair) { return pair.first; });
+    return order;
+  }
+
+  void prefetch(const Survivor& block, const Key& key) const READS_INDEX {
+    if (const auto label = labels_[block.label].id) {
+      catalog_.index.prefetch(catalog_.index.names.space_of(*label), key);
+    }
+  }
 
   Names::Hold names_of(const Survivor& block) WRITES_INDEX {
     return {catalog_.index.names, *labels_[block.label].id};
@@ -62,7 +90,7 @@ class Recovery::Restorer {
     if (label.space != block.space) return false;  // The store never writes such a pair.
     const EntryId id = catalog_.pin_or_create(names_of(block), block.key);
     if (id == kNoEntry) return false;
-    if (id >= pending_.size()) pending_.resize(catalog_.index.end());
+    if (id >= pending_.size()) pending_.resize(catalog_.index.end() + found_.blocks.size());
     if (pending_[id] != nullptr) {
       catalog_.unpin(id);
       return false;
