@@ -56,7 +56,7 @@ def play(chosen, rng, cluster, witness):
     def strike(fault, target, seed):
         own = random.Random(seed)
         time.sleep(own.uniform(0, 0.2))
-        with fault.during(target, own):
+        with witness.checking_dram(fault, target), fault.during(target, own):
             time.sleep(length)
 
     with ThreadPoolExecutor(len(chosen)) as pool:
@@ -79,6 +79,7 @@ def run(options, cluster, crowds):
     targets = {
         "node": cluster.nodes,
         "store": cluster.stores,
+        "dram file": [node for node in cluster.nodes if node.dram_file],
         "crowd": crowds,
         "bucket": [cluster.bucket],
         "etcd": [cluster.etcd],
@@ -118,6 +119,7 @@ def run(options, cluster, crowds):
     for name, count in sorted((faults | counts | witness.counts).items()):
         print(f"{count:>16,} {name}")
     assert counts["blocks read"] and witness.counts["flushed chains found"], "nothing was checked"
+    assert witness.counts["unflushed chains found in DRAM"], "no DRAM file was checked"
     footprints.check()
 
 

@@ -12,6 +12,7 @@ from tests.chaos import heap
 from tests.hosts.etcd import PORT, EtcdProcess
 from tests.hosts.network import HUB, Network, run
 from tests.support import WAIT_SECONDS, NodeProcess, s3
+from tests.support.memory import tmpfs_directory
 from tests.support.trial import Trial
 
 DRAM, FLASH, OBJECT = 8 << 20, 16 << 20, 32 << 20
@@ -26,6 +27,7 @@ class Cluster:
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
+            self._memory = stack.enter_context(tmpfs_directory())
             network = stack.enter_context(contextlib.closing(Network()))
             *hosts, etcd_host = (network.add_host() for _ in range(5))
             self.trial = Trial(
@@ -71,10 +73,14 @@ class Cluster:
         if not self.tls:
             config = re.sub(r"\[tls\]\n(.+\n)+", "", config)
         flags += ("--dram", str(DRAM))
+        # One store has no DRAM file, so that a start with empty DRAM is tried too.
+        dram_file = None if number == 2 else self._memory / f"dram{number}"
+        flags += ("--dram-file", dram_file) if dram_file else ()
         environment = (f"{name}={value}" for name, value in self.bucket.environment.items())
         wrapper = [*host.wrapper, "env", *environment, *heap.probed(folder / "heap", self._leak)]
         node = NodeProcess(folder, flags, SETTINGS + config, f"{host.ip}:7420", wrapper)
         node.name, node.host, node.heap = f"node{number}", host, folder / "heap"
+        node.dram_file = dram_file
         stack.callback(node.kill)
         return node.start()
 

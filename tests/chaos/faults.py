@@ -9,13 +9,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tests.chaos.cluster import DRAM
 from tests.hosts.etcd import PORT
+
+HEADER_AREA = 2 << 20
 
 
 @dataclass(frozen=True)
 class Fault:
     name: str
-    strikes: str  # any node, a store (a node with a drive), a crowd, the bucket or etcd
+    strikes: str  # a key of the targets in __main__.py; a "store" is a node with a drive
     during: Callable
     ends_process: bool
     may_lose_blocks: bool  # by damage, or because flash drops what the object tier cannot take
@@ -69,6 +72,18 @@ def kill_node(node, rng):
 @fault("node", ends_process=True)
 def restart_node(node, rng):
     assert node.terminate() == 0, node.log()
+    yield
+    node.start()
+
+
+@fault("dram file", ends_process=True, may_lose_blocks=True)
+def damage_dram_file(node, rng):
+    node.kill()
+    with node.dram_file.open("r+b", buffering=0) as file:
+        # The header is spared, since a node rightly refuses to start on a damaged one.
+        arena, records = HEADER_AREA, HEADER_AREA + DRAM
+        for start, length in [(arena, DRAM)] * 50 + [(records, 32 << 10)] * 10:
+            os.pwrite(file.fileno(), rng.randbytes(8), start + rng.randrange(length))
     yield
     node.start()
 

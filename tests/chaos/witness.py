@@ -49,6 +49,27 @@ class Witness:
                 holder = self._cluster.backing if node is self._cluster.pool else node
                 self._flushed[holder].append((time.monotonic(), keys))
 
+    @contextlib.contextmanager
+    def checking_dram(self, fault, node):
+        """Puts a chain just before the fault ends a node with a DRAM file, and does not flush."""
+        if fault.may_lose_blocks or not (fault.ends_process and getattr(node, "dram_file", None)):
+            yield
+            return
+        keys = new_keys(CHAIN)
+        with self._cache(node) as (_, cache):
+            stored = cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all()
+        yield
+        if stored:
+            request = pb.LocateRequest(keys=keys.tobytes())
+            places = self._cluster.call(
+                node, "Locate", request, pb.LocateResponse, alone=True
+            ).places
+            in_dram = sum(place.tier == "dram" for place in places)
+            assert in_dram == CHAIN, f"{node.name} has lost DRAM that its file should keep"
+            with self._cache(node) as (_, cache):
+                assert is_whole(cache, keys), f"{node.name} does not serve what its file has kept"
+            self.counts["unflushed chains found in DRAM"] += 1
+
     def check_phantoms(self):
         """The node behind the pool loses a chain without a word, as it does when it evicts one."""
         cluster, keys = self._cluster, new_keys(CHAIN, self._rng)

@@ -13,6 +13,7 @@ from tests.support.conversations import (
     open_cache,
     put,
 )
+from tests.support.memory import tmpfs_directory
 
 
 def test_a_rolling_restart_under_traffic_loses_no_block(add_node, connect):
@@ -94,3 +95,25 @@ def test_a_purge_without_etcd_is_recorded_when_it_returns(add_node, etcd, connec
     etcd.start()
     eventually(lambda: not here.counters()["etcd_failing"])
     assert held_bytes([dead.start()]) == [0]
+
+
+def test_dram_that_survives_gets_the_purges_it_missed_and_gets_them_once(add_node, connect):
+    with tmpfs_directory() as directory:
+        here, away = add_node(), add_node("--dram", "64MiB", "--dram-file", directory / "dram")
+        client = connect(here, 2)
+        chains = converse(open_cache(client), 12)
+        kept = converse(open_cache(client, "kept"), 12)
+        assert all(held_bytes([here, away]))
+        away.terminate()
+        done = run_cli("purge", "--node", here.address, "--model", "cluster")
+        assert f"missed {away.address} (" in done.stderr
+        away.start()
+        client = connect(here, 2)
+        assert not any(open_cache(client).exists(chain).any() for chain in chains)
+        assert count_whole(open_cache(client, "kept"), kept) == 12
+
+        again = converse(open_cache(client), 12)
+        before = held_bytes([away])
+        away.kill()
+        assert held_bytes([away.start()]) == before
+        assert count_whole(open_cache(connect(here, 2)), again) == 12
