@@ -246,6 +246,7 @@ wire::Blocks Connection::get_by_lease(wire::Get request, const Layout& layout, s
   const size_t count = request.keys.size();
   send(wire::encode(wire::Lease{std::move(request.space), request.timeout_ms,
                                 std::move(request.keys), request.span}));
+  socket_.spin_for_input(Socket::kForReply);  // The answer moves no payload, so it comes at once.
   auto reply = receive_blocks<wire::Leased>(count, request.span);
   const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
   if (reply.extents.empty()) {

@@ -332,6 +332,7 @@ void ServerConnection::lend(const wire::Lease& request) {
   wire::receive<wire::Release>(socket_);
   services_.mapped_bytes += RangeCursor(lease->all_pieces()).left();
   lease.reset();
+  brief_ = true;  // The client's next window follows this answer within microseconds.
   wire::send(socket_, wire::Done{});
 }
 
