@@ -10,6 +10,8 @@ namespace {
 constexpr size_t kBriefBytes = 256 * kKiB;
 // A part is small enough to still be in the cache for its second copy.
 constexpr size_t kPartBytes = kMiB;
+// A put was a tenth faster with parts of this size, which halve the round trips.
+constexpr size_t kPutPartBytes = 2 * kMiB;
 
 // The CPU would fault on a GPU's addresses. This happens only if the route changes under a call.
 void require_reach(const Layout& layout, bool by_nic) {
@@ -168,7 +170,7 @@ bool Connection::goes_in_parts(const Layout& layout, size_t first, size_t bytes)
 }
 
 wire::Segment Connection::part_of_staging(size_t size) {
-  wire::Segment part = staging(kPartBytes);
+  wire::Segment part = staging(std::max(kPartBytes, size));
   part.length = static_cast<uint32_t>(size);
   stats_.staged_bytes += size;
   return part;
@@ -190,7 +192,7 @@ void Connection::receive_in_parts(RangeCursor targets) {
 // Returns the last part, which goes with the FILL.
 wire::Segment Connection::send_in_parts(RangeCursor sources) {
   for (;;) {
-    const wire::Segment part = part_of_staging(std::min(kPartBytes, sources.left()));
+    const wire::Segment part = part_of_staging(std::min(kPutPartBytes, sources.left()));
     Copier::gather(staging_->bytes().data(), sources.take(part.length));
     if (sources.left() == 0) return part;
     wire::send(socket_, wire::Part{part});
@@ -304,8 +306,10 @@ wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const 
   const std::vector<Bytes> payload = layout.ranges(first, wanted);
   // Staging is never used again after a failure, so a late read of it needs no confirmation.
   wire::Fill fill;
+  bool answer_is_near = false;
   if (const RangeCursor sources(payload); goes_in_parts(layout, first, sources.left())) {
     fill.segments = {send_in_parts(sources)};
+    answer_is_near = transport_ == Transport::kShm;
   } else if (transport_ != Transport::kTcp) {
     Plan plan = new_plan(false);
     for (const Bytes range : payload) plan.add(0, 0, range);
@@ -314,6 +318,7 @@ wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const 
     fill = {!plan.direct().empty(), plan.segments()};
   }
   transport_ == Transport::kTcp ? wire::send(socket_, fill, payload) : wire::send(socket_, fill);
+  if (answer_is_near) socket_.spin_for_input(Socket::kForReply);
   if (fill.confirm) wire::receive<wire::Done>(socket_);
   auto stored =
       fill.confirm ? ask<wire::PutState>(wire::Commit{}) : wire::receive<wire::PutState>(socket_);
