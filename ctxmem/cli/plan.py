@@ -57,14 +57,14 @@ _STEADY_OPTIONS = ("token_rate", "ttl", "dram_ttl", "hit_rate")
     "--write-rate", type=quantities.rate, help="Onto the drives.  [default: the traffic's]"
 )
 @click.option("--drives", type=click.IntRange(1, 10**6), default=1, help="How many drives.")
-@click.option("--drive-size", type=quantities.size, help="Of each drive, as in 12.8TB.")
+@click.option("--drive-size", type=quantities.size, help="The size of each drive, as in 12.8TB.")
 @click.option(
     "--prefill-rate", type=_POSITIVE, default=10_000.0, help="Tokens an engine prefills a second."
 )
 @click.option("--latency", type=quantities.duration, default="1ms", help="A load's fixed cost.")
-@click.option("--dram-price", type=_PRICE, help="Of a GB for a month.")
-@click.option("--flash-price", type=_PRICE, help="Of a GB for a month.")
-@click.option("--engine-price", type=_PRICE, help="Of an hour of one engine's GPUs.")
+@click.option("--dram-price", type=_PRICE, help="The price of a GB of DRAM for a month.")
+@click.option("--flash-price", type=_PRICE, help="The price of a GB of flash for a month.")
+@click.option("--engine-price", type=_PRICE, help="The price of one engine's GPUs for an hour.")
 @json_option
 def plan(config: Path | None, as_json: bool, **options: Any) -> None:
     """Model the DRAM, flash, bandwidth, endurance and cost of caching a model's KV.

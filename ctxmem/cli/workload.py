@@ -41,7 +41,10 @@ _OPTIONS = [
     ),
     click.option("--turns", type=click.IntRange(1), help="Play only so many of each session's."),
     click.option(
-        "--seed", type=click.IntRange(0, 2**32), default=0, help="Of all that is drawn at random."
+        "--seed",
+        type=click.IntRange(0, 2**32),
+        default=0,
+        help="Seeds all that is drawn at random.",
     ),
     click.option(
         "--lanes",
@@ -61,7 +64,10 @@ _OPTIONS = [
         help="The tokens that one of the trace's ids stands for.  [default: the format's]",
     ),
     click.option(
-        "--policy", type=click.Choice(POLICIES), default=POLICIES[0], help="Of a simulated node."
+        "--policy",
+        type=click.Choice(POLICIES),
+        default=POLICIES[0],
+        help="The eviction policy of a simulated node.",
     ),
     click.option("--hints", is_flag=True, help="Tell the node why each turn ended."),
     click.option(
@@ -84,7 +90,7 @@ _OPTIONS = [
         "--flash-bandwidth",
         type=quantities.rate,
         default="7GB/s",
-        help="Of all the node's drives, for modelled loads.",
+        help="The rate of all the node's drives together, for modelled loads.",
     ),
 ]
 

@@ -81,7 +81,7 @@ class Attachment:
         files = self._tier.sizes()
         if self.tombstones.merge(files):
             for segment in self._segments.all():
-                segment.doubted = True
+                segment.purge_pending = True
         return files
 
     def reconcile(self) -> None:

@@ -136,7 +136,7 @@ class ColdTiers:
             "old_key_segments": sum(
                 s.header.key_id != self.segments.keyring.current for s in segments
             ),
-            "unerased_segments": sum(s.stale or s.doubted for s in segments),
+            "unerased_segments": sum(s.stale or s.purge_pending for s in segments),
         }
         for kind in KINDS:
             volumes = [volume for volume in self.volumes if volume.kind == kind]

@@ -90,8 +90,8 @@ class Log:
             current.file.sync()
         current.synced = len(current.manifests)
 
-    def rest(self) -> None:
-        """Idle work: seals the open segment if it is outdated, and otherwise syncs it when due."""
+    def on_idle(self) -> None:
+        """Seals the open segment if it is outdated, and otherwise syncs it when due."""
         if (current := self._open) is None:
             return
         if self._outdated(current.segment):

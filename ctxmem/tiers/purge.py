@@ -44,9 +44,9 @@ class Purger:
                 line = self._segments.next_serial()
                 self._segments.tombstones.add(selector, line)
                 hide()  # again: blocks may have been put and written since the first time
-            doubted = [s for s in self._segments.holding(selector) if s.serial < line]
-            for segment in doubted:
-                segment.doubted = True
+            affected = [s for s in self._segments.holding(selector) if s.serial < line]
+            for segment in affected:
+                segment.purge_pending = True
             try:
                 self._own_copy.update()
             except OSError as error:
@@ -59,11 +59,11 @@ class Purger:
             arguments = manager, answers, give_up
             threading.Thread(target=self._tell, args=arguments, name="purge", daemon=True).start()
         while time.monotonic() < give_up and not self._stopping.wait(POLL_SECONDS):
-            doubted = self._unerased(doubted)
-            if len(answers) == len(self._managers) and not any(s.volume.writable for s in doubted):
+            affected = self._unerased(affected)
+            if len(answers) == len(self._managers) and not any(s.volume.writable for s in affected):
                 break
 
-        behind = {segment.volume for segment in self._unerased(doubted)}
+        behind = {segment.volume for segment in self._unerased(affected)}
         for volume in self._telling:
             problem = answers.get(volume, "it has not answered")
             if problem is None and volume in behind:
@@ -89,7 +89,7 @@ class Purger:
             for log in self._logs:
                 if log.volume is volume:
                     with log.lock, contextlib.suppress(OSError):  # the log has reported it
-                        log.rest()  # ends a segment from before the tombstone
+                        log.on_idle()  # ends a segment from before the tombstone
         finally:
             self._telling[volume].release()
 
@@ -107,9 +107,9 @@ class Purger:
         return volume.problem
 
     def _unerased(self, segments: list[Segment]) -> list[Segment]:
-        return [s for s in segments if (s.doubted or s.stale) and self._segments.by_id(s.id)]
+        return [s for s in segments if (s.purge_pending or s.stale) and self._segments.by_id(s.id)]
 
     def _forget_old_tombstones(self) -> None:
-        erased = not any(segment.doubted or segment.stale for segment in self._segments.all())
+        erased = not any(segment.purge_pending or segment.stale for segment in self._segments.all())
         if erased and all(manager.volume.writable for manager in self._managers):
             self._segments.tombstones.forget_oldest()

@@ -44,7 +44,7 @@ class Segment:
     stale: bool = False
     # A tombstone may cover some of its records. The manager checks, sets `stale` if so, and clears
     # this flag, all under Segments.adopting.
-    doubted: bool = False
+    purge_pending: bool = False
     removed: bool = False
     failed_reclaims: int = 0
     # Its manifests, kept in memory while the file has no valid footer. None once they can be read

@@ -103,8 +103,8 @@ class VolumeManager:
         with self.volume.writing():
             self.attachment.tombstones.update()
         sealed = segments.sealed_on(self.volume)
-        if doubted := next((s for s in sealed if s.doubted), None):
-            self._check_segment(doubted)
+        if pending := next((s for s in sealed if s.purge_pending), None):
+            self._check_segment(pending)
         elif stale := next((s for s in sealed if s.stale), None):
             return self._rewrite(stale, stopping)
         elif unindexed := next((s for s in sealed if not segments.index.segment(s.serial)), None):
@@ -116,7 +116,7 @@ class VolumeManager:
             return self._rewrite(outdated, stopping)
         else:
             with self.reclaimer.log.lock:
-                self.reclaimer.log.rest()
+                self.reclaimer.log.on_idle()
             return False
         return True
 
@@ -129,4 +129,4 @@ class VolumeManager:
         with segments.adopting:  # so that no tombstone arrives before the flags are updated
             survives = segments.tombstones.surviving(segment.serial, manifest) is manifest
             segment.stale = segment.stale or not (survives and len(manifest))
-            segment.doubted = False
+            segment.purge_pending = False

@@ -42,7 +42,7 @@ class Writer:
             batch = self._port.take_dirty(*most, IDLE_SECONDS) if ready else None
             with self.log.lock, contextlib.suppress(OSError):  # the log has reported it
                 if batch is None:
-                    self.log.rest()
+                    self.log.on_idle()
                 else:
                     self._write(batch)
 
