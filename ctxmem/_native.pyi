@@ -175,6 +175,16 @@ class Tier(enum.Enum):
     OBJECT = 1
     PEER = 2
 
+class Worth(enum.IntEnum):
+    DEAD = 0
+    LIVE = 1
+    WANTED = 2
+
+class LoadOutcome(enum.IntEnum):
+    FAILED = 0
+    FILLED = 1
+    DAMAGED = 2
+
 class BlockFilter:
     def __init__(
         self,

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ctxmem.tiers.worth import Worth
+from ctxmem.tiers.worth import ABOVE_ANY_WORTH, Worth
 
 DAY = 86400.0
 OVERDRAFT = 0.1  # the share of a day's budget that WANTED blocks may spend beyond it
@@ -36,13 +36,13 @@ class Endurance:
             now, spent, recent = self._now()
             self._at, self._spent, self._recent = now, spent + written, recent + written
 
-    def admits_from(self) -> Worth:
+    def admits_from(self) -> int:
         """Returns the lowest Worth that a block needs in order to be written now."""
         with self._lock:
             _, spent, _ = self._now()
         if spent < self._daily:
             return Worth.LIVE
-        return Worth.WANTED if spent < self._daily * (1 + OVERDRAFT) else Worth.UNMATCHED
+        return Worth.WANTED if spent < self._daily * (1 + OVERDRAFT) else ABOVE_ANY_WORTH
 
     def dwpd(self) -> float:
         """Drive writes per day, as a moving average over about one day."""

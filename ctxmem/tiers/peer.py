@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
+from ctxmem._native import LoadOutcome
 from ctxmem.client.memory import Allocation, Placement
 from ctxmem.index.manifest import ROW, Manifest, Origin
 from ctxmem.index.selectors import identity_of
 from ctxmem.tiers.buffers import Arena, Buffer
-from ctxmem.tiers.reader import DAMAGED, FAILED, FILLED
 from ctxmem.tiers.worth import Worth, as_worth
 from ctxmem.types.arguments import KEY_BYTES, Keys
 from ctxmem.types.status import Status
@@ -121,7 +121,7 @@ class PeerTier:
         staging = _StagingBuffer()
         while batch := self._port.take_faults(TIER, BATCH_BYTES // 2, BATCH_BLOCKS):
             with self._arena.borrow(batch) as (blocks, pieces):
-                rows, outcomes = blocks.rows, np.full(len(blocks), FAILED, np.uint8)
+                rows, outcomes = blocks.rows, np.full(len(blocks), LoadOutcome.FAILED, np.uint8)
                 for run in _alike(blocks, range(len(blocks))):
                     space, sizes = blocks.origins[rows[run[0]]["origin"]].space, rows["size"][run]
                     stride = _block_bytes(blocks, run)
@@ -224,9 +224,9 @@ def _block_runs(blocks: Manifest, numbers: list[int]) -> Iterator[list[int]]:
 
 def _fill(pieces: list[Buffer], slot: Buffer, status: int, size: int) -> int:
     if status not in (Status.OK, Status.MISSING):
-        return FAILED
+        return LoadOutcome.FAILED
     if size != len(slot):  # it has gone there, or is another put's
-        return DAMAGED
+        return LoadOutcome.DAMAGED
     for piece in pieces:
         piece[:], slot = slot[: len(piece)], slot[len(piece) :]
-    return FILLED
+    return LoadOutcome.FILLED

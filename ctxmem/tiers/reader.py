@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 
 from ctxmem import _native
+from ctxmem._native import LoadOutcome
 from ctxmem.tiers import compression
 from ctxmem.tiers.buffers import Arena, Buffer, Scratch
 from ctxmem.tiers.cipher import DamagedError
@@ -15,7 +16,6 @@ from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import KINDS, Kind, Segment
 
 # The values of the native TierPort::Outcome.
-FAILED, FILLED, DAMAGED = range(3)
 BATCH_BYTES = {"flash": 2 << 20, "object": 4 << 20}
 BATCH_BLOCKS = 512
 
@@ -35,7 +35,7 @@ class Reader:
     def _load(self, batch: _native.Batch) -> None:
         with self._arena.borrow(batch) as (manifest, pieces):
             records, homes = records_of(manifest), batch.segments
-            outcomes = np.full(len(records), FAILED, np.uint8)
+            outcomes = np.full(len(records), LoadOutcome.FAILED, np.uint8)
             in_order = sorted(range(len(records)), key=lambda i: (homes[i], records[i].offset))
             for home, group in itertools.groupby(in_order, homes.__getitem__):
                 segment, numbers = self._segments.by_id(home), list(group)
@@ -60,7 +60,7 @@ class Reader:
                 segment.stale = True
             if not segment.removed:
                 segment.volume.report(error, writing=False)
-        if DAMAGED in outcomes:
+        if LoadOutcome.DAMAGED in outcomes:
             # Have the segment rewritten, or a restart would index the damaged records again.
             segment.stale = True
         return outcomes
@@ -76,8 +76,8 @@ class Reader:
                 )
         except (DamagedError, ValueError):
             self._segments.counters.add("damaged_blocks")
-            return DAMAGED
+            return LoadOutcome.DAMAGED
         if len(pieces) > 1:
             for piece in pieces:
                 piece[:], block = block[: len(piece)], block[len(piece) :]
-        return FILLED
+        return LoadOutcome.FILLED

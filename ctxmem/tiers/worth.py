@@ -1,19 +1,14 @@
 """How much a block deserves space and writes on a tier that cannot keep everything."""
 
-import enum
-
 import numpy as np
 
+from ctxmem._native import Worth
 from ctxmem.tiers.buffers import Buffer
 
+__all__ = ["ABOVE_ANY_WORTH", "Worth", "as_worth"]
 
-class Worth(enum.IntEnum):
-    """The first three values must match the native TierPort's."""
-
-    DEAD = 0
-    LIVE = 1
-    WANTED = 2
-    UNMATCHED = 3  # a threshold that no block reaches
+# As a threshold, this admits no block.
+ABOVE_ANY_WORTH = max(Worth) + 1
 
 
 def as_worth(values: bytearray) -> Buffer:

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace ctxmem {
 
@@ -17,7 +18,7 @@ class Journal {
   using Line = std::pair<int, std::string>;
 
   void write(int level, std::string text) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const bool repeated = !lines_.empty() && lines_.back().second == text;
     if (lines_.size() < kMaxLines && !repeated) lines_.emplace_back(level, std::move(text));
     unread_ = true;
@@ -25,15 +26,15 @@ class Journal {
 
   std::vector<Line> take() {
     if (!unread_.exchange(false)) return {};
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(lines_, {});
   }
 
  private:
   static constexpr size_t kMaxLines = 32;
 
-  std::mutex mutex_;
-  std::vector<Line> lines_;
+  Mutex mutex_;
+  std::vector<Line> lines_ GUARDED_BY(mutex_);
   std::atomic<bool> unread_ = false;
 };
 

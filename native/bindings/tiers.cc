@@ -158,6 +158,14 @@ void bind_tiers(nb::module_& module) {
       .value("FLASH", Tier::kFlash)
       .value("OBJECT", Tier::kObject)
       .value("PEER", Tier::kPeer);
+  nb::enum_<Worth>(module, "Worth", nb::is_arithmetic())
+      .value("DEAD", Worth::kDead)
+      .value("LIVE", Worth::kLive)
+      .value("WANTED", Worth::kWanted);
+  nb::enum_<TierPort::Outcome>(module, "LoadOutcome", nb::is_arithmetic())
+      .value("FAILED", TierPort::Outcome::kFailed)
+      .value("FILLED", TierPort::Outcome::kFilled)
+      .value("DAMAGED", TierPort::Outcome::kDamaged);
   bind_batch(module);
   nb::class_<TierPort> port(module, "TierPort");
   bind_queues(port);

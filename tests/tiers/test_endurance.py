@@ -4,7 +4,7 @@ import urllib.request
 import pytest
 
 from ctxmem.tiers.endurance import DAY, Endurance
-from ctxmem.tiers.worth import Worth
+from ctxmem.tiers.worth import ABOVE_ANY_WORTH, Worth
 from tests.support import WAIT_SECONDS
 from tests.tiers.inspection import ask, cli
 from tests.tiers.support import MIB, put, segments
@@ -19,7 +19,7 @@ class Clock:
 
 def test_past_the_budget_only_wanted_blocks_are_admitted_and_then_none():
     endurance = Endurance(1000, 2, clock := Clock())
-    for written, bar in [(1999, Worth.LIVE), (1, Worth.WANTED), (200, Worth.UNMATCHED)]:
+    for written, bar in [(1999, Worth.LIVE), (1, Worth.WANTED), (200, ABOVE_ANY_WORTH)]:
         endurance.charge(written)
         assert endurance.admits_from() == bar
     clock.now += 0.05 * DAY
@@ -39,7 +39,7 @@ def test_a_clock_that_is_set_back_does_not_stop_the_refill():
     endurance = Endurance(1000, 1, clock := Clock())
     endurance.charge(1200)
     clock.now -= 365 * DAY
-    assert endurance.admits_from() == Worth.UNMATCHED
+    assert endurance.admits_from() == ABOVE_ANY_WORTH
     clock.now += DAY / 2
     assert endurance.admits_from() == Worth.LIVE
 

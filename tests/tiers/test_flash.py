@@ -46,10 +46,11 @@ def test_the_last_tier_gives_up_tails_and_keeps_heads(rig):
     for keys in chains:
         rig.store(keys)
     assert rig["cold_evicted_blocks_total"] and rig["reclaimed_segments_total"]
+    # This comes first, since using the others would leave the last chain to a trim under way.
+    assert rig.get(chains[-1]).all()
     for keys in chains:
         present = rig.cache.exists(keys).tolist()
         assert present == sorted(present, reverse=True)
-    assert rig.get(chains[-1]).all()
     assert sum(rig.cache.lookup(keys) for keys in chains) * BLOCK > 8 * MIB
     rig.stop()
     assert sum(path.stat().st_size for path in segments(rig.flash)) <= 16 * MIB
