@@ -6,8 +6,8 @@ namespace ctxmem {
 
 // An entry that a reader saw without pinning it. Once the ReadLock has gone, the id may be another
 // block's, so it is checked before use.
-struct Sighted {
-  Sighted(EntryId id, const Entry& entry) : id(id), space(entry.space), key(entry.key) {}
+struct EntryRef {
+  EntryRef(EntryId id, const Entry& entry) : id(id), space(entry.space), key(entry.key) {}
 
   bool is_same_key(const Index& index) const READS_INDEX {
     return index[id].space == space && index[id].key == key;
@@ -56,7 +56,7 @@ class UseBatch {
 
   void apply(PolicyLock& lock) USES_POLICY {
     debug_check(last_ == kNoEntry);
-    for (const Sighted& one : to_move_) {
+    for (const EntryRef& one : to_move_) {
       if (one.is_still_stored(catalog_.index)) catalog_.make_newest(one.id);
       lock.step();
     }
@@ -66,7 +66,7 @@ class UseBatch {
   Catalog& catalog_;
   EntryId last_ = kNoEntry;
   uint64_t now_ms_ = 0;
-  std::vector<Sighted> to_move_;
+  std::vector<EntryRef> to_move_;
 };
 
 }  // namespace ctxmem

@@ -33,7 +33,7 @@ class Lease {
  private:
   friend class Store;
   // A pinned entry that has no payload yet, and the space for it.
-  struct Space {
+  struct Allocation {
     EntryId id;
     uint32_t block;  // its number in the lease
     uint32_t size;
@@ -43,7 +43,7 @@ class Lease {
   struct Claims {
     Store* store;
     std::vector<EntryId> pinned;
-    std::vector<Space> reserved;
+    std::vector<Allocation> reserved;
   };
   struct Release {
     void operator()(Claims* claims) const;

@@ -55,9 +55,9 @@ Lease::Claims& Store::claims_of(Lease& lease) {
   return *lease.claims_;
 }
 
-void Store::count_reserved(const Lease::Space& space, int sign) {
-  reserved_bytes_ += sign * int64_t{space.size};
-  catalog_.account(space.id).reserved_bytes += sign * int64_t{space.size};
+void Store::count_reserved(const Lease::Allocation& allocation, int sign) {
+  reserved_bytes_ += sign * int64_t{allocation.size};
+  catalog_.account(allocation.id).reserved_bytes += sign * int64_t{allocation.size};
 }
 
 // As a rule nothing waits for a get's blocks, and then a ReadLock is enough.
@@ -83,10 +83,10 @@ void Store::release(const Lease::Claims& claims) {
       catalog_.unpin(id);
       lock.step();
     }
-    for (const Lease::Space& space : claims.reserved) {
-      catalog_.arena.free(space.run, space.size);
-      count_reserved(space, -1);
-      catalog_.unpin(space.id);
+    for (const Lease::Allocation& allocation : claims.reserved) {
+      catalog_.arena.free(allocation.run, allocation.size);
+      count_reserved(allocation, -1);
+      catalog_.unpin(allocation.id);
       lock.step();
     }
     --leases_;

@@ -162,12 +162,13 @@ class Store {
   void add_hit(Get& get, const Entry& entry) READS_INDEX;
   void persist_again(std::span<const EntryId> pinned);
 
-  std::vector<Sighted> with_ancestors(ReadLock& lock, std::span<const Sighted> blocks) READS_INDEX;
-  std::vector<Sighted> with_ancestors(ReadLock& lock, std::string_view space,
-                                      Keys keys) READS_INDEX;
-  std::vector<Sighted> blocks_of(const SessionName& session, bool ancestors_too);
-  size_t promote(std::span<const Sighted> heads_first);
-  size_t demote(std::span<const Sighted> blocks, bool everywhere);
+  std::vector<EntryRef> with_ancestors(ReadLock& lock,
+                                       std::span<const EntryRef> blocks) READS_INDEX;
+  std::vector<EntryRef> with_ancestors(ReadLock& lock, std::string_view space,
+                                       Keys keys) READS_INDEX;
+  std::vector<EntryRef> blocks_of(const SessionName& session, bool ancestors_too);
+  size_t promote(std::span<const EntryRef> heads_first);
+  size_t demote(std::span<const EntryRef> blocks, bool everywhere);
   SessionReply pin_session(const SessionName& session, uint64_t duration_ms);
 
   void load_duplicates(const Put& put, WriteLock& lock, Steady::time_point give_up,
@@ -180,7 +181,7 @@ class Store {
   bool space_may_come() const USES_POLICY;
 
   Lease::Claims& claims_of(Lease& lease) READS_INDEX;
-  void count_reserved(const Lease::Space& space, int sign) WRITES_INDEX;
+  void count_reserved(const Lease::Allocation& allocation, int sign) WRITES_INDEX;
   void release(const Lease::Claims& claims);
 
   Listing list_largest(const std::optional<std::string>& tenant, GroupPosition after, size_t most);

@@ -42,7 +42,7 @@ std::vector<BlockRun> Store::lineage(std::string_view space, Keys keys, size_t f
   ReadLock lock(core_.lock);
   const Index& index = catalog_.index;
   std::vector<EntryId> ids;
-  for (const Sighted& block : with_ancestors(lock, space, keys)) {
+  for (const EntryRef& block : with_ancestors(lock, space, keys)) {
     if (block.is_still_stored(index)) ids.push_back(block.id);
   }
   std::vector<BlockRun> runs;

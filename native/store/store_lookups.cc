@@ -21,7 +21,7 @@ struct Store::Scan {
   UseBatch uses;
   size_t prefix = 0;  // the number of leading hits
   size_t used = 0;
-  std::vector<Sighted> to_prefetch{};
+  std::vector<EntryRef> to_prefetch{};
   std::vector<EntryId> expired{};
 };
 
@@ -82,7 +82,7 @@ std::vector<LookupOutcome> Store::presence(std::string_view space, Keys keys, Qu
     PolicyLock lock(core_.lock);
     found.uses.apply(lock);
     catalog_.chains.answered(chain, found.used, keys.subspan(found.prefix));
-    for (const Sighted& block : found.to_prefetch) {
+    for (const EntryRef& block : found.to_prefetch) {
       if (block.is_still_stored(catalog_.index) && !catalog_.index[block.id].resident) {
         core_.faults.prefetch(block.id);
       }

@@ -161,9 +161,10 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
       out.add(Status::kOk);
     } else if (run) {
       catalog_.pin(block.id());
-      const Lease::Space space{block.id(), static_cast<uint32_t>(out.count()), size, *run};
-      claims_of(out).reserved.push_back(space);
-      count_reserved(space, 1);
+      const Lease::Allocation allocation{block.id(), static_cast<uint32_t>(out.count()), size,
+                                         *run};
+      claims_of(out).reserved.push_back(allocation);
+      count_reserved(allocation, 1);
       catalog_.arena.locate(*run, size, out.pieces_);
       out.add(Status::kWanted, size);
     } else if (!catalog_.chains.declined() && (i > 0 || (space_may_come() && !last_try))) {
@@ -201,25 +202,25 @@ void Store::commit(Reservation& reservation) {
     const Names::Hold names = catalog_.hold_names(
         session.tenant, catalog_.index.space_of(catalog_.index[first]), reservation.label_);
     Traffic& traffic = catalog_.tenants[session.tenant].traffic;
-    for (const Lease::Space& space : claims->reserved) {
-      const Entry& entry = catalog_.index[space.id];
-      reservation.statuses_[space.block] = entry.named ? Status::kOk : Status::kBusy;
-      count_reserved(space, -1);
+    for (const Lease::Allocation& allocation : claims->reserved) {
+      const Entry& entry = catalog_.index[allocation.id];
+      reservation.statuses_[allocation.block] = entry.named ? Status::kOk : Status::kBusy;
+      count_reserved(allocation, -1);
       if (entry.named && !entry.resident) {
-        catalog_.fill(space.id, space.run, space.size, names.label(), now);
-        if (catalog_.records) catalog_.record(space.id, checksums[space.block]);
+        catalog_.fill(allocation.id, allocation.run, allocation.size, names.label(), now);
+        if (catalog_.records) catalog_.record(allocation.id, checksums[allocation.block]);
         ++traffic.stored;
-        traffic.stored_bytes += space.size;
+        traffic.stored_bytes += allocation.size;
       } else {
-        catalog_.arena.free(space.run, space.size);
+        catalog_.arena.free(allocation.run, allocation.size);
         ++(entry.named ? traffic.duplicates
                        : traffic.refused[static_cast<size_t>(RejectReason::kBusy)]);
       }
       if (entry.named) {
-        core_.persist(space.id);
-        core_.session_pins.extend(session, space.id);
+        core_.persist(allocation.id);
+        core_.session_pins.extend(session, allocation.id);
       }
-      catalog_.unpin(space.id);
+      catalog_.unpin(allocation.id);
       lock.step();
     }
     reservation.receipt_.ticket = core_.dirty.last_ticket();

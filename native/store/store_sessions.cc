@@ -12,15 +12,15 @@ constexpr uint64_t kMaxPinMs = uint64_t{24} * 3600 * 1000;
 
 // The available ones among these blocks and their ancestors, heads first. It yields the lock, so a
 // block may have gone by the time that it returns.
-std::vector<Sighted> Store::with_ancestors(ReadLock& lock, std::span<const Sighted> blocks) {
+std::vector<EntryRef> Store::with_ancestors(ReadLock& lock, std::span<const EntryRef> blocks) {
   const Index& index = catalog_.index;
   const uint64_t now = core_.clock();
   std::unordered_set<EntryId> seen{kNoEntry};
-  std::vector<Sighted> heads_first;
-  for (const Sighted& block : blocks) {
+  std::vector<EntryRef> heads_first;
+  for (const EntryRef& block : blocks) {
     const auto chain = static_cast<ptrdiff_t>(heads_first.size());
     lock.yield();
-    for (Sighted at = block; at.is_same_key(index) && seen.insert(at.id).second; lock.yield()) {
+    for (EntryRef at = block; at.is_same_key(index) && seen.insert(at.id).second; lock.yield()) {
       if (catalog_.is_available(index[at.id], now)) heads_first.push_back(at);
       at = {index[at.id].parent, index[index[at.id].parent]};
     }
@@ -29,8 +29,8 @@ std::vector<Sighted> Store::with_ancestors(ReadLock& lock, std::span<const Sight
   return heads_first;
 }
 
-std::vector<Sighted> Store::with_ancestors(ReadLock& lock, std::string_view space, Keys keys) {
-  std::vector<Sighted> blocks;
+std::vector<EntryRef> Store::with_ancestors(ReadLock& lock, std::string_view space, Keys keys) {
+  std::vector<EntryRef> blocks;
   UseBatch none(catalog_);
   find_each(lock, none, space, keys, [&](size_t, EntryId id) READS_INDEX {
     blocks.emplace_back(id, catalog_.index[id]);
@@ -39,14 +39,14 @@ std::vector<Sighted> Store::with_ancestors(ReadLock& lock, std::string_view spac
   return with_ancestors(lock, blocks);
 }
 
-size_t Store::promote(std::span<const Sighted> heads_first) {
+size_t Store::promote(std::span<const EntryRef> heads_first) {
   PrefetchBudget budget(catalog_.arena.capacity());
   size_t cold = 0;
   std::optional<std::pair<ChainId, SpaceId>> run;  // neighbours mostly share both
   ChainId chain = kNoChain;
   WriteLock lock(core_.lock);
   const uint64_t now = core_.clock();
-  for (const Sighted& block : heads_first) {
+  for (const EntryRef& block : heads_first) {
     lock.step();
     if (!block.is_still_stored(catalog_.index)) continue;
     const Entry& entry = catalog_.index[block.id];
@@ -63,7 +63,7 @@ size_t Store::promote(std::span<const Sighted> heads_first) {
 }
 
 size_t Store::prefetch(std::string_view space, Keys keys) {
-  std::vector<Sighted> blocks;
+  std::vector<EntryRef> blocks;
   {
     ReadLock lock(core_.lock);
     blocks = with_ancestors(lock, space, keys);
@@ -116,9 +116,9 @@ SessionReply Store::session_call(const std::string& session, SessionAction actio
   return reply;
 }
 
-std::vector<Sighted> Store::blocks_of(const SessionName& session, bool ancestors_too) {
+std::vector<EntryRef> Store::blocks_of(const SessionName& session, bool ancestors_too) {
   ReadLock lock(core_.lock);
-  std::vector<Sighted> blocks;
+  std::vector<EntryRef> blocks;
   for (const EntryId id : catalog_.index.of_session(session.tenant, session.name)) {
     blocks.emplace_back(id, catalog_.index[id]);
   }
@@ -127,10 +127,10 @@ std::vector<Sighted> Store::blocks_of(const SessionName& session, bool ancestors
 
 // A pin is granted whole or not at all, so it is made in one hold of the lock.
 SessionReply Store::pin_session(const SessionName& session, uint64_t duration_ms) {
-  const std::vector<Sighted> blocks = blocks_of(session, true);
+  const std::vector<EntryRef> blocks = blocks_of(session, true);
   const WriteLock lock(core_.lock);
   std::vector<EntryId> ids;
-  for (const Sighted& block : blocks) {
+  for (const EntryRef& block : blocks) {
     if (block.is_still_stored(catalog_.index)) ids.push_back(block.id);
   }
   if (!core_.session_pins.set(session, ids, core_.clock() + std::min(duration_ms, kMaxPinMs))) {
@@ -149,11 +149,11 @@ SessionReply Store::pin_session(const SessionName& session, uint64_t duration_ms
   return {Status::kOk, ids.size()};
 }
 
-size_t Store::demote(std::span<const Sighted> blocks, bool everywhere) {
+size_t Store::demote(std::span<const EntryRef> blocks, bool everywhere) {
   size_t demoted = 0;
   WriteLock lock(core_.lock);
   const uint64_t now = core_.clock();
-  for (const Sighted& block : blocks) {
+  for (const EntryRef& block : blocks) {
     lock.step();
     if (!block.is_same_key(catalog_.index) ||
         !catalog_.is_available(catalog_.index[block.id], now)) {

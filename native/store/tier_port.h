@@ -65,7 +65,7 @@ class TierPort {
  public:
   enum class Outcome : uint8_t { kFailed = 0, kFilled = 1, kDamaged = 2 };
 
-  struct Sighting {
+  struct KeyLocation {
     size_t key;
     Origin origin;
     bool in_dram;
@@ -124,7 +124,7 @@ class TierPort {
   // Hides the blocks, zeroes their DRAM, and returns how many there were.
   uint64_t purge(const BlockFilter& filter);
   // In any namespace. Does not count as a use.
-  std::vector<Sighting> locate(Keys keys);
+  std::vector<KeyLocation> locate(Keys keys);
   // Every namespace that the index knows, even if it has no stored block.
   std::map<std::string, BlockTotals> spaces();
   std::map<std::string, uint64_t> counters();

@@ -147,8 +147,8 @@ uint64_t TierPort::trim(uint64_t stored_bytes, uint64_t max_blocks) {
   return blocks;
 }
 
-std::vector<TierPort::Sighting> TierPort::locate(Keys keys) {
-  std::vector<Sighting> sightings;
+std::vector<TierPort::KeyLocation> TierPort::locate(Keys keys) {
+  std::vector<KeyLocation> locations;
   const uint64_t now = core_.clock();
   for (const auto& [space, totals] : spaces()) {
     ReadLock lock(core_.lock);
@@ -157,11 +157,11 @@ std::vector<TierPort::Sighting> TierPort::locate(Keys keys) {
       lock.yield();
       const Entry& entry = index[index.find(space, keys[i])];
       if (!entry.stored() || catalog_.has_expired(entry, now)) continue;
-      sightings.push_back(
+      locations.push_back(
           {i, {space, index.label_of(entry)}, entry.resident, entry.location.segment});
     }
   }
-  return sightings;
+  return locations;
 }
 
 std::map<std::string, BlockTotals> TierPort::spaces() {
