@@ -20,10 +20,16 @@ def directories(config: Config) -> Iterator[Path]:
         yield config.state.absolute()
 
 
+def dram_file(config: Config) -> Path | None:
+    """A rollback runs this script with a release that lacks the setting."""
+    path: Path | None = getattr(config, "dram_file", None)
+    return path and path.absolute()
+
+
 def check_visible(config: Config, credentials: Path) -> None:
     tables = [config.tls, config.etcd_tls, config.admin, config.monitor, config.peers]
     named = [v for t in (*tables, *config.tenants.values()) if t for _, v in t]
-    for path in (*directories(config), config.key_file, *named):
+    for path in (*directories(config), config.key_file, dram_file(config), *named):
         if isinstance(path, Path) and any(path.is_relative_to(place) for place in HIDDEN):
             sys.exit(f"install: the service cannot see {path}; move it to {credentials.parent}")
 
@@ -54,6 +60,9 @@ def main(file: Path, credentials: Path) -> None:
     for directory in directories(config):
         hand_over(directory)
         print(f"ReadWritePaths={quoted(directory)}")
+    if path := dram_file(config):
+        print(f"ReadWritePaths={quoted(path.parent)}")
+        print("RemoveIPC=no")  # systemd would delete the user's files in /dev/shm at each stop
     for name in CREDENTIALS:
         if (credentials / name).exists():
             print(f"LoadCredential={name}:{credentials / name}")

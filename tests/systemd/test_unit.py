@@ -7,6 +7,7 @@ import pytest
 
 from tests.deploy.support import DEPLOY
 from tests.support import WAIT_SECONDS, eventually, new_keys
+from tests.support.conversations import ask
 from tests.support.trial import Trial
 from tests.tiers.support import get, namespace, put
 
@@ -17,6 +18,15 @@ trial = Trial.at(SETTINGS / "trial")
 
 def connect(transport="rdma", **options):
     return trial.connect(ADDRESS, transport=transport, timeout=WAIT_SECONDS, **options)
+
+
+def assert_in_dram():
+    """Asks before it reads, since a read would bring the blocks from flash."""
+    keys = [bytes(key).hex() for key in KEYS]
+    located = ask("locate", "--node", ADDRESS, *keys, env=trial.env("admin"))
+    assert sum(place["tier"] == "dram" for place in located["places"]) == len(KEYS)
+    with connect() as client:
+        assert get(namespace(client), KEYS).all()
 
 
 def test_the_install_starts_it_confined(systemd):
@@ -77,9 +87,8 @@ def test_a_restart_is_warm_without_a_flush(systemd):
     with connect() as client:
         put(namespace(client), KEYS)
     systemd.run("systemctl", "restart", "ctxmem")
-    with connect() as client:
-        assert get(namespace(client), KEYS).all()
-    assert systemd.show("NRestarts") == "0"
+    assert_in_dram()
+    assert (systemd.show("NRestarts"), systemd.show("NFileDescriptorStore")) == ("0", "1")
 
 
 def test_the_watchdog_replaces_a_node_that_hangs(systemd):
@@ -87,7 +96,29 @@ def test_the_watchdog_replaces_a_node_that_hangs(systemd):
     eventually(lambda: systemd.show("NRestarts") == "1")
     eventually(lambda: systemd.show("ActiveState") == "active")
     assert "Watchdog timeout" in systemd.journal()
+    assert_in_dram()
+
+
+def test_another_size_starts_at_once_with_empty_dram(systemd):
+    config = SETTINGS / "ctxmem.toml"
+    config.write_text(config.read_text().replace('dram = "32MiB"', 'dram = "48MiB"'))
+    systemd.run("systemctl", "restart", "ctxmem")
+    assert "discarding the DRAM that systemd has kept" in systemd.journal()
     with connect() as client:
         assert get(namespace(client), KEYS).all()
+    systemd.run("systemctl", "restart", "ctxmem")
+    assert_in_dram()
+
+
+def test_a_named_dram_file_outlasts_a_stop(systemd):
+    config = SETTINGS / "ctxmem.toml"
+    config.write_text('dram_file = "/dev/shm/ctxmem"\n' + config.read_text())
+    systemd.run(DEPLOY / "install")
+    assert systemd.show("NFileDescriptorStore") == "0"
+    with connect() as client:
+        assert get(namespace(client), KEYS).all()
+    systemd.run("systemctl", "stop", "ctxmem")
+    systemd.run("systemctl", "start", "ctxmem")
+    assert_in_dram()
     systemd.run("systemctl", "stop", "ctxmem")
     assert systemd.show("Result") == "success"
