@@ -300,13 +300,14 @@ TEST(DramFile, HoldsOnlyWholeBlocksAfterAKillAtAnyMoment) {
   Random random(3);
   for (int round = 0; round < 40; ++round) {
     const uint32_t first = last_put + 2;
+    // ThreadSanitizer lets no child start a thread, so the parent opens the file for it.
+    RecordedArena doomed(file);
     const pid_t child = fork();
     if (child == 0) {
-      RecordedArena process(file);
       for (uint32_t number = first;; last_put = number++) {
         // The newest blocks stay, so that the parent knows of some that must be there.
-        while (!process.put(number)) {
-          process.evict(std::next(process.blocks.begin(), random.below(50))->first);
+        while (!doomed.put(number)) {
+          doomed.evict(std::next(doomed.blocks.begin(), random.below(50))->first);
         }
       }
     }
