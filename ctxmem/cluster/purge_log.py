@@ -14,7 +14,7 @@ from ctxmem.tiers.disk import Disk, make_directory, replace_file
 from ctxmem.v1 import control_pb2 as pb
 
 KEPT = 10_000
-# By then every member has read a purge, so a node need not be able to publish it again.
+# After this long, every member has read a published purge, so it can leave the outbox.
 SPREAD_SECONDS = 600
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class PurgeLog:
             _write_lines(self._applied_file, self._applied, "a restart may purge again")
 
     def add(self, request: pb.PurgeRequest) -> None:
-        """It reaches etcd with the next `publish` that works, also after a restart."""
+        """Saves the purge in the outbox, until a `publish` puts it in etcd."""
         with self._lock:
             self._outbox[request.id] = request
             self._remove(list(self._outbox)[:-KEPT])
@@ -77,7 +77,7 @@ class PurgeLog:
             self._etcd.delete(self._folder + entry.name)
 
     def catch_up(self, all_present: bool) -> None:
-        """It goes by ids, since revisions start again in a store that is new or restored."""
+        """Applies unseen purges. It compares ids, since a restored etcd reuses revisions."""
         summary = self._etcd.summary(self._folder)
         if summary != self._summary or self.behind:
             entries = self._etcd.list(self._folder)
@@ -92,7 +92,7 @@ class PurgeLog:
                 self._remove(spread)
 
     def _apply_new(self, entries: list[Entry]) -> bool:
-        """False if one is not durable yet. It then stays new, and is applied again."""
+        """Returns False if a purge is not durable yet. The next call applies that one again."""
         new = [entry for entry in entries if entry.name not in self._applied]
         if len(new) >= max(len(entries), KEPT) and not self._is_empty():
             log.warning("this node has missed more purges than etcd keeps; purging everything")
@@ -116,7 +116,7 @@ class PurgeLog:
         return durable
 
     def _note_listed(self, listed: set[str]) -> None:
-        """What etcd lacks is published again, unless newer purges have pushed it out."""
+        """Has purges that etcd has lost published again, unless newer ones displaced them."""
         with self._lock:
             for one in self._outbox.keys() & listed:
                 self._published_at.setdefault(one, time.monotonic())
@@ -127,7 +127,7 @@ class PurgeLog:
                 self._published_at.pop(one, None)
 
     def _remove(self, ids: Iterable[str]) -> None:
-        """Also saves the outbox. The caller has the lock."""
+        """Takes the purges out of the outbox, and saves it. The caller holds the lock."""
         for one in ids:
             self._outbox.pop(one, None)
             self._published_at.pop(one, None)

@@ -159,7 +159,7 @@ class Config(_Table):
 
     @property
     def max_name_bytes(self) -> int:
-        """For the parts of sessions' and namespaces' names beyond their first 64 bytes."""
+        """The memory allowed for names of sessions and namespaces, beyond 64 bytes of each."""
         return max(4 << 20, min(self.capacity // 8, self.max_blocks * 32))
 
     @property
@@ -290,7 +290,7 @@ def _read(file: Path) -> dict[str, object]:
     except RecursionError:
         raise ConfigError(f"{file}: nested more than {MAX_NESTING} deep") from None
     except tomllib.TOMLDecodeError as error:
-        # The line shows the setting, as in the commonest slip: dram = 64G, without quotes.
+        # Quoting the line names the setting. The usual mistake is dram = 64G without quotes.
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()
         where = f" in {line[:80]!r}" if line and not _near_secrets(text) else ""
@@ -315,7 +315,7 @@ def _check_values(value: object, file: Path, depth: int = 0) -> None:
 
 
 def _near_secrets(text: str) -> bool:
-    """In such a file, a faulty line may be a token that was pasted into it."""
+    """Whether the file names tokens. A faulty line may then hold one, and is not quoted."""
     return bool(re.search(r"token|\[\s*(tenants|admin|monitor|peers)", text))
 
 

@@ -21,7 +21,7 @@ _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Neighbours:
-    """For a node on its own, there are none."""
+    """The other nodes of the cluster. A node that runs alone has none."""
 
     def __init__(self, config: Config, server: _native.Server) -> None:
         self._server, self._etcd = server, Etcd(config.etcd)

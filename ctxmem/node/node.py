@@ -122,7 +122,7 @@ class Node:
         certificates = _certificates_of(config)
         if config.etcd_tls:
             as_client(config.etcd_tls, "etcd_tls")
-        self._access.configure(config)  # the last step that can refuse
+        self._access.configure(config)  # No later step can refuse the new settings.
         self._use_certificates(certificates)
         self._neighbours.configure(config)
         self._config = config
@@ -137,7 +137,8 @@ class Node:
         if self._certificates:
             counters["certificate_expiry_timestamp_seconds"] = self._certificates.expiry
         if self._cold:
-            self._cold.reload_keys()  # or old_key_segments would read 0 just after a rotation
+            # With the old keys, old_key_segments would read 0 just after a rotation.
+            self._cold.reload_keys()
             counters |= self._cold.counters()
         if self._peer:
             counters["peer_failing"] = int(not self._peer.online)
@@ -184,7 +185,7 @@ class Node:
         return recovery
 
     def _may_write_behind(self) -> bool:
-        """A pool node that has yet to hear of a purge would undo it on the node behind it."""
+        """A pool node waits for etcd, or it could write back blocks whose purge it has missed."""
         membership = self._neighbours.membership
         return not (self._peer and membership and membership.problem)
 
@@ -196,7 +197,7 @@ class Node:
             log.warning("tokens and blocks cross the network in plain text; add [tls]")
 
     def _apply_missed_purge(self, request: PurgeRequest | None) -> bool:
-        """Whether the blocks are hidden for good. The tiers go on erasing."""
+        """Returns whether the purge is durable. The tiers erase the blocks afterwards."""
         if request is None:
             return self._inventory.purge_all(0, self._config.tenants)
         _, outcome = self._inventory.purge(selector_of(request.selector, request.tenant), 0)

@@ -20,7 +20,7 @@ class Signals:
         self._starting = True
         self._lock = threading.Lock()
         self._received: queue.SimpleQueue[signal.Signals] = queue.SimpleQueue()
-        # The pipe hears a signal that lands on any thread, also while the main one is in C.
+        # Python writes each signal to this pipe, even while the main thread is in native code.
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)

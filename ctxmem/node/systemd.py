@@ -54,6 +54,6 @@ def credential(name: str) -> Path | None:
 
 
 def stderr_is_journal() -> bool:
-    """The variable alone does not tell: children inherit it with their stderr redirected."""
+    """Compares inodes, since a child with a redirected stderr inherits JOURNAL_STREAM too."""
     status = os.fstat(sys.stderr.fileno())
     return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"

@@ -35,7 +35,7 @@ def check_visible(config: Config, credentials: Path) -> None:
 
 
 def hand_over(directory: Path) -> None:
-    """Never its parents: a missing one is a drive that is not mounted."""
+    """Makes the directory for the node's user. A missing parent means an unmounted drive."""
     directory.mkdir(mode=0o700, exist_ok=True)
     if directory.owner() != USER:
         if any(entry.name != "lost+found" for entry in directory.iterdir()):
@@ -44,7 +44,7 @@ def hand_over(directory: Path) -> None:
 
 
 def quoted(path: Path) -> str:
-    """With a dash, the node starts without a drive that has failed."""
+    """The leading dash lets the unit start even if the path is missing, as on a failed drive."""
     if not str(path).isprintable() or {'"', "\\"} & set(str(path)):
         sys.exit(f"install: a unit cannot name the directory {str(path)!r}")
     return f'"-{str(path).replace("%", "%%")}"'
