@@ -35,7 +35,7 @@ CORE_FILES := $(filter-out native/bench/% native/fuzz/% native/tests/%,$(CXX_FIL
 CMAKE_FILES := CMakeLists.txt $(shell find native -name CMakeLists.txt -o -name '*.cmake')
 # Runs a GoogleTest program on all cores, and fails if any shard does.
 in_shards = seq 0 $$(($(JOBS) - 1)) | \
-	xargs -P $(JOBS) -I N env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX=N $(1) --gtest_brief=1
+	xargs -P $(JOBS) -I {} env GTEST_TOTAL_SHARDS=$(JOBS) GTEST_SHARD_INDEX={} $(1) --gtest_brief=1
 python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI"))')
 
 # The steps share apt, the venv and the cores; the compilers run in parallel by themselves.

@@ -47,11 +47,8 @@ def _pages(node: str, request: pb.ListBlocksRequest) -> Iterator[pb.ListBlocksRe
     yield page
     while tokens := [group.page_token for group in page.groups if group.page_token]:
         request.page_token = tokens[-1]
-        reply = call(node, "ListBlocks", request, pb.ListBlocksResponse, WALK_SECONDS)
-        # A node of the first release has no tokens, and sends its first page again.
-        groups = [group for group in reply.groups if group.page_token]
-        page = pb.ListBlocksResponse(groups=groups, total=reply.total, missed=reply.missed)
-        if groups:
+        page = call(node, "ListBlocks", request, pb.ListBlocksResponse, WALK_SECONDS)
+        if page.groups or page.missed:
             yield page
 
 

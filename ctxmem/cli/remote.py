@@ -36,7 +36,7 @@ def call(
             raise UsageError("--node must name one node here")
         return _greet(addresses)[0][0].call(method, request, reply, timeout)
     answers, missed = _ask_all(addresses, method, request, reply, timeout)
-    merged: Reply = gather.merge([answer for _, answer in answers], missed)
+    merged: Reply = gather.merge([answer for _, answer in answers], missed, request)
     return merged
 
 

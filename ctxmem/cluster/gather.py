@@ -54,7 +54,7 @@ def _present_in(reply: pb.LookupResponse) -> int:
     return int.from_bytes(reply.present, "little") | ((1 << reply.blocks) - 1)
 
 
-def merge(replies: Sequence[Any], missed: Iterable[pb.Missed] = ()) -> Any:
+def merge(replies: Sequence[Any], missed: Iterable[pb.Missed] = (), request: object = None) -> Any:
     """Joins one or more replies of a type that has the field `missed`."""
     merged = type(replies[0])()
     for reply in replies:
@@ -66,6 +66,11 @@ def merge(replies: Sequence[Any], missed: Iterable[pb.Missed] = ()) -> Any:
         # As a client does, this joins a chain whose blocks lie on several nodes.
         joined = lookup_response(functools.reduce(operator.or_, map(_present_in, replies)))
         merged.blocks, merged.present = joined.blocks, joined.present
+    if isinstance(request, pb.ListBlocksRequest) and request.page_token:
+        # A node of the first release has no tokens, and sends its first page again.
+        paged = [group for reply in replies for group in reply.groups if group.page_token]
+        del merged.groups[:]
+        merged.groups.extend(paged)
     for name in {"groups", "namespaces"} & fields:
         # The sort is stable, so this is the order that a PageToken assumes.
         getattr(merged, name).sort(key=lambda listed: (-listed.bytes, listed.node))

@@ -78,7 +78,7 @@ class Dispatcher:
         with self._gathering(caller.scope):
             replies, missed = gather.ask_each([a for a in others if a not in unasked], ask)
         missed += [pb.Missed(node=address, cause="its lease has ended") for address in unasked]
-        return gather.merge([own, *replies], missed)
+        return gather.merge([own, *replies], missed, request)
 
     @contextlib.contextmanager
     def _gathering(self, tenant: str) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -92,8 +93,8 @@ class Inventory:
         return +places
 
     def purge(self, selector: Selector, wait: float) -> tuple[int, Outcome]:
-        """Returns how many blocks it hid, and how far the cold tiers have got."""
-        hidden = []
+        """Returns how many blocks it hid, and how far the tiers have got with erasing them."""
+        give_up, hidden = time.monotonic() + wait, []
 
         def hide() -> None:
             hidden.append(self._port.purge(self._filter([selector])))
@@ -102,9 +103,15 @@ class Inventory:
 
         hide()
         self._unpin(selector)
-        with self._moving:  # what was on its way has landed, where a second round finds it
+        # Wait for blocks that are being sent to another node, so that a second round finds them.
+        with self._moving:
             pass
         outcome = self._cold.purger.purge(selector, hide, wait) if self._cold else Outcome(True, [])
+        # A tier that hangs may keep blocks pinned, and the purge has failed in any case.
+        if not self._port.finish_erasure(
+            0 if outcome.failures else max(0, give_up - time.monotonic())
+        ):
+            outcome.failures.append("dram: still erasing")
         self._tier_counters.add("purged_blocks", sum(hidden))
         return sum(hidden), outcome
 
@@ -120,7 +127,7 @@ class Inventory:
         return set(map(tenant_of, self._port.spaces()))
 
     def purge_all(self, wait: float, configured: Iterable[str]) -> bool:
-        """Whether that is durable."""
+        """Purges every tenant. Returns whether no restart can bring the blocks back."""
         tenants = {DEFAULT_TENANT, *configured, *self.tenants()}
         outcomes = [self.purge(Selector("tenant", name.encode()), wait)[1] for name in tenants]
         return all(outcome.durable for outcome in outcomes)

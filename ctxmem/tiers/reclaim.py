@@ -122,11 +122,11 @@ class Reclaimer:
                     lambda: below.has_room or not below.writable or stopping.is_set(),
                     WAIT_FOR_ROOM_SECONDS,
                 )
-            if stopping.is_set() or (below.writable and self._upload(segment, below)):
+            if stopping.is_set() or (below.writable and self._upload(segment, manifest, below)):
                 return
         self._delete(segment, manifest)
 
-    def _upload(self, segment: Segment, below: Volume) -> bool:
+    def _upload(self, segment: Segment, manifest: Manifest, below: Volume) -> bool:
         unreadable: list[OSError] = []
 
         def chunks() -> Iterator[bytes]:
@@ -157,7 +157,7 @@ class Reclaimer:
                     below.report(error, writing=True)
                 return False
             below.count_written(segment.size)
-            self._segments.move(segment, below)
+            self._segments.move(segment, below, manifest)
             self._segments.counters.add("reclaimed_segments")
             with self._volume.writing():
                 self._volume.tier.delete(segment.name)

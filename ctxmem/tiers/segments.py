@@ -105,9 +105,8 @@ class Segments:
         self.index.add(segment.serial, indexed, manifest)
         segment.pending_manifests = None
 
-    def move(self, segment: Segment, volume: Volume) -> None:
+    def move(self, segment: Segment, volume: Volume, manifest: Manifest) -> None:
         """Reassigns the segment to `volume`, where the caller has claimed space and copied it."""
-        manifest = self.manifest(segment)
         self.port.move_segment(segment.id, KINDS[volume.kind], manifest.origins, manifest.row_bytes)
         self.index.move(segment.serial, volume.name)
         source, segment.volume = segment.volume, volume

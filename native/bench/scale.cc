@@ -180,8 +180,10 @@ void holds(size_t blocks) {
   time_holds("expiry", [&] {
     while (store.counters().at("blocks") > blocks / 2) store.sweep();
   });
-  time_holds("purge",
-             [&] { check(port.purge({{}, salt, {{std::string(kSpace)}}}) == blocks / 2); });
+  time_holds("purge", [&] {
+    check(port.purge({.salt = salt}) == blocks / 2);
+    check(port.finish_erasure(Millis(600'000)));
+  });
 }
 
 }  // namespace

@@ -131,6 +131,10 @@ void bind_mirror(nb::class_<TierPort>& port) {
           "trim", [](TierPort& self, uint64_t stored_bytes) { return self.trim(stored_bytes); },
           WithoutGil())
       .def("purge", &TierPort::purge, WithoutGil())
+      .def(
+          "finish_erasure",
+          [](TierPort& self, double timeout) { return self.finish_erasure(millis_of(timeout)); },
+          WithoutGil())
       .def("locate",
            [](TierPort& self, const KeyArray& keys) {
              nb::list found;

@@ -52,7 +52,7 @@ EntryId Catalog::pin_or_create(const Names::Hold& names, const Key& key) {
   EntryId id = index.find(names.space(), key);
   if (id == kNoEntry) {
     const TenantId tenant = index.names.space(names.space()).tenant;
-    while (index.room() == 0) {
+    for (steps_left_ = SIZE_MAX; index.room() == 0;) {
       if (!free_an_entry(tenant, &Usage::entries)) return kNoEntry;
     }
     id = index.create(key, names.label());
@@ -126,6 +126,7 @@ EntryId Catalog::root_of(EntryId id) const {
 
 std::optional<Arena::Run> Catalog::allocate(TenantId tenant, size_t size) {
   const size_t needed = Arena::footprint(size);
+  steps_left_ = kStepsPerCall;
   do {
     if (const auto run = arena.allocate_whole(size)) return run;
   } while (arena.free_bytes() < needed + arena.capacity() / kSlackDivisor && evict_one(tenant));
@@ -227,7 +228,6 @@ void Catalog::free_run(EntryId id) {
   }
   purged_runs.push_back(
       {entry.run, entry.size, records ? records->take_purged(id) : RecordTable::kNone});
-  ++unerased_runs;
 }
 
 void Catalog::leave_dram(EntryId id) {

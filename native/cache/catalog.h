@@ -121,6 +121,12 @@ class Catalog final : private Chains::Cache {
   // Keeps an attached entry, after its pins, until it is evicted.
   void keep_as_stand_in(EntryId id) WRITES_INDEX { index[id].stand_in = true; }
 
+  // The calls that evict do a bounded amount of work. If one has failed and this is true, the
+  // caller should yield its lock and call again.
+  bool was_interrupted() const USES_POLICY { return steps_left_ == 0; }
+  // Evicts a block if the index is full. It saves pin_or_create(), which is never interrupted, from
+  // doing that.
+  bool make_room_for_entry(TenantId tenant) WRITES_INDEX;
   // Evicts as needed. Nothing if all that is left must stay.
   std::optional<Arena::Run> allocate(TenantId tenant, size_t size) WRITES_INDEX;
   // Drops the tenant's blocks until `size` more bytes fit its quota, and so do its entries and
@@ -173,9 +179,10 @@ class Catalog final : private Chains::Cache {
   Chains chains;
   GhostCache ghosts;
   Totals totals;
-  // Zeroing takes too long for the lock, so StoreCore::erase_purged() does it and frees these.
+  // Zeroing takes too long for the lock, so the Eraser does it and frees these.
   std::deque<PurgedRun> purged_runs GUARDED_BY(may::write_index);
-  std::atomic<size_t> unerased_runs = 0;  // those, and the ones that are being zeroed
+  // Counts those, the ones that are being zeroed, and the purged blocks that are still pinned.
+  size_t unerased_runs GUARDED_BY(may::use_policy) = 0;
 
  private:
   void set_rank(const Rank& rank) USES_POLICY override;
@@ -183,6 +190,13 @@ class Catalog final : private Chains::Cache {
   size_t entries() const USES_POLICY override { return index.size(); }
   uint32_t tenant_of(std::string_view space) USES_POLICY override {
     return tenants.of_space(space);
+  }
+
+  // A step is about the time that it takes to look at one entry.
+  static constexpr size_t kStepsPerCall = 2048;
+  static constexpr size_t kStepsPerEviction = 8;
+  void count_eviction_steps() WRITES_INDEX {
+    steps_left_ -= std::min(steps_left_, kStepsPerEviction);
   }
 
   static bool must_await_pins(Entry& entry) WRITES_INDEX;
@@ -207,6 +221,7 @@ class Catalog final : private Chains::Cache {
   uint64_t max_name_bytes_;
   std::unordered_map<SegmentId, Segment> segments_;
   size_t offline_segments_ = 0;
+  size_t steps_left_ = kStepsPerCall;
   LeafLru dram_{index, Order::kDram};
   LeafLru cold_{index, Order::kCold};
   // The root above the entry attached last, if known, so that a chain is walked only once.

@@ -24,7 +24,7 @@ EntryId Catalog::cold_victim(TenantId tenant, bool own_put) {
     return must_await_pins(entry) || entry.cold.children > 0 ? Verdict::kStays : Verdict::kGoes;
   };
   const auto least = [&](const auto& all) USES_POLICY { return chains.least(all, own_put); };
-  return cold_.victim(tenant, judge, least);
+  return cold_.victim(tenant, judge, least, steps_left_);
 }
 
 EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
@@ -35,10 +35,11 @@ EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
     return entry.cold.member ? Verdict::kLastResort : Verdict::kStays;
   };
   const auto least = [&](const auto& all) USES_POLICY { return chains.least(all, own_put); };
-  return dram_.victim(tenant, judge, least);
+  return dram_.victim(tenant, judge, least, steps_left_);
 }
 
 void Catalog::evict(EntryId id) {
+  count_eviction_steps();
   account(id).traffic.evicted += index[id].resident ? 1 : 0;
   if (!index[id].cold.member) remember_ghost(id, LookupOutcome::kEvicted);
   leave_dram(id);
@@ -66,17 +67,24 @@ bool Catalog::free_an_entry(TenantId taker, uint64_t Usage::* use) {
                           });
   if (id == kNoEntry) return false;
   totals.trimmed += cold ? 1 : 0;
+  count_eviction_steps();
   cold ? drop(id, LookupOutcome::kEvicted) : evict(id);
   return true;
 }
 
+bool Catalog::make_room_for_entry(TenantId tenant) {
+  steps_left_ = kStepsPerCall;
+  return index.room() > 0 || free_an_entry(tenant, &Usage::entries);
+}
+
 bool Catalog::fit_quota(TenantId tenant, size_t size) {
+  steps_left_ = kStepsPerCall;
   const Account& owner = tenants[tenant];
   const uint64_t quota = owner.allowance.quota;
   if (quota > 0 && size > quota) return false;
   while (index.names.total_cost() > max_name_bytes_) {
     if (free_an_entry(tenant, &Usage::name_bytes)) continue;
-    if (owner.name_bytes > owner.part_of(max_name_bytes_)) return false;
+    if (was_interrupted() || owner.name_bytes > owner.part_of(max_name_bytes_)) return false;
     break;
   }
   const auto over_quota = [&] {
@@ -90,12 +98,14 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
     if (id == kNoEntry || index[id].has_children()) return false;
     totals.trimmed += index[id].cold.member ? 1 : 0;
     account(id).traffic.evicted += index[id].resident ? 1 : 0;
+    count_eviction_steps();
     drop(id, LookupOutcome::kEvicted);
   }
   return true;
 }
 
 uint64_t Catalog::trim_one() {
+  steps_left_ = kStepsPerCall;
   const EntryId id = tenants.take_fairly(
       [](const Account& account) { return account.cold_footprint; }, std::nullopt,
       [&](TenantId tenant) WRITES_INDEX { return cold_victim(tenant, false); });

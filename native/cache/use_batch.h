@@ -7,10 +7,13 @@ namespace ctxmem {
 // An entry that a reader saw without pinning it. Once the ReadLock has gone, the id may be another
 // block's, so it is checked before use.
 struct EntryRef {
-  EntryRef(EntryId id, const Entry& entry) : id(id), space(entry.space), key(entry.key) {}
+  EntryRef(const Index& index, EntryId id) READS_INDEX : id(id),
+                                                         space(index[id].space),
+                                                         tenant(index.tenant_of(id)),
+                                                         key(index[id].key) {}
 
   bool is_same_key(const Index& index) const READS_INDEX {
-    return index[id].space == space && index[id].key == key;
+    return index[id].space == space && index[id].key == key && index.tenant_of(id) == tenant;
   }
   bool is_still_stored(const Index& index) const READS_INDEX {
     return index[id].stored() && is_same_key(index);
@@ -18,6 +21,7 @@ struct EntryRef {
 
   EntryId id;
   SpaceId space;
+  TenantId tenant;  // since the number of a namespace is used again too
   Key key;
 };
 
@@ -49,9 +53,8 @@ class UseBatch {
   // Must be called before the ReadLock yields or ends.
   void finish() READS_INDEX {
     if (last_ == kNoEntry) return;
-    Entry& last = catalog_.index[last_];
-    last.used.record(now_ms_, 0);
-    to_move_.emplace_back(std::exchange(last_, kNoEntry), last);
+    catalog_.index[last_].used.record(now_ms_, 0);
+    to_move_.emplace_back(catalog_.index, std::exchange(last_, kNoEntry));
   }
 
   void apply(PolicyLock& lock) USES_POLICY {

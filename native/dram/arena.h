@@ -33,6 +33,12 @@ class Arena {
   Run allocate_pieces(size_t size);
   void free(Run run, size_t size);
 
+  // Free memory keeps the bytes of the blocks that have left it, and a purge must erase those too.
+  // This allocates the next such ranges at or behind `cursor`, for the caller to zero and give to
+  // free_zeroed(). It does a bounded amount of work, and is finished once `cursor` is capacity().
+  std::vector<Range> take_unzeroed(uint64_t& cursor);
+  void free_zeroed(Run run, size_t size);
+
   // These two bring back the allocations of an earlier process. The first marks all their pieces as
   // taken: it requires an empty arena, and ranges in order of offset that do not overlap. The
   // second then names the allocation that consists of some of those pieces.
@@ -54,12 +60,17 @@ class Arena {
   Run add_piece_list(std::vector<Range> pieces);
   Range take(Range free_range, size_t size);
   void give_back(Range range);
+  void mark_unzeroed(Range range);
+  void zero_padding(Range last_piece, size_t size);
   void list_spare();
   void list(Range range);
   void unlist(Range range);
 
   size_t capacity_;
   ArenaFile file_;
+  // For each region of that size, whether its free ranges may hold anything but zeros.
+  size_t region_bytes_;
+  std::vector<uint8_t> unzeroed_;
   size_t listed_bytes_ = 0;
   // The range that was freed last stays off the lists, because under eviction the next block
   // usually has the same size and takes it again.

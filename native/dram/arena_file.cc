@@ -102,7 +102,8 @@ void ArenaFile::open_persistent() {
     throw std::runtime_error("it is neither on tmpfs nor on hugetlbfs");
   }
   file_page_size_ = system.f_bsize;
-  const bool is_new = !read_header();
+  was_used_ = read_header();
+  const bool is_new = !was_used_;
   if (fchmod(file_.get(), S_IRUSR | S_IWUSR) != 0) throw_errno("cannot set the file's mode");
   try {
     if (is_new) write_header();

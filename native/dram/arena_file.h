@@ -33,6 +33,8 @@ class ArenaFile {
 
   // The rest is for persistent files only.
 
+  // Whether an earlier process has used the file.
+  bool was_used() const { return was_used_; }
   // Whether the file had lost its end or some of its pages. They have been replaced by zeros.
   bool was_incomplete() const { return was_incomplete_; }
 
@@ -66,6 +68,7 @@ class ArenaFile {
   Mapping mapping_;  // from the start of the file to the record area
   Mapping records_;
   size_t record_bytes_ = 0;
+  bool was_used_ = false;
   bool was_incomplete_ = false;
   std::atomic<bool> closing_ = false;
   std::jthread populator_;  // It is declared last, so it ends before the mappings go.

@@ -51,7 +51,7 @@ class LastUse {
 
   void set(uint8_t flag, bool on) { word_.update(on ? word_ | flag : word_ & ~uint64_t{flag}); }
   void set_ms(uint64_t ms) { word_.update(ms << kFlagBits | static_cast<uint8_t>(word_)); }
-  // Replaces every flag. The time never goes back, even if another reader has a later clock.
+  // Replaces every flag. It keeps a later time that another reader has recorded.
   void record(uint64_t now_ms, uint8_t flags) {
     word_.update(std::max(now_ms, ms()) << kFlagBits | kReused | kPromising | flags);
   }
@@ -68,6 +68,12 @@ class PinCount {
   uint32_t count() const { return word_.load(std::memory_order_relaxed) & ~kPrefetched; }
   void pin() { word_.fetch_add(1, std::memory_order_relaxed); }
   void unpin() { word_.fetch_sub(1, std::memory_order_relaxed); }
+  bool unpin_unless_last() {
+    for (uint32_t word = word_.load(std::memory_order_relaxed); (word & ~kPrefetched) > 1;) {
+      if (word_.compare_exchange_weak(word, word - 1, std::memory_order_relaxed)) return true;
+    }
+    return false;
+  }
 
   // This flag shares the word since exactly one reader must see it and clear it.
   void mark_prefetched() { word_.fetch_or(kPrefetched, std::memory_order_relaxed); }
@@ -105,7 +111,7 @@ struct Entry {
   bool suspect : 1 = false;        // its last load failed, so a put replaces it
   bool purged : 1 = false;         // its memory is zeroed when it goes
   bool held : 1 = false;           // pinned for a session, so it does not expire
-  bool unpin_awaited : 1 = false;  // work was put off for its pins, so unpinning needs a WriteLock
+  bool unpin_awaited : 1 = false;  // work was put off for its pins, so the last needs a WriteLock
   uint8_t tier_bits : 2 = 0;       // see tier()
 
   // A PolicyLock is enough to change these two, so readers must not look at them.

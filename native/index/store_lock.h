@@ -125,8 +125,13 @@ class SCOPED_CAPABILITY WriteLock {
   ~WriteLock() RELEASE() NO_THREAD_SAFETY_ANALYSIS { unlock(); }
 
   void yield() {
+    unlock_during([] {});
+  }
+  template <typename Work>
+  void unlock_during(Work work) {
     lock_.admit_readers();
     lock_.pass_mutex_on();
+    work();
     lock();
   }
   void step() {

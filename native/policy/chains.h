@@ -77,9 +77,9 @@ class Chains {
 
   void hint(uint64_t session, Hint hint, uint64_t now_ms) USES_POLICY;
 
-  // The chain to lose a block; or kNoChain if the put under way is a rival, and worth less than
-  // any.
-  ChainId least(const std::set<Rank>& ranking, bool put_is_rival) USES_POLICY;
+  // The chain to lose a block. With `for_own_put`, the room is for the put under way; if that put's
+  // chain is worth less than any other, the put is declined and the result is kNoChain.
+  ChainId least(const std::set<Rank>& ranking, bool for_own_put) USES_POLICY;
   size_t size() const USES_POLICY { return chains_.size() - kFirstChainSlot; }
 
   // These three take the lock themselves, in short steps, and compute outside it.

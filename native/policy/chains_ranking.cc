@@ -72,7 +72,7 @@ void Chains::search_bins(const std::set<Rank>& ranking, uint32_t grade, uint32_t
   search_bins(ranking, grade, bin + 1, end, least);
 }
 
-ChainId Chains::least(const std::set<Rank>& ranking, bool put_is_rival) {
+ChainId Chains::least(const std::set<Rank>& ranking, bool for_own_put) {
   end_overdue_requests(ranking);
   if (ranking.empty()) return kNoChain;  // only chains without blocks were ranked
   if (learnt() && model_.stale(size())) fit_due_ = true;
@@ -85,13 +85,13 @@ ChainId Chains::least(const std::set<Rank>& ranking, bool put_is_rival) {
     search_bins(ranking, oldest->grade, 0, bin, least);
   }
 
-  Chain* incoming = put_is_rival ? find(declinable_) : nullptr;
+  Chain* incoming = for_own_put ? find(declinable_) : nullptr;
   if (incoming == nullptr || !learnt() || std::isinf(least.worth) ||
       usual_log_gap_ < std::log2(kLeastGapToDeclineMs)) {
     return least.chain;
   }
-  const Rank rival = idle_rank(*incoming);
-  incoming->declined = worth(rival.grade, bin_of(rival)) < least.worth;
+  const Rank rank = idle_rank(*incoming);
+  incoming->declined = worth(rank.grade, bin_of(rank)) < least.worth;
   return incoming->declined ? kNoChain : least.chain;
 }
 

@@ -41,24 +41,30 @@ class LeafLru {
   bool lists_any_of(ChainId chain) const USES_POLICY;
 
   // The tenant's member to go next, or kNoEntry. It stays a member. `least` picks from a Ranking,
-  // or gives kNoChain to spare them all.
+  // or gives kNoChain to spare them all. Each entry or list that it passes over costs one of
+  // `steps`, and with none left it gives kNoEntry.
   template <typename Judge, typename Least>
-  EntryId victim(TenantId tenant, Judge judge, Least least) WRITES_INDEX {
+  EntryId victim(TenantId tenant, Judge judge, Least least, size_t& steps) WRITES_INDEX {
     if (tenant >= sides_.size()) return kNoEntry;
-    if (const EntryId id = first_to_go(unchained(tenant), tenant, judge)) return id;
-    for (Side& side = sides_[tenant]; !side.ranking.empty();) {
+    if (const EntryId id = first_to_go(unchained(tenant), tenant, judge, steps)) return id;
+    for (Side& side = sides_[tenant]; steps > 0 && !side.ranking.empty();) {
       if (side.chosen == kNoChain) side.chosen = slot_of(least(side.ranking));
       if (side.ranking.empty()) break;
       if (side.chosen == kNoChain) return kNoEntry;
-      if (const EntryId id = first_to_go(kEnds | side.chosen, tenant, judge)) return id;
+      if (const EntryId id = first_to_go(kEnds | side.chosen, tenant, judge, steps)) return id;
+      if (steps == 0) break;
+      steps -= std::min(steps, kStepsPerList);
       unrank(lists_[std::exchange(side.chosen, kNoChain)]);
     }
-    return first_to_go(last_resorts(tenant), tenant, judge);
+    return first_to_go(last_resorts(tenant), tenant, judge, steps);
   }
 
  private:
   // Lists are rings. A link with this bit leads to the ends of the list that it numbers.
   static constexpr EntryId kEnds = EntryId{1} << 31;
+
+  // Choosing the next list takes about as long as parking this many entries.
+  static constexpr size_t kStepsPerList = 64;
 
   // One chain's entries.
   struct List {
@@ -81,8 +87,8 @@ class LeafLru {
   static EntryId last_resorts(TenantId tenant) { return unchained(tenant) + 1; }
 
   template <typename Judge>
-  EntryId first_to_go(EntryId list, TenantId tenant, Judge judge) WRITES_INDEX {
-    for (EntryId id = kNoEntry; ((id = node(list).newer) & kEnds) == 0;) {
+  EntryId first_to_go(EntryId list, TenantId tenant, Judge judge, size_t& steps) WRITES_INDEX {
+    for (EntryId id = kNoEntry; steps > 0 && ((id = node(list).newer) & kEnds) == 0; --steps) {
       const Verdict verdict = judge(index_[id]);
       if (verdict == Verdict::kGoes) return id;
       if (verdict == Verdict::kLastResort && list == last_resorts(tenant)) return id;

@@ -5,6 +5,7 @@
 
 #include "cache/scoped_pin.h"
 #include "cache/session_pins.h"
+#include "store/eraser.h"
 #include "tiering/faults.h"
 #include "tiering/write_behind.h"
 
@@ -29,9 +30,6 @@ struct StoreCore {
   void wake_tier_readers() USES_POLICY;
   // Queues a resident block for write-behind, unless it has a cold copy or is on its way to one.
   void persist(EntryId id) WRITES_INDEX;
-  // Zeroes and frees the memory of purged blocks. Whoever may have ended the last pin on such a
-  // block calls this afterwards; it costs nothing if there are none.
-  void erase_purged() EXCLUDES(may::read_index);
 
   // Finds the next label that matches, in the order of Names::labels(), and stores its key in
   // `after`. It yields the lock while it searches.
@@ -55,6 +53,7 @@ struct StoreCore {
   WriteBehind dirty{catalog};
   Faults faults{catalog};
   SessionPins session_pins;
+  Eraser eraser{catalog, changed};
 };
 
 template <typename Lock>

@@ -11,6 +11,8 @@ namespace {
 // A sweep looks at this many entries, or at that share of the index if it is more.
 constexpr EntryId kLeastSwept = 1 << 18;
 constexpr EntryId kSweepsPerPass = 256;
+// For what a purge has left when it stopped waiting.
+constexpr Millis kErasureTime{500};
 
 }  // namespace
 
@@ -67,7 +69,11 @@ void Store::release(const Lease::Claims& claims) {
     ReadLock lock(core_.lock);
     for (const EntryId id : claims.pinned) {
       Entry& entry = catalog_.index[id];
-      entry.unpin_awaited ? awaited.push_back(id) : entry.pins.unpin();
+      if (!entry.unpin_awaited) {
+        entry.pins.unpin();
+      } else if (!entry.pins.unpin_unless_last()) {
+        awaited.push_back(id);
+      }
       lock.yield();
     }
     catalog_.totals.pins -= claims.pinned.size() - awaited.size();
@@ -92,7 +98,6 @@ void Store::release(const Lease::Claims& claims) {
     --leases_;
   }
   core_.changed.notify_all();
-  core_.erase_purged();
 }
 
 // An id may have become another block's since a reader saw it, which is then checked in its place.
@@ -112,9 +117,9 @@ void Store::sweep() {
     WriteLock lock(core_.lock);
     core_.session_pins.end_expired(lock, now);
     core_.session_pins.remove_dropped(lock);
+    core_.eraser.erase_all(lock, Steady::now() + kErasureTime);
     if (catalog_.index.names.any_expires()) end = catalog_.index.end();
   }
-  core_.erase_purged();
   const EntryId first = next_to_sweep_;
   const EntryId last = std::min(end, first + std::max(kLeastSwept, end / kSweepsPerPass));
   next_to_sweep_ = last < end ? last : 1;

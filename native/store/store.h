@@ -11,8 +11,8 @@ namespace ctxmem {
 
 // The block cache, as clients see it; cold tiers see it through its TierPort.
 //
-// It is thread-safe. Lookups and gets of resident blocks share a ReadLock. Whatever needs an
-// exclusive lock takes it in steps of a few dozen blocks, and no lock is held while bytes move.
+// It is thread-safe. Lookups and gets of resident blocks share a ReadLock. Work that grows
+// with the store takes its exclusive lock in steps, and no lock is held while bytes move.
 class Store {
  public:
   struct Settings {
@@ -111,7 +111,8 @@ class Store {
   std::vector<BlockRun> lineage(std::string_view space, Keys keys, size_t first, size_t most);
   ScanPage scan_page(EntryId from, bool leaves_only);
 
-  // Drops expired blocks from the next part of the index. Requests never see them in any case.
+  // Drops expired blocks from the next part of the index, which requests never see in any case. It
+  // also ends pins whose time is up, and goes on with a purge's erasure.
   void sweep();
 
   // What the policy has learnt, for a later process. Bytes that are no snapshot are ignored.

@@ -128,10 +128,13 @@ std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_tr
       continue;
     }
     const bool cold = !entry.resident;
-    if (cold && !core_.faults.demand(id) && !last_try) break;
+    catalog_.pin(id);
+    if (cold && !core_.faults.demand(lock, id) && !last_try) {
+      catalog_.unpin(id);
+      break;
+    }
     catalog_.account(id).traffic.cold_hits += cold ? 1 : 0;
     catalog_.totals.prefetches_used += entry.pins.take_prefetched() ? 1 : 0;
-    catalog_.pin(id);
     claims_of(get.lease).pinned.push_back(id);
     catalog_.chains.fetched(chain, 1);
     ids.push_back(id);

@@ -55,7 +55,7 @@ void Store::scan(std::string_view space, Keys keys, Query query, ChainId chain, 
     out.uses.add(id, now);
     ++out.used;
     out.prefix += leading ? 1 : 0;
-    if (leading && budget.wants(entry)) out.to_prefetch.emplace_back(id, entry);
+    if (leading && budget.wants(entry)) out.to_prefetch.emplace_back(catalog_.index, id);
     return true;
   });
 }

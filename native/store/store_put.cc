@@ -81,9 +81,11 @@ void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point 
     const EntryId id = catalog_.index.find(put.space, key);
     const Entry& entry = catalog_.index[id];
     if (!catalog_.is_available(entry, now) || entry.resident || entry.suspect) continue;
-    if (!core_.faults.demand(id)) break;
     catalog_.pin(id);
     pins.emplace_back(catalog_, id);
+    if (core_.faults.demand(lock, id)) continue;
+    pins.pop_back();
+    break;
   }
   if (pins.empty()) return;
   core_.wake_tier_readers();
@@ -131,6 +133,11 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
   ScopedPin parent(catalog_,
                    put.chain && put.parent ? catalog_.pin_or_create(names, *put.parent) : kNoEntry);
 
+  const auto in_steps = [&](const auto& evicting_call) WRITES_INDEX {
+    for (;; catalog_.chains.yield_in_put(lock)) {
+      if (auto result = evicting_call(); result || !catalog_.was_interrupted()) return result;
+    }
+  };
   bool over_quota = false;
   for (size_t i = 0; i < put.keys.size(); ++i) {
     if ((i + 1) % StoreLock::kStep == 0) catalog_.chains.yield_in_put(lock);
@@ -139,6 +146,10 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
       refuse(put, 1, RejectReason::kTooLarge, out);
       continue;
+    }
+    if (index.room() == 0 && index.find(names.space(), put.keys[i]) == kNoEntry) {
+      in_steps([&]() WRITES_INDEX { return catalog_.make_room_for_entry(tenant); });
+      if (catalog_.chains.declined()) break;
     }
     const EntryId known = index.find(names.space(), put.keys[i]);
     const bool present = catalog_.use(known, chain, now) && !index[known].suspect;
@@ -151,8 +162,9 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
       index[block.id()].chain = chain;
       catalog_.attach(block.id(), parent.id());
       if (!present && core_.dirty.admits(reserved_bytes_)) {
-        over_quota = !catalog_.fit_quota(tenant, size);
-        if (!over_quota) run = catalog_.allocate(tenant, size);
+        over_quota = !in_steps([&]() WRITES_INDEX { return catalog_.fit_quota(tenant, size); });
+        if (!over_quota)
+          run = in_steps([&]() WRITES_INDEX { return catalog_.allocate(tenant, size); });
       }
     }
     if (duplicate) {
@@ -227,7 +239,6 @@ void Store::commit(Reservation& reservation) {
     --leases_;
   }
   core_.changed.notify_all();
-  core_.erase_purged();
 }
 
 // The node behind this one may have evicted its copy, so it is offered the block again.

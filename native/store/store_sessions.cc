@@ -1,5 +1,6 @@
 // The Store's calls on whole sessions, and prefetch.
 #include <algorithm>
+#include <ranges>
 
 #include "store/store.h"
 
@@ -22,7 +23,7 @@ std::vector<EntryRef> Store::with_ancestors(ReadLock& lock, std::span<const Entr
     lock.yield();
     for (EntryRef at = block; at.is_same_key(index) && seen.insert(at.id).second; lock.yield()) {
       if (catalog_.is_available(index[at.id], now)) heads_first.push_back(at);
-      at = {index[at.id].parent, index[index[at.id].parent]};
+      at = {index, index[at.id].parent};
     }
     std::reverse(heads_first.begin() + chain, heads_first.end());
   }
@@ -33,7 +34,7 @@ std::vector<EntryRef> Store::with_ancestors(ReadLock& lock, std::string_view spa
   std::vector<EntryRef> blocks;
   UseBatch none(catalog_);
   find_each(lock, none, space, keys, [&](size_t, EntryId id) READS_INDEX {
-    blocks.emplace_back(id, catalog_.index[id]);
+    blocks.emplace_back(catalog_.index, id);
     return true;
   });
   return with_ancestors(lock, blocks);
@@ -79,7 +80,6 @@ void Store::unpin(const std::optional<std::string>& tenant,
     core_.session_pins.end_matching(lock, id, session);
   }
   core_.changed.notify_all();
-  core_.erase_purged();
 }
 
 SessionReply Store::session_call(const std::string& session, SessionAction action,
@@ -112,7 +112,6 @@ SessionReply Store::session_call(const std::string& session, SessionAction actio
   } else if (action != SessionAction::kPin) {
     reply.blocks = demote(blocks_of(name, false), action == SessionAction::kRelease);
   }
-  core_.erase_purged();
   return reply;
 }
 
@@ -120,7 +119,7 @@ std::vector<EntryRef> Store::blocks_of(const SessionName& session, bool ancestor
   ReadLock lock(core_.lock);
   std::vector<EntryRef> blocks;
   for (const EntryId id : catalog_.index.of_session(session.tenant, session.name)) {
-    blocks.emplace_back(id, catalog_.index[id]);
+    blocks.emplace_back(catalog_.index, id);
   }
   return ancestors_too ? with_ancestors(lock, blocks) : blocks;
 }
@@ -153,7 +152,8 @@ size_t Store::demote(std::span<const EntryRef> blocks, bool everywhere) {
   size_t demoted = 0;
   WriteLock lock(core_.lock);
   const uint64_t now = core_.clock();
-  for (const EntryRef& block : blocks) {
+  // Leaves come first, or the last block would take its whole chain out of DRAM in one step.
+  for (const EntryRef& block : std::views::reverse(blocks)) {
     lock.step();
     if (!block.is_same_key(catalog_.index) ||
         !catalog_.is_available(catalog_.index[block.id], now)) {

@@ -121,8 +121,11 @@ class TierPort {
   // blocks are freed. Returns the blocks.
   uint64_t trim(uint64_t stored_bytes, uint64_t max_blocks = UINT64_MAX);
 
-  // Hides the blocks, zeroes their DRAM, and returns how many there were.
+  // Hides the blocks, zeroes those in DRAM that are not pinned, and returns how many there were.
   uint64_t purge(const BlockFilter& filter);
+  // Waits for the pinned ones and zeroes them, and also the free memory that blocks have left. If
+  // it returns false, Store::sweep() does the rest.
+  bool finish_erasure(Millis timeout);
   // In any namespace. Does not count as a use.
   std::vector<KeyLocation> locate(Keys keys);
   // Every namespace that the index knows, even if it has no stored block.

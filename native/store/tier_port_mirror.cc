@@ -139,7 +139,8 @@ uint64_t TierPort::trim(uint64_t stored_bytes, uint64_t max_blocks) {
   WriteLock lock(core_.lock);
   uint64_t blocks = 0;
   for (uint64_t freed = 0; freed < stored_bytes && blocks < max_blocks; ++blocks) {
-    const uint64_t one = catalog_.trim_one();
+    uint64_t one = catalog_.trim_one();
+    for (; one == 0 && catalog_.was_interrupted(); one = catalog_.trim_one()) lock.yield();
     if (one == 0) break;
     freed += one;
     lock.step();

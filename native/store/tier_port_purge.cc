@@ -14,11 +14,16 @@ uint64_t TierPort::purge_label(WriteLock& lock, LabelId label) {
     if (id == kNoEntry) break;
     Entry& entry = catalog_.index[id];
     // A block that was dropped during a transfer has no name, but its bytes are still there.
-    entry.purged = entry.resident || entry.loading;
+    if (!entry.purged && (entry.resident || entry.loading)) {
+      entry.purged = true;
+      ++catalog_.unerased_runs;
+    }
     if (entry.stored() && !catalog_.expire_if_due(id, now)) {
       catalog_.drop(id, LookupOutcome::kPurged);
       ++blocks;
     }
+    // Puts cannot use the memory before it is zeroed, so that is not left for the end.
+    if (catalog_.purged_runs.size() >= StoreLock::kStep) core_.eraser.erase_blocks(lock);
     lock.step();
   }
   return blocks;
@@ -26,26 +31,30 @@ uint64_t TierPort::purge_label(WriteLock& lock, LabelId label) {
 
 uint64_t TierPort::purge(const BlockFilter& filter) {
   uint64_t blocks = 0;
-  for (std::optional<Names::LabelKey> key;; core_.erase_purged()) {
-    WriteLock lock(core_.lock);
-    const std::optional<LabelId> label = core_.next_label(lock, filter, key);
-    if (!label) break;
+  WriteLock lock(core_.lock);
+  std::optional<Names::LabelKey> key;
+  while (const std::optional<LabelId> label = core_.next_label(lock, filter, key)) {
     blocks += purge_label(lock, *label);
     lock.yield();
   }
-  {
-    WriteLock lock(core_.lock);
-    core_.dirty.remove_dropped(lock);
-    core_.session_pins.remove_dropped(lock);
-    core_.changed.notify_all();
+  core_.dirty.remove_dropped(lock);
+  core_.session_pins.remove_dropped(lock);
+  core_.changed.notify_all();
+  core_.eraser.erase_blocks(lock);
+  core_.eraser.include_free_memory();
+  return blocks;
+}
+
+bool TierPort::finish_erasure(Millis timeout) {
+  // Some ways to end a pin notify nobody, so this also looks again from time to time.
+  constexpr Millis kPoll{100};
+  const auto give_up = Steady::now() + timeout;
+  WriteLock lock(core_.lock);
+  while (!core_.eraser.erase_all(lock, give_up) || catalog_.unerased_runs > 0) {
+    if (Steady::now() >= give_up) return false;
+    core_.changed.wait_until(lock, std::min(give_up, Steady::now() + kPoll));
   }
-  // Other threads may be zeroing some of these blocks, and the purge must not return before that.
-  for (;;) {
-    core_.erase_purged();
-    WriteLock lock(core_.lock);
-    if (catalog_.unerased_runs == 0) return blocks;
-    if (catalog_.purged_runs.empty()) core_.changed.wait(lock);
-  }
+  return true;
 }
 
 }  // namespace ctxmem

@@ -92,27 +92,21 @@ std::vector<Worth> TierPort::appraise(const Batch& batch) {
 void TierPort::written(Batch& batch, SegmentId segment, std::span<const Row> rows) {
   const auto items = std::exchange(batch.dirty_, {});
   check(!items.empty() && rows.size() <= items.size());
-  {
-    const WriteLock lock(core_.lock);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      if (rows[i].length == 0 || !catalog_.index[items[i].id].named) continue;
-      catalog_.set_location(items[i].id, {segment, rows[i].offset, rows[i].length}, rows[i].codec);
-    }
-    core_.dirty.finish(items);
-    core_.changed.notify_all();
-    if (core_.dirty.due_for_sync() != 0) core_.to_sync.notify_one();
+  const WriteLock lock(core_.lock);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (rows[i].length == 0 || !catalog_.index[items[i].id].named) continue;
+    catalog_.set_location(items[i].id, {segment, rows[i].offset, rows[i].length}, rows[i].codec);
   }
-  core_.erase_purged();
+  core_.dirty.finish(items);
+  core_.changed.notify_all();
+  if (core_.dirty.due_for_sync() != 0) core_.to_sync.notify_one();
 }
 
 void TierPort::put_back(Batch& batch) {
   check(!batch.dirty_.empty());
-  {
-    const WriteLock lock(core_.lock);
-    core_.dirty.put_back(std::exchange(batch.dirty_, {}));
-    core_.to_write.notify_all();
-  }
-  core_.erase_purged();
+  const WriteLock lock(core_.lock);
+  core_.dirty.put_back(std::exchange(batch.dirty_, {}));
+  core_.to_write.notify_all();
 }
 
 uint64_t TierPort::take_sync(Millis wait) {
@@ -141,13 +135,13 @@ uint64_t TierPort::last_ticket() {
 std::unique_ptr<Batch> TierPort::take_faults(Tier tier, size_t max_bytes, size_t max_blocks) {
   WriteLock lock(core_.lock);
   Faults::Taken taken;
-  core_.to_read[static_cast<size_t>(tier)].wait(lock, [&]() WRITES_INDEX {
-    if (closed_) return true;
+  while (!closed_) {
     const uint64_t loading = core_.faults.bytes();
     taken = core_.faults.take(tier, max_bytes, max_blocks);
     if (taken.demanded && core_.faults.bytes() != loading) core_.changed.notify_all();
-    return !taken.ids.empty();
-  });
+    if (!taken.ids.empty()) break;
+    taken.interrupted ? lock.yield() : core_.to_read[static_cast<size_t>(tier)].wait(lock);
+  }
   if (taken.ids.empty()) return nullptr;
   std::unique_ptr<Batch> batch(new Batch(*this));
   batch->faults_ = std::move(taken);
@@ -169,29 +163,26 @@ void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
     }
     catalog_.records->make_room(checksums.size());
   }
-  {
-    const WriteLock lock(core_.lock);
-    for (size_t i = 0; i < ids.size(); ++i) {
-      const Outcome outcome = i < outcomes.size() ? outcomes[i] : Outcome::kFailed;
-      const Entry& entry = catalog_.index[ids[i]];
-      const Location read{batch.segments[i], batch.rows[i].offset, batch.rows[i].length};
-      if (outcome != Outcome::kFilled && entry.cold.member && entry.location != read) {
-        core_.faults.retry(ids[i]);  // reclaim has moved it meanwhile
-        continue;
-      }
-      if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
-      if (outcome == Outcome::kFilled && entry.named && catalog_.records) {
-        catalog_.record(ids[i], checksums[i]);
-      }
-      core_.faults.finish(ids[i], outcome == Outcome::kFilled);
+  const WriteLock lock(core_.lock);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Outcome outcome = i < outcomes.size() ? outcomes[i] : Outcome::kFailed;
+    const Entry& entry = catalog_.index[ids[i]];
+    const Location read{batch.segments[i], batch.rows[i].offset, batch.rows[i].length};
+    if (outcome != Outcome::kFilled && entry.cold.member && entry.location != read) {
+      core_.faults.retry(ids[i]);  // reclaim has moved it meanwhile
+      continue;
     }
-    if (batch.faults_.demanded && --demanded_batches_ == 0 && !core_.dirty.empty()) {
-      core_.to_write.notify_one();
+    if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
+    if (outcome == Outcome::kFilled && entry.named && catalog_.records) {
+      catalog_.record(ids[i], checksums[i]);
     }
-    core_.changed.notify_all();
-    core_.wake_tier_readers();
+    core_.faults.finish(ids[i], outcome == Outcome::kFilled);
   }
-  core_.erase_purged();
+  if (batch.faults_.demanded && --demanded_batches_ == 0 && !core_.dirty.empty()) {
+    core_.to_write.notify_one();
+  }
+  core_.changed.notify_all();
+  core_.wake_tier_readers();
 }
 
 }  // namespace ctxmem

@@ -135,6 +135,19 @@ TEST(Eviction, LeavesOnlyPrefixesOfAForestOfConversations) {
   store.expect_no_leak();
 }
 
+TEST(Eviction, GoesOnAfterEachInterruptionUntilThereIsRoom) {
+  constexpr size_t kLong = 6000;
+  constexpr uint32_t kSmall = Arena::kGranule;
+  TestStore store(Store::Settings{.capacity = kLong * kSmall, .max_blocks = kLong});
+  ASSERT_EQ(store.put(keys_from(0, kLong), {.size = kSmall}), kLong);
+  // To find the first leaf, it must pass over the whole chain. Then half of the chain must go.
+  EXPECT_EQ(store.put_others(1, kLong / 2 * kSmall), 1U);
+  EXPECT_EQ(store.lookup(kSpace, keys_from(0, kLong)), kLong / 2);
+  store.allow({{"", {.quota = 2048 * kKiB / 8, .share = 1}}});
+  EXPECT_EQ(store.put_others(1, kSmall), 1U);
+  EXPECT_LE(store.counter("index_entries"), 1024U);
+}
+
 // A lookup moves only the last block of its chain. The result must be as if it had moved them all.
 TEST(Eviction, UnderLruTakesExactlyTheLeafThatWasUsedLongestAgo) {
   constexpr size_t kRoom = 40;

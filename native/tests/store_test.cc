@@ -132,6 +132,53 @@ TEST(Store, ALeaseKeepsItsBytesThroughExpiryAndANewPut) {
   store.expect_no_leak();
 }
 
+bool is_in_memory(const Store& store, uint64_t seed) {
+  const auto payload = payload_of(seed, kBlock);
+  return !std::ranges::search(store.memory(), std::span(payload).first(16)).empty();
+}
+
+TEST(Store, APurgeIsNotFinishedWhileALeaseKeepsItsBytes) {
+  TestStore store(8);
+  store.put(keys_from(1, 2), {.label = {"s", "", 0}});
+  std::optional lease(store.read(kSpace, keys_from(1, 1)));
+  EXPECT_EQ(store.tier_port().purge({.session = "s"}), 2U);
+  EXPECT_FALSE(store.tier_port().finish_erasure(Millis(0)));
+  EXPECT_TRUE(block_holds(*lease, 0, 1, kBlock));
+  EXPECT_FALSE(is_in_memory(store, 2));
+  lease.reset();
+  EXPECT_TRUE(store.tier_port().finish_erasure(Millis(60'000)));
+  EXPECT_FALSE(is_in_memory(store, 1));
+  store.expect_no_leak();
+}
+
+TEST(Store, APurgeErasesWhatBlocksLeftBehindAndNothingElse) {
+  for (uint64_t seed = 0; seed < 6; ++seed) {
+    TestStore store(seed % 2 == 0 ? 32 : 1024);
+    Random random(seed);
+    std::map<uint64_t, uint32_t> sizes;
+    for (uint64_t number = 0; number < 150; ++number) {
+      const auto size = sizes[number] = static_cast<uint32_t>(random.between(1, kBlock));
+      store.put(keys_from(number, 1), {.size = size, .label = {"", "", random.below(2)}});
+      ++store.now_ms;
+      if (random.one_in(10)) store.sweep();
+    }
+    store.sweep();
+    store.tier_port().purge({.session = "none"});
+    ASSERT_TRUE(store.tier_port().finish_erasure(Millis(60'000)));
+    std::vector<std::byte> expected(store.memory().size());
+    for (const auto& [number, size] : sizes) {
+      const Lease lease = store.read(kSpace, keys_from(number, 1));
+      ASSERT_TRUE(lease.statuses()[0] != Status::kOk || block_holds(lease, 0, number, size));
+      for (const Bytes piece : lease.all_pieces()) {
+        std::ranges::copy(piece, &expected[piece.data() - store.memory().data()]);
+      }
+    }
+    EXPECT_GT(store.counter("get_hit_blocks_total"), 10U);
+    EXPECT_EQ(std::memcmp(expected.data(), store.memory().data(), expected.size()), 0) << seed;
+    store.expect_no_leak();
+  }
+}
+
 TEST(Store, GroupsKeepTheFirstPutsLabel) {
   TestStore store(8);
   store.put(keys_from(1, 2), {.label = {"a", "", 0}});

@@ -4,6 +4,8 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kMaxQueuedPrefetches = size_t{1} << 20;
+// Blocks that no longer need loading, in one hold of the lock.
+constexpr size_t kMostSkipped = 1024;
 
 }  // namespace
 
@@ -12,17 +14,26 @@ Faults::Queues& Faults::queues_of(EntryId id) {
   return queues_[static_cast<size_t>(tier)];
 }
 
-bool Faults::begin(EntryId id, size_t cap) {
-  const uint32_t size = catalog_.index[id].size;
-  if ((busy() && bytes_ + size > cap) || !catalog_.begin_load(id)) return false;
-  bytes_ += size;
+bool Faults::has_room(EntryId id, size_t cap) const {
+  return !busy() || bytes_ + catalog_.index[id].size <= cap;
+}
+
+bool Faults::begin(EntryId id) {
+  if (!catalog_.begin_load(id)) return false;
+  bytes_ += catalog_.index[id].size;
   return true;
 }
 
-bool Faults::demand(EntryId id) {
-  if (catalog_.index[id].loading) return true;
-  if (!begin(id, catalog_.arena.capacity() / 4)) return false;
-  queues_of(id).demanded.push_back({id, 0});
+bool Faults::demand(WriteLock& lock, EntryId id) {
+  const Entry& entry = catalog_.index[id];
+  for (; !entry.loading && !entry.resident && entry.cold.member; lock.yield()) {
+    if (!has_room(id, catalog_.arena.capacity() / 4)) return false;
+    if (begin(id)) {
+      queues_of(id).demanded.push_back({id, 0});
+      break;
+    }
+    if (!catalog_.was_interrupted()) return false;
+  }
   return true;
 }
 
@@ -46,22 +57,30 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
   Queues& queues = queues_[static_cast<size_t>(tier)];
   Taken taken{{}, !queues.demanded.empty()};
   std::deque<Item>& queue = taken.demanded ? queues.demanded : queues.prefetches;
+  size_t skipped = 0;
   for (size_t bytes = 0; !queue.empty() && bytes < max_bytes && taken.ids.size() < max_blocks;
        queue.pop_front()) {
+    taken.interrupted = skipped == kMostSkipped;
+    if (taken.interrupted) break;
     const auto [id, tenant] = queue.front();
     Entry& entry = catalog_.index[id];
     if (!taken.demanded) {
       const bool needed = entry.prefetch_queued && entry.named && !entry.resident &&
                           !entry.loading && catalog_.has_cold_copy(entry);
-      const bool begun = needed && begin(id, catalog_.arena.capacity() / 8);
-      if (needed && !begun && busy()) break;  // until a load has finished
+      if (needed && !has_room(id, catalog_.arena.capacity() / 8)) break;
+      const bool begun = needed && begin(id);
+      taken.interrupted = needed && !begun && catalog_.was_interrupted();
+      // A load that is under way may give back the space, so the block keeps its turn.
+      if (taken.interrupted || (needed && !begun && busy())) break;
       entry.prefetch_queued = false;
       --catalog_.tenants[tenant].queued_prefetches;
+      skipped += begun ? 0 : 1;
       if (!begun) continue;
       entry.pins.mark_prefetched();
       ++prefetched_;
     } else if (!entry.cold.member) {
       finish(id, false);  // purged or given up while it waited
+      ++skipped;
       continue;
     }
     bytes += entry.size;

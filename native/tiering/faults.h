@@ -34,12 +34,14 @@ class Faults {
   struct Taken {
     std::vector<EntryId> ids;
     bool demanded = true;
+    bool interrupted = false;  // another take() may find more, once the lock has been yielded
   };
 
   explicit Faults(Catalog& catalog) : catalog_(catalog) {}
 
-  // Starts loading a block that is not resident. False if there is no room now.
-  bool demand(EntryId id) WRITES_INDEX;
+  // Starts loading a pinned block, unless it is resident or has lost its cold copy. False if there
+  // is no room now. It may yield the lock.
+  bool demand(WriteLock& lock, EntryId id) WRITES_INDEX;
   // Queues a block that is not resident. False if its tenant has queued too many.
   bool prefetch(EntryId id) USES_POLICY;
 
@@ -70,7 +72,8 @@ class Faults {
   };
 
   Queues& queues_of(EntryId id) USES_POLICY;
-  bool begin(EntryId id, size_t cap) WRITES_INDEX;
+  bool has_room(EntryId id, size_t cap) const USES_POLICY;
+  bool begin(EntryId id) WRITES_INDEX;
 
   Catalog& catalog_;
   std::array<Queues, kTiers> queues_;

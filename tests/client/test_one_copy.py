@@ -256,6 +256,17 @@ def test_a_purge_erases_the_bytes_from_the_file(connect, node):
         assert (pages_found(purged), pages_found(kept)) == ({False}, {True})
 
 
+def test_a_purge_erases_the_bytes_of_blocks_that_had_expired(connect, node):
+    cache = new_cache(connect(node))
+    keys = store(cache, 2, session="gone", ttl=0.05)
+    eventually(lambda: node.counters()["blocks"] == 0)
+    start = contents(keys, BLOCK).ravel()[:KIB].tobytes()
+    with arena_file(node) as (file, offset, size):
+        assert start in os.pread(file, size, offset)
+        assert run_cli("purge", "--node", node.address, "--session", "gone").returncode == 0
+        assert start not in os.pread(file, size, offset)
+
+
 def test_no_client_can_write_to_the_arena(shared_node):
     libc = ctypes.CDLL(None, use_errno=True)
     punch_hole = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
