@@ -19,15 +19,6 @@ Catalog::Catalog(Settings settings)
       ghosts(settings.ghost_entries),
       max_name_bytes_(settings.max_name_bytes) {}
 
-LookupOutcome Catalog::outcome_of(const Entry& entry, uint64_t space_stamp, const Key& key,
-                                  uint64_t now_ms) const {
-  constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject, LookupOutcome::kPeer};
-  if (!entry.stored()) return ghosts.recall(space_stamp, key);
-  if (has_expired(entry, now_ms)) return LookupOutcome::kExpired;
-  if (entry.resident) return LookupOutcome::kDram;
-  return has_cold_copy(entry) ? kByTier[entry.tier_bits] : LookupOutcome::kTierDown;
-}
-
 bool Catalog::expire_if_due(EntryId id, uint64_t now_ms) {
   if (!index[id].stored() || !has_expired(index[id], now_ms)) return false;
   ++account(id).traffic.expired;

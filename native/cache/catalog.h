@@ -89,7 +89,14 @@ class Catalog final : private Chains::Cache {
   }
   // The fastest tier that has the block, or why none has. `entry` is the key's, and may be blank.
   LookupOutcome outcome_of(const Entry& entry, uint64_t space_stamp, const Key& key,
-                           uint64_t now_ms) const READS_INDEX;
+                           uint64_t now_ms) const READS_INDEX {
+    constexpr std::array kByTier{LookupOutcome::kFlash, LookupOutcome::kObject,
+                                 LookupOutcome::kPeer};
+    if (!entry.stored()) return ghosts.recall(space_stamp, key);
+    if (has_expired(entry, now_ms)) return LookupOutcome::kExpired;
+    if (entry.resident) return LookupOutcome::kDram;
+    return has_cold_copy(entry) ? kByTier[entry.tier_bits] : LookupOutcome::kTierDown;
+  }
 
   // Drops a stored block if its time is up.
   bool expire_if_due(EntryId id, uint64_t now_ms) WRITES_INDEX;

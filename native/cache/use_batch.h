@@ -4,27 +4,6 @@
 
 namespace ctxmem {
 
-// An entry that a reader saw without pinning it. Once the ReadLock has gone, the id may be another
-// block's, so it is checked before use.
-struct EntryRef {
-  EntryRef(const Index& index, EntryId id) READS_INDEX : id(id),
-                                                         space(index[id].space),
-                                                         tenant(index.tenant_of(id)),
-                                                         key(index[id].key) {}
-
-  bool is_same_key(const Index& index) const READS_INDEX {
-    return index[id].space == space && index[id].key == key && index.tenant_of(id) == tenant;
-  }
-  bool is_still_stored(const Index& index) const READS_INDEX {
-    return index[id].stored() && is_same_key(index);
-  }
-
-  EntryId id;
-  SpaceId space;
-  TenantId tenant;  // since the number of a namespace is used again too
-  Key key;
-};
-
 // Records one request's uses of blocks under a ReadLock. It stamps each entry, and notes the few
 // that must move in the eviction orders: those that are not followed by their child. For a prompt
 // that is only the last block, so the work under the PolicyLock does not grow with its length.
@@ -54,13 +33,14 @@ class UseBatch {
   void finish() READS_INDEX {
     if (last_ == kNoEntry) return;
     catalog_.index[last_].used.record(now_ms_, 0);
-    to_move_.emplace_back(catalog_.index, std::exchange(last_, kNoEntry));
+    to_move_.push_back(std::exchange(last_, kNoEntry));
   }
 
   void apply(PolicyLock& lock) USES_POLICY {
     debug_check(last_ == kNoEntry);
-    for (const EntryRef& one : to_move_) {
-      if (one.is_still_stored(catalog_.index)) catalog_.make_newest(one.id);
+    for (const EntryId id : to_move_) {
+      // If the id has become another block's meanwhile, that block is new, so this does no harm.
+      if (catalog_.index[id].stored()) catalog_.make_newest(id);
       lock.step();
     }
   }
@@ -69,7 +49,7 @@ class UseBatch {
   Catalog& catalog_;
   EntryId last_ = kNoEntry;
   uint64_t now_ms_ = 0;
-  std::vector<EntryRef> to_move_;
+  std::vector<EntryId> to_move_;
 };
 
 }  // namespace ctxmem

@@ -6,6 +6,13 @@
 #include "base/hash.h"
 
 namespace ctxmem {
+namespace {
+
+bool has_key(const Entry& entry, SpaceId space, const Key& key) {
+  return entry.space == space && std::memcmp(&entry.key, &key, sizeof key) == 0;
+}
+
+}  // namespace
 
 Index::Index(size_t max_entries)
     : names(max_entries),
@@ -23,9 +30,7 @@ uint32_t Index::hash(SpaceId space, const Key& key) const {
 }
 
 EntryId Index::probe(uint32_t hash, SpaceId space, const Key& key) const {
-  return table_.find(hash, [&](EntryId id) {
-    return entries_[id].space == space && std::memcmp(&entries_[id].key, &key, sizeof key) == 0;
-  });
+  return table_.find(hash, [&](EntryId id) { return has_key(entries_[id], space, key); });
 }
 
 EntryId Index::find(SpaceId space, const Key& key) const {
@@ -46,11 +51,16 @@ Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys) const 
     table_.prefetch(hashes[i]);
   }
   for (size_t i = 0; i < count; ++i) {
-    const Entry& likely = entries_[table_.find(hashes[i], [](EntryId) { return true; })];
-    __builtin_prefetch(&likely);
-    __builtin_prefetch(&likely.cold);
+    ids[i] = table_.find(hashes[i], [](EntryId) { return true; });
+    __builtin_prefetch(&entries_[ids[i]]);
+    __builtin_prefetch(&entries_[ids[i]].cold);
   }
-  for (size_t i = 0; i < count; ++i) ids[i] = probe(hashes[i], *space, keys[i]);
+  // The first entry with the key's hash is nearly always the key's.
+  for (size_t i = 0; i < count; ++i) {
+    if (ids[i] != kNoEntry && !has_key(entries_[ids[i]], *space, keys[i])) {
+      ids[i] = probe(hashes[i], *space, keys[i]);
+    }
+  }
   return ids;
 }
 

@@ -11,7 +11,8 @@ void LeafLru::touch(EntryId id) {
   link_as_newest(id);
 }
 
-void LeafLru::make_newest(EntryId id) {
+// A lookup of unrelated keys comes here for each of them, so its helpers are inlined.
+[[gnu::flatten]] void LeafLru::make_newest(EntryId id) {
   debug_check(node(id).member);
   unlink(id);
   link_as_newest(id);
@@ -91,8 +92,9 @@ void LeafLru::make_oldest(EntryId id) {
 }
 
 void LeafLru::link(EntryId id, EntryId older, EntryId newer) {
-  node(id).older = older;
-  node(id).newer = newer;
+  LruNode& self = node(id);
+  self.older = older;
+  self.newer = newer;
   node(older).newer = node(newer).older = id;
   index_[id].parked &= ~parked_bit();
 }
@@ -105,7 +107,7 @@ void LeafLru::unlink(EntryId id) {
   node(newer).older = older;
 }
 
-void LeafLru::add_side() {
+[[gnu::noinline]] void LeafLru::add_side() {
   const auto tenant = static_cast<TenantId>(sides_.size());
   sides_.emplace_back().ends = {LruNode{unchained(tenant), unchained(tenant)},
                                 LruNode{last_resorts(tenant), last_resorts(tenant)}};
@@ -138,7 +140,7 @@ bool LeafLru::lists_any_of(ChainId chain) const {
   return lists_[slot_of(chain)].ends.newer != (kEnds | slot_of(chain));
 }
 
-void LeafLru::rank(List& list) {
+[[gnu::noinline]] void LeafLru::rank(List& list) {
   Side& side = sides_[list.tenant];
   // A chain that has just been asked for ranks last, which the hint makes cheap.
   list.place = side.ranking.insert(side.ranking.end(), list.rank);

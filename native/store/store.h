@@ -3,6 +3,7 @@
 #include <map>
 
 #include "cache/use_batch.h"
+#include "index/entry_ref.h"
 #include "store/lease.h"
 #include "store/recovery.h"
 #include "store/tier_port.h"
