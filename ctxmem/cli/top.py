@@ -86,7 +86,7 @@ def _views(addresses: str, interval: float) -> Iterator[View]:
 
 
 def _largest_sessions(addresses: str) -> list[View] | None:
-    """None for a token that may not list them."""
+    """Returns None if the token may not list sessions."""
     request, reply = pb.ListBlocksRequest(), pb.ListBlocksResponse
     try:
         groups = call(addresses, "ListBlocks", request, reply, WALK_SECONDS).groups

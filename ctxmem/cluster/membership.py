@@ -164,7 +164,7 @@ class Membership:
             self.step()
 
     def _watch(self) -> None:
-        """It only saves waiting: each renewal also shows whether anything has changed."""
+        """The watch only makes changes known sooner, since each renewal shows them too."""
         while not self._stopping.is_set():
             for _ in self._etcd.changes(self._prefix):
                 if self._stopping.is_set():

@@ -40,7 +40,7 @@ class Diagnosis:
         self._findings: list[Finding] = []
 
     def run(self) -> list[Finding]:
-        """Calls share one thread, so that a drive that hangs keeps no more than that."""
+        """All calls share one thread, so that a drive that hangs blocks only that thread."""
         with self._lock:
             if self._examiner is None or not self._examiner.is_alive():
                 self._findings = []
@@ -90,7 +90,7 @@ class Diagnosis:
 
 def _probe(volume: Volume) -> Finding:
     check, tier, sent = f"{volume.kind} volume", volume.tier, os.urandom(PROBE_BYTES)
-    # One that is not open may be another node's, or a mount point without its drive.
+    # A volume that is not open may be another node's, or a mount point with no drive.
     if not volume.writable:
         return failed(check, f"{tier.name}: {volume.problem}", _REMEDIES[volume.kind])
     began = time.monotonic()

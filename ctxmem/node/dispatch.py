@@ -18,7 +18,8 @@ from ctxmem.node.control import PURGE_WAIT_SECONDS, Control
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.v1 import control_pb2 as pb
 
-# A call that waits for other nodes holds a thread, and theirs may wait for this one.
+# A call that waits for other nodes holds a gRPC thread. This limit leaves threads free for the
+# calls of those nodes, which may be waiting for this one.
 MAX_GATHERINGS = 48
 QUICK_SECONDS, WALK_SECONDS = 2, 50
 PURGE_SLACK_SECONDS = 30
@@ -59,12 +60,12 @@ class Dispatcher:
     def _gather(
         self, method: str, request: Any, caller: Caller, token: str, skip: Collection[str]
     ) -> Any:
-        """The others check the caller's token for themselves."""
+        """Asks this node and the others, which each check the caller's token themselves."""
         own = getattr(self._control, method)(request, caller._replace(forwarded="*" in skip))
         neighbours, quick = self._neighbours, method in _QUICK
         if "*" in skip or not neighbours.clustered or not hasattr(own, "missed"):
             return own
-        # A node without a lease may be cut off from etcd alone.
+        # A node without a lease is asked too, since it may only have lost its link to etcd.
         others = [a for a in neighbours.others + neighbours.absent if a not in skip]
         unasked = [a for a in others if quick and a in neighbours.absent]
         credentials = Credentials(token, neighbours.tls)

@@ -22,7 +22,7 @@ class Health:
 
     @property
     def reluctance(self) -> str | None:
-        """Why it should be given no new work."""
+        """Says why the node should be given no new work."""
         if not self._serving:
             return "it is starting or stopping"
         return self.fault or ("it is closed by a drain" if self._draining() else None)

@@ -61,7 +61,7 @@ def check_huge_pages(arena_bytes: int, root: Path = Path("/sys/kernel/mm")) -> F
 
 
 def check_drive(drive: Drive) -> Iterator[Finding]:
-    """Before a node's first start, its directory is yet to be made."""
+    """Uses the nearest parent that exists, since the node's first start makes the directory."""
     place = next(path for path in (drive.directory, *drive.directory.parents) if path.is_dir())
     try:
         with tempfile.TemporaryFile(dir=place) as file:

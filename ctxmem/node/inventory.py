@@ -45,7 +45,7 @@ class Inventory:
         self._recovery, self._peer, self._moving = recovery, peer, moving
 
     def is_empty(self) -> bool:
-        """A drive that is out of reach may hold anything."""
+        """A node with a drive that is out of reach is not empty, since that may hold blocks."""
         cold = self._cold
         if cold and (cold.segments.all() or not all(volume.readable for volume in cold.volumes)):
             return False
@@ -83,7 +83,7 @@ class Inventory:
                 yield *found, Place("peer", self._peer)
 
     def locate(self, selector: Selector) -> Counter[Place]:
-        """Blocks by volume."""
+        """Counts the matching blocks on each volume."""
         held = self._store.totals(self._filter([selector]))
         places = Counter(
             {Place("dram"): held.dram_blocks, Place("peer", self._peer): held.peer_blocks}

@@ -21,7 +21,7 @@ from ctxmem.node.status import Stats
 
 
 class Metrics(Collector):
-    """As far as the caller may see them."""
+    """Covers only the figures that the caller may see."""
 
     def __init__(self, figures: Stats, caller: Caller) -> None:
         self._figures, self._caller = figures, caller
@@ -38,7 +38,7 @@ class Metrics(Collector):
 def _families(
     prefix: str, labels: list[str], owners: Mapping[tuple[str, ...], Mapping[str, float]]
 ) -> Iterator[Metric]:
-    """A whole whose parts are labels is left out, or a sum would count it twice."""
+    """Leaves out a total whose parts have labels, or a sum would count it twice."""
     families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
     for owner, figures in owners.items():
         for figure in sorted(figures.keys() - PART_LABELS.keys()):

@@ -38,7 +38,7 @@ class Gid(NamedTuple):
 
 
 def check_rdma(arena_bytes: int | None, devices: Sequence[str] = ()) -> Iterator[Finding]:
-    """Of those devices, or of all. An engine's host has no arena."""
+    """Checks the named devices, or all of them. On an engine's host there is no arena."""
     try:
         gids = [Gid(*row) for row in _native.rdma_paths()]
     except _native.Failure as error:

@@ -82,7 +82,7 @@ def as_object_url(value: object) -> str | None:
     text = str(value).strip()
     url = urlsplit(text)
     is_file = url.scheme == "file"
-    # Not url.password: a secret with a slash in it ends the host part early.
+    # url.password would miss a secret with a slash in it, which ends the host part early.
     if "?" in text or (not is_file and re.search(r"//.*:.*@", text)):
         raise ValueError("credentials and options belong in the environment, not in the URL")
     if (
@@ -156,7 +156,7 @@ def as_etcd_urls(value: object) -> tuple[str, ...]:
 
 def as_digests(value: object) -> tuple[bytes, ...]:
     texts = [str(text).strip() for text in (value if isinstance(value, list | tuple) else [value])]
-    # Not quoted, since it may be the token itself.
+    # The message does not quote the value, since it may be the token itself.
     if not all(re.fullmatch("[0-9a-fA-F]{64}", text) for text in texts):
         raise ValueError("it must be the token's SHA-256 in 64 hex digits, or a list of such")
     return tuple(map(bytes.fromhex, texts))

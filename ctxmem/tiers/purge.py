@@ -55,7 +55,7 @@ class Purger:
 
         answers: dict[Volume, str | None] = {}
         for manager in self._managers:
-            # In threads that can be left behind, since a tier may hang.
+            # Each volume is told on a daemon thread of its own, since a tier may hang.
             arguments = manager, answers, give_up
             threading.Thread(target=self._tell, args=arguments, name="purge", daemon=True).start()
         while time.monotonic() < give_up and not self._stopping.wait(POLL_SECONDS):
@@ -74,7 +74,7 @@ class Purger:
         return Outcome(durable, [f"{name}: {problem}" for name, problem in failures.items()])
 
     def stop_waiting(self) -> None:
-        """So that no purge holds up the node's stop. The next start goes on erasing."""
+        """Keeps purges from delaying the node's stop. The next start goes on erasing."""
         self._stopping.set()
 
     def _tell(
@@ -101,7 +101,7 @@ class Purger:
         if volume.readable:
             with contextlib.suppress(OSError), volume.writing():
                 manager.attachment.tombstones.update()
-                # An error that has not been looked into may have left a file that we do not know.
+                # After an error that is not yet resolved, the volume may hold an unknown file.
                 if volume.writable:
                     return None
         return volume.problem

@@ -3,11 +3,12 @@
 #include <memory>
 #include <vector>
 
+#include "base/bytes.h"
 #include "base/check.h"
 
 namespace ctxmem {
 
-// An array that grows one small chunk at a time. Elements never move, so growth takes constant
+// An array that grows one chunk at a time. Elements never move, so growth takes constant
 // time, and a thread that knows an element's number may use it while another thread appends.
 template <typename T>
 class StableArray {
@@ -31,7 +32,8 @@ class StableArray {
   }
 
  private:
-  static constexpr size_t kChunk = 1024;
+  // Large enough that malloc maps each chunk by itself, and leaves no holes between them.
+  static constexpr size_t kChunk = std::bit_floor(2 * kMiB / sizeof(T));
   struct Deallocate {
     void operator()(T* chunk) const { std::allocator<T>().deallocate(chunk, kChunk); }
   };

@@ -30,13 +30,14 @@ bool Catalog::use(EntryId id, ChainId chain, uint64_t now_ms) {
   if (expire_if_due(id, now_ms) || !is_available(index[id], now_ms)) return false;
   index[id].used.record(now_ms, 0);
   index[id].chain = chain;
-  make_newest(id);
+  if (index[id].resident) dram_.make_newest(id);
+  if (index[id].cold.member) cold_.make_newest(id);
   return true;
 }
 
-void Catalog::make_newest(EntryId id) {
-  if (index[id].resident) dram_.make_newest(id);
-  if (index[id].cold.member) cold_.make_newest(id);
+void Catalog::make_newest(std::span<const EntryId> ids) {
+  dram_.make_newest(ids);
+  if (!segments_.empty()) cold_.make_newest(ids);
 }
 
 EntryId Catalog::pin_or_create(const Names::Hold& names, const Key& key) {

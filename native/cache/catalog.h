@@ -102,8 +102,8 @@ class Catalog final : private Chains::Cache {
   bool expire_if_due(EntryId id, uint64_t now_ms) WRITES_INDEX;
   // If the block is available, this counts as a use by that chain. Readers use a UseBatch instead.
   bool use(EntryId id, ChainId chain, uint64_t now_ms) WRITES_INDEX;
-  // Moves a block whose use is recorded to the newest end of the orders that it is in.
-  void make_newest(EntryId id) USES_POLICY;
+  // Moves blocks whose use is recorded to the newest end of the orders that they are in.
+  void make_newest(std::span<const EntryId> ids) USES_POLICY;
 
   Names::Hold hold_names(TenantId tenant, std::string_view space, const Label& label) WRITES_INDEX {
     return index.names.hold(tenant, space, label, tenants[tenant].name_bytes);

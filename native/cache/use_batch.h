@@ -38,10 +38,12 @@ class UseBatch {
 
   void apply(PolicyLock& lock) USES_POLICY {
     debug_check(last_ == kNoEntry);
-    for (const EntryId id : to_move_) {
-      // If the id has become another block's meanwhile, that block is new, so this does no harm.
-      if (catalog_.index[id].stored()) catalog_.make_newest(id);
-      lock.step();
+    // If an id has become another block's meanwhile, that block is new, so moving it does no harm.
+    for (std::span<const EntryId> rest = to_move_; !rest.empty();) {
+      const size_t count = std::min(rest.size(), StoreLock::kStep);
+      catalog_.make_newest(rest.first(count));
+      rest = rest.subspan(count);
+      if (!rest.empty()) lock.yield();
     }
   }
 

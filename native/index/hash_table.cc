@@ -7,9 +7,9 @@
 namespace ctxmem {
 
 // Pages are at least three eighths full when they are made. The rest allows for uneven hashes.
-HashTable::HashTable(size_t max_ids) : directory_(std::bit_ceil(max_ids / (kSlots / 4) + 2)) {
-  pages_.reserve(directory_.size());
-  directory_[0] = pages_.emplace_back(std::make_unique<Page>()).get();
+HashTable::HashTable(size_t max_ids)
+    : directory_(std::bit_ceil(max_ids / (kSlots / 4) + 2)), pages_(directory_.size()) {
+  directory_[0] = &pages_.append();
 }
 
 void HashTable::Page::place(Slot slot) {
@@ -34,7 +34,7 @@ void HashTable::split(uint32_t hash) {
     }
     mask_ = 2 * bit - 1;
   }
-  Page& sibling = *pages_.emplace_back(std::make_unique<Page>());
+  Page& sibling = pages_.append();
   sibling.depth = ++old.depth;
 
   // Starting behind an empty slot, each id that stays can only move back towards its home.

@@ -2,8 +2,9 @@
 
 #include <array>
 #include <atomic>
-#include <memory>
 #include <vector>
+
+#include "base/stable_array.h"
 
 namespace ctxmem {
 
@@ -63,7 +64,7 @@ class HashTable {
 
   std::vector<std::atomic<Page*>> directory_;  // only its first mask_ + 1 pointers are in use
   std::atomic<uint32_t> mask_ = 0;
-  std::vector<std::unique_ptr<Page>> pages_;
+  StableArray<Page> pages_;
 };
 
 }  // namespace ctxmem

@@ -11,11 +11,36 @@ void LeafLru::touch(EntryId id) {
   link_as_newest(id);
 }
 
-// A lookup of unrelated keys comes here for each of them, so its helpers are inlined.
-[[gnu::flatten]] void LeafLru::make_newest(EntryId id) {
+void LeafLru::make_newest(EntryId id) {
   debug_check(node(id).member);
   unlink(id);
   link_as_newest(id);
+}
+
+// Blocks that were put or used together mostly lie in a row, which then moves as one piece.
+void LeafLru::make_newest(std::span<const EntryId> ids) {
+  const auto is_listed = [&](EntryId id)
+                             USES_POLICY { return index_[id].stored() && node(id).member; };
+  for (size_t i = 0; i < ids.size();) {
+    const EntryId first = ids[i++];
+    if (!is_listed(first)) continue;
+    EntryId last = first;
+    const ChainId chain = index_[first].chain;
+    while (i < ids.size() && ids[i] == node(last).newer && !parked(last) &&
+           index_[ids[i]].chain == chain && is_listed(ids[i])) {
+      last = ids[i++];
+    }
+    if (last == first) {
+      make_newest(first);
+      continue;
+    }
+    node(node(first).older).newer = node(last).newer;
+    node(node(last).newer).older = node(first).older;
+    const EntryId ends = enlist(first);
+    node(first).older = std::exchange(node(ends).older, last);
+    node(node(first).older).newer = first;
+    node(last).newer = ends;
+  }
 }
 
 void LeafLru::link_as_newest(EntryId id) {
@@ -107,7 +132,7 @@ void LeafLru::unlink(EntryId id) {
   node(newer).older = older;
 }
 
-[[gnu::noinline]] void LeafLru::add_side() {
+void LeafLru::add_side() {
   const auto tenant = static_cast<TenantId>(sides_.size());
   sides_.emplace_back().ends = {LruNode{unchained(tenant), unchained(tenant)},
                                 LruNode{last_resorts(tenant), last_resorts(tenant)}};
@@ -140,7 +165,7 @@ bool LeafLru::lists_any_of(ChainId chain) const {
   return lists_[slot_of(chain)].ends.newer != (kEnds | slot_of(chain));
 }
 
-[[gnu::noinline]] void LeafLru::rank(List& list) {
+void LeafLru::rank(List& list) {
   Side& side = sides_[list.tenant];
   // A chain that has just been asked for ranks last, which the hint makes cheap.
   list.place = side.ranking.insert(side.ranking.end(), list.rank);

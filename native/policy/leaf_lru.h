@@ -30,6 +30,8 @@ class LeafLru {
   void touch(EntryId id) WRITES_INDEX;
   // The same for an entry that is a member already.
   void make_newest(EntryId id) USES_POLICY;
+  // The same for each of these that is a member and stored. Their uses are recorded already.
+  void make_newest(std::span<const EntryId> ids) USES_POLICY;
   void erase(EntryId id) WRITES_INDEX;
   // To be called when something that kept the entry from going has ended.
   void reconsider(EntryId id) USES_POLICY;

@@ -41,7 +41,7 @@ class Recovery::Restorer {
       restore_with_ancestors(ids_[i]);
     }
     for (const EntryId id : ids_) {
-      catalog_.make_newest(id);
+      catalog_.make_newest({&id, 1});
       catalog_.unpin(id);
     }
     for (const HeldLabel& label : labels_) {

@@ -148,6 +148,29 @@ TEST(Eviction, GoesOnAfterEachInterruptionUntilThereIsRoom) {
   EXPECT_LE(store.counter("index_entries"), 1024U);
 }
 
+TEST(Eviction, UnderLruMovesUnrelatedBlocksInTheOrderOfTheirKeys) {
+  constexpr size_t kRoom = 150;
+  TestStore store(Store::Settings{
+      .capacity = kRoom * kBlock, .max_blocks = 1000, .retention = {.policy = Policy::kLru}});
+  Random random(1);
+  std::vector<Key> oldest_first;
+  for (int step = 0; step < 200; ++step) {
+    std::vector<Key> keys = keys_from(random.below(200), random.between(1, 100));
+    if (random.one_in(2)) std::swap(keys.front(), keys[random.below(keys.size())]);
+    const bool puts = random.one_in(3);
+    if (puts) store.put(keys, {.chain = false});
+    const auto found = puts ? std::vector(keys.size(), Status::kOk) : store.exists(kSpace, keys);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const bool known = std::erase(oldest_first, keys[i]) > 0;
+      ASSERT_EQ(found[i] == Status::kOk, known || puts) << step;
+      if (known || puts) oldest_first.push_back(keys[i]);
+    }
+    while (oldest_first.size() > kRoom) oldest_first.erase(oldest_first.begin());
+    // A commit makes the new blocks newer than the put's duplicates, so a use restores the order.
+    if (puts) store.exists(kSpace, keys);
+  }
+}
+
 // A lookup moves only the last block of its chain. The result must be as if it had moved them all.
 TEST(Eviction, UnderLruTakesExactlyTheLeafThatWasUsedLongestAgo) {
   constexpr size_t kRoom = 40;
