@@ -12,7 +12,7 @@ PYTHON = (
 )
 NATIVE = (
     "base types codec wire movers client dram index policy telemetry cache tiering store "
-    "simulate server bindings bench tests fuzz"
+    "flash simulate server bindings bench tests fuzz"
 )
 
 

@@ -37,7 +37,7 @@ bool Catalog::use(EntryId id, ChainId chain, uint64_t now_ms) {
 
 void Catalog::make_newest(std::span<const EntryId> ids) {
   dram_.make_newest(ids);
-  if (!segments_.empty()) cold_.make_newest(ids);
+  if (!segments.empty()) cold_.make_newest(ids);
 }
 
 EntryId Catalog::pin_or_create(const Names::Hold& names, const Key& key) {

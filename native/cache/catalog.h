@@ -1,8 +1,8 @@
 #pragma once
 
 #include <optional>
-#include <unordered_map>
 
+#include "cache/segment_table.h"
 #include "cache/tenants.h"
 #include "dram/block_records.h"
 #include "policy/chains.h"
@@ -29,36 +29,12 @@ class Catalog final : private Chains::Cache {
     int dram_fd;
   };
 
-  // Sums over cold copies.
-  struct ColdTotals {
-    uint64_t blocks = 0;
-    uint64_t bytes = 0;
-    uint64_t stored_bytes = 0;
-    uint64_t overhead = 0;
-
-    void add(const ColdTotals& more, int sign) {
-      blocks += sign * more.blocks;
-      bytes += sign * more.bytes;
-      stored_bytes += sign * more.stored_bytes;
-      overhead += sign * more.overhead;
-    }
-  };
-
-  // A file of a cold tier, and the blocks whose cold copy is in it.
-  struct Segment {
-    uint64_t serial = 0;  // grows with time
-    Tier tier = Tier::kFlash;
-    bool online = true;
-    ColdTotals totals;
-  };
-
   struct Totals {
     std::atomic<uint64_t> pins = 0;  // readers add theirs
     uint64_t trimmed = 0;
     uint64_t held_drops = 0;
     uint64_t prefetches_used = 0;
     uint64_t prefetches_wasted = 0;
-    std::array<ColdTotals, kTiers> tiers{};
     // These two concern the DRAM file, and are read without a lock.
     std::atomic<uint64_t> damaged_in_dram = 0;
     std::atomic<uint64_t> unrecorded = 0;
@@ -79,8 +55,7 @@ class Catalog final : private Chains::Cache {
   }
   // Whether it has a cold copy on a tier that answers.
   bool has_cold_copy(const Entry& entry) const READS_INDEX {
-    return entry.cold.member &&
-           (offline_segments_ == 0 || segments_.at(entry.location.segment).online);
+    return entry.cold.member && segments.is_online(entry.location.segment);
   }
   // Whether a get could have the block.
   bool is_available(const Entry& entry, uint64_t now_ms) const READS_INDEX {
@@ -152,12 +127,7 @@ class Catalog final : private Chains::Cache {
   bool begin_load(EntryId id) WRITES_INDEX;
   void end_load(EntryId id, bool filled) WRITES_INDEX;
 
-  // Adds a segment, or changes its tier. After a change, each of its blocks needs recount_tier().
-  void set_segment(SegmentId id, uint64_t serial, Tier tier) WRITES_INDEX;
-  void set_online(SegmentId id, bool online) WRITES_INDEX;
-  // Requires that no block has its cold copy there.
-  void remove_segment(SegmentId id) WRITES_INDEX;
-  const auto& segments() const READS_INDEX { return segments_; }
+  // Each block of a segment needs this after the segment has changed its tier.
   void recount_tier(EntryId id) WRITES_INDEX;
 
   void set_location(EntryId id, const Location& location, uint8_t codec) WRITES_INDEX;
@@ -185,6 +155,7 @@ class Catalog final : private Chains::Cache {
   Index index;
   Chains chains;
   GhostCache ghosts;
+  SegmentTable segments GUARDED_BY(may::read_index);
   Totals totals;
   // Zeroing takes too long for the lock, so the Eraser does it and frees these.
   std::deque<PurgedRun> purged_runs GUARDED_BY(may::write_index);
@@ -226,8 +197,6 @@ class Catalog final : private Chains::Cache {
   void collect(EntryId id) WRITES_INDEX;
 
   uint64_t max_name_bytes_;
-  std::unordered_map<SegmentId, Segment> segments_;
-  size_t offline_segments_ = 0;
   size_t steps_left_ = kStepsPerCall;
   LeafLru dram_{index, Order::kDram};
   LeafLru cold_{index, Order::kCold};

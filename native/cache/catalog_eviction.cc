@@ -49,7 +49,7 @@ bool Catalog::evict_one(TenantId taker) {
   // Without a cold tier an evicted block is lost, so nobody takes from a tenant with less.
   const EntryId id = tenants.take_fairly(
       [](const Account& account) { return account.dram_footprint + account.reserved_bytes; },
-      segments_.empty() ? std::optional(taker) : std::nullopt,
+      segments.empty() ? std::optional(taker) : std::nullopt,
       [&](TenantId tenant) WRITES_INDEX { return dram_victim(tenant, tenant == taker); });
   if (id != kNoEntry) evict(id);
   return id != kNoEntry;

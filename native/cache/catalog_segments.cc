@@ -1,42 +1,18 @@
-// The Catalog's record of cold copies, and of the segments that hold them.
+// The Catalog's record of cold copies.
 #include "cache/catalog.h"
 
 namespace ctxmem {
 
-void Catalog::set_segment(SegmentId id, uint64_t serial, Tier tier) {
-  Segment& segment = segments_[id];
-  totals.tiers[static_cast<size_t>(segment.tier)].add(segment.totals, -1);
-  totals.tiers[static_cast<size_t>(tier)].add(segment.totals, 1);
-  segment.serial = serial;
-  segment.tier = tier;
-  set_online(id, true);
-}
-
-void Catalog::set_online(SegmentId id, bool online) {
-  const auto found = segments_.find(id);
-  if (found == segments_.end() || found->second.online == online) return;
-  found->second.online = online;
-  online ? --offline_segments_ : ++offline_segments_;
-}
-
-void Catalog::remove_segment(SegmentId id) {
-  check(segments_[id].totals.blocks == 0);
-  set_online(id, true);
-  segments_.erase(id);
-}
-
 void Catalog::recount_tier(EntryId id) {
   Entry& entry = index[id];
   charge(id, -1);
-  entry.tier_bits = static_cast<uint8_t>(segments_.at(entry.location.segment).tier);
+  entry.tier_bits = static_cast<uint8_t>(segments.at(entry.location.segment).tier);
   charge(id, 1);
 }
 
 void Catalog::count_location(const Entry& entry, int sign) {
-  Segment& segment = segments_.at(entry.location.segment);
   const ColdTotals one{1, entry.size, entry.location.length, cold_overhead_of(entry)};
-  segment.totals.add(one, sign);
-  totals.tiers[static_cast<size_t>(segment.tier)].add(one, sign);
+  segments.count(entry.location.segment, one, sign);
 }
 
 void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) {
@@ -45,7 +21,7 @@ void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) 
   charge(id, -1);
   entry.cold.member ? count_location(entry, -1) : cold_.touch(id);
   entry.location = location;
-  entry.tier_bits = static_cast<uint8_t>(segments_.at(location.segment).tier);
+  entry.tier_bits = static_cast<uint8_t>(segments.at(location.segment).tier);
   entry.codec = codec;
   entry.suspect = false;
   entry.used.set(LastUse::kReused, false);

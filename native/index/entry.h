@@ -15,6 +15,7 @@ using LabelId = uint32_t;
 using TenantId = uint16_t;
 using SegmentId = uint32_t;
 constexpr EntryId kNoEntry = 0;
+constexpr SegmentId kSegmentIds = 1 << 24;
 
 // The two eviction orders.
 enum class Order : uint8_t { kDram = 0, kCold = 1 };

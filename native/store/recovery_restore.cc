@@ -16,7 +16,7 @@ class Recovery::Restorer {
 
   // `purged` has an element for each label. Returns the entries, least recently used first.
   std::vector<EntryId> run(const std::vector<bool>& purged, uint64_t now_ms) WRITES_INDEX {
-    for (const auto& [segment, state] : catalog_.segments()) {
+    for (const auto& [segment, state] : catalog_.segments) {
       if (state.tier == Tier::kPeer) peer_ = segment;
     }
     const auto order = by_time_of_use();

@@ -74,7 +74,7 @@ Reservation Store::reserve(const Put& put, Millis timeout) {
 // reading it shows that the put's own bytes are not needed.
 void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point give_up,
                             std::deque<ScopedPin>& pins) {
-  if (!verify_duplicates_ || catalog_.segments().empty()) return;
+  if (!verify_duplicates_ || catalog_.segments.empty()) return;
   const uint64_t now = core_.clock();
   for (const Key& key : put.keys) {
     lock.step();

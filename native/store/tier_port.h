@@ -72,6 +72,13 @@ class TierPort {
     SegmentId segment;  // 0: no cold copy
   };
 
+  // What reclaim chooses from.
+  struct VolumeSurvey {
+    SegmentTable::Usage usage;
+    std::vector<SegmentTable::Candidate> emptiest;
+    std::vector<SegmentTable::Candidate> oldest;
+  };
+
   explicit TierPort(StoreCore& core) : core_(core) {}
 
   // From here on, puts are written behind.
@@ -83,6 +90,8 @@ class TierPort {
 
   // Null if nothing came within `wait`.
   std::unique_ptr<Batch> take_dirty(size_t max_bytes, size_t max_blocks, Millis wait);
+  // The same without waiting, for blocks up to that ticket. Null unless a batch is due now.
+  std::unique_ptr<Batch> take_more_dirty(size_t max_bytes, size_t max_blocks, uint64_t last_ticket);
   // kWanted: it has been asked for again, or its chain has.
   std::vector<Worth> appraise(const Batch& batch);
   // `rows` are the batch's, with their places in the segment filled in.
@@ -100,8 +109,9 @@ class TierPort {
   std::unique_ptr<Batch> take_faults(Tier tier, size_t max_bytes, size_t max_blocks);
   void loaded(Batch& batch, std::span<const Outcome> outcomes);
 
-  // Ids are not 0.
+  // Ids lie in [1, kSegmentIds).
   void add_segment(SegmentId segment, uint64_t serial, Tier tier);
+  void seal_segment(SegmentId segment, const SegmentTable::Sealed& sealed);
   // The segment now lies on another tier, where its blocks are counted from here on.
   void move_segment(SegmentId segment, Tier tier, ManifestView manifest);
   void set_online(std::span<const SegmentId> segments, bool online);
@@ -109,6 +119,8 @@ class TierPort {
   void remove_segments(std::span<const SegmentId> segments);
   // Of each, the live records' bytes, with the most that naming each of them takes.
   std::vector<uint64_t> live_bytes(std::span<const SegmentId> segments);
+  // Lists up to `count` sealed segments of each kind.
+  VolumeSurvey survey_volume(VolumeId volume, size_t count);
 
   // Makes records known. Of two copies of a block, the later one counts.
   void adopt(SegmentId segment, ManifestView manifest);
@@ -133,6 +145,9 @@ class TierPort {
   std::map<std::string, uint64_t> counters();
 
  private:
+  bool is_write_due() const WRITES_INDEX;
+  std::unique_ptr<Batch> lend_dirty(size_t max_bytes, size_t max_blocks,
+                                    uint64_t last_ticket) WRITES_INDEX;
   void describe(EntryId id, Batch& batch) const READS_INDEX;
   // Calls visit(i, id) for each row whose record is its block's cold copy.
   template <typename Visit>

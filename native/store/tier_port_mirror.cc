@@ -1,51 +1,9 @@
 // The TierPort's mirror of the durable index.
 #include <algorithm>
-#include <unordered_set>
 
 #include "store/tier_port.h"
 
 namespace ctxmem {
-
-void TierPort::add_segment(SegmentId segment, uint64_t serial, Tier tier) {
-  const WriteLock lock(core_.lock);
-  catalog_.set_segment(segment, serial, tier);
-}
-
-void TierPort::set_online(std::span<const SegmentId> segments, bool online) {
-  WriteLock lock(core_.lock);
-  for (const SegmentId id : segments) {
-    catalog_.set_online(id, online);
-    lock.step();
-  }
-}
-
-void TierPort::remove_segments(std::span<const SegmentId> segments) {
-  const std::unordered_set<SegmentId> going(segments.begin(), segments.end());
-  // Reclaim empties a segment by its manifest first, so only a failure costs this scan.
-  if (std::ranges::any_of(live_bytes(segments), [](uint64_t bytes) { return bytes > 0; })) {
-    core_.change_where(
-        1, UINT32_MAX, [&](const Entry& entry) { return going.contains(entry.location.segment); },
-        [&](EntryId id) WRITES_INDEX { catalog_.clear_location(id, LookupOutcome::kCorrupt); });
-  }
-  WriteLock lock(core_.lock);
-  for (const SegmentId id : segments) {
-    catalog_.remove_segment(id);
-    lock.step();
-  }
-}
-
-std::vector<uint64_t> TierPort::live_bytes(std::span<const SegmentId> segments) {
-  std::vector<uint64_t> bytes;
-  ReadLock lock(core_.lock);
-  for (const SegmentId id : segments) {
-    const auto found = catalog_.segments().find(id);
-    const auto live =
-        found == catalog_.segments().end() ? Catalog::ColdTotals{} : found->second.totals;
-    bytes.push_back(live.stored_bytes + live.overhead);
-    lock.yield();
-  }
-  return bytes;
-}
 
 void TierPort::adopt(SegmentId segment, ManifestView manifest) {
   WriteLock lock(core_.lock);
@@ -76,7 +34,7 @@ void TierPort::adopt_row(SegmentId segment, const Row& row, const Names::Hold& n
   Entry& entry = catalog_.index[block.id()];
   // What is in DRAM or on its way there may be another put's bytes, and stays.
   if (block.id() == kNoEntry || entry.resident || entry.pins.count() > 1) return;
-  const auto& segments = catalog_.segments();
+  const auto& segments = catalog_.segments;
   if (entry.cold.member &&
       segments.at(entry.location.segment).serial > segments.at(segment).serial) {
     return;
@@ -109,7 +67,7 @@ void TierPort::for_each_live(SegmentId segment, ManifestView manifest, Visit vis
 void TierPort::move_segment(SegmentId segment, Tier tier, ManifestView manifest) {
   {
     const WriteLock lock(core_.lock);
-    catalog_.set_segment(segment, catalog_.segments().at(segment).serial, tier);
+    catalog_.segments.set(segment, catalog_.segments.at(segment).serial, tier);
   }
   for_each_live(segment, manifest,
                 [&](size_t, EntryId id) WRITES_INDEX { catalog_.recount_tier(id); });
@@ -180,7 +138,7 @@ std::map<std::string, BlockTotals> TierPort::spaces() {
 std::map<std::string, uint64_t> TierPort::counters() {
   const PolicyLock lock(core_.lock);
   const Catalog::Totals& totals = catalog_.totals;
-  const auto& [flash, object, peer] = totals.tiers;
+  const auto& [flash, object, peer] = catalog_.segments.by_tier();
   return {
       {"flash_blocks", flash.blocks},
       {"flash_bytes", flash.bytes},

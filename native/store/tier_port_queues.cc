@@ -66,14 +66,29 @@ std::unique_ptr<Batch> TierPort::take_dirty(size_t max_bytes, size_t max_blocks,
   if (!core_.to_write.wait_for(lock, wait,
                                [&]() WRITES_INDEX { return closed_ || !dirty.empty(); }))
     return {};
-  core_.to_write.wait_for(lock, std::min(kGather, wait), [&]() WRITES_INDEX {
-    return closed_ || dirty.awaited() || (dirty.worthwhile() && demanded_batches_ == 0);
-  });
-  if (closed_ || dirty.empty()) return nullptr;
+  core_.to_write.wait_for(lock, std::min(kGather, wait),
+                          [&]() WRITES_INDEX { return closed_ || is_write_due(); });
+  return lend_dirty(max_bytes, max_blocks, UINT64_MAX);
+}
+
+std::unique_ptr<Batch> TierPort::take_more_dirty(size_t max_bytes, size_t max_blocks,
+                                                 uint64_t last_ticket) {
+  const WriteLock lock(core_.lock);
+  return is_write_due() ? lend_dirty(max_bytes, max_blocks, last_ticket) : nullptr;
+}
+
+bool TierPort::is_write_due() const {
+  return core_.dirty.awaited() || (core_.dirty.worthwhile() && demanded_batches_ == 0);
+}
+
+std::unique_ptr<Batch> TierPort::lend_dirty(size_t max_bytes, size_t max_blocks,
+                                            uint64_t last_ticket) {
+  if (closed_) return nullptr;
   std::unique_ptr<Batch> batch(new Batch(*this));
-  batch->dirty_ = dirty.take(max_bytes, max_blocks);
+  batch->dirty_ = core_.dirty.take(max_bytes, max_blocks, last_ticket);
+  if (batch->dirty_.empty()) return nullptr;
   for (const auto& item : batch->dirty_) describe(item.id, *batch);
-  if (!dirty.empty()) core_.to_write.notify_one();
+  if (!core_.dirty.empty()) core_.to_write.notify_one();
   return batch;
 }
 

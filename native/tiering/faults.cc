@@ -10,7 +10,7 @@ constexpr size_t kMostSkipped = 1024;
 }  // namespace
 
 Faults::Queues& Faults::queues_of(EntryId id) {
-  const Tier tier = catalog_.segments().at(catalog_.index[id].location.segment).tier;
+  const Tier tier = catalog_.segments.at(catalog_.index[id].location.segment).tier;
   return queues_[static_cast<size_t>(tier)];
 }
 
