@@ -229,7 +229,7 @@ void Catalog::leave_dram(EntryId id) {
     free_run(id);
   }
   charge(id, -1);
-  entry.resident = entry.stand_in = false;
+  entry.resident = entry.stand_in = entry.expects_row = false;
   charge(id, 1);
   dram_.erase(id);
   detach_if_unordered(id);

@@ -21,7 +21,8 @@ void Catalog::record(EntryId id, uint32_t checksum) {
 
 void Catalog::update_record(EntryId id) const {
   const Entry& entry = index[id];
-  if (records && entry.resident) records->update(id, {entry.used.ms(), entry.cold.member != 0});
+  if (!records || !entry.resident) return;
+  records->update(id, {entry.used.ms(), entry.cold.member || entry.expects_row});
 }
 
 void Catalog::restore(EntryId id, EntryId parent, const BlockRecords::Survivor& block,
@@ -42,6 +43,7 @@ void Catalog::restore(EntryId id, EntryId parent, const BlockRecords::Survivor& 
   } else {
     fill(id, block.run, block.size, label, block.state.used_ms);
   }
+  entry.expects_row = block.state.has_cold_copy;
   records->adopt(block, record_ids(id));
 }
 

@@ -32,6 +32,7 @@ void Catalog::set_location(EntryId id, const Location& location, uint8_t codec) 
 
 void Catalog::clear_location(EntryId id, LookupOutcome why) {
   Entry& entry = index[id];
+  entry.expects_row = false;
   if (!entry.cold.member) return;
   if (!entry.resident) remember_ghost(id, why);
   count_location(entry, -1);

@@ -29,8 +29,9 @@ class Recovery {
 
   Recovery(Store& store, StoreCore& core) : store_(store), core_(core) {}
 
-  // Must be called once on a store with a DRAM file: after the cold tiers have been attached, and
-  // before the first request. `is_void` is asked only if the file has missed a tombstone.
+  // Must be called once on a store with a DRAM file: after TierPort::enable() and after a peer's
+  // segment has been added, and before the first request. Rows may be adopted before or after it.
+  // `is_void` is asked only if the file has missed a tombstone.
   Report restore(uint64_t latest_tombstone, const IsVoid& is_void);
   // Says that the blocks in DRAM obey every tombstone up to that serial.
   void note_tombstone(uint64_t serial);
@@ -41,6 +42,7 @@ class Recovery {
   }
   // Takes a short step in the background. It queues blocks that have no cold copy for write-behind,
   // and verifies the rest. kWaiting means that only the former is left, and cannot go on now.
+  // `may_write_behind` should be false until every row has been adopted.
   Progress advance(bool may_write_behind);
   // Saves the policy's state, and the times of use of the next part of the index or of all of it.
   void checkpoint(bool all);

@@ -58,7 +58,8 @@ void Store::pin_resident(Get& get) {
       const ChainId chain = entry.chain;
       if (get.runs.empty() || get.runs.back().first != chain) get.runs.emplace_back(chain, 0);
       ++get.runs.back().second;
-      if (core_.dirty.enabled() && !entry.dirty && !catalog_.has_cold_copy(entry) &&
+      const bool awaits_row = entry.expects_row && !entry.cold.member;
+      if (core_.dirty.enabled() && !entry.dirty && !catalog_.has_cold_copy(entry) && !awaits_row &&
           !core_.dirty.full()) {
         get.unwritten.push_back(id);
       }
@@ -171,7 +172,7 @@ void Store::read_cold(Get& get, Millis timeout) {
   for (const EntryId id : ids) {
     const Entry& entry = catalog_.index[id];
     if (entry.named && entry.resident) {
-      if (!core_.dirty.full()) core_.persist(id);
+      if (!core_.dirty.full() && !entry.expects_row) core_.persist(id);
       add_hit(get, entry);
     } else if (entry.suspect && !entry.loading) {
       ++traffic.unreadable;

@@ -122,7 +122,8 @@ class TierPort {
   // Lists up to `count` sealed segments of each kind.
   VolumeSurvey survey_volume(VolumeId volume, size_t count);
 
-  // Makes records known. Of two copies of a block, the later one counts.
+  // Makes records known. Of two copies of a block, the later one counts. A block that is in DRAM
+  // takes a record only if it came back from the DRAM file with a cold copy of that size and label.
   void adopt(SegmentId segment, ManifestView manifest);
   // kWanted: used since it was written. Brings `used_ms` up to date.
   std::vector<Worth> survey(SegmentId segment, ManifestView manifest);

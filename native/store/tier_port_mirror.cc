@@ -32,13 +32,17 @@ void TierPort::adopt_row(SegmentId segment, const Row& row, const Names::Hold& n
       catalog_, row.has_parent != 0 ? catalog_.pin_or_create(names, row.parent) : kNoEntry);
   const ScopedPin block(catalog_, catalog_.pin_or_create(names, row.key));
   Entry& entry = catalog_.index[block.id()];
-  // What is in DRAM or on its way there may be another put's bytes, and stays.
-  if (block.id() == kNoEntry || entry.resident || entry.pins.count() > 1) return;
+  if (block.id() == kNoEntry) return;
   const auto& segments = catalog_.segments;
   if (entry.cold.member &&
       segments.at(entry.location.segment).serial > segments.at(segment).serial) {
     return;
   }
+  if (entry.expects_row && entry.size == row.size && entry.label == names.label()) {
+    return catalog_.set_location(block.id(), {segment, row.offset, row.length}, row.codec);
+  }
+  // Anything else that is in DRAM or on its way there may be another put's bytes, and stays.
+  if (entry.resident || (entry.ordered() && entry.pins.count() > 1)) return;
   catalog_.clear_location(block.id(), LookupOutcome::kEvicted);
   catalog_.attach(block.id(), parent.id());
   catalog_.index.relabel(block.id(), names.label());

@@ -136,6 +136,84 @@ TEST_F(RecoveryTest, KeepsExactlyWhatWasStoredOverManyRestarts) {
   store->expect_no_leak();
 }
 
+// A node whose cold tier is loaded after its DRAM file.
+class LateTierTest : public RecoveryTest {
+ protected:
+  void start() {
+    store.reset();
+    store.emplace(Store::Settings{.capacity = 64 * kBlock, .dram_fd = file.get()});
+    store->now_ms = 1000;
+    port().enable();
+    store->recovery().restore(0, {});
+    for (const SegmentId segment : {1, 2, 3}) port().add_segment(segment, segment, Tier::kFlash);
+  }
+
+  TierPort& port() { return store->tier_port(); }
+
+  // Writes what is queued to the first segment, and keeps its manifest.
+  void write() {
+    const auto batch = port().take_dirty(kGiB, 1000, {});
+    for (Row& row : batch->rows) row.length = row.size;
+    port().written(*batch, 1, batch->rows);
+    origins = batch->origins;
+    rows = batch->rows;
+  }
+
+  // Such as "102": the segment of each block's cold copy.
+  std::string segments_of(Keys keys) {
+    std::string text;
+    for (const auto& place : port().locate(keys)) text += std::to_string(place.segment);
+    return text;
+  }
+
+  uint64_t queued_by_recovery() {
+    while (store->recovery().advance(true) != Recovery::Progress::kDone) {
+    }
+    return port().counters().at("dirty_bytes") / kBlock;
+  }
+
+  std::vector<Origin> origins;
+  std::vector<Row> rows;
+};
+
+TEST_F(LateTierTest, ARestoredBlockTakesItsNewestRowAndIsNotWrittenAgain) {
+  const std::vector<Key> keys = keys_from(1, 3);
+  start();
+  store->put(keys);
+  write();
+  // The first start ends before its tier has been loaded.
+  start();
+  store->recovery().checkpoint(true);
+  start();
+  EXPECT_EQ(segments_of(keys), "000");
+  {
+    const Lease lease = store->read(kSpace, keys);
+    for (const SegmentId segment : {2, 3, 1}) port().adopt(segment, {origins, rows});
+  }
+  EXPECT_EQ(segments_of(keys), "333");
+  EXPECT_EQ(queued_by_recovery(), 0U);
+  EXPECT_EQ(count_whole(keys), 3U);
+  EXPECT_EQ(store->counter("pins"), 0U);
+}
+
+TEST_F(LateTierTest, NoOtherResidentBlockTakesARow) {
+  const std::vector<Key> keys = keys_from(1, 5);
+  start();
+  store->put(Keys(keys).first(3), {.chain = false});
+  write();
+  store->put(Keys(keys).subspan(3, 1));
+  start();
+  store->put(Keys(keys).last(1));
+  rows[1].size = kBlock / 2;
+  origins.push_back({origins[0].space, {"another", "", 0}});
+  rows[2].origin = 1;
+  for (const size_t i : {3, 4}) rows.emplace_back(rows[0]).key = keys[i];
+  port().adopt(1, {origins, rows});
+  EXPECT_EQ(segments_of(keys), "10000");
+  EXPECT_EQ(queued_by_recovery(), 4U);
+  EXPECT_EQ(count_whole(keys), 5U);
+}
+
 TEST_F(RecoveryTest, VerifiesBesideGetsAndCheckpoints) {
   restart(4096);
   const std::vector<Key> keys = keys_from(1, 2048);
