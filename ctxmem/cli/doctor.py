@@ -20,6 +20,7 @@ from ctxmem.cli.remote import WALK_SECONDS, call, cluster_status, describe
 from ctxmem.credentials import Credentials, read_tokens
 from ctxmem.doctor import hits, round_trips
 from ctxmem.errors import DeniedError
+from ctxmem.node import index_limit, machine
 from ctxmem.node.config import ConfigError, load_config
 from ctxmem.node.host_checks import check_certificates, check_host
 from ctxmem.text import printable
@@ -89,7 +90,11 @@ def doctor(
 
 def _check_here(file: Path | None) -> Iterator[Finding]:
     try:
-        yield from check_host(load_config(file) if file else None)
+        config = load_config(file) if file else None
+        yield from check_host(config)
+        if config:
+            limits = index_limit.limits_of(config, machine.memory_limit())
+            yield ok("index", index_limit.describe(config, limits.entries))
     except ConfigError as error:
         yield failed("settings", str(error), "correct it; docs/configuration.md lists the settings")
     for variable in ("CTXMEM_TLS_CERT", "CTXMEM_TLS_CA"):

@@ -11,15 +11,17 @@ from ctxmem.cli import quantities, workload
 from ctxmem.cli.options import json_option
 from ctxmem.cli.progress import progress
 from ctxmem.cli.workload import Options, refuse
+from ctxmem.types.capacity import LIVE_SHARE
 from ctxmem.workload.plan import report
 from ctxmem.workload.plan.config import ConfigFile
-from ctxmem.workload.plan.estimates import FLASH_LIVE_SHARE, Assumptions, make_plan
+from ctxmem.workload.plan.estimates import Assumptions, make_plan
 from ctxmem.workload.plan.shape import KV_DTYPES, Shape, shape_of
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic, steady_traffic, trace_traffic
 from ctxmem.workload.replay.outcome import Setup
 
 _POSITIVE, _PRICE = quantities.between(0.001), quantities.between(0)
 _STEADY_OPTIONS = ("token_rate", "ttl", "dram_ttl", "hit_rate")
+_ENGINE_BLOCK_TOKENS = 16
 
 
 @click.command(context_settings={"show_default": True})
@@ -70,7 +72,8 @@ def plan(config: Path | None, as_json: bool, **options: Any) -> None:
     """Model the DRAM, flash, bandwidth, endurance and cost of caching a model's KV.
 
     CONFIG is the model's config.json, or its folder. Describe the traffic with --token-rate and
-    --ttl, or with --trace.
+    --ttl, or with --trace. Without a trace, --block-tokens is the engines' block size, by default
+    16, from which the index is sized.
     """
     shape = _shape(config, options)
     token_bytes = shape.stored_token_bytes(options["checkpoint_tokens"])
@@ -79,10 +82,13 @@ def plan(config: Path | None, as_json: bool, **options: Any) -> None:
         refuse(["drives"], "needs --drive-size")
     if options["paths"] or options["generate"]:
         traffic, findings = _from_trace(token_bytes, options)
+        block_tokens = findings.facts.block_tokens
     else:
         traffic = _from_rate(token_bytes, options)
+        block_tokens = options["block_tokens"] or _ENGINE_BLOCK_TOKENS
     assumptions = Assumptions(
         checkpoint_tokens=options["checkpoint_tokens"],
+        block_tokens=block_tokens,
         prefill_tokens_per_s=options["prefill_rate"],
         latency_seconds=options["latency"],
         bandwidths=workload.bandwidths_from(options),
@@ -110,12 +116,14 @@ def _shape(config: Path | None, options: Options) -> Shape:
 
 
 def _from_rate(token_bytes: float, options: Options) -> Traffic | None:
-    refuse([*workload.TRACE_OPTIONS, "dram", "flash"], "needs --trace or --generate")
+    for_traces = [name for name in workload.TRACE_OPTIONS if name != "block_tokens"]
+    refuse([*for_traces, "dram", "flash"], "needs --trace or --generate")
     if options["token_rate"] and options["ttl"]:
         return steady_traffic(token_bytes, *(options[name] for name in _STEADY_OPTIONS))
     refuse(_STEADY_OPTIONS, "takes effect only with both --token-rate and --ttl")
     if not (options["write_rate"] and options["drive_size"]):
-        refuse(["write_rate", "drive_size"], "needs traffic, or both --write-rate and --drive-size")
+        reason = "needs traffic, or both --write-rate and --drive-size"
+        refuse(["write_rate", "drive_size", "block_tokens"], reason)
     return None
 
 
@@ -130,7 +138,7 @@ def _from_trace(token_bytes: float, options: Options) -> tuple[Traffic, TraceFin
             raise click.UsageError(f"--{name} must hold 1 to {workload.MAX_BLOCKS:,} blocks")
         return count
 
-    dram, flash = blocks("dram", 1), blocks("flash", FLASH_LIVE_SHARE)
+    dram, flash = blocks("dram", 1), blocks("flash", LIVE_SHARE)
     setup = Setup(dram, flash, options["policy"], options["hints"], engines)
     with progress("Simulating sizes", None) as advance:
         return trace_traffic(trace, source, token_bytes, setup, advance)

@@ -29,6 +29,7 @@ from ctxmem.files import read_small
 from ctxmem.node import machine, systemd, values
 from ctxmem.node.values import Address, Drive, Rdma
 from ctxmem.sizes import format_size
+from ctxmem.types.capacity import MAX_BLOCKS
 from ctxmem.types.identity import DEFAULT_TENANT
 
 if sys.version_info >= (3, 11):
@@ -111,7 +112,7 @@ class Config(_Table):
     metrics_port: Port | None = None
     rdma: Annotated[Rdma, PlainValidator(values.as_rdma)] = "auto"
     max_connections: int = Field(default=4096, ge=1, le=2**20)
-    max_blocks: int = Field(default=50_000_000, ge=1, le=500_000_000)
+    max_blocks: int | None = Field(default=None, ge=1, le=MAX_BLOCKS)
     stall_timeout: float = Field(default=10, ge=0.01, le=86400, allow_inf_nan=False)
     flash: Annotated[tuple[Drive, ...], PlainValidator(values.as_drives)] = ()
     object: Annotated[str | None, PlainValidator(values.as_object_url)] = None
@@ -144,10 +145,13 @@ class Config(_Table):
         return bool(self.flash or self.object)
 
     @property
+    def cold_capacity(self) -> int:
+        return sum(drive.size for drive in self.flash) + (self.object_size if self.object else 0)
+
+    @property
     def capacity(self) -> int:
         """What the node can hold, each block once and uncompressed."""
-        cold = sum(drive.size for drive in self.flash) + (self.object_size if self.object else 0)
-        return max(self.dram, cold)
+        return max(self.dram, self.cold_capacity)
 
     @property
     def exposed(self) -> bool:
@@ -156,11 +160,6 @@ class Config(_Table):
     @property
     def pin_quota_bytes(self) -> int:
         return self.dram // 4 if self.pin_quota is None else self.pin_quota
-
-    @property
-    def max_name_bytes(self) -> int:
-        """The memory allowed for names of sessions and namespaces, beyond 64 bytes of each."""
-        return max(4 << 20, min(self.capacity // 8, self.max_blocks * 32))
 
     @property
     def key_path(self) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ctxmem.node.config import Config
 from ctxmem.node.host_checks import check_host
+from ctxmem.node.index_limit import check_index
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.tiers.bucket import Bucket
 from ctxmem.tiers.buffers import Scratch
@@ -70,6 +71,7 @@ class Diagnosis:
             yield failed("data plane", "requests do not get through", "restart the node")
         if counters["draining"]:
             yield warning("puts", "a drain has closed the node", "run `ctxmem drain --cancel`")
+        yield check_index(config, counters)
         if self._info.rdma:
             yield ok("RDMA", f"the node uses {self._info.rdma}")
         if (membership := neighbours.membership) and membership.problem:

@@ -12,6 +12,8 @@ _DESCRIPTIONS = {
     "bytes": "Size of the blocks held, each once.",
     "quota_bytes": "The most that the tenant may hold; 0 for no limit.",
     "index_entries": "Stored blocks, and keys that are known but not stored.",
+    "index_max_entries": "The most entries that the index may have.",
+    "index_limits_capacity": "1 while blocks of the present size fill the index before the tiers.",
     "chains": "Conversations that the retention policy remembers.",
     "pins": "Blocks held by transfers in progress.",
     "pinned_sessions": "Sessions with a pin.",

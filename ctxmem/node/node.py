@@ -1,6 +1,7 @@
 """A running node: starts its parts in order, and stops them in reverse."""
 
 import functools
+import itertools
 import logging
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import ctxmem
 from ctxmem import _native
 from ctxmem.addresses import format_address
 from ctxmem.cluster.drain import Drain
-from ctxmem.node import dram_file, ipsec, machine, ports
+from ctxmem.node import dram_file, index_limit, ipsec, machine, ports
 from ctxmem.node.access import Access
 from ctxmem.node.certificates import Certificates, as_client
 from ctxmem.node.config import Config, ConfigError
@@ -34,6 +35,7 @@ from ctxmem.tiers.peer import PeerTier
 from ctxmem.v1.control_pb2 import NodeInfo, PurgeRequest
 
 HOUSEKEEPING_SECONDS = 1
+ROUNDS_PER_INDEX_CHECK = 5
 SPARE_DESCRIPTORS = 192  # for files, and for the 64 sockets beyond max_connections
 ERASE_SECONDS = 60
 STOP_SLACK_SECONDS = 30
@@ -48,6 +50,7 @@ class Node:
     def __init__(self, config: Config, disk: Disk | None = None) -> None:
         self._config = config
         self._disk = disk or Disk()
+        self._limits = index_limit.limits_of(config, machine.memory_limit())
         self._tier_counters = Counters()
         self._moving = threading.Lock()  # held while blocks go to another node
         self._certificates: Certificates | None = None
@@ -130,8 +133,9 @@ class Node:
             self._peer.reconnect()
 
     def counters(self) -> dict[str, int]:
-        counters = self._store.counters() | self._server.counters()
-        counters |= self._port.counters() | self._tier_counters.counts()
+        counters = self._block_counters() | self._server.counters() | self._tier_counters.counts()
+        shortage = index_limit.shortage_of(self._config, counters)
+        counters["index_limits_capacity"] = int(shortage is not None)
         counters["draining"] = int(self._drain.closed)
         counters["data_plane_failing"] = int(self._health.fault is not None)
         if self._certificates:
@@ -146,6 +150,10 @@ class Node:
             counters["cluster_members"], counters["cluster_absent"] = map(len, membership.view)
             counters["etcd_failing"] = int(membership.problem is not None)
         return counters
+
+    def _block_counters(self) -> dict[str, int]:
+        limit = {"index_max_entries": self._limits.entries}
+        return self._store.counters() | self._port.counters() | limit
 
     def _dwpd(self) -> float:
         return self._cold.dwpd() if self._cold else 0.0
@@ -225,12 +233,12 @@ class Node:
         new_store = functools.partial(
             _native.Store,
             config.dram,
-            config.max_blocks,
+            self._limits.entries,
             config.prefetch,
             config.policy,
             config.ttl or 0,
             config.pin_quota_bytes,
-            config.max_name_bytes,
+            self._limits.name_bytes,
         )
         try:
             return dram_file.open_store(config, lambda descriptor: new_store(dram_fd=descriptor))
@@ -309,14 +317,18 @@ class Node:
             info.control_port,
             info.metrics_port,
         )
+        log.info("%s", index_limit.describe(config, self._limits.entries))
         return rpc
 
     @contextmanager
     def _housekeeping(self) -> Iterator[threading.Thread]:
-        stopping = threading.Event()
+        stopping, rounds = threading.Event(), itertools.count()
+        shortages = index_limit.ShortageLog(self._config)
 
         def run() -> None:
             while not stopping.wait(HOUSEKEEPING_SECONDS):
+                if next(rounds) % ROUNDS_PER_INDEX_CHECK == 0:
+                    shortages.note(self._block_counters())
                 self._store.sweep()
                 self._access.reread_tokens()
                 self._server.close_unauthorized()

@@ -68,6 +68,15 @@ groups:
         annotations:
           summary: "A fifth of the blocks asked for miss for lack of room"
           description: "Add DRAM or flash, or raise a quota; ctxmem plan sizes them."
+      - alert: CtxmemIndexTooSmall
+        expr: >-
+          ctxmem_index_entries / ctxmem_index_max_entries > 0.5
+          and ctxmem_index_limits_capacity == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The index of {{ $labels.instance }} fills before its DRAM or flash does"
+          description: "Raise max_blocks or the node's memory, or use larger blocks; ctxmem doctor gives the figures."
       - alert: CtxmemLateReads
         expr: >-
           rate(ctxmem_get_late_blocks_total[15m])

@@ -26,6 +26,10 @@ CASES = {
     "LeftDrained": ("ctxmem_draining{}", ZERO, ONE, {}),
     "NoHits": ('ctxmem_lookup_hit_blocks_total{tier="dram"}', FAST, SLOW, ASKED),
     "TooSmall": ('ctxmem_lookup_missed_blocks_total{reason="evicted"}', SLOW, FAST, ASKED),
+    "IndexTooSmall": (
+        "ctxmem_index_limits_capacity{}", ZERO, ONE,
+        {"ctxmem_index_entries{}": ONE, "ctxmem_index_max_entries{}": ONE},
+    ),
     "LateReads": (
         "ctxmem_get_late_blocks_total{}", SLOW, FAST, {"ctxmem_get_hit_blocks_total{}": FAST}
     ),

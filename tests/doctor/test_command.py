@@ -96,6 +96,7 @@ def test_settings_are_checked_without_a_node(tmp_path):
     status, findings = doctor("--config", config)
     assert (status, {subject for subject, _ in findings}) == (0, {"this host"})
     assert ("this host", "direct I/O") in findings
+    assert "the index has room for" in findings["this host", "index"]["detail"]
     config.write_text("drma = 1")
     status, findings = doctor("--config", config)
     assert status == 1

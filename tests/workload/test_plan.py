@@ -46,6 +46,20 @@ def test_a_steady_load_gives_sizes_rates_and_costs():
     assert figures(*MB_TOKENS, *load, *prices[:2])["monthly_cost"]["net_saving"] is None
 
 
+def test_it_says_when_the_index_limits_capacity():
+    drives = ["--write-rate", "1GB/s", "--drives", 8, "--drive-size", "15TB"]
+    small = ["plan", "--token-bytes", "1KB", *drives]
+    index = figures(*small)["index"]
+    assert (index["block_bytes"], index["entries"], index["nodes"]) == (16e3, 6e9, 12)
+    text = " ".join(invoke(*small).stdout.split())
+    assert "The index limits capacity" in text
+    assert "fill 8.3% of the tiers. Use 12 nodes, or blocks of 192 tokens" in text
+    index = figures(*small, "--block-tokens", 192)["index"]
+    assert (index["entries"], index["nodes"]) == (500e6, 1)
+    assert index["memory_bytes"] == pytest.approx(500e6 * 64 / 0.75)
+    assert "limits capacity" not in invoke(*small, "--block-tokens", 192).stdout
+
+
 def test_reloading_wins_from_some_length_on_or_never():
     links = ["--link-bandwidth", "2GB/s", "--flash-bandwidth", "0.9GB/s", "--latency", "10.1ms"]
     even = figures(*MB_TOKENS, *links, "--prefill-rate", 1000)["break_even"]

@@ -1,13 +1,20 @@
-"""Endurance, break-even and cost. `dataclasses.asdict` of a Plan is what `--json` prints."""
+"""Index, endurance, break-even and cost. `dataclasses.asdict` of a Plan is what `--json` prints."""
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from ctxmem.types.capacity import (
+    INDEX_BYTES_COLD,
+    INDEX_BYTES_DRAM,
+    LIVE_SHARE,
+    MAX_BLOCKS,
+    spare_bytes_for,
+)
 from ctxmem.workload.plan.shape import Shape
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic
 from ctxmem.workload.replay.simulation import Bandwidths
 
-FLASH_LIVE_SHARE = 0.8  # a node's last tier evicts when live blocks exceed this share
 MAX_PREFIX_TOKENS = 2**24
 
 _GB, _HOUR, _DAY = 1e9, 3600, 86_400
@@ -17,6 +24,7 @@ _MONTH = 730 * _HOUR
 @dataclass(frozen=True)
 class Assumptions:
     checkpoint_tokens: int
+    block_tokens: int
     prefill_tokens_per_s: float
     latency_seconds: float
     bandwidths: Bandwidths
@@ -26,6 +34,16 @@ class Assumptions:
     dram_price: float | None  # per GB-month
     flash_price: float | None
     engine_price: float | None  # per hour, for an engine that does prefill_tokens_per_s
+
+
+@dataclass(frozen=True)
+class IndexSize:
+    """The index that it takes to fill the tiers."""
+
+    block_bytes: float
+    entries: int
+    memory_bytes: int  # beyond the arena, with the margin that a node leaves
+    nodes: int  # more than one if the entries exceed what one node's index can have
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,7 @@ class Plan:
     shape: Shape
     traffic: Traffic | None
     flash_provisioned_bytes: float | None
+    index: IndexSize | None
     endurance: Endurance | None
     break_even: BreakEven
     monthly_cost: MonthlyCost | None
@@ -75,7 +94,7 @@ class Plan:
 def make_plan(
     shape: Shape, given: Assumptions, traffic: Traffic | None, findings: TraceFindings | None
 ) -> Plan:
-    provisioned = traffic.flash_bytes / FLASH_LIVE_SHARE if traffic else None
+    provisioned = traffic.flash_bytes / LIVE_SHARE if traffic else None
     flash = given.drives * given.drive_bytes if given.drive_bytes else provisioned or 0
     written = given.write_bytes_per_s or (traffic.write_bytes_per_s if traffic else 0)
     endurance = None
@@ -89,12 +108,23 @@ def make_plan(
         shape=shape,
         traffic=traffic,
         flash_provisioned_bytes=provisioned,
+        index=_index_size(shape, given, traffic.dram_bytes if traffic else 0, flash),
         endurance=endurance,
         break_even=_break_even(shape, given),
         monthly_cost=_monthly_cost(traffic, flash, given) if traffic else None,
         trace=findings,
         assumptions=given,
     )
+
+
+def _index_size(shape: Shape, given: Assumptions, dram: float, flash: float) -> IndexSize | None:
+    if not (dram or flash):
+        return None
+    block_bytes = shape.stored_token_bytes(given.checkpoint_tokens) * given.block_tokens
+    resident = round(dram / block_bytes)
+    entries = max(1, resident, round(flash * LIVE_SHARE / block_bytes))
+    size = resident * INDEX_BYTES_DRAM + (entries - resident) * INDEX_BYTES_COLD
+    return IndexSize(block_bytes, entries, spare_bytes_for(size), math.ceil(entries / MAX_BLOCKS))
 
 
 def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
@@ -121,7 +151,7 @@ def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
         dram_tokens=shortest_prefix(given.bandwidths.link),
         flash_tokens=shortest_prefix(given.bandwidths.from_flash),
         dram_keep_seconds=keep_seconds(given.dram_price, 1),
-        flash_keep_seconds=keep_seconds(given.flash_price, FLASH_LIVE_SHARE),
+        flash_keep_seconds=keep_seconds(given.flash_price, LIVE_SHARE),
     )
 
 

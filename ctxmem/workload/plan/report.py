@@ -3,7 +3,8 @@
 from itertools import pairwise
 
 from ctxmem.sizes import format_size
-from ctxmem.workload.plan.estimates import FLASH_LIVE_SHARE, Endurance, MonthlyCost, Plan
+from ctxmem.types.capacity import LIVE_SHARE, MAX_BLOCKS
+from ctxmem.workload.plan.estimates import Endurance, IndexSize, MonthlyCost, Plan
 from ctxmem.workload.plan.traffic import (
     DRAM_GOAL,
     FLASH_GOAL,
@@ -30,6 +31,8 @@ def tables(plan: Plan) -> list[Table]:
         parts += _hit_rates(plan.trace)
     if plan.traffic:
         parts += [_capacity(plan.traffic), _bandwidth(plan.traffic)]
+    if plan.index:
+        parts.append(_index(plan.index, plan.assumptions.block_tokens))
     if plan.endurance:
         parts.append(_endurance(plan.endurance))
     parts.append(_break_even(plan))
@@ -74,10 +77,27 @@ def _capacity(traffic: Traffic) -> Table:
     rows = [
         ["DRAM", decimal_size(traffic.dram_bytes)],
         ["Blocks on flash", decimal_size(traffic.flash_bytes)],
-        ["Flash to provision", decimal_size(traffic.flash_bytes / FLASH_LIVE_SHARE)],
+        ["Flash to provision", decimal_size(traffic.flash_bytes / LIVE_SHARE)],
     ]
-    note = f"Before compression. A node fills flash to {FLASH_LIVE_SHARE:.0%} with live blocks."
+    note = f"Before compression. A node fills flash to {LIVE_SHARE:.0%} with live blocks."
     return Table(["Capacity", "Size"], rows, note)
+
+
+def _index(index: IndexSize, block_tokens: int) -> Table:
+    rows = [
+        [f"A block of {block_tokens:,} tokens", format_size(round(index.block_bytes))],
+        ["Entries to fill the tiers", f"{index.entries:,}"],
+        ["Memory beyond DRAM", decimal_size(index.memory_bytes)],
+    ]
+    note = "With less memory, or a lower max_blocks, the index fills before the tiers do."
+    if index.nodes > 1:
+        note = (
+            f"The index limits capacity: a node has at most {MAX_BLOCKS:,} entries, which fill "
+            f"{MAX_BLOCKS / index.entries:.1%} of the tiers. Use {index.nodes:,} nodes, or blocks "
+            f"of {block_tokens * index.nodes:,} tokens or more."
+        )
+    note += " Each rank's share of a block takes an entry, and compression makes room for more."
+    return Table(["Index", "Size"], rows, note)
 
 
 def _bandwidth(traffic: Traffic) -> Table:
