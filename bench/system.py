@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import socket
 import subprocess
@@ -15,6 +16,7 @@ import psutil
 from ctxmem.workload.speed import Bytes, Clock, MeasurementError
 
 HOST = "127.0.0.1"
+_CPUCLOCK_SCHED = 2
 
 
 def free_port() -> int:
@@ -41,11 +43,8 @@ def server(argv: Sequence[str], port: int) -> Iterator[psutil.Process]:
 
 
 def cpu_clock(process: psutil.Process) -> Clock:
-    def read() -> float:
-        times = process.cpu_times()
-        return times.user + times.system
-
-    return read
+    """Reads the clock that clock_getcpuclockid names, since /proc counts only in ticks of 10 ms."""
+    return functools.partial(time.clock_gettime, ~process.pid << 3 | _CPUCLOCK_SCHED)
 
 
 def connect(port: int) -> socket.socket:

@@ -8,14 +8,25 @@ from functools import partial
 from pathlib import Path
 
 from bench import isolation
-from bench.flash import latency, limits, peer, rates, startup
+from bench.flash import (
+    costs,
+    full_volume,
+    gil,
+    latency,
+    limits,
+    many_segments,
+    peer,
+    rates,
+    startup,
+)
 from bench.flash.rig import Rig
 from ctxmem.workload.speed import MIB, Stats
 
 
 def _cold_get(rig: Rig) -> Stats:
     rates.put(rig)
-    return rates.cold_get(rig, lookup=False) | rates.cold_get(rig, lookup=True)
+    figures = rates.cold_get(rig, lookup=False) | rates.cold_get(rig, lookup=True)
+    return figures | rates.cold_get(rig, lookup=True, own_memory=True)
 
 
 def _prefetch(rig: Rig) -> Stats:
@@ -34,6 +45,10 @@ CASES: dict[str, Callable[[Rig], Stats]] = {
     "put": rates.put,
     "cold-get": _cold_get,
     "prefetch": _prefetch,
+    **{case: partial(costs.measure, block_bytes=size) for case, size in costs.CASES.items()},
+    "gil-control": gil.control,
+    "full-volume": full_volume.measure,
+    "many-segments": many_segments.measure,
     "latency": partial(latency.measure, flash=True),
     "latency-control": partial(latency.measure, flash=False),
     "start-1m": partial(startup.measure, count=1_000_000),
@@ -42,11 +57,13 @@ CASES: dict[str, Callable[[Rig], Stats]] = {
     "mooncake": peer.measure,
 }
 KEEP_THEIR_FILES = ("start-1m", "start-10m")
-RUN_ONCE = ("1tb",)  # it measures memory, which does not vary with timing
+IN_MEMORY = ("many-segments",)
+# These take long, or measure what does not vary with timing.
+RUN_ONCE = ("gil-control", "full-volume", "many-segments", "latency-control", "1tb", "mooncake")
 
 
-def run_case(case: str, directory: str, dram_mib: str) -> Stats:
-    return CASES[case](Rig(Path(directory), int(dram_mib) * MIB))
+def run_case(case: str, directory: str, dram_mib: str, segments: str) -> Stats:
+    return CASES[case](Rig(Path(directory), int(dram_mib) * MIB, many_segments=int(segments)))
 
 
 if __name__ == "__main__":

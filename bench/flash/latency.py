@@ -12,9 +12,18 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 import ctxmem
-from bench import kv
-from bench.flash.memory import Peak
-from bench.flash.rig import CHAIN_BLOCKS, CHAIN_BYTES, Rig, connect, flush, namespace, require
+from bench.flash.rig import (
+    BLOCK_BYTES,
+    CHAIN_BLOCKS,
+    CHAIN_BYTES,
+    Rig,
+    connect,
+    flush,
+    namespace,
+    real_blocks,
+    require,
+)
+from bench.memory import Peak
 from bench.stores.node import Node, start_node
 from ctxmem.workload.speed import KIB, MIB, Stats, percentiles, random_keys
 
@@ -24,7 +33,9 @@ LOADS = {"paced": PACED_GB_PER_S, "saturating": float("inf")}
 # In back-to-back gets, a stall delays only one of very many. With pauses between gets, the share
 # that it delays grows with its length.
 PAUSES = {"tight": 0.0, "spaced": 0.001}
-SECONDS, RAMP_SECONDS = 1.5, 0.5
+# Spaced gets are few, so their p99 takes longer to settle.
+SECONDS = {"tight": 1.0, "spaced": 3.0}
+RAMP_SECONDS = 0.5
 
 
 def measure(rig: Rig, flash: bool) -> Stats:
@@ -42,20 +53,20 @@ def measure(rig: Rig, flash: bool) -> Stats:
             blocks = after["put_stored_blocks_total"] - before["put_stored_blocks_total"]
             written = after["flash_written_bytes_total"] - before["flash_written_bytes_total"]
             require(written or not flash, "nothing was written behind")
-            figures[f"{load}_put_gb_per_s"] = blocks * kv.BLOCK_BYTES / seconds / 1e9
+            figures[f"{load}_put_gb_per_s"] = blocks * BLOCK_BYTES / seconds / 1e9
             peak = max(peak, *peaks)
         counters = node.counters()
     return figures | {
         "gets_not_from_dram": counters["get_cold_blocks_total"] + getter.misses,
         "unwritten_blocks": counters["unwritten_blocks_total"],
-        "latency_overhead_mib": (peak - rig.dram) / MIB,
+        "latency_overhead_mib": peak / MIB,
     }
 
 
 class _Getter:
     def __init__(self, client: ctxmem.Client) -> None:
         self._cache, self._keys = namespace(client, GET_BYTES), random_keys(HOT_BLOCKS)
-        self._blocks = kv.real_kv()[:HOT_BLOCKS, :GET_BYTES].copy()
+        self._blocks = real_blocks()[:HOT_BLOCKS, :GET_BYTES].copy()
         self._buffer = client.alloc(GET_BYTES)
         self.misses = 0
         self._put()
@@ -64,7 +75,7 @@ class _Getter:
         self._put()  # they may have been evicted while the load ramped up
         figures: Stats = {}
         for style, pause in PAUSES.items():
-            figures |= percentiles(f"{load}_{style}", self._gets(pause), SECONDS)
+            figures |= percentiles(f"{load}_{style}", self._gets(pause), SECONDS[style])
         return figures
 
     def _put(self) -> None:
@@ -110,7 +121,7 @@ def _put_until_told(address: str, pid: int, gb_per_s: float, pipe: Connection) -
     # Memory is sampled from here, since a thread beside the getter would take its GIL.
     with connect(address) as client, Peak(pid) as peak:
         slot = client.alloc(CHAIN_BYTES)
-        slot[:] = kv.real_kv().reshape(-1)
+        slot[:] = real_blocks().reshape(-1)
         cache = namespace(client)
         pipe.send(None)
         due = time.monotonic()

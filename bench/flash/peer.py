@@ -8,8 +8,7 @@ import time
 
 import numpy as np
 
-from bench import kv
-from bench.flash.rig import CHAIN_BYTES, Rig, chain_keys, require, verify
+from bench.flash.rig import BLOCK_BYTES, CHAIN_BYTES, Rig, chain_keys, real_blocks, require, verify
 from bench.stores.mooncake import Mooncake
 from ctxmem.workload.speed import Bytes, Meter, Stats
 
@@ -20,7 +19,7 @@ def measure(rig: Rig) -> Stats:
     os.environ["MOONCAKE_OFFLOAD_FILE_STORAGE_PATH"] = str(rig.directory)
     # Mooncake writes once per heartbeat, so its default of 10 s would measure only the wait.
     os.environ["MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS"] = "1"
-    real = kv.real_kv()
+    real = real_blocks()
     with contextlib.ExitStack() as stack:
         store = Mooncake(stack, rig.dram * 4 // 5, shm=True, flags=["--enable_offload=true"])
         slot = store.ring[:CHAIN_BYTES].reshape(real.shape)
@@ -44,17 +43,13 @@ def measure(rig: Rig) -> Stats:
             for keys in map(chain_keys, range(rig.chains)):
                 names, pointers = store.encode(keys), [block.ctypes.data for block in slot]
                 with meter:
-                    codes = store.client.batch_get_into(
-                        names, pointers, [kv.BLOCK_BYTES] * len(keys)
-                    )
-                require(
-                    set(codes) <= {kv.BLOCK_BYTES, NOT_FOUND}, f"Mooncake's get returned {codes}"
-                )
-                hits = np.equal(codes, kv.BLOCK_BYTES)
+                    codes = store.client.batch_get_into(names, pointers, [BLOCK_BYTES] * len(keys))
+                require(set(codes) <= {BLOCK_BYTES, NOT_FOUND}, f"Mooncake's get returned {codes}")
+                hits = np.equal(codes, BLOCK_BYTES)
                 verify(slot[hits], keys[hits], real[hits])
                 found += int(hits.sum())
                 slot.fill(0)
-            figures |= meter.rates(name, found * kv.BLOCK_BYTES)
+            figures |= meter.rates(name, found * BLOCK_BYTES)
         figures["lost_blocks"] = rig.chains * len(slot) - found
     return figures
 
@@ -64,7 +59,7 @@ def _put(store: Mooncake, slot: Bytes, keys: Bytes) -> None:
     slot[:, :16] = keys
     pending = dict(zip(store.encode(keys), (block.ctypes.data for block in slot), strict=True))
     while pending:
-        sizes = [kv.BLOCK_BYTES] * len(pending)
+        sizes = [BLOCK_BYTES] * len(pending)
         codes = store.client.batch_put_from(list(pending), list(pending.values()), sizes)
         require(set(codes) <= {0, NO_SPACE}, f"Mooncake's put returned {set(codes)}")
         pending = dict(item for item, code in zip(pending.items(), codes, strict=True) if code)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 
 from bench import system
-from bench.flash.memory import Peak
 from bench.flash.rig import (
     CHAIN_BLOCKS,
     CHAIN_BYTES,
@@ -18,6 +17,7 @@ from bench.flash.rig import (
     connect,
     require,
 )
+from bench.memory import Peak
 from bench.stores.node import Node
 from ctxmem.workload.speed import MIB, Bytes, Meter, Stats
 
@@ -40,18 +40,18 @@ def put(rig: Rig) -> Stats:
     return meter.rates("put", rig.working_set) | {
         "unwritten_blocks": unwritten,
         "compression_ratio": counters["flash_bytes"] / counters["flash_stored_bytes"],
-        "put_overhead_mib": (peak.bytes - rig.dram) / MIB,
+        "put_overhead_mib": peak.bytes / MIB,
     }
 
 
-def cold_get(rig: Rig, lookup: bool) -> Stats:
+def cold_get(rig: Rig, lookup: bool, own_memory: bool = False) -> Stats:
     """Reads what `put` left. With `lookup`, each get follows a lookup, which is timed too."""
-    keys, name = _keys(rig), "lookup_get" if lookup else "get"
-    with _restarted(rig, len(keys)) as (node, chains), Peak(node.process.pid) as peak:
+    keys, name = _keys(rig), "own_" * own_memory + "lookup_" * lookup + "get"
+    with _restarted(rig, len(keys), own_memory) as (node, chains), Peak(node.process.pid) as peak:
         with _meter(node) as meter:
             chains.get(keys, lookup)
         chains.verify_and_clear(keys)
-    overhead = (peak.bytes - rig.dram) / MIB
+    overhead = peak.bytes / MIB
     return meter.rates(name, rig.working_set) | {f"{name}_overhead_mib": overhead}
 
 
@@ -74,7 +74,7 @@ def prefetched_get(rig: Rig) -> Stats:
         "prefetched_gb_per_s": statistics.median(first),
         "dram_hit_gb_per_s": statistics.median(again),
         "still_cold_share": cold / (len(first) * step * CHAIN_BLOCKS),
-        "prefetch_overhead_mib": (peak.bytes - rig.dram) / MIB,
+        "prefetch_overhead_mib": peak.bytes / MIB,
     }
 
 
@@ -91,12 +91,12 @@ def _settled_get(node: Node, chains: Chains, keys: list[Bytes]) -> float:
 
 
 @contextlib.contextmanager
-def _restarted(rig: Rig, count: int) -> Iterator[tuple[Node, Chains]]:
+def _restarted(rig: Rig, count: int, own_memory: bool = False) -> Iterator[tuple[Node, Chains]]:
     rig.drop_page_cache()
     with rig.start() as node:
         require(not node.counters()["dram_blocks"], "DRAM is not empty after a restart")
         with connect(node.address) as client:
-            yield node, Chains(client, count)
+            yield node, Chains(client, count, own_memory=own_memory)
         node.stop()
 
 

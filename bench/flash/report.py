@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from bench import markdown
-from bench.flash import latency, startup
+from bench.flash import full_volume, latency, many_segments, startup
 from bench.flash.rig import CHAIN_BLOCKS, CHAIN_BYTES, Rig
-from bench.flash.targets import CODEC_RATIO, SHARE, targets
+from bench.flash.targets import GET_OF_CEILING, GET_OF_FIO, PUT_SHARE, targets
 from ctxmem.workload.speed import KIB, Stats
 
 UNITS = {
     "_cpu_s_per_gb": ("CPU s/GB", ".2f"),
+    "_ms_per_gb": ("ms/GB", ".1f"),
     "_gb_per_s": ("GB/s", ".2f"),
+    "_percent": ("%", ".2f"),
     "_us": ("µs", ".0f"),
     "_mib": ("MiB", ".0f"),
     "_s": ("s", ".2f"),
@@ -23,22 +25,37 @@ NOTES = {
     "fio": "direct, sequential, libaio, as many bytes as the working set; the best shape counts.",
     "put": f"one thread, {CHAIN_BLOCKS} blocks ({CHAIN_BYTES / 1e6:.0f} MB) a call, through the "
     f"flush, on a {Rig.flash} tier that never has to reclaim. "
-    f"Target: {SHARE} x min(fio write, put ceiling).",
-    "cold-get": "the same calls, after a restart. "
-    f"Target: {SHARE} x min({CODEC_RATIO} x fio read, get ceiling).",
+    f"Target: {PUT_SHARE} x min(fio write, put ceiling).",
+    "cold-get": "the same calls, after a restart. `own` is into the caller's own memory, and the "
+    "others into memory from `alloc`. "
+    f"Target: {GET_OF_FIO} x fio read, or {GET_OF_CEILING} x get ceiling.",
+    "costs-16KiB": "the node's CPU and its time under the GIL, for the working set in blocks of "
+    "each size, from and into the caller's own memory. `gil` is the time from each take of the "
+    "GIL to its release, and `gil cpu` the holder's CPU time in it.",
+    "gil-control": "what the GIL's clock sees of a Python loop, of hashing that releases the GIL, "
+    "and of a node that answers scrapes, each as a share of the process's CPU time.",
+    "full-volume": f"conversations grow by {full_volume.TURN_BLOCKS} blocks of "
+    f"{full_volume.BLOCK_BYTES // KIB} KiB a turn, and fill {full_volume.LIVE_SHARE:.0%} of a "
+    f"volume of {full_volume.VOLUME_OVER_DRAM}x the DRAM. `full` starts after "
+    f"{full_volume.AGEING_VOLUMES}x its size has been written, and `empty` is the mean of a new "
+    "volume before and one after. One run.",
+    "many-segments": f"on tmpfs, beside a node with {many_segments.FEW} segments. The two take "
+    f"turns for {many_segments.ROUNDS} rounds, while the other is stopped. One run.",
     "latency": f"gets of {latency.GET_BYTES // KIB} KiB, back to back (tight) or "
     f"{latency.PAUSES['spaced'] * 1e3:g} ms apart (spaced). Another process puts "
     f"{CHAIN_BLOCKS} blocks a call, at {latency.PACED_GB_PER_S} GB/s (paced) or without pause.",
-    "latency-control": "the same on a node without flash, where nothing slows a saturating putter.",
+    "latency-control": "the same on a node without flash, where nothing slows a saturating putter. "
+    "One run.",
     "start-1m": f"blocks of {startup.BLOCK_BYTES} bytes, after a clean stop, with the node's files "
-    "out of the page cache. The index is what a node without flash grows by for as many blocks; "
-    "in cases with few blocks it is taken as 0.",
+    "out of the page cache. The times include Python's start. The index is all the private "
+    "memory that the node has beyond an empty one's.",
     "1tb": "a 1 TB tier that holds only the working set. One run.",
     "mooncake": "its bucket backend, with a 1 s heartbeat instead of 10 s. It neither compresses "
     "nor encrypts, and goes through the page cache. It writes once a heartbeat, so a small DRAM "
     "caps its puts; refused ones are retried, and the time ends with a sync. It is not restarted: "
     "later puts empty its DRAM. `get` starts with the page cache dropped, `page cache get` warm. "
-    "It may evict a block before writing it; the rates count the blocks that it returns.",
+    "It may evict a block before writing it; the rates count the blocks that it returns. "
+    "One run.",
 }
 
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 import ctxmem
-from bench import kv
+from bench import kv, system
 from bench.stores.node import Node, start_node
-from ctxmem.workload.speed import Bytes, MeasurementError
+from ctxmem.workload.speed import MIB, Bytes, MeasurementError
 
-CHAIN_BLOCKS = kv.TOKENS // kv.BLOCK_TOKENS
-CHAIN_BYTES = CHAIN_BLOCKS * kv.BLOCK_BYTES
+# The model's KV is cut into blocks of the size that a case needs. A chain is all of it.
+CHAIN_BYTES = kv.TOKENS // kv.BLOCK_TOKENS * kv.BLOCK_BYTES
+BLOCK_BYTES = MIB
+CHAIN_BLOCKS = CHAIN_BYTES // BLOCK_BYTES
 OVERFILL = 5
 TIMEOUT = 60  # a slow call must show as slow, not as a miss
 
@@ -26,6 +28,10 @@ class Rig:
     directory: Path
     dram: int
     flash: str = "64GiB"
+    drives: int = 1
+    settings: str = ""  # TOML
+    wrapper: Sequence[str] = ()
+    many_segments: int = 450_000
 
     @property
     def chains(self) -> int:
@@ -35,9 +41,22 @@ class Rig:
     def working_set(self) -> int:
         return self.chains * CHAIN_BYTES
 
-    def start(self) -> contextlib.AbstractContextManager[Node]:
-        flash, state = f"{self.directory / 'flash'}:{self.flash}", str(self.directory / "state")
-        return start_node(self.dram, "--flash", flash, "--state", state)
+    @property
+    def drive_directories(self) -> list[Path]:
+        return [self.directory / f"flash{number}" for number in range(self.drives)]
+
+    @property
+    def state(self) -> Path:
+        return self.directory / "state"
+
+    def start(self, await_drives: bool = True) -> contextlib.AbstractContextManager[Node]:
+        self.directory.mkdir(exist_ok=True)
+        config = self.directory / "ctxmem.toml"
+        config.write_text(self.settings)
+        flags = ["--config", str(config), "--state", str(self.state)]
+        for drive in self.drive_directories:
+            flags += ["--flash", f"{drive}:{self.flash}"]
+        return start_node(self.dram, *flags, wrapper=self.wrapper, await_drives=await_drives)
 
     def drop_page_cache(self) -> None:
         for path in self.directory.rglob("*"):
@@ -51,7 +70,7 @@ def connect(address: str) -> ctxmem.Client:
     return ctxmem.connect(address, transport="shm", timeout=TIMEOUT)
 
 
-def namespace(client: ctxmem.Client, block_bytes: int = kv.BLOCK_BYTES) -> ctxmem.Namespace:
+def namespace(client: ctxmem.Client, block_bytes: int = BLOCK_BYTES) -> ctxmem.Namespace:
     return client.namespace(
         model=kv.MODEL, dtype="bfloat16", block_tokens=kv.BLOCK_TOKENS, block_bytes=block_bytes
     )
@@ -64,6 +83,10 @@ def require(condition: object, otherwise: str) -> None:
 
 def flush(client: ctxmem.Client) -> None:
     require(client.flush(), "the flush was false")
+
+
+def real_blocks(block_bytes: int = BLOCK_BYTES) -> Bytes:
+    return kv.real_kv().reshape(-1, block_bytes)
 
 
 def chain_keys(chain: int, count: int = CHAIN_BLOCKS) -> Bytes:
@@ -81,18 +104,30 @@ class Chains:
     """A buffer of `count` chains.
 
     It holds them all at once. A pause to refill or check it would give the node's background work
-    time that is not measured.
+    time that is not measured. With `own_memory` it is the caller's own, as an engine's is, and
+    otherwise it comes from `client.alloc`.
     """
 
-    def __init__(self, client: ctxmem.Client, count: int) -> None:
-        self.cache, self.real = namespace(client), kv.real_kv()
-        self.slots = client.alloc(count * CHAIN_BYTES).reshape(count, *self.real.shape)
+    def __init__(
+        self,
+        client: ctxmem.Client,
+        count: int,
+        block_bytes: int = BLOCK_BYTES,
+        own_memory: bool = False,
+    ) -> None:
+        self.cache, self.real = namespace(client, block_bytes), real_blocks(block_bytes)
+        allocate = system.private_memory if own_memory else client.alloc
+        self.slots = allocate(count * CHAIN_BYTES).reshape(count, *self.real.shape)
         # Get one block into every slot, so that the node's first touch of each page is not timed.
         key = np.zeros((1, 16), np.uint8)
         require(self.cache.put(key, self.slots[0, 0]).ok.all(), "a put was refused")
-        for slot in self.slots:
-            require(self.cache.get(key.repeat(CHAIN_BLOCKS, 0), slot).ok.all(), "a get missed")
+        for slot in self.slots[:1] if own_memory else self.slots:
+            require(self.cache.get(key.repeat(len(slot), 0), slot).ok.all(), "a get missed")
         flush(client)
+
+    def attach(self, client: ctxmem.Client) -> None:
+        """Goes on with another client, which only the caller's own memory allows."""
+        self.cache = namespace(client, self.cache.block_bytes)
 
     def fill(self, chains: list[Bytes]) -> None:
         for keys, slot in self._pairs(chains):

@@ -1,4 +1,4 @@
-"""The time to the ready line, with many small blocks on flash."""
+"""A start with many small blocks on flash: its time, and the memory that their index takes."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ import time
 import numpy as np
 
 import ctxmem
-from bench import kv
-from bench.flash.memory import Peak
-from bench.flash.rig import Rig, chain_keys, connect, flush, namespace, require, verify
-from bench.stores.node import start_node
-from ctxmem.workload.speed import MIB, Bytes, Stats
+from bench.flash.rig import Rig, chain_keys, connect, flush, namespace, real_blocks, require, verify
+from bench.memory import Peak, private_bytes
+from ctxmem.types.capacity import INDEX_BYTES_COLD, INDEX_BYTES_DRAM
+from ctxmem.workload.speed import MIB, Bytes, Stats, random_keys
 
 BLOCK_BYTES, CHAIN_BLOCKS = 64, 50_000
 VERIFIED_PER_CHAIN = 20
@@ -26,40 +25,49 @@ def measure(rig: Rig, count: int) -> Stats:
     figures: Stats = json.loads(filled.read_text())
     rig.drop_page_cache()
     start = time.perf_counter()
-    with rig.start() as node:
-        figures["ready_s"] = time.perf_counter() - start
-        with connect(node.address) as client, Peak(node.process.pid) as peak:
+    with rig.start(await_drives=False) as node, connect(node.address) as client:
+        _use_dram(client)
+        figures["dram_served_s"] = time.perf_counter() - start
+        loaded = node.await_drives()["flash_blocks"]
+        figures["all_served_s"] = time.perf_counter() - start
+        require(loaded >= count, f"the drive has loaded with {loaded:,} of {count:,} blocks")
+        with Peak(node.process.pid) as peak:
+            index_bytes = private_bytes(node.process.pid) - figures["empty_mib"] * MIB
             _check(client, count)
         node.stop()
-    return figures | {"start_overhead_mib": (peak.bytes - rig.dram) / MIB - figures["index_mib"]}
+    return figures | {
+        "index_mib": index_bytes / MIB,
+        "bytes_per_cold_block": index_bytes / count,
+        "start_overhead_mib": (peak.bytes - count * INDEX_BYTES_COLD) / MIB,
+    }
 
 
 def _fill(rig: Rig, count: int) -> Stats:
-    index = _index_bytes(count)
     with rig.start() as node:
         with connect(node.address) as client, Peak(node.process.pid) as peak:
-            start = time.perf_counter()
+            _use_dram(client)
+            empty, start = private_bytes(node.process.pid), time.perf_counter()
             _put(client, count)
             flush(client)
             seconds = time.perf_counter() - start
+        resident = node.counters()["dram_blocks"]
         node.stop()
-    overhead = (peak.bytes - rig.dram - index) / MIB
-    return {"fill_s": seconds, "index_mib": index / MIB, "fill_overhead_mib": overhead}
+    index = resident * INDEX_BYTES_DRAM + (count - resident) * INDEX_BYTES_COLD
+    overhead = (peak.bytes - index) / MIB
+    return {"fill_s": seconds, "empty_mib": empty / MIB, "fill_overhead_mib": overhead}
 
 
-def _index_bytes(count: int) -> int:
-    """Measures the index's size as the growth of a node without flash. Its arena is prefaulted."""
-    with start_node(2 * count * BLOCK_BYTES) as node, connect(node.address) as client:
-        with Peak(node.process.pid) as empty:
-            pass
-        with Peak(node.process.pid) as full:
-            _put(client, count)
-        require(node.counters()["dram_blocks"] == count, "the node did not keep every block")
-    return full.bytes - empty.bytes
+def _use_dram(client: ctxmem.Client) -> None:
+    """Puts a new block and gets it back."""
+    cache, key = namespace(client, BLOCK_BYTES), random_keys(1)
+    sent, received = np.tile(key, BLOCK_BYTES // 16), np.zeros((1, BLOCK_BYTES), np.uint8)
+    require(cache.put(key, sent).ok.all(), "a put was refused")
+    require(cache.get(key, received).ok.all(), "a get missed")
+    verify(received, key, sent)
 
 
 def _real() -> Bytes:
-    return kv.real_kv().reshape(-1, BLOCK_BYTES)[:CHAIN_BLOCKS]
+    return real_blocks(BLOCK_BYTES)[:CHAIN_BLOCKS]
 
 
 def _put(client: ctxmem.Client, count: int) -> None:
@@ -72,7 +80,7 @@ def _put(client: ctxmem.Client, count: int) -> None:
 
 
 def _check(client: ctxmem.Client, count: int) -> None:
-    """Checks that the node knew every block once ready, and that a sample reads back."""
+    """Checks that the node knows every block, and that a sample reads back."""
     cache, every = namespace(client, BLOCK_BYTES), CHAIN_BLOCKS // VERIFIED_PER_CHAIN
     real = _real()[::every]
     for chain in reversed(range(count // CHAIN_BLOCKS)):

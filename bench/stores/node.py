@@ -1,4 +1,4 @@
-"""A ctxmem node, started and queried through the command line as a user would."""
+"""A ctxmem node, started through the command line and queried as a user would."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import http.client
 import json
 import subprocess
 import sysconfig
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +18,12 @@ from urllib.parse import urlsplit
 import psutil
 
 from bench import system
+from ctxmem.cli.remote import call
+from ctxmem.v1 import control_pb2 as pb
 from ctxmem.workload.speed import MIB, MeasurementError
 
 CTXMEM = str(Path(sysconfig.get_path("scripts")) / "ctxmem")
+POLL_SECONDS, STATUS_SECONDS = 0.1, 60
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,18 @@ class Node:
         samples = (line.rsplit(" ", 1) for line in lines if line.startswith("ctxmem_"))
         return {name.removeprefix("ctxmem_"): float(value) for name, value in samples}
 
+    def await_drives(self) -> dict[str, int]:
+        """Waits until every drive is loaded, and returns the counters of that moment.
+
+        It asks from this process, since starting a command would take a core from the node.
+        """
+        while True:
+            request = pb.GetStatusRequest()
+            status = call(self.address, "GetStatus", request, pb.NodeStatus, STATUS_SECONDS)
+            if not status.counters.get("flash_volumes_loading", 0):
+                return dict(status.counters)
+            time.sleep(POLL_SECONDS)
+
     def stop(self) -> None:
         """A clean shutdown, which drains and seals."""
         self.process.terminate()
@@ -54,7 +70,11 @@ class Node:
 
 @contextlib.contextmanager
 def start_node(
-    dram: int, *options: str, host: str = system.HOST, wrapper: Sequence[str] = ()
+    dram: int,
+    *options: str,
+    host: str = system.HOST,
+    wrapper: Sequence[str] = (),
+    await_drives: bool = True,
 ) -> Iterator[Node]:
     argv = [*wrapper, CTXMEM, "serve", "--listen", f"{host}:0", "--dram", f"{dram // MIB}MiB"]
     with subprocess.Popen([*argv, *options], stdout=subprocess.PIPE, text=True) as process:
@@ -62,6 +82,9 @@ def start_node(
             ready = next((line for line in process.stdout or () if "ready on" in line), None)
             if ready is None:
                 raise MeasurementError("ctxmem did not start")
-            yield Node(ready.split()[-1], psutil.Process(process.pid))
+            node = Node(ready.split()[-1], psutil.Process(process.pid))
+            if await_drives and "--flash" in options:
+                node.await_drives()
+            yield node
         finally:
             process.kill()

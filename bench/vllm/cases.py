@@ -53,6 +53,7 @@ def _ctxmem(node: Any, connector: dict[str, Any]) -> Case:
         """A clean stop drains to flash, and a start leaves DRAM empty."""
         node.terminate()
         node.start()
+        eventually(lambda: not node.counters().get("flash_volumes_loading", 0))
 
     def after_request() -> None:
         """Waits for write-behind to finish, since it would slow the next engine."""

@@ -1,4 +1,4 @@
-"""A node's peak memory."""
+"""A node's memory."""
 
 from __future__ import annotations
 
@@ -10,15 +10,26 @@ from ctxmem.workload.speed import KIB
 SAMPLE_SECONDS = 0.02
 
 
+def private_bytes(pid: int) -> int:
+    """Returns the resident memory that is neither shared nor a file's."""
+    return _sizes(pid)["RssAnon"]
+
+
+def _sizes(pid: int) -> dict[str, int]:
+    rows = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return {row[0].rstrip(":"): int(row[1]) * KIB for row in rows if row[-1] == "kB"}
+
+
 class Peak:
     """Measures a process's peak resident memory, up to the end of the `with` block.
 
-    Clients' shared buffers must not count, but the kernel's high-water mark includes them. The
-    result is the larger of the sampled peak without them, and that mark minus their peak.
+    The arena and clients' buffers are shared memory and must not count, but the kernel's
+    high-water mark includes them. The result is the larger of the sampled peak without them, and
+    that mark minus their peak.
     """
 
     def __init__(self, pid: int) -> None:
-        self._status = Path(f"/proc/{pid}/status")
+        self._pid = pid
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)
         self._shared = self.bytes = 0
@@ -38,8 +49,7 @@ class Peak:
             self._sample()
 
     def _sample(self) -> int:
-        rows = (line.split() for line in self._status.read_text().splitlines())
-        sizes = {row[0].rstrip(":"): int(row[1]) * KIB for row in rows if row[-1] == "kB"}
+        sizes = _sizes(self._pid)
         self._shared = max(self._shared, sizes["RssShmem"])
         self.bytes = max(self.bytes, sizes["VmRSS"] - sizes["RssShmem"])
         return sizes["VmHWM"]
