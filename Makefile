@@ -211,7 +211,7 @@ bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance 
 	@scripts/conda-tool etcd etcd
 	$(BIN)/python -m bench.cluster $(ARGS)
 
-bench-scale: build ## Measure locks, listings, clients and restarts at a real node's counts
+bench-scale: build ## Measure locks, listings, clients, restarts and long conversations at scale
 	cmake -S . -B build/bench -G Ninja --log-level=WARNING -DCTXMEM_BENCH=ON -DCTXMEM_STRICT=ON
 	cmake --build build/bench -j $(JOBS)
 	$(BIN)/python -m bench.scale $(ARGS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,12 +12,14 @@ import click
 
 from bench import command, isolation, markdown
 from bench.dram.targets import Target
+from bench.flash import projection
+from bench.scale import conversations
 from bench.scale.cases import CASES
 from ctxmem.workload.speed import Stats
 
-HANG_SECONDS = 900
+HANG_SECONDS = 1800
 # These count, or take the worst of millions of steps, so one run is enough.
-ONCE = ("holds", "listings", "clients", "policy")
+ONCE = ("holds", "listings", "clients", "policy", "conversations")
 TARGETS = (
     Target("turns", "turn_locked_share", None, 1 / 16, at_most=True),
     Target("lookups", "lookups_speedup", None, 1.8),
@@ -30,6 +33,8 @@ TARGETS = (
     Target("clients", "idle_connections_per_client", None, 1, at_most=True),
     Target("policy", "gain_lost", None, 1, at_most=True),
     Target("restart", "restart_s", None, 2, at_most=True),
+    Target("conversations", "points_above_floor", None, 1, at_most=True),
+    Target("conversations", "timed_out_blocks", None, 0, at_most=True),
 )
 
 
@@ -50,28 +55,63 @@ TARGETS = (
     show_default=True,
     help="native/bench, as `make bench-scale` builds it.",
 )
+@click.option(
+    "--tokens",
+    type=click.IntRange(8192),
+    default=conversations.TOKENS,
+    show_default=True,
+    help="The length that each conversation reaches in the case `conversations`.",
+)
+@command.dir_option("Where that case keeps its flash tier, which takes 5 GB.")
+@click.option(
+    "--flash-json",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="What `make bench-flash` wrote with --json, to work out the rates of larger machines.",
+)
 @command.json_option("Also write the medians and every run to this file.")
 def main(
-    cases: Sequence[str], runs: int, blocks: int, program: str, json_path: Path | None
+    cases: Sequence[str],
+    runs: int,
+    blocks: int,
+    program: str,
+    tokens: int,
+    parent: str,
+    flash_json: Path | None,
+    json_path: Path | None,
 ) -> None:
-    """Measure locks, listings, connections, the policy and a restart at a real node's counts.
+    """Measure locks, listings, connections, the policy, a restart and long conversations.
 
     Run it on an idle machine. It exits 1 if a case fails, and 0 if a target is merely missed.
     """
     cases = list(dict.fromkeys(cases or CASES))
     cores, load = command.prepare(cases, json_path)
+    worked_out = flash_json and _project(flash_json)
 
     def measure(case: str) -> Stats:
-        arguments = [case, program, str(blocks // 100 * 100)]
-        return isolation.run_isolated("bench.scale.cases", arguments, HANG_SECONDS)
+        with tempfile.TemporaryDirectory(prefix="ctxmem-bench-", dir=parent) as directory:
+            arguments = [case, program, str(blocks // 100 * 100), str(tokens), directory]
+            return isolation.run_isolated("bench.scale.cases", arguments, HANG_SECONDS)
 
     samples = command.sample(cases, runs, ONCE, measure)
     medians = command.medians(samples)
     click.echo(f"\n{_table(medians)}\nMedian of {runs}, {cores} cores, load {load:.1f} at start.")
+    if worked_out:
+        click.echo(f"\n{worked_out}")
     if json_path:
         json_path.write_text(json.dumps({"medians": medians, "runs": samples}, indent=1))
     if failed := [case for case in cases if case not in samples]:
         sys.exit(f"Failed: {', '.join(failed)}.")
+
+
+def _project(flash_json: Path) -> str:
+    try:
+        text = projection.table(json.loads(flash_json.read_text())["medians"])
+    except (ValueError, KeyError, TypeError):
+        text = ""
+    if not text:
+        problem = "it has no figures of the `costs` cases of `make bench-flash`"
+        raise click.BadParameter(problem, param_hint="--flash-json")
+    return text
 
 
 def _table(medians: dict[str, Stats]) -> str:

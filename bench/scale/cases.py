@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import subprocess
+from pathlib import Path
 
 from bench import isolation
-from bench.scale import clients, listings, policy, restart
+from bench.scale import clients, conversations, listings, policy, restart
 from ctxmem.workload.speed import Stats
 
 IN_PROCESS = ("turns", "lookups", "holds")
@@ -15,10 +16,12 @@ DAEMON = {
     "policy": policy.measure,
     "restart": restart.measure,
 }
-CASES = (*IN_PROCESS, *DAEMON)
+CASES = (*IN_PROCESS, *DAEMON, "conversations")
 
 
-def run_case(case: str, program: str, blocks: str) -> Stats:
+def run_case(case: str, program: str, blocks: str, tokens: str, directory: str) -> Stats:
+    if case == "conversations":
+        return conversations.measure(int(tokens), Path(directory))
     if case in DAEMON:
         return DAEMON[case]()
     arguments = [program, case, blocks] if case == "holds" else [program, case]
