@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22...3.31)
 project(ctxmem LANGUAGES NONE)
 
-option(CTXMEM_STRICT "Make warnings errors, and require the verbs header" OFF)
+option(CTXMEM_STRICT "Make warnings errors, and require the optional libraries" OFF)
 option(CTXMEM_TESTS "Build native_tests instead of the Python module" OFF)
 option(CTXMEM_BENCH "Build bench_scale instead of the Python module" OFF)
 option(CTXMEM_FUZZ "Build the fuzzers instead of the Python module; needs Clang" OFF)
@@ -64,6 +64,12 @@ endif()
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} native/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "^native/(bench|bindings|fuzz|tests)/")
 
+if(CTXMEM_STRICT)
+  set(if_missing FATAL_ERROR)
+else()
+  set(if_missing WARNING)
+endif()
+
 # Only the header is needed: the library is loaded at run time, by hosts that have it.
 check_compiles("#include <infiniband/verbs.h>\nint main() {}" CTXMEM_HAS_VERBS)
 if(CTXMEM_HAS_VERBS)
@@ -78,6 +84,27 @@ endif()
 find_package(OpenSSL 3.0 QUIET)
 if(NOT OPENSSL_FOUND)
   report_missing(FATAL_ERROR "ctxmem needs OpenSSL 3, with its headers." libssl-dev)
+endif()
+
+# Here too only the header is needed.
+check_compiles("#include <liburing.h>\nint main() {}" CTXMEM_HAS_LIBURING)
+if(NOT CTXMEM_HAS_LIBURING)
+  report_missing(${if_missing} "Reads from flash need liburing.h for deep queues." liburing-dev)
+endif()
+
+# Only its AES-GCM is linked in, so the module needs no more at run time.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  find_library(CTXMEM_IPSEC_MB libIPSec_MB.a)
+  if(CTXMEM_IPSEC_MB)
+    set(CMAKE_REQUIRED_LIBRARIES ${CTXMEM_IPSEC_MB})
+    check_compiles("#include <intel-ipsec-mb.h>
+      extern \"C\" decltype(aes_gcm_pre_256_sse) aes_gcm_pre_256_vaes_avx512;
+      int main() { aes_gcm_pre_256_vaes_avx512(nullptr, nullptr); }" CTXMEM_HAS_IPSEC_MB)
+    unset(CMAKE_REQUIRED_LIBRARIES)
+  endif()
+  if(NOT CTXMEM_HAS_IPSEC_MB)
+    report_missing(${if_missing} "With OpenSSL 3.0 alone, encryption is slow." libipsec-mb-dev)
+  endif()
 endif()
 
 # Most of a build's time goes on the standard headers, so each folder is compiled as one file.
@@ -96,6 +123,13 @@ compile_by_folder(ctxmem_core ${core_sources})
 target_include_directories(ctxmem_core PUBLIC native)
 target_compile_options(ctxmem_core PUBLIC -Wall -Wextra $<$<BOOL:${CTXMEM_STRICT}>:-Werror>)
 target_link_libraries(ctxmem_core PUBLIC Threads::Threads OpenSSL::SSL ${CMAKE_DL_LIBS})
+if(CTXMEM_HAS_LIBURING)
+  target_compile_definitions(ctxmem_core PRIVATE CTXMEM_HAS_LIBURING)
+endif()
+if(CTXMEM_HAS_IPSEC_MB)
+  target_compile_definitions(ctxmem_core PRIVATE CTXMEM_HAS_IPSEC_MB)
+  target_link_libraries(ctxmem_core PRIVATE ${CTXMEM_IPSEC_MB})
+endif()
 # A libstdc++ built for an old glibc, as conda's is, converts each wait to the wall clock. A wait
 # without end then overflows, and spins with its lock held.
 target_compile_definitions(ctxmem_core PUBLIC _GLIBCXX_USE_PTHREAD_COND_CLOCKWAIT=1)
@@ -159,3 +193,9 @@ nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_
 compile_by_folder(_native ${binding_sources})
 target_link_libraries(_native PRIVATE ctxmem_core)
 install(TARGETS _native LIBRARY DESTINATION ctxmem)
+if(CTXMEM_HAS_IPSEC_MB)
+  # Its symbols must not meet those of another copy in the same process.
+  target_link_options(_native PRIVATE -Wl,--exclude-libs,libIPSec_MB.a)
+  install(FILES /usr/share/doc/libipsec-mb-dev/copyright OPTIONAL DESTINATION ctxmem
+          RENAME intel-ipsec-mb.LICENSE)
+endif()

@@ -15,8 +15,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of processes, which should not each compile the package.
 unexport PYTHONDONTWRITEBYTECODE
 
-BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev libssl-dev ninja-build python3-dev \
-	python3-venv
+BUILD_PACKAGES := ca-certificates ccache cmake g++ libibverbs-dev libssl-dev liburing-dev ninja-build \
+	python3-dev python3-venv $(if $(filter x86_64,$(shell uname -m)),libipsec-mb-dev)
 RDMA_PACKAGES := cpio ibverbs-providers iproute2 kmod python3-pyverbs qemu-system-x86
 ENGINE_TESTS := test-vllm test-sglang test-lmcache test-dynamo
 

@@ -5,6 +5,8 @@
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -50,6 +52,23 @@ void become_background_thread(const char* name) {
   for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&signals, fault);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   pthread_setname_np(pthread_self(), name);
+}
+
+// From Linux 6.12 on, a thread that wakes preempts one that has a longer time slice than its own.
+// Older kernels ignore the slice. Niceness would starve the thread among many busy ones.
+void give_way_to_wakeups() {
+  constexpr uint64_t kSliceNanoseconds = 4'000'000;  // the default is at most 3 ms
+  struct {
+    uint32_t size = 48;  // this is the first version of the kernel's sched_attr
+    uint32_t policy = SCHED_BATCH;
+    uint64_t flags = 0;
+    int32_t nice = getpriority(PRIO_PROCESS, 0);
+    uint32_t priority = 0;
+    uint64_t runtime = kSliceNanoseconds;
+    uint64_t deadline = 0;
+    uint64_t period = 0;
+  } attributes;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 std::thread background_thread(const char* name, std::function<void()> work) {

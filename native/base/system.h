@@ -26,6 +26,9 @@ uint64_t random_u64();
 // Names the calling thread, and leaves signals to the interpreter's main thread.
 void become_background_thread(const char* name);
 
+// The calling thread keeps its share of the cores, but one that wakes up may take its core at once.
+void give_way_to_wakeups();
+
 // Runs `work` on such a thread until it returns. If the system runs out of something meanwhile and
 // `work` throws, it starts again after a pause. Throws std::system_error if no thread can be made.
 std::thread background_thread(const char* name, std::function<void()> work);
