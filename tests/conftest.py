@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.support import NodeProcess
+from tests.support.memory import tmpfs_directory
 
 pytest.register_assert_rewrite("tests.tiers.support")
 
@@ -76,3 +77,10 @@ def node(start_node):
 def shared_node(start_lasting_node):
     """Saves a start. Use keys that no other test has, and leave it running."""
     return start_lasting_node()
+
+
+@pytest.fixture
+def dram_file():
+    """A path on tmpfs at which nothing lies yet."""
+    with tmpfs_directory() as directory:
+        yield directory / "dram"

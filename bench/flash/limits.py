@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from bench import kv, system
 from bench.flash.rig import Rig, require
+from ctxmem._native import TAG_BYTES
 from ctxmem.tiers import compression
-from ctxmem.tiers.cipher import TAG_BYTES
 from ctxmem.tiers.compression import Codec
 from ctxmem.workload.speed import MIB, RING_BYTES, Meter, Stats
 

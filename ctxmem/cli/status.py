@@ -75,6 +75,8 @@ def _show(node: dict[str, Any]) -> None:
     for tier in ("flash", "object"):
         if failing := counters.get(f"{tier}_volumes_failing"):
             click.echo(f"{failing} {tier} volume(s) cannot be written; the node's log says why")
+        if loading := counters.get(f"{tier}_volumes_loading"):
+            click.echo(f"{loading} {tier} volume(s) are still loading")
     for name, what in (("etcd", "etcd"), ("peer", node["demote_to"])):
         if counters.get(f"{name}_failing"):
             click.echo(f"It cannot reach {what}; the node's log says why")

@@ -8,6 +8,7 @@ then refilled from them.
 import json
 import logging
 import shutil
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -54,6 +55,9 @@ class Database:
             self._closed = True
             self._close()
 
+    def __len__(self) -> int:
+        return len(self._segments)
+
     def segment(self, serial: int) -> Indexed | None:
         return self._segments.get(serial)
 
@@ -65,14 +69,13 @@ class Database:
         data = self._run(lambda: self._families["manifests"].get(_key(serial)))
         return None if data is None else Manifest.decode(data)
 
-    def holding(self, selector: Selector) -> tuple[set[int], set[int]]:
-        """Returns the serials of segments that may match the selector, and of all indexed ones."""
+    def holding(self, selector: Selector) -> set[int]:
+        """Returns the serials of the segments that may match the selector.
 
-        def read() -> tuple[set[int], set[int]]:
-            rows = self._scan(f"by_{selector.field}", selector.broad.digest)
-            return {serial for serial, _ in rows}, set(self._segments)
-
-        return self._run(read) or (set(), set())
+        If the index is damaged, it returns none, and `resets` has grown.
+        """
+        family, digest = f"by_{selector.field}", selector.broad.digest
+        return self._run(lambda: {serial for serial, _ in self._scan(family, digest)}) or set()
 
     def add(self, serial: int, indexed: Indexed, manifest: Manifest) -> None:
         rows = [*_views(serial, manifest), ("manifests", _key(serial), manifest.encode())]
@@ -159,7 +162,7 @@ class Database:
         self._families |= {name: database.get_column_family(name) for name in _FAMILIES}
         for serial, value in self._scan("segments"):
             tier, size, header = json.loads(value)
-            self._segments[serial] = Indexed(tier, size, bytes.fromhex(header))
+            self._segments[serial] = Indexed(sys.intern(tier), size, bytes.fromhex(header))
 
     def _close(self) -> None:
         # RocksDB closes when its last handle is dropped, which, unlike close(), cannot raise.

@@ -55,7 +55,7 @@ class Manifest:
 
     @property
     def weight(self) -> int:
-        """The records' size as TierPort.live_bytes counts it.
+        """The records' size as the store counts it.
 
         Each record is charged the whole overhead of its origin, even if others share it.
         """
@@ -84,14 +84,10 @@ class Manifest:
         return Manifest([self.origins[i] for i in used.tolist()], rows)
 
     def encode(self) -> bytes:
-        origins = [
-            [o.tenant, o.space.hex(), o.session.hex(), o.salt.hex(), o.ttl_ms] for o in self.origins
-        ]
-        text = json.dumps(origins, separators=(",", ":")).encode()
-        return _LENGTH.pack(len(text)) + text + self.rows.tobytes()
+        return _native.encode_manifest(self.origins, self.row_bytes)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Manifest":
+    def decode(cls, data: bytes | bytearray) -> "Manifest":
         """Does not validate `data`, which must have passed an integrity check already."""
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
         unhex = bytes.fromhex
@@ -100,6 +96,11 @@ class Manifest:
             for _tenant, space, session, salt, ttl_ms in json.loads(data[_LENGTH.size : end])
         ]
         return cls(origins, np.frombuffer(bytearray(memoryview(data)[end:]), ROW))
+
+    @classmethod
+    def of(cls, source: _native.Batch | _native.Writer) -> "Manifest":
+        origins = [Origin(*origin) for origin in source.origins()]
+        return cls(origins, np.frombuffer(source.rows(), ROW))
 
     @classmethod
     def join(cls, manifests: Iterable["Manifest"]) -> "Manifest":

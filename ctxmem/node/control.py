@@ -195,6 +195,10 @@ class Control:
 
     def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.DrainResponse:
         if request.action == pb.DrainRequest.START:
+            if self._inventory.is_loading():
+                raise UsageError(
+                    "the node is still loading its drives; repeat this when it is done"
+                )
             self._drain.start([self._node, *request.to])
         elif request.action == pb.DrainRequest.CANCEL:
             self._drain.cancel()

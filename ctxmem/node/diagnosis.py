@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from ctxmem import _native
 from ctxmem.node.config import Config
 from ctxmem.node.host_checks import check_host
 from ctxmem.node.index_limit import check_index
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.tiers.bucket import Bucket
 from ctxmem.tiers.buffers import Scratch
-from ctxmem.tiers.volume import Volume
+from ctxmem.tiers.volume import KINDS, Volume
 from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1.control_pb2 import Finding, NodeInfo
 
@@ -60,6 +61,8 @@ class Diagnosis:
         config = self._config()
         yield from self._check_state(config)
         yield from check_host(config)
+        if config.flash:
+            yield _check_flash_path()
         for volume in self._volumes:
             yield _probe(volume)
             if isinstance(volume.tier, Bucket) and volume.writable:
@@ -72,6 +75,9 @@ class Diagnosis:
         if counters["draining"]:
             yield warning("puts", "a drain has closed the node", "run `ctxmem drain --cancel`")
         yield check_index(config, counters)
+        if loading := sum(counters.get(f"{kind}_volumes_loading", 0) for kind in KINDS):
+            detail = f"{loading} are still loading, so some of their blocks miss"
+            yield warning("volumes", detail, "wait, and see the node's log if that does not end")
         if self._info.rdma:
             yield ok("RDMA", f"the node uses {self._info.rdma}")
         if (membership := neighbours.membership) and membership.problem:
@@ -88,6 +94,13 @@ class Diagnosis:
         if counters.get("peer_failing"):
             remedy = "start that node, and give both the same [peers] token"
             yield failed("demote_to", f"cannot reach {neighbours.backing}", remedy)
+
+
+def _check_flash_path() -> Finding:
+    if problem := _native.io_uring_problem():
+        remedy = "install liburing2 and allow io_uring, or scattered reads will be slow"
+        return warning("flash reads", f"plain reads are used, since {problem}", remedy)
+    return ok("flash reads", f"by io_uring, with AES-GCM from {_native.aes_library()}")
 
 
 def _probe(volume: Volume) -> Finding:

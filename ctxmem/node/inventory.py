@@ -16,10 +16,12 @@ from ctxmem.node.recovery import Recovery
 from ctxmem.tiers.cold import ColdTiers
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.purge import Outcome
-from ctxmem.tiers.volume import Segment
+from ctxmem.tiers.segment import Segment
 from ctxmem.tiers.worth import Worth, as_worth
 from ctxmem.types.arguments import Keys
 from ctxmem.types.identity import DEFAULT_TENANT, tenant_of, tenant_suffix
+
+LOAD_WAIT_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,12 @@ class Inventory:
     def is_empty(self) -> bool:
         """A node with a drive that is out of reach is not empty, since that may hold blocks."""
         cold = self._cold
-        if cold and (cold.segments.all() or not all(volume.readable for volume in cold.volumes)):
+        if cold and (len(cold.segments) or not all(volume.readable for volume in cold.volumes)):
             return False
         return not self._store.counters()["blocks"]
+
+    def is_loading(self) -> bool:
+        return self._cold is not None and self._cold.loading
 
     def groups(
         self, selectors: list[Selector], after: tuple[int, int], most: int
@@ -128,6 +133,8 @@ class Inventory:
 
     def purge_all(self, wait: float, configured: Iterable[str]) -> bool:
         """Purges every tenant. Returns whether no restart can bring the blocks back."""
+        if self._cold:  # a tenant that is no longer configured is known only by its blocks
+            self._cold.wait_until_loaded(LOAD_WAIT_SECONDS)
         tenants = {DEFAULT_TENANT, *configured, *self.tenants()}
         outcomes = [self.purge(Selector("tenant", name.encode()), wait)[1] for name in tenants]
         return all(outcome.durable for outcome in outcomes)

@@ -49,6 +49,7 @@ _DESCRIPTIONS = {
     "TIER_written_bytes_total": "Bytes written to TIER, reclaim included.",
     "TIER_read_bytes_total": "Bytes read from TIER, reclaim included.",
     "TIER_errors_total": "Failed operations on TIER.",
+    "TIER_volumes_loading": "Volumes of TIER whose blocks are not all known yet.",
     "TIER_volumes_failing": "Volumes of TIER that cannot be written now.",
     "TIER_compression_ratio": "Size as put over size as stored, in TIER.",
     "dram_free_bytes": "The unused part of the arena.",

@@ -28,7 +28,7 @@ from ctxmem.node.rpc import RpcServer
 from ctxmem.node.status import Stats
 from ctxmem.node.web import WebServer
 from ctxmem.sizes import format_size
-from ctxmem.tiers.cold import ColdTiers, Settings
+from ctxmem.tiers.cold import MAX_READERS, ColdTiers, Settings
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.disk import Disk
 from ctxmem.tiers.peer import PeerTier
@@ -37,6 +37,7 @@ from ctxmem.v1.control_pb2 import NodeInfo, PurgeRequest
 HOUSEKEEPING_SECONDS = 1
 ROUNDS_PER_INDEX_CHECK = 5
 SPARE_DESCRIPTORS = 192  # for files, and for the 64 sockets beyond max_connections
+COLD_DESCRIPTORS = _native.MAX_OPEN_SEGMENTS + MAX_READERS  # a reader has a ring
 ERASE_SECONDS = 60
 STOP_SLACK_SECONDS = 30
 _RELOADED = {"tenants", "dram_readers", "admin", "monitor", "peers", "tls", "etcd_tls"}
@@ -193,7 +194,13 @@ class Node:
         return recovery
 
     def _may_write_behind(self) -> bool:
-        """A pool node waits for etcd, or it could write back blocks whose purge it has missed."""
+        """Whether the blocks that the DRAM file has kept may be written behind.
+
+        A drive that is still loading may have their copies. A pool node waits for etcd, or it could
+        write back blocks whose purge it has missed.
+        """
+        if self._inventory.is_loading():
+            return False
         membership = self._neighbours.membership
         return not (self._peer and membership and membership.problem)
 
@@ -219,7 +226,8 @@ class Node:
 
     def _allow_connections(self) -> None:
         limit, wanted = machine.raise_descriptor_limit(), self._config.max_connections
-        if limit < wanted + SPARE_DESCRIPTORS:
+        spare = SPARE_DESCRIPTORS + (COLD_DESCRIPTORS if self._cold else 0)
+        if limit < wanted + spare:
             log.warning(
                 "the limit of %d open files is too low for max_connections = %d; "
                 "raise it with ulimit -n or LimitNOFILE",

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from ctxmem.index import tombstones
 from ctxmem.tiers.base import Tier, TierError
 from ctxmem.tiers.buffers import Scratch
-from ctxmem.tiers.cipher import DamagedError
 from ctxmem.tiers.disk import PARTIAL
-from ctxmem.tiers.format import HEADER_BYTES, Header, segment_name, segment_serial
+from ctxmem.tiers.format import HEADER_BYTES, DamagedError, Header, segment_name, segment_serial
+from ctxmem.tiers.segment import IN_A_LOG, Segment, State
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import READ_ATTEMPTS, Segment, Volume
+from ctxmem.tiers.volume import READ_ATTEMPTS, Volume
 
 # What a bad sector gives, and a file system that finds its own checksum or structure wrong.
 _MEDIA_ERRORS = (errno.EIO, errno.ENODATA, errno.EBADMSG, errno.EUCLEAN)
+_FIRST_READ = 1 << 20
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,19 @@ class TombstoneFile:
         self._tier, self._segments, self._lock = tier, segments, threading.Lock()
         self._saved = -1  # Tombstones.changes at the last write
 
-    def merge(self, files: dict[str, int]) -> bool:
+    def merge(self) -> bool:
         """True if it had something new."""
-        if not (size := files.get(tombstones.FILE_NAME)):
+        # Its size is not asked for, since a purge may replace the file at any time.
+        length = _FIRST_READ
+        try:
+            while (
+                len(data := self._tier.read(tombstones.FILE_NAME, 0, length, Scratch())) == length
+            ):
+                length *= 4
+        except FileNotFoundError:
             return False
-        # With room to spare, since a purge may have replaced the file since it was listed.
-        data = self._tier.read(tombstones.FILE_NAME, 0, size + (1 << 20), Scratch())
+        if not len(data):
+            return False
         try:
             return self._segments.tombstones.merge(data.tobytes())
         except ValueError as error:
@@ -72,26 +80,34 @@ class Attachment:
         self._failures: Counter[int] = Counter()  # by serial, to read a segment that is new to us
         self._first = True
 
-    def reach(self) -> dict[str, int]:
-        """Opens the tier and learns its tombstones. Returns its files' sizes."""
+    def reach(self) -> None:
+        """Opens the tier and learns its tombstones."""
+        volume, segments = self._volume, self._segments
         # A directory that has held segments and is gone is a drive that is not mounted.
-        fresh = self._first and not self._segments.index.serials(self._volume.name)
+        fresh = self._first and not segments.index.serials(volume.name)
         self._tier.open(create=fresh)
         self._first = False
-        files = self._tier.sizes()
-        if self.tombstones.merge(files):
-            for segment in self._segments.all():
-                segment.purge_pending = True
-        return files
+        if self.tombstones.merge():
+            segments.recheck_all()
+
+    def check_indexed_keys(self) -> None:
+        """Raises TierError if the keys are lost, without the wait for a large volume's listing."""
+        index, keyring = self._segments.index, self._segments.keyring
+        known = filter(None, map(index.segment, index.serials(self._volume.name)))
+        usable = (Header.decode(indexed.header).key_id in keyring for indexed in known)
+        if not (next(usable, True) or any(usable)):
+            self.reconcile()  # it has the last word, since the operator may have emptied the tier
 
     def reconcile(self) -> None:
-        """Raises TierError, before it changes anything, if the segments are not ours to use."""
+        """Forgets the segments that have gone, and queues the new ones for `load`.
+
+        Raises TierError, before it changes anything, if the segments are not ours to use.
+        """
         volume, segments = self._volume, self._segments
         # What is known before the listing and after it is a log's or a hand-down's business.
-        known = {
-            segment.serial: segment.sealed for segment in segments.all() if segment.volume is volume
-        }
-        files = self.reach()
+        known = {s.serial: s.state not in IN_A_LOG for s in segments.on(volume)}
+        self.reach()
+        files = self._tier.sizes()
         sizes = _by_serial(files)
         new = {
             s: size
@@ -105,7 +121,7 @@ class Attachment:
         self._check_keys(headers, has_own=bool(known))
 
         segments.forget(
-            [s for s in segments.sealed_on(volume) if known.get(s.serial) and s.serial not in sizes]
+            [s for s in segments.on(volume) if known.get(s.serial) and s.serial not in sizes]
         )
         for serial in segments.index.serials(volume.name):
             if serial not in sizes and segments.by_serial(serial) is None:
@@ -115,10 +131,7 @@ class Attachment:
         for serial, header in headers.items():
             if serial in self._foreign:
                 continue
-            if header and (segment := self._add(header, new[serial])):
-                with self._counting_failures(serial):
-                    self._load(segment)
-            else:
+            if not (header and self._add(header, new[serial])):
                 # Unreadable, or the second copy that an interrupted hand-down has left.
                 segments.counters.add("damaged_segments", header is None)
                 self._tier.delete(segment_name(serial))
@@ -126,13 +139,15 @@ class Attachment:
 
     @contextlib.contextmanager
     def _counting_failures(self, serial: int) -> Iterator[None]:
-        """The drive has just answered, so the fault is the segment's. A bucket's may not be."""
         try:
             yield
         except OSError as error:
-            if self._volume.kind == "flash" and error.errno in _MEDIA_ERRORS:
-                self._failures[serial] += 1
+            self._failures[serial] += self._is_media_error(error)
             raise
+
+    def _is_media_error(self, error: OSError) -> bool:
+        """The drive has just answered, so the fault is the segment's. A bucket's may not be."""
+        return self._volume.kind == "flash" and error.errno in _MEDIA_ERRORS
 
     def _is_accounted_for(self, serial: int) -> bool:
         in_transit = serial in self._segments.in_transit
@@ -179,9 +194,10 @@ class Attachment:
             if self._segments.by_serial(header.serial):
                 return None
             self._volume.account(size)
-            return self._segments.add(header, self._volume, size)
+            return self._segments.add(header, self._volume, size, State.LOADING)
 
-    def _load(self, segment: Segment) -> None:
+    def load(self, segment: Segment) -> None:
+        """Has the store adopt the blocks of a segment that `reconcile` has found."""
         volume, segments, header, size = self._volume, self._segments, segment.header, segment.size
         indexed = segments.index.segment(header.serial)
         if indexed and indexed.size != size:
@@ -189,21 +205,19 @@ class Attachment:
             segments.index.remove(header.serial)
         elif indexed and indexed.tier != volume.name:
             segments.index.move(header.serial, volume.name)
-        segment.pending_manifests = None
+        if segment.failed_reads >= READ_ATTEMPTS:
+            segments.counters.add("damaged_segments")
+            self._tier.delete(segment.name)
+            return segments.forget([segment])
         try:
             manifest = segments.manifest(segment)
-            if segment.pending_manifests is not None:
+            if segment.salvaged is not None:
                 # A killed node's last writes may still sit in the drive's cache.
                 self._tier.sync(segment.name)
-        except OSError:
-            segments.forget([segment])
+        except OSError as error:
+            segment.failed_reads += self._is_media_error(error)
             raise
-        segment.count(manifest)
-        with segments.adopting:
-            surviving = segments.tombstones.surviving(segment.serial, manifest)
-            segments.port.adopt(segment.id, surviving.origins, surviving.row_bytes)
-            segment.stale = segment.stale or surviving is not manifest
-            segment.sealed = True
+        segments.seal(segment, manifest)
 
 
 def _by_serial(files: dict[str, int], suffix: str = "") -> dict[int, int]:

@@ -1,6 +1,7 @@
 """What a cold tier is: a flat set of named files."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Protocol
 
 from ctxmem.errors import Error
@@ -15,14 +16,15 @@ class Appender(Protocol):
     """A file that is being written. Appended data can be read back at once."""
 
     survives_sync: bool  # whether `sync` makes data durable; if not, only `finish` does
+    descriptor: int | None  # by which native code may write, in place of calling `write`
 
-    def append(self, data: Buffer) -> None:
-        """The address and the length of `data` must be multiples of ALIGNMENT."""
+    def write(self, data: Buffer, offset: int) -> None:
+        """The address and the length of `data`, and `offset`, must be multiples of ALIGNMENT."""
 
     def sync(self) -> None: ...
 
-    def finish(self) -> None:
-        """Makes the file durable, at the length that was appended."""
+    def finish(self, length: int) -> None:
+        """Makes the file durable, at that length."""
 
     def close(self) -> None: ...
 
@@ -31,6 +33,7 @@ class Tier(Protocol):
     """Thread-safe. Failures are OSError, and FileNotFoundError for a missing file."""
 
     name: str
+    path: Path | None  # of a directory that native code may read, in place of calling `read`
 
     def open(self, create: bool) -> None:
         """Called again after each failure. Raises TierError if another node has the tier."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -44,6 +45,7 @@ class Bucket:
 
     def __init__(self, url: str) -> None:
         self.name = url
+        self.path: Path | None = None
         self._unsent: dict[str, Buffer] = {}
         self._store, self._upload_store = (
             _connect(url, IO_TIMEOUT),
@@ -119,19 +121,19 @@ class Upload:
     """Buffers a segment in memory and uploads it whole, since objects cannot be appended to."""
 
     survives_sync = False
+    descriptor: int | None = None
 
     def __init__(self, bucket: Bucket, name: str, unsent: dict[str, Buffer]) -> None:
-        self._bucket, self._name, self._unsent, self._length = bucket, name, unsent, 0
+        self._bucket, self._name, self._unsent = bucket, name, unsent
 
-    def append(self, data: Buffer) -> None:
-        self._unsent[self._name][self._length : self._length + len(data)] = data
-        self._length += len(data)
+    def write(self, data: Buffer, offset: int) -> None:
+        self._unsent[self._name][offset : offset + len(data)] = data
 
     def sync(self) -> None:
         """Nothing is durable before `finish`."""
 
-    def finish(self) -> None:
-        data = self._unsent[self._name][: self._length]
+    def finish(self, length: int) -> None:
+        data = self._unsent[self._name][:length]
         parts = (data[at : at + PART_BYTES].tobytes() for at in range(0, len(data), PART_BYTES))
         self._bucket.write(self._name, parts)
 

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
-from ctxmem.index.manifest import ROW, Manifest, Origin
+from ctxmem.index.manifest import Manifest
 
 Buffer = NDArray[np.uint8]
 
 ALIGNMENT = 4096  # of direct I/O, and of the stored format; not the page size
 _KEPT_BYTES = 10 << 20
+_HUGE_FROM = 512 << 10  # a smaller buffer would leave most of a huge page unused
 
 
 def align_up(size: int) -> int:
@@ -32,8 +33,9 @@ class Scratch:
         if size <= len(self._kept):
             return self._kept[:size]
         region = mmap.mmap(-1, -(-size >> 21) << 21, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            region.madvise(mmap.MADV_HUGEPAGE)
+        if size >= _HUGE_FROM:
+            with contextlib.suppress(OSError):  # a kernel without huge pages
+                region.madvise(mmap.MADV_HUGEPAGE)
         buffer = np.frombuffer(region, np.uint8)
         if size <= _KEPT_BYTES:
             self._kept = buffer
@@ -54,9 +56,6 @@ class Arena:
         try:
             pieces = [self._bytes[at - self._address :][:size] for at, size in batch.pieces()]
             first = batch.first_piece
-            manifest = Manifest(
-                [Origin(*o) for o in batch.origins()], np.frombuffer(batch.rows(), ROW)
-            )
-            yield manifest, [pieces[a:b] for a, b in itertools.pairwise(first)]
+            yield Manifest.of(batch), [pieces[a:b] for a, b in itertools.pairwise(first)]
         finally:
             batch.abandon()

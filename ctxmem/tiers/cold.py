@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,24 +16,25 @@ from ctxmem.tiers import compression
 from ctxmem.tiers.attach import TombstoneFile
 from ctxmem.tiers.base import Tier, TierError
 from ctxmem.tiers.bucket import Bucket
-from ctxmem.tiers.buffers import ALIGNMENT, Arena
+from ctxmem.tiers.buffers import ALIGNMENT
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.directory import Directory
 from ctxmem.tiers.disk import Disk
 from ctxmem.tiers.keyring import Keyring
+from ctxmem.tiers.loading import Loading
 from ctxmem.tiers.purge import Purger
-from ctxmem.tiers.reader import Reader
+from ctxmem.tiers.reader import serve_loads
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import KINDS, READS_IN_FLIGHT, Volume
+from ctxmem.tiers.volume import KINDS, READERS, Kind, Volume
 from ctxmem.tiers.volume_manager import VolumeManager
 from ctxmem.tiers.writer import Writer, sync_for_flushes
 
 SEGMENTS_PER_VOLUME = 64  # at least, since a few are always open or held back
 MAX_SEGMENT_BYTES = 256 << 20
 WRITERS_PER_VOLUME = 2
-MAX_READERS = 32
-BACKGROUND_NICENESS = 10  # a tenth of a busy core; with much less, flushes and purges time out
+MAX_READERS = 64
 JOIN_SECONDS = 5
+POLL_SECONDS = 0.05
 
 log = logging.getLogger(__name__)
 
@@ -79,37 +79,39 @@ class ColdTiers:
 
     def __enter__(self) -> "ColdTiers":
         settings = self._settings
+        _check_libraries(settings)
         with contextlib.ExitStack() as stack:
             state = stack.enter_context(contextlib.closing(Directory(settings.state, self._disk)))
             keyring = Keyring(settings.key_file, settings.encryption)
             with _needed("the state directory", settings.state):
                 state.open(create=True)
             index = stack.enter_context(contextlib.closing(Database(settings.state / "index")))
-            self.segments = segments = Segments(self._port, index, keyring, self._counters)
+            self.segments = segments = Segments(
+                self._port, self.volumes, index, keyring, self._counters
+            )
             own_copy = TombstoneFile(state, segments)
             with _needed("the state directory", settings.state):
-                own_copy.merge(state.sizes())
+                own_copy.merge()
             for volume in self.volumes:
                 stack.callback(volume.tier.close)
             self._managers = [
                 VolumeManager(v, segments, self.volumes, self._publish_health) for v in self.volumes
             ]
-            self._attach()
+            writers = [
+                Writer(v, segments, settings.compression) for v in self._first * WRITERS_PER_VOLUME
+            ]
+            self._logs = [writer.log for writer in writers]
+            self._logs += [log for m in self._managers for log in m.rewriter.logs.values()]
+            self.purger = Purger(segments, self._managers, self._logs, own_copy)
+            self._loading = Loading(segments, self._managers, self._stopping)
+            stack.callback(self._stop)
+            for manager in self._managers:
+                self._spawn("volumemanager", functools.partial(self._manage, manager))
+            self._loading.wait()
             keyring.ensure_key(self._disk)
             with contextlib.suppress(OSError):  # the next purge names the failure
                 own_copy.save()
-
-            arena = Arena(self._store)
-            writers = [
-                Writer(v, segments, arena, settings.compression)
-                for v in self._first * WRITERS_PER_VOLUME
-            ]
-            self._logs = [w.log for w in writers] + [
-                manager.reclaimer.log for manager in self._managers
-            ]
-            self.purger = Purger(segments, self._managers, self._logs, own_copy)
-            stack.callback(self._stop)
-            self._start(writers, arena)
+            self._start(writers)
             self._stack = stack.pop_all()
         return self
 
@@ -129,58 +131,54 @@ class ColdTiers:
                 log.warning("%s", error)
             self._key_problem = str(error)
 
+    @property
+    def loading(self) -> bool:
+        """Whether some volume has blocks that the store does not know yet."""
+        return any(manager.loading for manager in self._managers)
+
+    def wait_until_loaded(self, timeout: float) -> None:
+        give_up = time.monotonic() + timeout
+        while self.loading and time.monotonic() < give_up and not self._stopping.wait(POLL_SECONDS):
+            pass
+
     def counters(self) -> dict[str, int]:
-        segments = self.segments.all()
+        """The bytes read include those that Counters has."""
+        segments, counts = self.segments, self._counters.counts()
         values = {
-            "index_resets_total": self.segments.index.resets,
-            "old_key_segments": sum(
-                s.header.key_id != self.segments.keyring.current for s in segments
-            ),
-            "unerased_segments": sum(s.stale or s.purge_pending for s in segments),
+            "index_resets_total": segments.index.resets,
+            "old_key_segments": sum(map(segments.with_old_key, self.volumes)),
+            "unerased_segments": segments.unerased(),
         }
         for kind in KINDS:
-            volumes = [volume for volume in self.volumes if volume.kind == kind]
+            managers = [manager for manager in self._managers if manager.volume.kind == kind]
+            volumes, read = [manager.volume for manager in managers], f"{kind}_read_bytes_total"
+            values[read] = counts[read] + sum(volume.source.bytes_read for volume in volumes)
             values[f"{kind}_capacity_bytes"] = sum(volume.capacity for volume in volumes)
             values[f"{kind}_file_bytes"] = sum(volume.used for volume in volumes)
             values[f"{kind}_volumes_failing"] = sum(volume.failing for volume in volumes)
+            values[f"{kind}_volumes_loading"] = sum(manager.loading for manager in managers)
         return values
 
     def dwpd(self) -> float:
         """Of the drive that wears fastest."""
         return max((v.endurance.dwpd() for v in self.volumes if v.kind == "flash"), default=0.0)
 
-    def _attach(self) -> None:
-        """Every tombstone is known before any block is."""
-        reached = []
-        for manager in self._managers:
-            try:
-                manager.attachment.reach()
-                reached.append(manager)
-            except (PermissionError, NotADirectoryError, FileExistsError) as error:
-                raise TierError(f"cannot use {manager.volume.name}: {error.strerror}") from error
-            except OSError as error:
-                manager.volume.report(error, writing=True)
-        for manager in reached:
-            manager.check()
-        # The manifests of a drive that is no longer configured would stay for ever.
-        index = self.segments.index
-        configured = {serial for volume in self.volumes for serial in index.serials(volume.name)}
-        for serial in set(index.serials()) - configured:
-            index.remove(serial)
+    def _manage(self, manager: VolumeManager) -> None:
+        self._loading.run(manager)
+        _in_background(manager, self._stopping)
 
-    def _start(self, writers: list[Writer], arena: Arena) -> None:
+    def _start(self, writers: list[Writer]) -> None:
         self._port.enable()
         self._publish_health()
+        self._loading.end_start()
         for kind in KINDS:
-            wanted = READS_IN_FLIGHT[kind] * sum(volume.kind == kind for volume in self.volumes)
+            wanted = READERS[kind] * sum(volume.kind == kind for volume in self.volumes)
             for _ in range(min(wanted, MAX_READERS)):
-                self._spawn(f"{kind}-reader", Reader(kind, self.segments, arena).run)
+                self._spawn(f"{kind}-reader", functools.partial(serve_loads, kind, self.segments))
         logs = [writer.log for writer in writers]
         self._spawn("syncer", functools.partial(sync_for_flushes, self._port, logs, self._stopping))
-        workers: list[Writer | VolumeManager] = [*writers, *self._managers]
-        for worker in workers:
-            name = type(worker).__name__.lower()
-            self._spawn(name, functools.partial(_in_background, worker, self._stopping))
+        for writer in writers:
+            self._spawn("writer", functools.partial(_in_background, writer, self._stopping))
 
     def _spawn(self, name: str, work: Callable[[], None]) -> None:
         self.threads.append(threading.Thread(target=work, name=name, daemon=True))
@@ -188,10 +186,11 @@ class ColdTiers:
 
     def _publish_health(self) -> None:
         with self._health_lock:
-            self._port.set_writable(any(volume.writable for volume in self._first))
+            self._port.set_writable(any(v.writable or v.starting for v in self._first))
 
     def _stop(self) -> None:
         self._stopping.set()
+        self._loading.end_start()
         self._port.close()
         for volume in self.volumes:
             with volume.changed:
@@ -209,9 +208,17 @@ class ColdTiers:
 
 
 def _in_background(worker: Writer | VolumeManager, stopping: threading.Event) -> None:
-    """Requests get the cores first. On Linux, niceness belongs to the thread."""
-    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), BACKGROUND_NICENESS)
+    _native.give_way_to_wakeups()
     worker.run(stopping)
+
+
+def _check_libraries(settings: Settings) -> None:
+    try:
+        _native.require_codecs()
+    except _native.Failure as error:
+        raise TierError(f"the cold tiers need a library: {error}") from error
+    if settings.flash and (problem := _native.io_uring_problem()):
+        log.warning("each reader has only one read of flash in flight, since %s", problem)
 
 
 @contextlib.contextmanager
@@ -228,12 +235,14 @@ def _volumes(settings: Settings, disk: Disk, counters: Counters) -> list[Volume]
         smallest = min(capacity, settings.object_size) if settings.object else capacity
         return min(MAX_SEGMENT_BYTES, smallest // SEGMENTS_PER_VOLUME // ALIGNMENT * ALIGNMENT)
 
-    volumes = [
-        Volume("flash", Directory(path, disk), size, segment_bytes(size), settings.dwpd, counters)
-        for path, size in settings.flash
-    ]
+    volumes: list[Volume] = []
+
+    def add(kind: Kind, tier: Tier, size: int, dwpd: float | None) -> None:
+        volumes.append(Volume(len(volumes), kind, tier, size, segment_bytes(size), dwpd, counters))
+
+    for path, size in settings.flash:
+        add("flash", Directory(path, disk), size, settings.dwpd)
     if place := settings.object:
-        size = settings.object_size
-        tier: Tier = Directory(place, disk) if isinstance(place, Path) else Bucket(place)
-        volumes.append(Volume("object", tier, size, segment_bytes(size), None, counters))
+        tier = Directory(place, disk) if isinstance(place, Path) else Bucket(place)
+        add("object", tier, settings.object_size, None)
     return volumes

@@ -23,6 +23,8 @@ class Directory:
     def __init__(self, path: Path, disk: Disk) -> None:
         self.name = str(path)
         self._path, self._disk = path, disk
+        # A test's Disk must see every call, so native code leaves those to it.
+        self.path = path if type(disk) is Disk else None
         self._lock: int | None = None
         self._direct = os.O_DIRECT
 
@@ -133,12 +135,11 @@ class FileAppender:
 
     def __init__(self, directory: Directory, disk: Disk, path: Path, fd: int) -> None:
         self._directory, self._disk, self._path, self._fd = directory, disk, path, fd
-        self._length = 0
+        self.descriptor = fd if directory.path else None
 
-    def append(self, data: Buffer) -> None:
+    def write(self, data: Buffer, offset: int) -> None:
         fd = self._fd
-        self._directory.transfer(fd, lambda: write_all(self._disk, fd, data.data, self._length))
-        self._length += len(data)
+        self._directory.transfer(fd, lambda: write_all(self._disk, fd, data.data, offset))
 
     def sync(self) -> None:
         self._disk.sync(self._fd)
@@ -146,8 +147,8 @@ class FileAppender:
         if not os.path.samestat(os.fstat(self._fd), self._path.stat()):
             raise OSError(errno.ESTALE, f"{self._path.name} has been replaced")
 
-    def finish(self) -> None:
-        self._disk.truncate(self._fd, self._length)
+    def finish(self, length: int) -> None:
+        self._disk.truncate(self._fd, length)
         self.sync()
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import stat
 import threading
 from pathlib import Path
 
+from ctxmem import _native
 from ctxmem.files import read_small
 from ctxmem.tiers.base import TierError
 from ctxmem.tiers.disk import Disk, make_directory, opened, replace_file
@@ -30,6 +31,9 @@ class Keyring:
 
     def __getitem__(self, key_id: bytes) -> bytes:
         return self._keys[key_id]
+
+    def segment_key(self, key_id: bytes, salt: bytes) -> _native.SegmentKey:
+        return _native.SegmentKey(self[key_id], salt, key_id != PLAIN)
 
     def reload(self) -> None:
         """Rereads the key file. Keys that were removed from it stay usable until the node stops."""

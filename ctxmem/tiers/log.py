@@ -1,34 +1,44 @@
 """Appends extents to one open segment after another."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ctxmem import _native
 from ctxmem.index.manifest import Manifest
+from ctxmem.index.selectors import identity_of
+from ctxmem.tiers import compression
 from ctxmem.tiers.base import Appender
-from ctxmem.tiers.buffers import Buffer, Scratch
-from ctxmem.tiers.format import HEADER_BYTES, extent_bytes
+from ctxmem.tiers.buffers import ALIGNMENT, Buffer, Scratch
+from ctxmem.tiers.segment import Segment, State
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import Segment, Volume
+from ctxmem.tiers.volume import NoRoomError, Volume
 
 MAX_EXTENT_BYTES = 4 << 20
-MAX_EXTENT_BLOCKS = 4096
-MAX_FOOTER_BYTES = 4 << 20  # bounds a manifest, and with it one write to the index
 MAX_UPLOAD_BYTES = 32 << 20
 UPLOAD_AFTER_SECONDS = 10
+
+
+class Purpose(Enum):
+    WRITE_BEHIND = auto()
+    RECLAIM = auto()  # copies from the same volume, which may take its reserve
+    MIGRATION = auto()  # copies from a volume that is shrinking
 
 
 @dataclass
 class _Open:
     segment: Segment
     file: Appender
-    manifests: list[Manifest]
-    length: int = 0
-    manifest_bytes: int = 0
-    synced: int = 0  # how many of `manifests` are durable
-    opened_at: float = 0.0
+    opened_at: float
+    counted: int = 0  # bytes that the volume has been told of
+    synced: int = 0  # records that are durable
 
 
 class Log:
@@ -37,58 +47,71 @@ class Log:
     An OSError abandons the open segment: its synced records stay, and the rest are dropped.
     """
 
-    def __init__(self, volume: Volume, segments: Segments, for_reclaim: bool = False) -> None:
+    def __init__(
+        self,
+        volume: Volume,
+        segments: Segments,
+        purpose: Purpose,
+        setting: compression.Setting = "none",
+    ) -> None:
         self.volume, self.lock = volume, threading.Lock()
-        self._segments, self._for_reclaim = segments, for_reclaim
+        self._segments, self._purpose = segments, purpose
         self._segment_bytes = volume.segment_bytes
         if volume.kind == "object":
             self._segment_bytes = min(self._segment_bytes, MAX_UPLOAD_BYTES)
         self.extent_bytes = min(MAX_EXTENT_BYTES, self._segment_bytes // 4)
+        self._writer = _native.Writer(functools.partial(_codec_for, setting))
         self._scratch = Scratch()
         self._open: _Open | None = None
-        self._most = 0  # the space that `choosing` has reserved for the next extent, in bytes
 
-    @contextlib.contextmanager
-    def choosing(self, candidates: Manifest, payload_bytes: int) -> Iterator[None]:
-        """Reserves room for an extent. Pick the live candidates inside the `with` block.
+    def reserve(self, need: _native.Need) -> int:
+        """Makes room for an extent, or raises NoRoomError. Returns write-behind's last ticket.
 
-        Inside the block, the open segment is newer than every tombstone, and no purge can add one.
-        So a block that was purged earlier is not picked, and one that is purged later lands in a
-        segment that its tombstone covers, however long the write takes. May raise NoRoomError.
+        At one moment within this call, the open segment is newer than every tombstone. A block that
+        was put before then, and is still live afterwards, is thus safe to write there: a later
+        purge that hides it also covers the segment, however long the write takes.
         """
-        manifest_bytes = len(candidates.encode())
-        most = extent_bytes(payload_bytes, len(candidates), manifest_bytes)
         while True:
-            if self._open and not self._fits(self._open, most, manifest_bytes):
+            current = self._open
+            if current and (not self._writer.fits(need) or self._outdated(current.segment)):
                 self.seal()
-            needed = HEADER_BYTES + most + extent_bytes(0, 0, manifest_bytes)
-            current = self._open or self._begin(max(self._segment_bytes, needed))
-            with self._segments.adopting:
+            current = self._open or self._begin(max(self._segment_bytes, need.segment_bytes))
+            with self.volume.adopting:
                 if not self._outdated(current.segment):
-                    self._most = most
-                    yield
-                    return
+                    return self._segments.port.last_ticket()
 
-    def append(self, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]]) -> Segment:
-        """Writes the blocks picked under `choosing`, and sets their rows' offsets and lengths."""
-        current, most, manifest_bytes = self._open, self._most, len(manifest.encode())
-        assert current is not None
-        with self._guard(current):
-            self._write_extent(current, manifest, payloads, most)
-        current.manifests.append(manifest)
-        current.manifest_bytes += manifest_bytes
-        current.segment.count(manifest)
+    def write_behind(self, batch: _native.Batch) -> None:
+        """Writes the batch and any more that are due. If it fails, their blocks are put back."""
+        volume, port, counters = self.volume, self._segments.port, self._segments.counters
+        admission = volume.endurance.admits_from(), volume.largest_block
+        if need := self._writer.need_of(port, batch, *admission):
+            try:
+                last_ticket = self.reserve(need)
+            except (NoRoomError, OSError):
+                port.put_back(batch)
+                raise
+            with self._writing():
+                self._writer.write_behind(port, batch, *admission, last_ticket, self.extent_bytes)
+        oversized, turned_away = self._writer.take_refusals()
+        if oversized or turned_away:
+            counters.add("oversized_blocks", oversized)
+            counters.add("turned_away_blocks", turned_away)
+
+    def append(self, manifest: Manifest, payloads: Buffer, starts: NDArray[np.int64]) -> Segment:
+        """Writes records for which room is reserved, and sets their rows' offsets."""
+        with self._writing() as current:
+            self._writer.append(manifest.origins, manifest.row_bytes, payloads, starts)
         return current.segment
 
     def sync(self) -> None:
         current = self._open
-        if current is None or current.synced == len(current.manifests):
+        if current is None or current.synced == self._writer.records:
             return
         if not current.file.survives_sync:
             return self.seal()
-        with self._guard(current):
+        with self._writing():
             current.file.sync()
-        current.synced = len(current.manifests)
+        current.synced = self._writer.records
 
     def on_idle(self) -> None:
         """Seals the open segment if it is outdated, and otherwise syncs it when due."""
@@ -107,41 +130,31 @@ class Log:
             return
         if current.file.survives_sync:
             self.sync()
-        manifest, segment = Manifest.join(current.manifests), current.segment
-        with self._guard(current):
-            self._write_extent(
-                current, manifest, iter(()), extent_bytes(0, 0, current.manifest_bytes)
-            )
-            current.file.finish()
+        with self._writing():
+            self._writer.write_footer()
+            current.file.finish(self._writer.length)
         self._end(current)
-        unused, segment.size = segment.size - current.length, current.length
+        manifest, segment = Manifest.of(self._writer), current.segment
+        unused, segment.size = segment.size - self._writer.length, self._writer.length
         self._segments.record(segment, manifest)
-        segment.sealed = True
+        self._segments.seal(segment, manifest)
         self.volume.account(-unused)
-
-    def _fits(self, current: _Open, extent: int, manifest_bytes: int) -> bool:
-        footer = extent_bytes(0, 0, current.manifest_bytes + manifest_bytes)
-        return (
-            current.length + extent + footer <= current.segment.size
-            and footer <= MAX_FOOTER_BYTES
-            and not self._outdated(current.segment)
-        )
 
     def _outdated(self, segment: Segment) -> bool:
         """Returns whether the segment must take no more records.
 
-        That is so if it is stale, if the key has been rotated, or if a newer tombstone would void
+        That is so if it is damaged, if the key has been rotated, or if a newer tombstone would void
         what is added to it.
         """
         segments = self._segments
         return (
-            segment.stale
+            segment.state is not State.OPEN
             or segment.header.key_id != segments.keyring.current
             or segment.serial < segments.tombstones.latest
         )
 
     def _begin(self, size: int) -> _Open:
-        self.volume.claim(size, self._for_reclaim)
+        self.volume.claim(size, self._purpose is Purpose.RECLAIM)
         segment = self._segments.create(self.volume, size)
         try:
             file = self.volume.tier.append_to(segment.name, size)
@@ -151,47 +164,44 @@ class Log:
             self._segments.forget([segment])
             self.volume.report(error, writing=True)
             raise
-        current = self._open = _Open(segment, file, [], opened_at=time.monotonic())
-        segment.pending_manifests = current.manifests
-        header = self._scratch.take(HEADER_BYTES)
-        header.data[:] = segment.header.encode().ljust(HEADER_BYTES, b"\0")
-        with self._guard(current):
-            self._write(current, header)
+        current = self._open = _Open(segment, file, time.monotonic())
+        sink = file.write if file.descriptor is None else file.descriptor
+        self._writer.begin(segment.id, self._segments.key(segment), size, sink)
+        header = self._scratch.take(ALIGNMENT)
+        header.data[:] = segment.header.encode().ljust(ALIGNMENT, b"\0")
+        # This first write also finds out whether the file system takes direct I/O.
+        with self._writing():
+            file.write(header, 0)
         return current
 
-    def _write_extent(
-        self, current: _Open, manifest: Manifest, payloads: Iterator[tuple[int, Buffer]], most: int
-    ) -> None:
-        form, out = self._segments.format(current.segment), self._scratch.take(most)
-        self._write(current, form.build_extent(current.length, manifest, payloads, out))
-
-    def _write(self, current: _Open, data: Buffer) -> None:
-        current.file.append(data)
-        current.length += len(data)
-        self.volume.count_written(len(data))
-
     @contextlib.contextmanager
-    def _guard(self, current: _Open) -> Iterator[None]:
+    def _writing(self) -> Iterator[_Open]:
+        current = self._open
+        assert current is not None
         try:
-            yield
+            yield current
         except OSError as error:
             self._abandon(current)
             self.volume.report(error, writing=True)
             raise
+        finally:
+            written, current.counted = self._writer.length - current.counted, self._writer.length
+            self.volume.count_written(written, self._purpose is not Purpose.RECLAIM)
 
     def _abandon(self, current: _Open) -> None:
         """Closes the segment after an error, and drops its unsynced records.
 
         Those may not have reached the drive, and writing to the segment again could reuse a nonce.
         """
-        segment, unsynced = current.segment, Manifest.join(current.manifests[current.synced :])
-        if not self._for_reclaim:
+        segment, written = current.segment, Manifest.of(self._writer)
+        unsynced = written.select(slice(current.synced, None))
+        if self._purpose is Purpose.WRITE_BEHIND:
             self._segments.port.count_loss(len(unsynced))
         self._segments.drop_copies(segment, unsynced)
-        del current.manifests[current.synced :]
         self._end(current)
-        if current.manifests:
-            segment.stale = segment.sealed = True
+        if current.synced:
+            segment.salvaged = written.select(slice(current.synced))
+            self._segments.seal(segment, segment.salvaged)
         else:
             self._segments.forget([segment])
 
@@ -199,3 +209,7 @@ class Log:
         self._open = None
         with contextlib.suppress(OSError):  # every record is already synced or dropped
             current.file.close()
+
+
+def _codec_for(setting: compression.Setting, space: bytes) -> compression.Codec:
+    return compression.choose(setting, identity_of(space).dtype)

@@ -3,14 +3,16 @@
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ctxmem.index.selectors import Selector
 from ctxmem.tiers.attach import TombstoneFile
 from ctxmem.tiers.log import Log
+from ctxmem.tiers.segment import UNSETTLED, Segment, State
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import Segment, Volume
+from ctxmem.tiers.volume import Volume
 from ctxmem.tiers.volume_manager import VolumeManager
 
 POLL_SECONDS = 0.01
@@ -40,13 +42,13 @@ class Purger:
         give_up, failures = time.monotonic() + wait, {}
         with self._one_at_a_time:
             self._forget_old_tombstones()
-            with self._segments.adopting:
+            with self._segments.adding_tombstones():
                 line = self._segments.next_serial()
                 self._segments.tombstones.add(selector, line)
                 hide()  # again: blocks may have been put and written since the first time
-            affected = [s for s in self._segments.holding(selector) if s.serial < line]
-            for segment in affected:
-                segment.purge_pending = True
+            # A volume that is starting has yet to list its segments.
+            is_listed = not any(volume.starting for volume in self._telling)
+            affected = self._mark(selector, line)
             try:
                 self._own_copy.update()
             except OSError as error:
@@ -59,11 +61,18 @@ class Purger:
             arguments = manager, answers, give_up
             threading.Thread(target=self._tell, args=arguments, name="purge", daemon=True).start()
         while time.monotonic() < give_up and not self._stopping.wait(POLL_SECONDS):
-            affected = self._unerased(affected)
-            if len(answers) == len(self._managers) and not any(s.volume.writable for s in affected):
+            if len(answers) < len(self._managers):
+                continue
+            if not is_listed:
+                affected, is_listed = self._mark(selector, line), True
+            while affected and affected[0].state not in UNSETTLED:
+                affected.popleft()
+            if not any(s.state in UNSETTLED and s.volume.writable for s in affected):
                 break
 
-        behind = {segment.volume for segment in self._unerased(affected)}
+        if not is_listed:
+            affected = self._mark(selector, line)
+        behind = {segment.volume for segment in affected if segment.state in UNSETTLED}
         for volume in self._telling:
             problem = answers.get(volume, "it has not answered")
             if problem is None and volume in behind:
@@ -72,6 +81,16 @@ class Purger:
                 failures.setdefault(volume.name, problem)
         durable = durable or None in answers.values()
         return Outcome(durable, [f"{name}: {problem}" for name, problem in failures.items()])
+
+    def _mark(self, selector: Selector, line: int) -> deque[Segment]:
+        """Returns the segments that may hold purged records, and has the sealed ones checked.
+
+        Those that are open or loading are checked when they are sealed.
+        """
+        affected = deque(s for s in self._segments.holding(selector) if s.serial < line)
+        for segment in affected:
+            self._segments.change(segment, {State.SEALED: State.UNCHECKED})
+        return affected
 
     def stop_waiting(self) -> None:
         """Keeps purges from delaying the node's stop. The next start goes on erasing."""
@@ -85,7 +104,7 @@ class Purger:
         if not self._telling[volume].acquire(timeout=max(0.0, give_up - time.monotonic())):
             return  # or each purge would leave another thread on a tier that hangs
         try:
-            answers[volume] = self._save_on(manager)
+            answers[volume] = self._save_on(manager, give_up)
             for log in self._logs:
                 if log.volume is volume:
                     with log.lock, contextlib.suppress(OSError):  # the log has reported it
@@ -93,10 +112,11 @@ class Purger:
         finally:
             self._telling[volume].release()
 
-    def _save_on(self, manager: VolumeManager) -> str | None:
+    def _save_on(self, manager: VolumeManager, give_up: float) -> str | None:
         volume = manager.volume
         with volume.changed:
             volume.changed.notify_all()
+            volume.changed.wait_for(lambda: not volume.starting, give_up - time.monotonic())
         # A tier that the node has not read may be another's, or hold tombstones that we lack.
         if volume.readable:
             with contextlib.suppress(OSError), volume.writing():
@@ -106,10 +126,7 @@ class Purger:
                     return None
         return volume.problem
 
-    def _unerased(self, segments: list[Segment]) -> list[Segment]:
-        return [s for s in segments if (s.purge_pending or s.stale) and self._segments.by_id(s.id)]
-
     def _forget_old_tombstones(self) -> None:
-        erased = not any(segment.purge_pending or segment.stale for segment in self._segments.all())
+        erased = not (self._segments.unerased() or self._segments.count(State.LOADING))
         if erased and all(manager.volume.writable for manager in self._managers):
             self._segments.tombstones.forget_oldest()

@@ -1,70 +1,79 @@
-"""Frees whole segments.
+"""Decides which segments to free, and whether their records are rewritten, handed down or dropped.
 
-Records that should stay are rewritten, and the rest move to the object tier or are dropped.
+Each step costs what it touches. The store keeps the segments in order of age and of live share.
 """
 
-import contextlib
-import functools
-import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from ctxmem import _native
 from ctxmem.index.manifest import Manifest
-from ctxmem.tiers.buffers import ALIGNMENT, Buffer, Scratch
-from ctxmem.tiers.cipher import DamagedError
-from ctxmem.tiers.format import read_records, records_of
-from ctxmem.tiers.log import MAX_EXTENT_BLOCKS, Log
+from ctxmem.tiers.buffers import ALIGNMENT, Scratch
+from ctxmem.tiers.rewrite import Rewriter
+from ctxmem.tiers.segment import Segment, State
 from ctxmem.tiers.segments import Segments
-from ctxmem.tiers.volume import READ_ATTEMPTS, NoRoomError, Segment, Volume
-from ctxmem.tiers.worth import Worth, as_worth
+from ctxmem.tiers.volume import NoRoomError, Volume
+from ctxmem.tiers.worth import Worth
 
 # Shares of live bytes. The last tier evicts chains until some segment is at most NEARLY_DEAD live,
 # or the whole volume is at most FULL_ENOUGH live; then it rewrites segments.
 NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
+# Rewrites may add this share to the bytes that write-behind has written. Beyond that, eviction goes
+# on until the volume is only LEAST_LIVE, since emptier segments are cheaper to free.
+REWRITE_BUDGET, LEAST_LIVE = 0.15, 0.5
 # At most this share of a segment is kept on flash when the segment moves to the object tier.
 KEPT_SHARE = 0.5
+# A volume whose size has been lowered keeps this share of it live.
+LIVE_AFTER_SHRINKING = 0.88
 MAX_REWRITTEN = 32
 LEAST_SEGMENT_BYTES = 3 * ALIGNMENT  # a header, an extent and a footer
 UPLOAD_CHUNK = 8 << 20
 WAIT_FOR_ROOM_SECONDS = 10
 
 
-class Reclaimer:
-    """Used by one volume's manager. Any OSError that it raises has been reported to the volume."""
+class Candidate(NamedTuple):
+    segment: Segment
+    live_bytes: int
 
-    def __init__(self, volume: Volume, segments: Segments, volumes: list[Volume]) -> None:
-        self.log = Log(volume, segments, for_reclaim=True)
+    @property
+    def live_share(self) -> float:
+        return self.live_bytes / self.segment.size
+
+
+class Reclaimer:
+    """Used by one volume's manager. Any OSError that it raises has been reported to a volume."""
+
+    def __init__(
+        self, volume: Volume, segments: Segments, volumes: Sequence[Volume], rewriter: Rewriter
+    ) -> None:
         self._volume, self._segments, self._port = volume, segments, segments.port
-        self._siblings = [v for v in volumes if v.kind == volume.kind]
+        self._rewriter = rewriter
+        self._siblings = [v for v in volumes if v.kind == volume.kind and v is not volume]
         self._below = next(
             (v for v in volumes if volume.kind == "flash" and v.kind == "object"), None
         )
-        self._stored, self._packed = Scratch(), Scratch()
+        self._stored = Scratch()
+        self._oversized: list[Segment] = []
+        self._budget, self._accounted = self._largest_budget / 2, 0.0
 
     def make_room(self, stopping: threading.Event) -> bool:
         """Takes one step towards free space. Returns False if no step is worthwhile now."""
-        sealed = self._segments.sealed_on(self._volume)
-        if not sealed:
+        survey = self._port.survey_volume(self._volume.number, MAX_REWRITTEN)
+        emptiest = self._candidates(survey.emptiest)
+        if not emptiest:
             return False
-        # Padding counts as dead space. Otherwise a tenant that flushes tiny blocks could fill the
-        # volume with padding and push out other tenants' blocks.
-        sizes = np.array([segment.size for segment in sealed])
-        packing = [min(s.size, s.packed_bytes) / max(1, s.weight) for s in sealed]
-        live = np.array(self._port.live_bytes([segment.id for segment in sealed])) * packing
-        if batch := self._worth_rewriting(sealed, live, NEARLY_DEAD):
-            self.rewrite(*batch)
+        if batch := self._worth_rewriting(emptiest, NEARLY_DEAD):
+            self._rewriter.rewrite(*batch)
         elif self._below is not None:
             # Prefer segments that are not stale: a stale one must be rewritten rather than
             # uploaded, which frees little.
-            oldest = min(sealed, key=lambda segment: (segment.stale, segment.serial))
-            self._demote(oldest, self._below, stopping)
-        elif live.sum() <= FULL_ENOUGH * sizes.sum() and (
-            batch := self._worth_rewriting(sealed, live, FULL_ENOUGH)
-        ):
-            self.rewrite(*batch)
+            oldest = [candidate.segment for candidate in self._candidates(survey.oldest)]
+            if not oldest:
+                return False
+            self._demote(min(oldest, key=lambda s: s.state is State.STALE), self._below, stopping)
+        elif batch := self._affordable(emptiest, survey.live_bytes / survey.size):
+            self._rewriter.rewrite(*batch)
         elif all(volume.low_on_space or not volume.writable for volume in self._siblings):
             # Dropping the oldest segment would lose the heads of chains first, so the store's
             # eviction policy picks the victims.
@@ -73,58 +82,122 @@ class Reclaimer:
             return False
         return True
 
-    def _worth_rewriting(
-        self, sealed: list[Segment], live: NDArray[np.float64], at_most: float
-    ) -> list[Segment]:
+    def _candidates(self, listed: list[_native.Candidate]) -> list[Candidate]:
+        """Leaves out a segment that its log, or a hand-down, is just passing to this manager."""
+        found = ((self._segments.by_id(one.id), one.live_bytes) for one in listed)
+        closed = State.SEALED, State.UNCHECKED, State.STALE
+        return [
+            Candidate(segment, live_bytes)
+            for segment, live_bytes in found
+            if segment and segment.state in closed and segment.volume is self._volume
+        ]
+
+    @property
+    def _largest_budget(self) -> float:
+        return REWRITE_BUDGET * self._volume.capacity
+
+    def _update_budget(self) -> float:
+        """Returns the bytes that rewrites may still copy. Savings and debts are both limited."""
+        earned = REWRITE_BUDGET * self._volume.new_bytes - self._rewriter.copied_bytes
+        budget, self._accounted = self._budget + earned - self._accounted, earned
+        self._budget = max(-self._largest_budget, min(budget, self._largest_budget))
+        return self._budget
+
+    def _affordable(self, emptiest: list[Candidate], live_share: float) -> list[Segment]:
+        if live_share > (FULL_ENOUGH if self._update_budget() > 0 else LEAST_LIVE):
+            return []
+        # Fuller segments than the first join it only if it is too small to be worth a rewrite.
+        least = min(candidate.live_share for candidate in emptiest)
+        similar = self._worth_rewriting(emptiest, min(FULL_ENOUGH, least + NEARLY_DEAD))
+        return similar or self._worth_rewriting(emptiest, FULL_ENOUGH)
+
+    def _worth_rewriting(self, candidates: list[Candidate], at_most: float) -> list[Segment]:
         """Returns the emptiest segments whose rewrite frees space, each at most `at_most` live.
 
         Small segments are merged, since rewriting one alone may free nothing.
         """
-        sizes = np.array([segment.size for segment in sealed])
-        order = (live / sizes).argsort(kind="stable")
-        order = order[live[order] <= at_most * sizes[order]]
+        candidates = sorted(candidates, key=lambda candidate: candidate.live_share)
+        candidates = [candidate for candidate in candidates if candidate.live_share <= at_most]
         # The copies must fit into the one segment that is reserved for reclaim.
-        fitting = live[order].cumsum() <= FULL_ENOUGH * self._volume.segment_bytes
-        for batch in (order[fitting][:MAX_REWRITTEN], *order[:, None]):
-            kept = live[batch].sum()
-            if sizes[batch].sum() > kept + (LEAST_SEGMENT_BYTES if kept else 0):
-                return [sealed[i] for i in batch]
+        merged, room = [], FULL_ENOUGH * self._volume.segment_bytes
+        for candidate in candidates:
+            if (room := room - candidate.live_bytes) >= 0:
+                merged.append(candidate)
+        for batch in (merged, *([candidate] for candidate in candidates)):
+            kept = sum(candidate.live_bytes for candidate in batch)
+            size = sum(candidate.segment.size for candidate in batch)
+            if size > kept + (LEAST_SEGMENT_BYTES if kept else 0):
+                return [candidate.segment for candidate in batch]
         return []
 
-    def rewrite(self, *batch: Segment, may_evict: bool = True) -> bool:
-        """Copies the segments' live records, and deletes their files.
+    def start_shrinking(self) -> None:
+        """A volume that hands segments down needs no special care, since it loses nothing."""
+        volume = self._volume
+        if self._below is None:
+            volume.start_shrinking()
+            self._oversized = [
+                s for s in self._segments.on(volume) if s.size > volume.segment_bytes
+            ]
 
-        If the copies do not fit and `may_evict` is false, it deletes nothing and returns False.
-        """
-        manifests = {segment: self.manifest(segment) for segment in batch}
-        surviving = self._segments.tombstones.surviving
-        kept = self._copy_live(
-            {s: surviving(s.serial, manifest) for s, manifest in manifests.items()}
-        )
-        for segment in batch if kept or may_evict else ():
-            self._delete(segment, manifests[segment])
-        return kept or may_evict
+    def shrink(self) -> bool:
+        """Takes one step towards the volume's new size. Returns False if it must wait."""
+        volume = self._volume
+        survey = self._port.survey_volume(volume.number, MAX_REWRITTEN)
+        emptiest = self._candidates(survey.emptiest)
+        excess = survey.live_bytes - int(LIVE_AFTER_SHRINKING * volume.capacity)
+        if excess > 0 and emptiest:
+            return self._shed(emptiest[0].segment, excess)
+        if self._oversized:
+            if self._oversized[-1].state is not State.REMOVED:
+                self._rewriter.rewrite(self._oversized[-1])
+            self._oversized.pop()
+        elif not (volume.low_on_space and emptiest):
+            self._update_budget()
+            self._budget, volume.shrinking = self._largest_budget / 2, False
+        elif batch := self._worth_rewriting(emptiest, FULL_ENOUGH):
+            self._rewriter.rewrite(*batch)
+        else:
+            return self._shed(emptiest[0].segment, volume.segment_bytes // 4)
+        return True
+
+    def _shed(self, segment: Segment, excess: int) -> bool:
+        """Moves blocks to another drive, which makes room as it does for puts, or evicts some."""
+        others = [other for other in self._siblings if other.writable and not other.shrinking]
+        if not others:
+            return self._port.trim(excess) > 0 or self._rewriter.rewrite(segment)
+        target = min(others, key=lambda other: other.used / other.capacity)
+        with target.changed:
+            if not target.changed.wait_for(lambda: target.has_room, 1):
+                return False
+        self._rewriter.rewrite(segment, may_evict=False, to=target)
+        return True
 
     def _demote(self, segment: Segment, below: Volume, stopping: threading.Event) -> None:
-        manifest = self.manifest(segment)
+        rewriter = self._rewriter
+        manifest = rewriter.manifest(segment)
         surviving = self._segments.tombstones.surviving(segment.serial, manifest)
-        whole = surviving is manifest and not segment.stale
+        whole = surviving is manifest and segment.state is not State.STALE
         if not whole:
-            self._copy_live({segment: surviving})
+            rewriter.copy_live({segment: surviving})
         elif self._volume.endurance.admits_from() == Worth.LIVE:
             # Records lie in the order of their puts, so chain heads come first.
-            wanted = manifest.select(self._survey(segment, manifest) == Worth.WANTED)
+            wanted = manifest.select(rewriter.survey(segment, manifest) == Worth.WANTED)
             fitting = wanted.rows["length"].cumsum() <= KEPT_SHARE * segment.size
-            self._copy_live({segment: wanted.select(fitting)})
+            rewriter.copy_live({segment: wanted.select(fitting)})
         if whole and self._port.live_bytes([segment.id])[0]:
             with below.changed:
                 below.changed.wait_for(
-                    lambda: below.has_room or not below.writable or stopping.is_set(),
+                    lambda: (
+                        stopping.is_set()
+                        or (below.has_room if below.writable else not below.starting)
+                    ),
                     WAIT_FOR_ROOM_SECONDS,
                 )
-            if stopping.is_set() or (below.writable and self._upload(segment, manifest, below)):
+            if stopping.is_set() or below.starting:
                 return
-        self._delete(segment, manifest)
+            if below.writable and self._upload(segment, manifest, below):
+                return
+        rewriter.delete(segment, manifest)
 
     def _upload(self, segment: Segment, manifest: Manifest, below: Volume) -> bool:
         unreadable: list[OSError] = []
@@ -150,8 +223,7 @@ class Reclaimer:
                 below.account(-segment.size)
                 self._segments.in_transit.discard(segment.serial)
                 if unreadable:  # the read from flash failed, so do not blame the object tier
-                    with self._reading(segment):
-                        raise unreadable[0] from None
+                    self._rewriter.read_failed(segment, unreadable[0])
                 else:
                     # The upload may have succeeded anyway; the manager's check then finds the copy.
                     below.report(error, writing=True)
@@ -164,104 +236,3 @@ class Reclaimer:
         finally:
             self._segments.in_transit.discard(segment.serial)
         return True
-
-    def manifest(self, segment: Segment) -> Manifest:
-        """Returns the segment's manifest, or an empty one once reading it has failed too often."""
-        with self._reading(segment):
-            return self._segments.manifest(segment)
-        return Manifest.join([])
-
-    @contextlib.contextmanager
-    def _reading(self, segment: Segment) -> Iterator[None]:
-        """Reports read errors, and swallows them once the segment has had READ_ATTEMPTS.
-
-        Otherwise one unreadable segment would block reclaim for ever.
-        """
-        try:
-            yield
-        except OSError as error:
-            self._volume.report(error, writing=False)
-            segment.failed_reclaims += 1
-            if segment.failed_reclaims < READ_ATTEMPTS:
-                raise
-
-    def _survey(self, segment: Segment, manifest: Manifest) -> Buffer:
-        return as_worth(self._port.survey(segment.id, manifest.origins, manifest.row_bytes))
-
-    def _copy_live(self, manifests: dict[Segment, Manifest]) -> bool:
-        """Copies the live records. Returns False if the volume could not take them all.
-
-        The store is pointed at the copies only once they are durable.
-        """
-        parts = [
-            (segment, part)
-            for segment, manifest in manifests.items()
-            for part in _split(
-                manifest.select(self._survey(segment, manifest) != Worth.DEAD),
-                self.log.extent_bytes,
-            )
-        ]
-        if not parts or not self._volume.writable:
-            return not parts
-        copies, complete = [], False
-        with contextlib.suppress(NoRoomError):
-            for segment, part in parts:
-                old, payloads = self._read(segment, part)
-                if not len(old):
-                    continue
-                with self.log.lock:
-                    with self.log.choosing(old, sum(len(payload) for _, payload in payloads)):
-                        live = self._survey(segment, old) != Worth.DEAD
-                    if live.any():
-                        old, new = old.select(live), old.select(live)
-                        target = self.log.append(new, itertools.compress(payloads, live))
-                        copies.append((segment, old, target, new))
-            complete = True
-        with self.log.lock:
-            self.log.sync()
-            for segment, old, target, new in copies:
-                if target.removed or (target.sealed and target.pending_manifests is not None):
-                    # A purge tried to seal this log in the meantime, and failed.
-                    raise OSError("the copies were lost")
-                offsets = np.ascontiguousarray(new.rows["offset"])
-                self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
-                self._segments.counters.add("rewritten_blocks", len(old))
-        return complete
-
-    def _read(self, segment: Segment, part: Manifest) -> tuple[Manifest, list[tuple[int, Buffer]]]:
-        """Returns the records that are live and intact, decrypted but still compressed."""
-        part = part.select(self._survey(segment, part) != Worth.DEAD)
-        form, space = (
-            self._segments.format(segment),
-            self._packed.take(int(part.rows["length"].sum())),
-        )
-        intact, payloads = np.zeros(len(part), bool), []
-        with self._reading(segment):
-            stored = read_records(functools.partial(segment.read, self._stored), records_of(part))
-            for i, (record, sealed) in enumerate(stored):
-                payload, space = space[: record.payload_bytes], space[record.payload_bytes :]
-                try:
-                    form.open_record(record, sealed, payload)
-                except DamagedError:
-                    self._segments.counters.add("damaged_blocks")
-                    continue
-                intact[i] = True
-                payloads.append((record.codec, payload))
-        return part.select(intact), payloads
-
-    def _delete(self, segment: Segment, manifest: Manifest) -> None:
-        self._segments.drop_copies(segment, manifest)
-        segment.removed = True  # tells reads in flight that the missing file is no error
-        with self._volume.writing():
-            self._volume.tier.delete(segment.name)
-        self._segments.forget([segment])
-        self._segments.counters.add("reclaimed_segments")
-
-
-def _split(manifest: Manifest, extent_bytes: int) -> Iterator[Manifest]:
-    ends, first = manifest.packed_bytes().cumsum(), 0
-    while first < len(manifest):
-        last = int(ends.searchsorted(extent_bytes + (ends[first - 1] if first else 0), "right"))
-        last = min(max(last, first + 1), first + MAX_EXTENT_BLOCKS)
-        yield manifest.select(slice(first, last))
-        first = last

@@ -4,37 +4,36 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ctxmem import _native
 from ctxmem.index.manifest import Manifest
-from ctxmem.tiers.buffers import ALIGNMENT, Scratch
-from ctxmem.tiers.cipher import DamagedError
-from ctxmem.tiers.format import EXTENT_MAGIC, HEADER_BYTES, Format, Read, read_records, records_of
+from ctxmem.tiers.buffers import ALIGNMENT
+from ctxmem.tiers.format import EXTENT_MAGIC, HEADER_BYTES, DamagedError, Read, read_extent
+from ctxmem.tiers.records import RecordReader
 
 _SEARCH_BYTES = 4 << 20
 _MAGIC = int.from_bytes(EXTENT_MAGIC, "little")
 
 
-def salvage(form: Format, read: Read, file_size: int) -> Manifest:
+def salvage(
+    key: _native.SegmentKey, read: Read, file_size: int, records: RecordReader, segment_id: int
+) -> Manifest:
     """Returns the intact records.
 
     Each is verified, since a torn record would otherwise replace an older, intact copy of its
     block.
     """
-    found, scratch = [], Scratch()
+    found = []
     for offset in _extent_offsets(read, file_size):
         try:
-            manifest, _ = form.read_extent(read, offset, file_size)
+            manifest, _ = read_extent(key, read, offset, file_size)
         except DamagedError:
             continue
         # A footer lists the records of earlier extents again, so skip those rows.
         manifest = manifest.select(manifest.rows["offset"] > offset)
-        intact = []
-        for record, sealed in read_records(read, records_of(manifest)):
-            try:
-                form.unpack(record, sealed, scratch)
-                intact.append(True)
-            except DamagedError:
-                intact.append(False)
-        found.append(manifest.select(np.array(intact, bool)))
+        payloads = records.read(segment_id, manifest)
+        if payloads.error:
+            raise payloads.error
+        found.append(manifest.select(payloads.intact))
     return Manifest.join(found)
 
 

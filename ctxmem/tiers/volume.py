@@ -1,77 +1,29 @@
-"""A tier at run time: its segments, its space and its health."""
+"""A tier at run time: its space and its health."""
 
 import errno
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Literal
 
 from ctxmem import _native
-from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.base import Tier
 from ctxmem.tiers.buffers import Buffer, Scratch
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.endurance import Endurance
-from ctxmem.tiers.format import Header, segment_name
 
 Kind = Literal["flash", "object"]
 KINDS: dict[Kind, _native.Tier] = {"flash": _native.Tier.FLASH, "object": _native.Tier.OBJECT}
 
-READS_IN_FLIGHT = {"flash": 8, "object": 16}
+READERS = {"flash": 8, "object": 16}  # the threads that may read from one volume at once
 QUIET_SECONDS = 60
 REDUCED_CAPACITY_SECONDS = 600
 READ_ATTEMPTS = 3  # failed reads of a segment, on a working volume, before it is dropped
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False)
-class Segment:
-    id: int  # in the native store
-    header: Header
-    volume: "Volume"
-    size: int
-    # Totals over all its records, live or dead: as TierPort.live_bytes counts them, and as a
-    # rewrite would pack them.
-    weight: int = 0
-    packed_bytes: int = 0
-    sealed: bool = False
-    # It is damaged or holds purged records, so the manager rewrites and deletes it even if space is
-    # plentiful. Never cleared.
-    stale: bool = False
-    # A tombstone may cover some of its records. The manager checks, sets `stale` if so, and clears
-    # this flag, all under Segments.adopting.
-    purge_pending: bool = False
-    removed: bool = False
-    failed_reclaims: int = 0
-    # Its manifests, kept in memory while the file has no valid footer. None once they can be read
-    # from the index or the footer.
-    pending_manifests: list[Manifest] | None = field(default_factory=list)
-
-    @property
-    def serial(self) -> int:
-        return self.header.serial
-
-    @property
-    def name(self) -> str:
-        return segment_name(self.serial)
-
-    def count(self, records: Manifest) -> None:
-        self.weight += records.weight
-        self.packed_bytes += int(records.packed_bytes().sum())
-
-    def read(self, scratch: Scratch, offset: int, length: int) -> Buffer:
-        volume = self.volume
-        try:
-            return volume.read(self.name, scratch, offset, length)
-        except FileNotFoundError:
-            if self.volume is volume:
-                raise
-        # It has moved to the object tier.
-        return self.volume.read(self.name, scratch, offset, length)
 
 
 class NoRoomError(Exception):
@@ -87,6 +39,7 @@ class Volume:
 
     def __init__(
         self,
+        number: int,
         kind: Kind,
         tier: Tier,
         capacity: int,
@@ -100,15 +53,21 @@ class Volume:
             capacity,
             segment_bytes,
         )
+        self.number = number
         self.name = f"{kind} {tier.name}"
         self.largest_block = capacity // 8
         self.endurance = Endurance(capacity, dwpd)
-        self.readable = self.writable = False
+        self.source = _source(tier, READERS[kind])
+        self.writable = False
+        self.starting = True  # until its first check has ended
+        self.shrinking = False  # it holds more than a size that has been lowered allows
         self.needs_check = True
         self.problem = "not opened yet"
         self.changed = threading.Condition()
+        # Held while its records are checked against the tombstones and the result is acted on.
+        self.adopting = threading.Lock()
+        self.new_bytes = 0  # that write-behind has written since the start
         self._counters = counters
-        self._reads = threading.BoundedSemaphore(READS_IN_FLIGHT[kind])
         self._used = 0
         self._unit = segment_bytes  # the largest segment
         self._reduced_capacity, self._reduced_until = capacity, 0.0
@@ -118,6 +77,10 @@ class Volume:
     def _free(self) -> int:
         reduced = time.monotonic() < self._reduced_until
         return (self._reduced_capacity if reduced else self.capacity) - self._used
+
+    @property
+    def readable(self) -> bool:
+        return self.source.readable
 
     @property
     def used(self) -> int:
@@ -140,11 +103,13 @@ class Volume:
     def claim(self, size: int, for_reclaim: bool = False) -> None:
         """Takes space, or raises NoRoomError.
 
-        The last segment's worth is reserved for reclaim, which needs somewhere to copy to.
+        The last segment's worth is reserved for reclaim, which needs somewhere to copy to. While
+        the volume shrinks, reclaim may exceed the size, since it then frees more than it takes.
         """
         with self.changed:
             self._widen_unit(size)
-            if self._free() < size + (0 if for_reclaim else self._unit):
+            reserve = 0 if for_reclaim else self._unit
+            if self._free() < size + reserve and not (for_reclaim and self.shrinking):
                 self.changed.notify_all()
                 raise NoRoomError
             self.account(size)
@@ -156,6 +121,11 @@ class Volume:
             self._widen_unit(size)
             self.changed.notify_all()
 
+    def start_shrinking(self) -> None:
+        """Its large segments will be rewritten, so they need no reserve of their size."""
+        with self.changed:
+            self.shrinking, self._unit = True, self.segment_bytes
+
     def _widen_unit(self, size: int) -> None:
         """Tracks the largest segment, in units of which free space is reserved.
 
@@ -164,19 +134,13 @@ class Volume:
         self._unit = max(self._unit, min(size, self.capacity // 7))
 
     def read(self, name: str, scratch: Scratch, offset: int, length: int) -> Buffer:
-        # Limit the reads in flight, or a hung drive would tie up every reader thread.
-        if not self._reads.acquire(timeout=5):
-            self.readable = False
-            self.report(TimeoutError(errno.ETIMEDOUT, "reads hang"), writing=False)
-            raise TimeoutError(errno.ETIMEDOUT, "reads hang")
-        try:
-            data = self.tier.read(name, offset, length, scratch)
-        finally:
-            self._reads.release()
+        data = self.tier.read(name, offset, length, scratch)
         self._counters.add(f"{self.kind}_read_bytes", len(data))
         return data
 
-    def count_written(self, size: int) -> None:
+    def count_written(self, size: int, is_new: bool = True) -> None:
+        with self.changed:
+            self.new_bytes += size if is_new else 0
         self.endurance.charge(size)
         self._counters.add(f"{self.kind}_written_bytes", size)
 
@@ -215,3 +179,11 @@ class Volume:
                 self._log_recovery = False
                 log.info("%s answers again", self.name)
             self.changed.notify_all()
+
+
+def _source(tier: Tier, readers: int) -> _native.Source:
+    if tier.path:
+        return _native.Source.directory(os.fsencode(tier.path), readers)
+    return _native.Source.calling(
+        lambda name, offset, length: tier.read(name, offset, length, Scratch()), readers
+    )

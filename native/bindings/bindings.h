@@ -26,6 +26,22 @@ using PathFilters = std::vector<std::tuple<std::string, std::optional<int>, std:
 
 using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
 
+// Any contiguous buffer, as bytes. nb::ndarray would quietly copy one of another type or shape.
+class Buffer {
+ public:
+  Buffer(nb::handle object, int flags) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
+  }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { PyBuffer_Release(&view_); }
+
+  Bytes bytes() const { return {static_cast<std::byte*>(view_.buf), size_t(view_.len)}; }
+
+ private:
+  Py_buffer view_{};
+};
+
 struct Tls {
   std::shared_ptr<const TlsContext> context;
 };
@@ -43,6 +59,11 @@ inline Keys keys_of(const KeyArray& array) {
 template <typename T>
 std::vector<T> vector_of(const std::optional<Vector<T>>& array) {
   return array ? std::vector<T>(array->data(), array->data() + array->size()) : std::vector<T>();
+}
+
+template <typename T>
+std::span<const T> span_of(const Vector<T>& array) {
+  return {array.data(), array.size()};
 }
 
 template <typename T>
@@ -79,6 +100,7 @@ inline nb::list take_log(Journal& journal) {
 
 void bind_client(nb::module_& module);
 void bind_codec(nb::module_& module);
+void bind_flash(nb::module_& module);
 void bind_recovery(nb::module_& module);
 void bind_server(nb::module_& module);
 void bind_store(nb::module_& module);

@@ -1,25 +1,10 @@
 #include "codec/codec.h"
 
 #include "bindings/bindings.h"
+#include "flash/compression.h"
 
 namespace ctxmem::python {
 namespace {
-
-// Any contiguous buffer, as bytes. nb::ndarray would quietly copy one of another type or shape.
-class Buffer {
- public:
-  Buffer(nb::handle object, int flags) {
-    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error();
-  }
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
-  ~Buffer() { PyBuffer_Release(&view_); }
-
-  Bytes bytes() const { return {static_cast<std::byte*>(view_.buf), size_t(view_.len)}; }
-
- private:
-  Py_buffer view_{};
-};
 
 using KernelName = std::optional<std::string>;
 
@@ -40,9 +25,26 @@ auto run(codec::Format format, nb::handle source, nb::handle out, const KernelNa
   return function(format, from.bytes(), to.bytes(), kernel);
 }
 
+template <auto function>
+auto run_on_block(uint8_t codec, nb::handle source, nb::handle out) {
+  const Buffer from(source, PyBUF_SIMPLE);
+  const Buffer to(out, PyBUF_WRITABLE);
+  const nb::gil_scoped_release released;
+  return function(flash::Codec{codec}, from.bytes(), to.bytes());
+}
+
 }  // namespace
 
 void bind_codec(nb::module_& module) {
+  nb::enum_<flash::Codec>(module, "Codec", nb::is_arithmetic())
+      .value("RAW", flash::Codec::kRaw)
+      .value("BF16", flash::Codec::kBf16)
+      .value("FP16", flash::Codec::kFp16)
+      .value("LZ4", flash::Codec::kLz4)
+      .value("ZSTD", flash::Codec::kZstd);
+  module.def("require_codecs", flash::require_codecs);
+  module.def("compress", run_on_block<flash::compress>);
+  module.def("decompress", run_on_block<flash::decompress>);
   nb::enum_<codec::Format>(module, "FloatFormat")
       .value("BF16", codec::Format::kBf16)
       .value("FP16", codec::Format::kFp16);

@@ -14,4 +14,5 @@ NB_MODULE(_native, module) {
   python::bind_server(module);
   python::bind_simulator(module);
   python::bind_tiers(module);
+  python::bind_flash(module);
 }

@@ -8,10 +8,6 @@ namespace {
 
 using Requests = nb::ndarray<const int64_t, nb::shape<-1, 6>, nb::c_contig, nb::device::cpu>;
 
-std::span<const int32_t> span_of(const Vector<int32_t>& array) {
-  return {array.data(), array.size()};
-}
-
 std::vector<Simulator::Outcome> play_all(Simulator& simulator, const Requests& rows) {
   const nb::gil_scoped_release released;
   std::vector<Simulator::Outcome> outcomes;

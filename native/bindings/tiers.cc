@@ -1,51 +1,14 @@
 // Trusts its arguments: ctxmem/tiers is its only caller.
-#include "bindings/bindings.h"
+#include "bindings/manifests.h"
 #include "store/store.h"
 
 namespace ctxmem::python {
 namespace {
 
-using OriginTuple = std::tuple<nb::bytes, nb::bytes, nb::bytes, uint64_t>;
-using RowBytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-OriginTuple tuple_of(const Origin& origin) {
-  return {bytes_of(origin.space), bytes_of(origin.label.session), bytes_of(origin.label.salt),
-          origin.label.ttl_ms};
-}
-
-std::span<Row> rows_of(const RowBytes& bytes) {
-  check(address_of(bytes.data()) % alignof(Row) == 0 || bytes.size() == 0);
-  return {reinterpret_cast<Row*>(bytes.data()), bytes.size() / sizeof(Row)};
-}
-
-template <typename T>
-std::span<const T> span_of(const Vector<T>& array) {
-  return {array.data(), array.size()};
-}
-
-// Calls work(ManifestView) without the GIL.
-template <typename Work>
-auto with_manifest(const std::vector<OriginTuple>& tuples, const RowBytes& rows, Work work) {
-  std::vector<Origin> origins;
-  origins.reserve(tuples.size());
-  for (const auto& [space, session, salt, ttl_ms] : tuples) {
-    origins.push_back({string_of(space), {string_of(session), string_of(salt), ttl_ms}});
-  }
-  const nb::gil_scoped_release released;
-  return work(ManifestView{origins, rows_of(rows)});
-}
-
 void bind_batch(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
-      .def("origins",
-           [](const Batch& batch) {
-             std::vector<OriginTuple> tuples;
-             tuples.reserve(batch.origins.size());
-             for (const Origin& origin : batch.origins) tuples.push_back(tuple_of(origin));
-             return tuples;
-           })
+      .def("origins", [](const Batch& batch) { return tuples_of(batch.origins); })
       .def("rows", [](const Batch& batch) { return copy_of(batch.rows); })
-      .def_ro("segments", &Batch::segments)
       .def_ro("first_piece", &Batch::first_piece)
       .def("pieces",
            [](const Batch& batch) {
@@ -97,14 +60,21 @@ void bind_mirror(nb::class_<TierPort>& port) {
   using Origins = std::vector<OriginTuple>;
   using Segments = std::vector<SegmentId>;
   port.def("add_segment", &TierPort::add_segment)
+      .def("seal_segment",
+           [](TierPort& self, SegmentId segment, VolumeId volume, uint64_t size, double packing) {
+             self.seal_segment(segment, {volume, size, packing});
+           })
+      .def("survey_volume", &TierPort::survey_volume, WithoutGil())
       .def("move_segment",
            [](TierPort& self, SegmentId segment, Tier tier, const Origins& origins,
               const RowBytes& rows) {
              with_manifest(origins, rows,
                            [&](ManifestView view) { self.move_segment(segment, tier, view); });
            })
-      .def("set_online",
-           [](TierPort& self, const Segments& ids, bool on) { self.set_online(ids, on); })
+      .def(
+          "set_online",
+          [](TierPort& self, const Segments& ids, bool on) { self.set_online(ids, on); },
+          WithoutGil())
       .def(
           "remove_segments", [](TierPort& self, const Segments& ids) { self.remove_segments(ids); },
           WithoutGil())
@@ -170,6 +140,16 @@ void bind_tiers(nb::module_& module) {
       .value("FAILED", TierPort::Outcome::kFailed)
       .value("FILLED", TierPort::Outcome::kFilled)
       .value("DAMAGED", TierPort::Outcome::kDamaged);
+  module.attr("SEGMENT_IDS") = kSegmentIds;
+  nb::class_<SegmentTable::Candidate>(module, "Candidate")
+      .def_ro("id", &SegmentTable::Candidate::id)
+      .def_ro("live_bytes", &SegmentTable::Candidate::live_bytes);
+  using Survey = TierPort::VolumeSurvey;
+  nb::class_<Survey>(module, "VolumeSurvey")
+      .def_prop_ro("size", [](const Survey& self) { return self.usage.size; })
+      .def_prop_ro("live_bytes", [](const Survey& self) { return self.usage.live_bytes; })
+      .def_ro("emptiest", &Survey::emptiest)
+      .def_ro("oldest", &Survey::oldest);
   bind_batch(module);
   nb::class_<TierPort> port(module, "TierPort");
   bind_queues(port);

@@ -115,7 +115,7 @@ struct Entry {
   bool unpin_awaited : 1 = false;  // work was put off for its pins, so the last needs a WriteLock
   // It came back from the DRAM file with a cold copy, whose row may not have been adopted yet.
   bool expects_row : 1 = false;
-  uint8_t tier_bits : 2 = 0;       // see tier()
+  uint8_t tier_bits : 2 = 0;  // see tier()
 
   // A PolicyLock is enough to change these two, so readers must not look at them.
   uint8_t : 0;

@@ -1,7 +1,8 @@
 """The Python that reads a volume, under libFuzzer by way of atheris: python -m tests.fuzz.segments
 
-A segment with any edits gives each record's own bytes or DamagedError. Tombstones and compressed
-records, which checksums would keep the fuzzer away from, are given to their readers directly.
+A segment with any edits gives each record's own bytes or none. Tombstones, which their checksum
+would keep the fuzzer away from, are given to their reader directly. native/fuzz/flash.cc covers the
+records under the sanitizers.
 """
 
 import contextlib
@@ -12,49 +13,46 @@ import atheris
 import numpy as np
 
 with atheris.instrument_imports(include=["ctxmem"]):
+    from ctxmem import _native
     from ctxmem.errors import Error
-    from ctxmem.index.manifest import ROW, Manifest, Origin
+    from ctxmem.index.manifest import ROW, Origin
     from ctxmem.index.tombstones import Tombstones
-    from ctxmem.tiers.buffers import Scratch
-    from ctxmem.tiers.cipher import DamagedError
-    from ctxmem.tiers.compression import Codec, compress, decompress
-    from ctxmem.tiers.format import HEADER_BYTES, Format, Header, read_records, records_of
+    from ctxmem.tiers.compression import Codec
+    from ctxmem.tiers.format import HEADER_BYTES, DamagedError, Header, read_footer
     from ctxmem.tiers.keyring import PLAIN
+    from ctxmem.tiers.records import RecordReader
     from ctxmem.tiers.salvage import salvage
     from ctxmem.types.identity import Identity
 
 BLOCK = 2048
 KEYS = {PLAIN: bytes(32), b"some key": bytes(range(32))}
 ORIGINS = [Origin(Identity("fuzz", "bfloat16", 4, BLOCK).encode(), b"", b"", 0)]
-SCRATCH = Scratch()
 
 
 def block_of(number):
     return np.resize(np.arange(number, number + 31, dtype=np.uint8), BLOCK) | np.uint8(0x3C)
 
 
-def packed(codec):
-    out = np.empty(BLOCK, np.uint8)
-    size = compress(codec, block_of(codec), out)
-    return (codec, out[:size]) if size else (Codec.RAW, block_of(codec))
+def key_of(header):
+    return _native.SegmentKey(KEYS[header.key_id], header.salt, header.key_id != PLAIN)
 
 
 def segment(key_id):
-    """An extent for each codec, whose record's key starts with the codec's number."""
+    """Three extents, each with a record whose key starts with its number, and a footer."""
     header = Header(1, bytes(32), key_id)
-    form, data, manifests = Format(header, KEYS), header.encode().ljust(HEADER_BYTES, b"\0"), []
-    for codec in Codec:
+    data = bytearray(header.encode().ljust(HEADER_BYTES, b"\0"))
+    writer = _native.Writer(lambda _: Codec.RAW)
+    writer.begin(1, key_of(header), 1 << 20, lambda extent, _: data.extend(extent))
+    for number in range(3):
         rows = np.zeros(1, ROW)
-        rows["key"], rows["size"] = bytes([codec] * 16), BLOCK
-        manifests.append(Manifest(ORIGINS, rows))
-        payloads = iter([packed(codec)])
-        data += form.build_extent(len(data), manifests[-1], payloads, SCRATCH.take(8192)).tobytes()
-    footer = form.build_extent(len(data), Manifest.join(manifests), iter([]), SCRATCH.take(8192))
-    return data + footer.tobytes()
+        rows["key"], rows["size"] = bytes([number] * 16), BLOCK
+        rows["length"] = BLOCK + _native.TAG_BYTES
+        writer.append(ORIGINS, rows.view(np.uint8), block_of(number), np.zeros(1, np.int64))
+    writer.write_footer()
+    return bytes(data)
 
 
 SEGMENTS = [segment(key_id) for key_id in KEYS]
-PACKED = [packed(codec) for codec in Codec]
 
 
 def edited(original, given):
@@ -86,20 +84,22 @@ def read_segment(given):
         return data[offset : offset + length]
 
     try:
-        form = Format(Header.decode(data[:HEADER_BYTES].tobytes()), KEYS)
+        key = key_of(Header.decode(data[:HEADER_BYTES].tobytes()))
     except DamagedError:
         return
+    files = _native.SegmentFiles()
+    files.set(1, 1, key, _native.Source.calling(lambda _, *where: read(*where), 1))
+    records = RecordReader(files)
     try:
-        manifest = form.read_footer(read, len(data)) if len(data) > HEADER_BYTES else None
+        manifest = read_footer(key, read, len(data)) if len(data) > HEADER_BYTES else None
     except DamagedError:
         manifest = None
-    for record, sealed in read_records(
-        read, records_of(manifest or salvage(form, read, len(data)))
+    manifest = manifest or salvage(key, read, len(data), records, 1)
+    payloads = records.read(1, manifest)
+    for row, start in zip(
+        manifest.rows[payloads.intact], payloads.starts[payloads.intact], strict=True
     ):
-        with contextlib.suppress(DamagedError):
-            block = np.empty(record.size, np.uint8)
-            decompress(record.codec, form.unpack(record, sealed, SCRATCH), block)
-            assert (block == block_of(record.identity[0])).all()
+        assert (payloads.data[start:][:BLOCK] == block_of(row["key"].tobytes()[0])).all()
 
 
 def read_tombstones(given):
@@ -108,15 +108,9 @@ def read_tombstones(given):
         Tombstones().merge(body + zlib.crc32(body).to_bytes(4, "little"))
 
 
-def expand_record(given):
-    codec, payload = given.PickValueInList(PACKED)
-    with contextlib.suppress(ValueError):
-        decompress(codec, edited(payload, given), np.empty(BLOCK, np.uint8))
-
-
 def read_anything(data):
     given = atheris.FuzzedDataProvider(data)
-    given.PickValueInList([read_segment, read_segment, read_tombstones, expand_record])(given)
+    given.PickValueInList([read_segment, read_segment, read_tombstones])(given)
 
 
 atheris.Setup(sys.argv, read_anything)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from ctxmem import _native
-from ctxmem.tiers import compression
 from ctxmem.tiers.compression import Codec, choose, compress, decompress
 
 BF16 = _native.FloatFormat.BF16
@@ -78,7 +77,7 @@ def test_noise_is_turned_away(codec, size):
 def test_noise_is_only_sampled(codec):
     out = np.zeros(1 << 20, np.uint8)
     assert compress(codec, noise(len(out)), out) is None
-    assert not out[compression._SAMPLE_BYTES :].any()
+    assert not out[8192:].any()
 
 
 @each_codec
@@ -92,8 +91,8 @@ def test_a_lucky_sample_is_not_enough(codec):
     block = noise(1 << 20)
     block[1 << 17 :][:8192] = block_for(codec, 8192)
     out = np.zeros_like(block)
-    assert compression._looks_compressible(codec, block, out)
     assert compress(codec, block, out) is None
+    assert out[8192:].any()  # it went on from the sample to the whole block
 
 
 @pytest.mark.parametrize("codec", Codec)

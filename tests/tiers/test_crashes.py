@@ -145,7 +145,7 @@ def test_a_damaged_index_is_rebuilt(rig, damage):
         reply = rig.purge(session=f"doomed {number}")
         assert (reply.blocks, list(reply.failures)) == (8, []), pattern
         index = rig.node._cold.segments.index
-        eventually(lambda: index.holding(Selector("session", b"kept"))[0])  # noqa: B023
+        eventually(lambda: index.holding(Selector("session", b"kept")))  # noqa: B023
         assert rig["index_resets_total"] <= 1, pattern
 
 
@@ -159,7 +159,7 @@ def test_a_damaged_view_does_not_pass_for_an_empty_one(tmp_path):
     (view,) = (path for path in tmp_path.glob("*.sst") if selector.digest in path.read_bytes())
     flip_bit(view, view.read_bytes().index(selector.digest))
     index = Database(tmp_path)
-    assert index.holding(selector) == (set(), set())
+    assert index.holding(selector) == set()
     assert index.resets == 1
     index.close()
 

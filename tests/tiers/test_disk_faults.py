@@ -236,7 +236,7 @@ def test_a_rewrite_that_cannot_write_keeps_its_segment(rig, disk):
     disk.fail("write", rig.flash)
     put(rig.cache, 1)
     assert not rig.client.flush()
-    (segment,) = cold.segments.sealed_on(cold.volumes[0])
+    (segment,) = cold.segments.on(cold.volumes[0])
     assert not cold._managers[0]._rewrite(segment, threading.Event())
     assert rig.get(keys).all()
 

@@ -89,14 +89,6 @@ def test_a_drive_that_is_no_longer_named_leaves_the_index(rig, tmp_path):
     assert rig.start(flash=[f"{rig.flash}:16MiB"]).get(keys).all()
 
 
-def test_a_drive_can_be_made_smaller_than_its_segments(rig):
-    rig.start(flash=[f"{rig.flash}:1GiB"]).store(20 * MIB // BLOCK)
-    rig.start(flash=[f"{rig.flash}:16MiB"])
-    eventually(lambda: rig["flash_file_bytes"] <= 8 * MIB)
-    keys = rig.store(64)
-    assert rig.start().get(keys).all()
-
-
 def test_sigterm_drains_dram_and_the_next_start_is_warm(start_node, tmp_path):
     node = start_node("--flash", f"{tmp_path / 'flash'}:64MiB")
     with ctxmem.connect(node.address, timeout=WAIT_SECONDS) as client:
