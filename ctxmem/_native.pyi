@@ -11,6 +11,8 @@ from typing_extensions import Buffer
 OLDEST_VERSION: int
 NEWEST_VERSION: int
 FIRST_LATENCY_BOUND: float
+INDEX_BYTES_COLD: int
+INDEX_BYTES_DRAM: int
 
 _Keys = NDArray[np.uint8]
 _PathFilters = list[tuple[str, int | None, int | None]]

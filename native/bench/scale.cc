@@ -1,5 +1,6 @@
 // The part of `make bench-scale` that measures the Store in process. It prints one figure a line.
 #include <cstring>
+#include <fstream>
 #include <future>
 #include <iostream>
 #include <mutex>
@@ -186,6 +187,86 @@ void holds(size_t blocks) {
   });
 }
 
+double resident_bytes() {
+  size_t mapped = 0;
+  size_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return static_cast<double>(resident * page_size());
+}
+
+// Each session is one chain, and fills one segment.
+void cold_index(size_t blocks) {
+  Store store({.capacity = kMiB, .max_blocks = blocks, .ghost_entries = size_t{2} << 20}, now_ms);
+  TierPort& port = store.tier_port();
+  const auto sessions = static_cast<SegmentId>(blocks / kPromptBlocks);
+  std::vector<Row> rows(kPromptBlocks);
+  std::vector<uint32_t> offsets(kPromptBlocks);
+  const auto for_each_segment = [&](const std::string& name, const auto& work) {
+    double spent = 0;
+    start_timing_locks(Timing::kCpu);
+    for (SegmentId segment = 1; segment <= sessions; ++segment) {
+      const std::vector<Key> keys = keys_of(segment, kPromptBlocks);
+      for (uint32_t i = 0; i < kPromptBlocks; ++i) {
+        offsets[i] = i * kSmallBlock;
+        rows[i] = {keys[i], keys[i > 0 ? i - 1 : 0], 0, offsets[i], 700 + i % 50, kSmallBlock};
+        rows[i].has_parent = i > 0 ? 1 : 0;
+      }
+      const std::array origins{Origin{std::string(kSpace), {std::to_string(segment), "", 0}}};
+      spent -= seconds_on(Timing::kCpu);
+      work(segment, ManifestView{origins, rows});
+      spent += seconds_on(Timing::kCpu);
+    }
+    const LockTimes times = stop_timing_locks();
+    report(name + "_ns", spent / static_cast<double>(blocks) * 1e9);
+    report("hold_" + name + "_ms", times.longest * 1e3);
+    report(name + "_holds_over_1ms", static_cast<double>(times.holds_over_1ms));
+  };
+  for (SegmentId id = 1; id <= 2 * sessions; ++id) port.add_segment(id, id, Tier::kFlash);
+  const double before = resident_bytes();
+  for_each_segment("adopt", [&](SegmentId id, ManifestView rows) { port.adopt(id, rows); });
+  report("cold_block_bytes", (resident_bytes() - before) / static_cast<double>(blocks));
+  check(store.counters().at("blocks") == sessions * kPromptBlocks);
+  for_each_segment("survey", [&](SegmentId id, ManifestView rows) { port.survey(id, rows); });
+  for_each_segment("relocate", [&](SegmentId id, ManifestView rows) {
+    port.relocate(id, rows, sessions + id, offsets);
+  });
+  for_each_segment("trim", [&](SegmentId, ManifestView) { port.trim(UINT64_MAX, kPromptBlocks); });
+  check(store.counters().at("blocks") == 0);
+}
+
+// The store's part of a put that is written behind, and of a get of a cold block. One thread plays
+// the client and the tier, and no payload moves.
+void cold_path() {
+  constexpr size_t kWindow = 250;
+  constexpr size_t kTurns = kConversations * kPromptBlocks / kWindow;
+  Store store({.capacity = 32768 * size_t{kSmallBlock}, .ghost_entries = size_t{2} << 20}, now_ms);
+  TierPort& port = store.tier_port();
+  port.enable();
+  port.add_segment(1, 1, Tier::kFlash);
+  const auto for_each_window = [&](const std::string& name, const auto& work) {
+    const double began = seconds_on(Timing::kCpu);
+    for (size_t one = 0; one < kConversations; ++one) {
+      const std::vector<Key> keys = keys_of(one, kPromptBlocks);
+      for (size_t end = kWindow; end <= keys.size(); end += kWindow) work(Keys(keys).first(end));
+    }
+    report(name, (seconds_on(Timing::kCpu) - began) / (kTurns * kWindow) * 1e9);
+  };
+  uint32_t offset = 0;
+  for_each_window("written_block_ns", [&](Keys keys) {
+    put(store, keys, keys.size() - kWindow, kSmallBlock, {});
+    const auto batch = port.take_dirty(kGiB, kWindow, {});
+    for (Row& row : batch->rows) row.offset = offset += row.length = row.size;
+    port.written(*batch, 1, batch->rows);
+  });
+  const std::vector filled(kWindow, TierPort::Outcome::kFilled);
+  for_each_window("loaded_block_ns", [&](Keys keys) {
+    // Without a timeout the get does not wait, and its lease pins the blocks in any case.
+    const Lease lease = store.read(kSpace, keys.last(kWindow));
+    check(lease.statuses().back() == Status::kBusy);
+    port.loaded(*port.take_faults(Tier::kFlash, kGiB, kWindow), filled);
+  });
+}
+
 }  // namespace
 }  // namespace ctxmem::bench
 
@@ -198,8 +279,13 @@ int main(int count, char** arguments) {
     bench::lookups();
   } else if (name == "holds" && count == 3) {
     bench::holds(std::stoull(arguments[2]));
+  } else if (name == "cold-index" && count == 3) {
+    bench::cold_index(std::stoull(arguments[2]));
+  } else if (name == "cold-path") {
+    bench::cold_path();
   } else {
-    std::cerr << "usage: bench_scale turns | lookups | holds BLOCKS\n";
+    std::cerr
+        << "usage: bench_scale turns | lookups | holds BLOCKS | cold-index BLOCKS | cold-path\n";
     return 2;
   }
 }

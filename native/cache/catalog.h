@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "cache/root_cache.h"
 #include "cache/segment_table.h"
 #include "cache/tenants.h"
 #include "dram/block_records.h"
@@ -50,17 +51,18 @@ class Catalog final : private Chains::Cache {
   explicit Catalog(Settings settings);
 
   bool has_expired(const Entry& entry, uint64_t now_ms) const READS_INDEX {
-    const uint64_t ttl_ms = index.names.record(entry.label).ttl_ms;
-    return ttl_ms != 0 && entry.used.ms() + ttl_ms <= now_ms && !entry.held;
+    if (!index.names.any_expires()) return false;
+    const uint64_t ttl_ms = index.label_record(entry).ttl_ms;
+    return ttl_ms != 0 && entry.used.ms() + ttl_ms <= now_ms && !index.details(entry).held;
   }
   // Whether it has a cold copy on a tier that answers.
   bool has_cold_copy(const Entry& entry) const READS_INDEX {
-    return entry.cold.member && segments.is_online(entry.location.segment);
+    return entry.has_location() && segments.is_online(index.segment_of(entry));
   }
   // Whether a get could have the block.
   bool is_available(const Entry& entry, uint64_t now_ms) const READS_INDEX {
     return entry.stored() && !has_expired(entry, now_ms) &&
-           (entry.resident || has_cold_copy(entry));
+           (entry.resident() || has_cold_copy(entry));
   }
   // The fastest tier that has the block, or why none has. `entry` is the key's, and may be blank.
   LookupOutcome outcome_of(const Entry& entry, uint64_t space_stamp, const Key& key,
@@ -69,8 +71,9 @@ class Catalog final : private Chains::Cache {
                                  LookupOutcome::kPeer};
     if (!entry.stored()) return ghosts.recall(space_stamp, key);
     if (has_expired(entry, now_ms)) return LookupOutcome::kExpired;
-    if (entry.resident) return LookupOutcome::kDram;
-    return has_cold_copy(entry) ? kByTier[entry.tier_bits] : LookupOutcome::kTierDown;
+    if (entry.resident()) return LookupOutcome::kDram;
+    if (!has_cold_copy(entry)) return LookupOutcome::kTierDown;
+    return kByTier[static_cast<size_t>(index.tier_of(entry))];
   }
 
   // Drops a stored block if its time is up.
@@ -85,8 +88,7 @@ class Catalog final : private Chains::Cache {
   }
 
   uint64_t origin_overhead_of(const Entry& entry) const READS_INDEX {
-    const Label& label = index.label_of(entry);
-    return origin_overhead(index.space_of(entry).size() + label.session.size() + label.salt.size());
+    return index.label_record(entry).origin_overhead;
   }
   // An upper bound, since the blocks of one extent that have one origin share its names.
   uint64_t cold_overhead_of(const Entry& entry) const READS_INDEX {
@@ -101,7 +103,7 @@ class Catalog final : private Chains::Cache {
   // Hangs a pinned entry below `parent`, unless it has a place already. That protects the chain.
   void attach(EntryId id, EntryId parent) WRITES_INDEX;
   // Keeps an attached entry, after its pins, until it is evicted.
-  void keep_as_stand_in(EntryId id) WRITES_INDEX { index[id].stand_in = true; }
+  void keep_as_stand_in(EntryId id) WRITES_INDEX { index.expand(id).stand_in = true; }
 
   // The calls that evict do a bounded amount of work. If one has failed and this is true, the
   // caller should yield its lock and call again.
@@ -130,6 +132,9 @@ class Catalog final : private Chains::Cache {
   // Each block of a segment needs this after the segment has changed its tier.
   void recount_tier(EntryId id) WRITES_INDEX;
 
+  // Adds a block that has only a cold copy. Requires index.room() > 0, and that the key is absent.
+  EntryId add_cold(const Names::Hold& names, const Key& key, EntryId parent, uint32_t size,
+                   uint64_t used_ms, const ColdCopy& copy) WRITES_INDEX;
   void set_location(EntryId id, const Location& location, uint8_t codec) WRITES_INDEX;
   void clear_location(EntryId id, LookupOutcome why) WRITES_INDEX;
   // Gives up the cold copy of the leaf least worth keeping. Returns the bytes of segments that this
@@ -177,9 +182,9 @@ class Catalog final : private Chains::Cache {
     steps_left_ -= std::min(steps_left_, kStepsPerEviction);
   }
 
-  static bool must_await_pins(Entry& entry) WRITES_INDEX;
+  bool must_await_pins(EntryId id) WRITES_INDEX;
+  void touch_in_dram(EntryId id) WRITES_INDEX;
   BlockRecords::Ids record_ids(EntryId id) const READS_INDEX;
-  EntryId root_of(EntryId id) const READS_INDEX;
   EntryId cold_victim(TenantId tenant, bool own_put) WRITES_INDEX;
   EntryId dram_victim(TenantId tenant, bool own_put) WRITES_INDEX;
   bool evict_one(TenantId taker) WRITES_INDEX;
@@ -200,11 +205,7 @@ class Catalog final : private Chains::Cache {
   size_t steps_left_ = kStepsPerCall;
   LeafLru dram_{index, Order::kDram};
   LeafLru cold_{index, Order::kCold};
-  // The root above the entry attached last, if known, so that a chain is walked only once.
-  struct {
-    EntryId of = kNoEntry;
-    EntryId root = kNoEntry;
-  } known_;
+  RootCache roots_{index};
 };
 
 }  // namespace ctxmem

@@ -20,8 +20,9 @@ bool Catalog::has_blocks_of(ChainId chain) const {
 }
 
 EntryId Catalog::cold_victim(TenantId tenant, bool own_put) {
-  const auto judge = [](Entry& entry) WRITES_INDEX {
-    return must_await_pins(entry) || entry.cold.children > 0 ? Verdict::kStays : Verdict::kGoes;
+  const auto judge = [&](EntryId id) WRITES_INDEX {
+    const bool stays = must_await_pins(id) || index.children(index[id], Order::kCold) > 0;
+    return stays ? Verdict::kStays : Verdict::kGoes;
   };
   const auto least = [&](const auto& all) USES_POLICY { return chains.least(all, own_put); };
   return cold_.victim(tenant, judge, least, steps_left_);
@@ -29,10 +30,11 @@ EntryId Catalog::cold_victim(TenantId tenant, bool own_put) {
 
 EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
   // A block with a cold copy breaks no prefix, so one larger than DRAM can stream through.
-  const auto judge = [](Entry& entry) WRITES_INDEX {
-    if (must_await_pins(entry)) return Verdict::kStays;
-    if (entry.dram.children == 0) return Verdict::kGoes;
-    return entry.cold.member ? Verdict::kLastResort : Verdict::kStays;
+  const auto judge = [&](EntryId id) WRITES_INDEX {
+    const Entry& entry = index[id];
+    if (must_await_pins(id)) return Verdict::kStays;
+    if (index.children(entry, Order::kDram) == 0) return Verdict::kGoes;
+    return entry.has_location() ? Verdict::kLastResort : Verdict::kStays;
   };
   const auto least = [&](const auto& all) USES_POLICY { return chains.least(all, own_put); };
   return dram_.victim(tenant, judge, least, steps_left_);
@@ -40,8 +42,8 @@ EntryId Catalog::dram_victim(TenantId tenant, bool own_put) {
 
 void Catalog::evict(EntryId id) {
   count_eviction_steps();
-  account(id).traffic.evicted += index[id].resident ? 1 : 0;
-  if (!index[id].cold.member) remember_ghost(id, LookupOutcome::kEvicted);
+  account(id).traffic.evicted += index[id].resident() ? 1 : 0;
+  if (!index[id].has_location()) remember_ghost(id, LookupOutcome::kEvicted);
   leave_dram(id);
 }
 
@@ -94,10 +96,10 @@ bool Catalog::fit_quota(TenantId tenant, size_t size) {
   while (quota > 0 && over_quota()) {
     // A cold leaf may have children that are only in DRAM.
     EntryId id = cold_victim(tenant, true);
-    if (id == kNoEntry || index[id].has_children()) id = dram_victim(tenant, true);
-    if (id == kNoEntry || index[id].has_children()) return false;
-    totals.trimmed += index[id].cold.member ? 1 : 0;
-    account(id).traffic.evicted += index[id].resident ? 1 : 0;
+    if (id == kNoEntry || index.has_children(index[id])) id = dram_victim(tenant, true);
+    if (id == kNoEntry || index.has_children(index[id])) return false;
+    totals.trimmed += index[id].has_location() ? 1 : 0;
+    account(id).traffic.evicted += index[id].resident() ? 1 : 0;
     count_eviction_steps();
     drop(id, LookupOutcome::kEvicted);
   }
@@ -110,7 +112,10 @@ uint64_t Catalog::trim_one() {
       [](const Account& account) { return account.cold_footprint; }, std::nullopt,
       [&](TenantId tenant) WRITES_INDEX { return cold_victim(tenant, false); });
   if (id == kNoEntry) return 0;
-  const uint64_t freed = index[id].location.length + cold_overhead_of(index[id]);
+  const Entry& entry = index[id];
+  // Its parent is likely to go next.
+  index.prefetch(index.space_id(entry), index[entry.parent()].key);
+  const uint64_t freed = index.cold_copy(entry).location.length + cold_overhead_of(entry);
   ++totals.trimmed;
   clear_location(id, LookupOutcome::kEvicted);
   return freed;

@@ -10,21 +10,21 @@ bool SessionPins::allows(TenantId tenant, uint64_t bytes) {
 void SessionPins::add(Pin& pin, EntryId id) {
   Entry& entry = catalog_.index[id];
   if (!pin.blocks.insert(id).second) return;
-  pin.bytes += Arena::footprint(entry.size);
-  catalog_.account(id).pinned_bytes += Arena::footprint(entry.size);
+  pin.bytes += Arena::footprint(catalog_.index.size_of(entry));
+  catalog_.account(id).pinned_bytes += Arena::footprint(catalog_.index.size_of(entry));
   if (++holders_[id] > 1) return;
-  entry.held = true;
+  catalog_.index.expand(id).held = true;
   catalog_.pin(id);
   ++pins_;
 }
 
 void SessionPins::remove(Pin& pin, EntryId id) {
   Entry& entry = catalog_.index[id];
-  pin.bytes -= Arena::footprint(entry.size);
-  catalog_.account(id).pinned_bytes -= Arena::footprint(entry.size);
+  pin.bytes -= Arena::footprint(catalog_.index.size_of(entry));
+  catalog_.account(id).pinned_bytes -= Arena::footprint(catalog_.index.size_of(entry));
   if (--holders_[id] > 0) return;
   holders_.erase(id);
-  entry.held = false;
+  catalog_.index.expand(id).held = false;
   catalog_.unpin(id);
   --pins_;
 }
@@ -34,7 +34,7 @@ bool SessionPins::set(const SessionName& session, std::span<const EntryId> block
   const auto old = by_session_.find(session);
   uint64_t wanted = catalog_.tenants[session.tenant].pinned_bytes -
                     (old != by_session_.end() ? old->second.bytes : 0);
-  for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index[id].size);
+  for (const EntryId id : blocks) wanted += Arena::footprint(catalog_.index.size_of(id));
   if (!allows(session.tenant, wanted)) return false;
   Account& account = catalog_.tenants[session.tenant];
   if (old == by_session_.end() && account.pinned_sessions >= account.part_of(kMaxSessions))
@@ -57,8 +57,8 @@ void SessionPins::extend(const SessionName& session, EntryId id) {
   // Were the quota checked last, each block past it would walk the whole unheld tail again.
   uint64_t wanted = catalog_.tenants[session.tenant].pinned_bytes;
   std::vector<EntryId> unheld;
-  for (; index[id].stored() && !pin.blocks.contains(id); id = index[id].parent) {
-    wanted += Arena::footprint(index[id].size);
+  for (; index[id].stored() && !pin.blocks.contains(id); id = index[id].parent()) {
+    wanted += Arena::footprint(index.size_of(id));
     if (!allows(session.tenant, wanted)) return;
     unheld.push_back(id);
   }
@@ -109,7 +109,7 @@ void SessionPins::remove_dropped(WriteLock& lock) {
   for_each(lock, [&](auto named) WRITES_INDEX {
     Pin& pin = named->second;
     std::erase_if(pin.blocks, [&](EntryId id) WRITES_INDEX {
-      if (catalog_.index[id].named) return false;
+      if (catalog_.index[id].named()) return false;
       remove(pin, id);
       return true;
     });

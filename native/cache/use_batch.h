@@ -16,11 +16,12 @@ class UseBatch {
     const Entry& next = catalog_.index[id];
     if (last_ != kNoEntry) {
       Entry& last = catalog_.index[last_];
-      const bool covered = next.parent == last_ && (next.resident || !last.resident) &&
-                           (next.cold.member || !last.cold.member);
+      const bool covered = next.parent() == last_ && (next.resident() || !last.resident()) &&
+                           (next.has_location() || !last.has_location());
       if (covered) {
-        last.used.record(now_ms_, (last.resident ? LastUse::with_child(Order::kDram) : 0) |
-                                      (last.cold.member ? LastUse::with_child(Order::kCold) : 0));
+        last.used.record(now_ms_,
+                         (last.resident() ? LastUse::with_child(Order::kDram) : 0) |
+                             (last.has_location() ? LastUse::with_child(Order::kCold) : 0));
       } else {
         finish();
       }
@@ -33,6 +34,7 @@ class UseBatch {
   void finish() READS_INDEX {
     if (last_ == kNoEntry) return;
     catalog_.index[last_].used.record(now_ms_, 0);
+    __builtin_prefetch(&catalog_.index.details(last_).dram);
     to_move_.push_back(std::exchange(last_, kNoEntry));
   }
 

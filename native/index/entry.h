@@ -15,17 +15,21 @@ using LabelId = uint32_t;
 using TenantId = uint16_t;
 using SegmentId = uint32_t;
 constexpr EntryId kNoEntry = 0;
+// The width of the numbers of entries, labels, details and cold runs.
+constexpr int kIdBits = 29;
+constexpr uint32_t kIdMask = (1U << kIdBits) - 1;
 constexpr SegmentId kSegmentIds = 1 << 24;
 
 // The two eviction orders.
 enum class Order : uint8_t { kDram = 0, kCold = 1 };
 
-// An entry's place in one eviction order; see LeafLru. Readers never follow the links.
+// An entry's place in one eviction order; see LeafLru. A PolicyLock is enough to change it, so
+// readers must not look at it.
 struct LruNode {
-  EntryId older = kNoEntry;
-  EntryId newer = kNoEntry;
-  uint32_t children : 31 = 0;  // members of this order that name the entry as their parent
-  uint32_t member : 1 = 0;
+  EntryId older : 31 = kNoEntry;
+  uint32_t parked : 1 = 0;
+  EntryId newer : 31 = kNoEntry;
+  uint32_t prefetch_queued : 1 = 0;  // Faults keeps this in the cold order's node.
 };
 
 // Where a block's cold copy lies.
@@ -34,6 +38,12 @@ struct Location {
   uint32_t offset = 0;
   uint32_t length = 0;
   bool operator==(const Location&) const = default;
+};
+
+struct ColdCopy {
+  Location location;
+  uint8_t codec = 0;         // opaque here
+  Tier tier = Tier::kFlash;  // that it is counted under
 };
 
 // When a block was last used, and flags that a use sets or clears. They share one word, so that a
@@ -47,18 +57,31 @@ class LastUse {
   // It is first in line to leave that order.
   static constexpr uint8_t demoted(Order order) { return 16 << static_cast<int>(order); }
 
-  uint64_t ms() const { return word_ >> kFlagBits; }
+  // It has 42 bits, which hold Unix time until the year 2109.
+  uint64_t ms() const { return word_ >> kTimeShift; }
   bool has(uint8_t flag) const { return (word_ & flag) != 0; }
 
   void set(uint8_t flag, bool on) { word_.update(on ? word_ | flag : word_ & ~uint64_t{flag}); }
-  void set_ms(uint64_t ms) { word_.update(ms << kFlagBits | static_cast<uint8_t>(word_)); }
+  void set_ms(uint64_t ms) { word_.update(ms << kTimeShift | (word_ & (kSpare | kFlags))); }
   // Replaces every flag. It keeps a later time that another reader has recorded.
   void record(uint64_t now_ms, uint8_t flags) {
-    word_.update(std::max(now_ms, ms()) << kFlagBits | kReused | kPromising | flags);
+    const uint64_t word = word_;
+    word_.update(std::max(now_ms, word >> kTimeShift) << kTimeShift | (word & kSpare) | kReused |
+                 kPromising | flags);
   }
 
  private:
-  static constexpr int kFlagBits = 8;
+  friend class Index;
+
+  // The Index keeps 16 bits of its own here. They change only under a WriteLock, so readers that
+  // race with each other all write back the same ones.
+  uint16_t spare() const { return static_cast<uint16_t>(word_ >> kSpareShift); }
+  void set_spare(uint16_t bits) { word_.update((word_ & ~kSpare) | uint64_t{bits} << kSpareShift); }
+
+  static constexpr int kSpareShift = 6;
+  static constexpr int kTimeShift = kSpareShift + 16;
+  static constexpr uint64_t kFlags = (uint64_t{1} << kSpareShift) - 1;
+  static constexpr uint64_t kSpare = uint64_t{UINT16_MAX} << kSpareShift;
   Relaxed<uint64_t> word_;
 };
 
@@ -88,54 +111,93 @@ class PinCount {
   std::atomic<uint32_t> word_ = 0;
 };
 
+// A node's neighbours in its label's list; see Index.
+struct LabelLinks {
+  uint32_t earlier = 0;
+  uint32_t later = 0;
+};
+
 // A key that the node knows. It need not have a payload: it may be awaited, or be the parent of
 // a block that has one. Fields change only under a WriteLock, unless a comment says otherwise.
-struct Entry {
-  Key key{};
-  SpaceId space = 0;
-  LabelId label = 0;
-  EntryId parent = kNoEntry;  // changes only while the entry is in no eviction order
-  uint32_t size = 0;
-  Arena::Run run{};
+//
+// It holds only what differs from one idle cold block to the next. The Index has the rest, in the
+// entry's ColdRun and in its EntryDetails.
+class Entry {
+ public:
+  // Whether find() reaches it. A dropped entry lives on until its pins go.
+  bool named() const { return (state() & kNamed) != 0; }
+  // Whether its payload is in DRAM.
+  bool resident() const { return (state() & kResident) != 0; }
+  // Whether it has a cold copy, and so is in the cold order.
+  bool has_location() const { return (state() & kLocated) != 0; }
+  bool stored() const { return named() && (state() & (kResident | kLocated)) != 0; }
+  // It changes only while the entry is in no eviction order.
+  EntryId parent() const { return parentless_in_run_ ? kNoEntry : previous_; }
+  // Whether its last load failed, so that a put replaces it.
+  bool suspect() const { return suspect_; }
+  void set_suspect(bool suspect) { suspect_ = suspect; }
 
-  // Readers change these three.
+  Key key{};
+  // Readers change these two.
   LastUse used;
   Relaxed<ChainId> chain = kNoChain;  // that used it last
-  PinCount pins;
+  LruNode cold;
 
-  uint8_t codec = 0;               // of the cold copy; opaque here
-  bool named : 1 = false;          // find() reaches it; a dropped entry lives on until its pins go
-  bool resident : 1 = false;       // `run` holds its payload
+ private:
+  friend class Index;
+
+  static constexpr uint32_t kNamed = 1U << kIdBits;
+  static constexpr uint32_t kResident = 2U << kIdBits;
+  static constexpr uint32_t kLocated = 4U << kIdBits;
+  static constexpr uint32_t kMostColdChildren = 7;
+
+  uint32_t state() const { return compact_ ? kNamed | kLocated : word_; }
+  uint32_t details_id() const { return compact_ ? 0 : word_ & kIdMask; }
+
+  // In a compact entry, the low bits of its place in its run. In any other, its state above the
+  // number of its details.
+  uint32_t word_ = 0;
+  uint32_t owner_ : kIdBits = 0;    // its cold run if it has a location, and otherwise its label
+  uint32_t cold_children_ : 3 = 0;  // while it is compact
+  // The entry before it in its cold run, which is its parent unless it has none.
+  EntryId previous_ : kIdBits = kNoEntry;
+  bool parentless_in_run_ : 1 = false;
+  bool compact_ : 1 = false;  // It has no details: it is named, cold, and otherwise idle.
+  bool suspect_ : 1 = false;
+};
+static_assert(sizeof(Entry) == 48, "with its hash slot, a cold block must cost under 64 bytes");
+
+// What an entry needs unless it is an idle cold block. The rules for changes are as for an Entry.
+struct EntryDetails {
+  Arena::Run run{};
+  mutable PinCount pins;  // Readers change this.
+
+  bool in_dram_order : 1 = false;
   bool stand_in : 1 = false;       // ties later puts of an overlong chain to its stored head
   bool dirty : 1 = false;          // pinned by write-behind
   bool loading : 1 = false;        // pinned while a tier fills `run`
-  bool suspect : 1 = false;        // its last load failed, so a put replaces it
   bool purged : 1 = false;         // its memory is zeroed when it goes
   bool held : 1 = false;           // pinned for a session, so it does not expire
   bool unpin_awaited : 1 = false;  // work was put off for its pins, so the last needs a WriteLock
   // It came back from the DRAM file with a cold copy, whose row may not have been adopted yet.
   bool expects_row : 1 = false;
-  uint8_t tier_bits : 2 = 0;  // see tier()
-
-  // A PolicyLock is enough to change these two, so readers must not look at them.
-  uint8_t : 0;
-  uint8_t parked : 2 = 0;  // one bit for each Order
-  bool prefetch_queued : 1 = false;
 
   LruNode dram;
-  LruNode cold;  // a member exactly while `location` is valid
-  Location location;
-  // Its neighbours among the entries of its label.
-  EntryId earlier = kNoEntry;
-  EntryId later = kNoEntry;
 
-  // The tier that its cold copy is counted under.
-  Tier tier() const { return static_cast<Tier>(tier_bits); }
-  bool stored() const { return named && (resident || cold.member); }
-  bool ordered() const { return dram.member || cold.member; }
-  bool has_children() const { return dram.children > 0 || cold.children > 0; }
+  // The rest is the Index's own.
+  uint32_t size = 0;
+  std::array<uint32_t, 2> children{};  // by Order: its members that name the entry as their parent
+  uint32_t place = 0;                  // what `word_` holds while the entry is compact
+  LabelLinks links;                    // while it has no location
 };
-static_assert(sizeof(Entry) == 104, "with its hash slot, a block must cost under 128 bytes");
+static_assert(sizeof(EntryDetails) == 48, "a block in DRAM must cost under 118 bytes");
+
+// What totals need to know of a block.
+struct BlockSummary {
+  uint32_t size = 0;
+  bool resident = false;
+  std::optional<Tier> cold_tier;
+};
 
 // Sums over a set of stored blocks.
 struct BlockTotals {
@@ -144,11 +206,11 @@ struct BlockTotals {
   uint32_t dram_blocks = 0;
   std::array<uint32_t, kTiers> cold_blocks{};
 
-  void count(const Entry& entry, int sign) {
-    bytes += sign * int64_t{entry.size};
+  void count(const BlockSummary& block, int sign) {
+    bytes += sign * int64_t{block.size};
     blocks += sign;
-    if (entry.resident) dram_blocks += sign;
-    if (entry.cold.member) cold_blocks[entry.tier_bits] += sign;
+    if (block.resident) dram_blocks += sign;
+    if (block.cold_tier) cold_blocks[static_cast<size_t>(*block.cold_tier)] += sign;
   }
 
   void operator+=(const BlockTotals& more) {

@@ -8,12 +8,13 @@ namespace ctxmem {
 // block's, so it is checked before use.
 struct EntryRef {
   EntryRef(const Index& index, EntryId id) READS_INDEX : id(id),
-                                                         space(index[id].space),
+                                                         space(index.space_id(index[id])),
                                                          tenant(index.tenant_of(id)),
                                                          key(index[id].key) {}
 
   bool is_same_key(const Index& index) const READS_INDEX {
-    return index[id].space == space && index[id].key == key && index.tenant_of(id) == tenant;
+    return index.space_id(index[id]) == space && index[id].key == key &&
+           index.tenant_of(id) == tenant;
   }
   bool is_still_stored(const Index& index) const READS_INDEX {
     return index[id].stored() && is_same_key(index);

@@ -42,8 +42,8 @@ class Groups {
   void destroy(GroupId id) WRITES_INDEX;
 
   // Changes come in runs of one group, so a group is put in its new place only later.
-  void count(GroupId id, const Entry& entry, int sign) WRITES_INDEX {
-    groups_[id].totals.count(entry, sign);
+  void count(GroupId id, const BlockSummary& block, int sign) WRITES_INDEX {
+    groups_[id].totals.count(block, sign);
     if (std::exchange(groups_[id].changed, true)) return;
     changed_.push_back(id);
     if (changed_.size() > kMaxChanged) sort_changed();

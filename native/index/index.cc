@@ -1,36 +1,49 @@
+// The Index's entries: finding, making and ending them, and their details.
 #include "index/index.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/hash.h"
 
 namespace ctxmem {
-namespace {
-
-bool has_key(const Entry& entry, SpaceId space, const Key& key) {
-  return entry.space == space && std::memcmp(&entry.key, &key, sizeof key) == 0;
-}
-
-}  // namespace
 
 Index::Index(size_t max_entries)
-    : names(max_entries),
-      max_entries_(max_entries),
+    : names(std::min(max_entries, Names::kMostEntries)),
+      max_entries_(std::min(max_entries, Names::kMostEntries)),
       seeds_{random_u64(), random_u64(), random_u64()},
-      table_(max_entries),
-      entries_(max_entries + 1) {
+      table_(max_entries_,
+             [this](auto ids, auto hashes) NO_THREAD_SAFETY_ANALYSIS { rehash(ids, hashes); }),
+      entries_(max_entries_ + 1),
+      details_(max_entries_),
+      runs_(max_entries_) {
   entries_.append();
 }
 
-uint32_t Index::hash(SpaceId space, const Key& key) const {
+uint64_t Index::hash(SpaceId space, const Key& key) const {
   const auto halves = std::bit_cast<std::array<uint64_t, 2>>(key);
   const uint64_t mixed = fold_multiply(halves[0] ^ seeds_[0], halves[1] ^ seeds_[1]);
-  return static_cast<uint32_t>(fold_multiply(mixed ^ seeds_[2] ^ space, kGoldenRatio));
+  return fold_multiply(mixed ^ seeds_[2] ^ space, kGoldenRatio);
 }
 
-EntryId Index::probe(uint32_t hash, SpaceId space, const Key& key) const {
-  return table_.find(hash, [&](EntryId id) { return has_key(entries_[id], space, key); });
+// The entries lie all over memory, so each step from one to its namespace is asked for early.
+void Index::rehash(std::span<const EntryId> ids, std::span<uint64_t> hashes) const {
+  constexpr size_t kAhead = 16;
+  const auto entry_at = [&](size_t i) -> const Entry& {
+    return entries_[ids[std::min(i, ids.size() - 1)]];
+  };
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const Entry& last = entry_at(i + 3 * kAhead);
+    __builtin_prefetch(&last.key);
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(&last + 1) - 1);
+    __builtin_prefetch(&run_of(entry_at(i + 2 * kAhead)));
+    __builtin_prefetch(&label_record(entry_at(i + kAhead)));
+    hashes[i] = hash(space_id(entry_at(i)), entry_at(i).key);
+  }
+}
+
+EntryId Index::probe(uint64_t hash, SpaceId space, const Key& key) const {
+  return table_.find(hash,
+                     [&](EntryId id) READS_INDEX { return has_key(entries_[id], space, key); });
 }
 
 EntryId Index::find(SpaceId space, const Key& key) const {
@@ -45,7 +58,7 @@ EntryId Index::find(std::string_view space, const Key& key) const {
 Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys) const {
   IdGroup ids{};
   const size_t count = space ? std::min(kGroup, keys.size()) : 0;
-  std::array<uint32_t, kGroup> hashes{};
+  std::array<uint64_t, kGroup> hashes{};
   for (size_t i = 0; i < count; ++i) {
     hashes[i] = hash(*space, keys[i]);
     table_.prefetch(hashes[i]);
@@ -53,9 +66,9 @@ Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys) const 
   for (size_t i = 0; i < count; ++i) {
     ids[i] = table_.find(hashes[i], [](EntryId) { return true; });
     __builtin_prefetch(&entries_[ids[i]]);
-    __builtin_prefetch(&entries_[ids[i]].cold);
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(&entries_[ids[i]] + 1) - 1);
   }
-  // The first entry with the key's hash is nearly always the key's.
+  // The first entry with the key's tag is nearly always the key's.
   for (size_t i = 0; i < count; ++i) {
     if (ids[i] != kNoEntry && !has_key(entries_[ids[i]], *space, keys[i])) {
       ids[i] = probe(hashes[i], *space, keys[i]);
@@ -64,91 +77,105 @@ Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys) const 
   return ids;
 }
 
+void Index::add_details(Entry& entry) {
+  const uint32_t id = details_.add();
+  EntryDetails& added = details_[id];
+  added.place = std::exchange(entry.word_, entry.state() | id);
+  added.children[static_cast<size_t>(Order::kCold)] = entry.cold_children_;
+  entry.compact_ = false;
+}
+
+void Index::compact_if_idle(EntryId id) {
+  Entry& entry = entries_[id];
+  if (entry.compact_ || !entry.has_location() || !entry.named() || entry.resident()) return;
+  const EntryDetails& own = details(entry);
+  const uint32_t cold_children = children(entry, Order::kCold);
+  if (own.in_dram_order || own.pins.count() > 0 || children(entry, Order::kDram) > 0 ||
+      cold_children > Entry::kMostColdChildren) {
+    return;
+  }
+  entry.cold_children_ = cold_children;
+  details_.remove(std::exchange(entry.word_, own.place) & kIdMask);
+  entry.compact_ = true;
+}
+
+void Index::count_child(EntryId parent, Order order, int sign) {
+  Entry& entry = entries_[parent];
+  const uint32_t count = children(entry, order) + sign;
+  if (entry.compact_ && order == Order::kCold && count <= Entry::kMostColdChildren) {
+    entry.cold_children_ = count;
+    return;
+  }
+  expand(parent).children[static_cast<size_t>(order)] = count;
+  if (sign < 0) compact_if_idle(parent);
+}
+
 EntryId Index::create(const Key& key, LabelId label) {
   check(room() > 0);
   debug_check(find(names.space_of(label), key) == kNoEntry);
   EntryId id = first_unused_;
   if (id != kNoEntry) {
-    first_unused_ = entries_[id].parent;
+    first_unused_ = entries_[id].previous_;
   } else {
     id = end();
     entries_.append();
   }
   Entry& entry = *std::construct_at(&entries_[id]);
   entry.key = key;
-  entry.space = names.space_of(label);
-  entry.label = label;
-  entry.named = true;
+  entry.owner_ = label;
+  entry.word_ = Entry::kNamed | details_.add();
   names.share(label);
-  link_to_label(id);
-  table_.insert(hash(entry.space, key), id);
+  link_after(label, names.record(label).latest, id);
+  table_.insert(hash(names.space_of(label), key), id);
   ++size_;
   return id;
 }
 
-void Index::link_to_label(EntryId id) {
-  Entry& entry = entries_[id];
-  Names::LabelRecord& list = names.record(entry.label);
-  entry.earlier = std::exchange(list.latest, id);
-  entry.later = kNoEntry;
-  (entry.earlier != kNoEntry ? entries_[entry.earlier].later : list.earliest) = id;
-}
-
-void Index::unlink_from_label(EntryId id) {
-  const Entry& entry = entries_[id];
-  Names::LabelRecord& list = names.record(entry.label);
-  (entry.later != kNoEntry ? entries_[entry.later].earlier : list.latest) = entry.earlier;
-  (entry.earlier != kNoEntry ? entries_[entry.earlier].later : list.earliest) = entry.later;
+void Index::set_resident(EntryId id, bool resident) {
+  expand(id);
+  uint32_t& word = entries_[id].word_;
+  word = resident ? word | Entry::kResident : word & ~Entry::kResident;
 }
 
 void Index::relabel(EntryId id, LabelId label) {
   Entry& entry = entries_[id];
-  if (entry.label == label) return;
-  debug_check(!entry.stored() && names.space_of(label) == entry.space);
-  unlink_from_label(id);
+  debug_check(!entry.stored() && !entry.has_location() && names.space_of(label) == space_id(entry));
+  const LabelId old = entry.owner_;
+  if (old == label) return;
+  unlink(old, id);
   names.share(label);
-  names.release(std::exchange(entry.label, label));
-  link_to_label(id);
+  names.release(old);
+  entry.owner_ = label;
+  link_after(label, names.record(label).latest, id);
 }
 
-EntryId Index::rotate(LabelId label) {
-  const EntryId id = names.record(label).earliest;
-  if (id == kNoEntry) return kNoEntry;
-  unlink_from_label(id);
-  link_to_label(id);
-  return id;
+void Index::set_parent(EntryId id, EntryId parent) {
+  debug_check(!entries_[id].has_location());
+  entries_[id].previous_ = parent;
 }
 
-std::vector<EntryId> Index::of_session(TenantId tenant, const std::string& session) const {
-  std::vector<EntryId> ids;
-  // Blocks without a session have the empty name, but are not a session.
-  if (session.empty()) return ids;
-  for (auto at = names.first_label(tenant, session);
-       at != names.labels().end() && at->first.tenant == tenant &&
-       at->first.label.session == session;
-       ++at) {
-    for (EntryId id = names.record(at->second).earliest; id != kNoEntry; id = entries_[id].later) {
-      ids.push_back(id);
-    }
-  }
-  return ids;
+void Index::set_size(EntryId id, uint32_t size) {
+  debug_check(!entries_[id].has_location());
+  expand(id).size = size;
 }
 
 void Index::unname(EntryId id) {
   Entry& entry = entries_[id];
-  if (!entry.named) return;
-  entry.named = false;
-  table_.erase(hash(entry.space, entry.key), id);
+  if (!entry.named()) return;
+  expand(id);
+  entry.word_ &= ~Entry::kNamed;
+  table_.erase(hash(space_id(entry), entry.key), id);
 }
 
 void Index::destroy(EntryId id) {
   Entry& entry = entries_[id];
-  debug_check(entry.pins.count() == 0 && !entry.ordered() && !entry.has_children());
+  debug_check(details(entry).pins.count() == 0 && !is_ordered(entry) && !has_children(entry));
   unname(id);
-  unlink_from_label(id);
-  names.release(entry.label);
-  entry.space = 0;  // no namespace has this number, so a stale id matches no key
-  entry.parent = std::exchange(first_unused_, id);
+  unlink(entry.owner_, id);
+  names.release(entry.owner_);
+  details_.remove(std::exchange(entry.word_, 0) & kIdMask);
+  entry.owner_ = 0;  // This label is in no namespace, so a stale id matches no key.
+  entry.previous_ = std::exchange(first_unused_, id);
   --size_;
 }
 

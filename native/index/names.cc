@@ -3,8 +3,6 @@
 namespace ctxmem {
 namespace {
 
-// Beside those of entries, each thread in the store may hold a label.
-constexpr size_t kHeldLabels = 65536;
 // A name up to this long counts as a part of its entries.
 constexpr size_t kFreeNameBytes = 64;
 
@@ -44,9 +42,17 @@ Names::Hold Names::hold(TenantId tenant, std::string_view space_name, const Labe
   const SpaceId space = intern_space(tenant, space_name, account);
   const auto [key, is_new] = label_ids_.try_emplace({tenant, space, label});
   if (is_new) {
-    const LabelId id = key->second = labels_.insert({key, label.ttl_ms, 0, 0, 0, 0, {}});
+    const LabelId id = key->second = labels_.insert({});
+    LabelRecord& record = labels_[id];
+    record.ttl_ms = label.ttl_ms;
+    record.space = space;
+    record.tenant = tenant;
+    record.key = key;
+    record.origin_overhead = static_cast<uint32_t>(
+        origin_overhead(space_name.size() + label.session.size() + label.salt.size()));
+    if (!label.salt.empty()) salted_.insert(key);
     const auto neighbour = neighbour_in_group(key);
-    labels_[id].group = neighbour ? labels_[*neighbour].group : groups_.create(tenant, id);
+    record.group = neighbour ? labels_[*neighbour].group : groups_.create(tenant, id);
     ++spaces_[space].labels;
     charge(spaces_[space], label.session, 1);
     labels_with_ttl_ += label.ttl_ms > 0 ? 1 : 0;
@@ -58,7 +64,7 @@ void Names::release(LabelId id) {
   LabelRecord& record = labels_[id];
   check(record.holders > 0);
   if (--record.holders > 0) return;
-  debug_check(record.totals.blocks == 0 && record.earliest == kNoEntry);
+  debug_check(record.totals.blocks == 0 && record.earliest == 0);
   if (const auto neighbour = neighbour_in_group(record.key)) {
     groups_[record.group].label = *neighbour;
   } else {
@@ -68,6 +74,7 @@ void Names::release(LabelId id) {
   Space& space = spaces_[space_id];
   charge(space, label(id).session, -1);
   labels_with_ttl_ -= record.ttl_ms > 0 ? 1 : 0;
+  if (!label(id).salt.empty()) salted_.erase(record.key);
   label_ids_.erase(record.key);
   labels_.erase(id);
   if (--space.labels > 0) return;
@@ -76,11 +83,17 @@ void Names::release(LabelId id) {
   spaces_.erase(space_id);
 }
 
-void Names::count(const Entry& entry, int sign) {
-  LabelRecord& record = labels_[entry.label];
-  record.totals.count(entry, sign);
-  spaces_[entry.space].totals.count(entry, sign);
-  groups_.count(record.group, entry, sign);
+void Names::count(LabelId id, const BlockSummary& block, int sign) {
+  LabelRecord& record = labels_[id];
+  record.totals.count(block, sign);
+  spaces_[record.space].totals.count(block, sign);
+  groups_.count(record.group, block, sign);
+}
+
+Names::Labels::const_iterator Names::next_with_salt(std::string_view salt,
+                                                    const std::optional<LabelKey>& after) const {
+  const auto next = salted_.upper_bound(BySalt::Position(salt, after ? &*after : nullptr));
+  return next != salted_.end() && (*next)->first.label.salt == salt ? *next : label_ids_.end();
 }
 
 }  // namespace ctxmem

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 
 #include "base/stable_array.h"
 #include "index/entry.h"
@@ -38,13 +39,20 @@ class Names {
   using Labels = std::map<LabelKey, LabelId>;
 
   struct LabelRecord {
+    // These three are as in the key, but one step nearer for readers.
+    uint64_t ttl_ms = 0;
+    SpaceId space = 0;
+    TenantId tenant = 0;
+
+    uint16_t walks = 0;  // under way; see Index::LabelWalk
     Labels::iterator key;
-    uint64_t ttl_ms = 0;  // as in the key, but one step nearer for readers
     GroupId group = 0;
     uint32_t holders = 0;
-    // The ends of its list of entries, which Index keeps.
-    EntryId earliest = kNoEntry;
-    EntryId latest = kNoEntry;
+    uint32_t origin_overhead = 0;
+    // The Index keeps these: the ends of the label's list, and the cold run that it started last.
+    uint32_t earliest = 0;
+    uint32_t latest = 0;
+    uint32_t open_run = 0;
     BlockTotals totals;
   };
 
@@ -66,6 +74,10 @@ class Names {
     LabelId label_;
   };
 
+  // Beside those of entries, each thread in the store may hold a label.
+  static constexpr size_t kHeldLabels = 65536;
+  static constexpr size_t kMostEntries = kIdMask - kHeldLabels;
+
   explicit Names(size_t max_entries);
 
   // A name that is new adds its cost to `account` for as long as it stays.
@@ -74,15 +86,15 @@ class Names {
   void share(LabelId id) WRITES_INDEX { ++labels_[id].holders; }
   void release(LabelId id) WRITES_INDEX;
 
-  // Adds a stored entry to the totals of its label, group and namespace, or takes it out.
-  void count(const Entry& entry, int sign) WRITES_INDEX;
+  // Adds a stored block to the totals of its label, group and namespace, or takes it out.
+  void count(LabelId id, const BlockSummary& block, int sign) WRITES_INDEX;
 
   std::optional<SpaceId> find_space(std::string_view name) const {
     const auto found = space_ids_.find(name);
     return found == space_ids_.end() ? std::nullopt : std::optional(found->second);
   }
   const Space& space(SpaceId id) const { return spaces_[id]; }
-  SpaceId space_of(LabelId id) const { return labels_[id].key->first.space; }
+  SpaceId space_of(LabelId id) const { return labels_[id].space; }
   const Label& label(LabelId id) const { return labels_[id].key->first.label; }
   const LabelRecord& record(LabelId id) const { return labels_[id]; }
   LabelRecord& record(LabelId id) { return labels_[id]; }
@@ -93,12 +105,31 @@ class Names {
   Labels::const_iterator first_label(TenantId tenant, const std::string& session) const {
     return label_ids_.lower_bound({tenant, 0, {session, "", 0}});
   }
+  // The first label with that salt, which is not empty, behind `after` in the order of labels().
+  Labels::const_iterator next_with_salt(std::string_view salt,
+                                        const std::optional<LabelKey>& after) const;
   Groups& groups() { return groups_; }
 
   uint64_t total_cost() const { return total_cost_; }
   bool any_expires() const { return labels_with_ttl_ > 0; }
 
  private:
+  // Orders labels by their salt, and then as labels() does.
+  struct BySalt {
+    using is_transparent = void;
+    // With no key, it lies before all the labels of its salt.
+    struct Position {
+      Position(std::string_view salt, const LabelKey* key) : salt(salt), key(key) {}
+      Position(Labels::const_iterator label) : Position(label->first.label.salt, &label->first) {}
+      std::string_view salt;
+      const LabelKey* key;
+    };
+    bool operator()(Position a, Position b) const {
+      if (const auto order = a.salt <=> b.salt; std::is_neq(order)) return std::is_lt(order);
+      return b.key != nullptr && (a.key == nullptr || *a.key < *b.key);
+    }
+  };
+
   SpaceId intern_space(TenantId tenant, std::string_view name, uint64_t& account);
   std::optional<LabelId> neighbour_in_group(Labels::iterator label) const;
   void charge(const Space& space, std::string_view name, int sign);
@@ -106,6 +137,7 @@ class Names {
   std::map<std::string, SpaceId, std::less<>> space_ids_;
   Slab<Space> spaces_;
   Labels label_ids_;
+  std::set<Labels::const_iterator, BySalt> salted_;
   Slab<LabelRecord> labels_;
   Groups groups_;
   uint64_t total_cost_ = 0;

@@ -4,29 +4,30 @@ namespace ctxmem {
 
 LeafLru::LeafLru(Index& index, Order order) : index_(index), order_(order) { add_list(); }
 
-void LeafLru::touch(EntryId id) {
-  if (node(id).member) return make_newest(id);
-  node(id).member = 1;
-  if (index_[id].parent != kNoEntry) ++node(index_[id].parent).children;
+void LeafLru::insert(EntryId id) {
+  const EntryId parent = index_[id].parent();
+  if (parent != kNoEntry) index_.count_child(parent, order_, 1);
   link_as_newest(id);
 }
 
 void LeafLru::make_newest(EntryId id) {
-  debug_check(node(id).member);
+  debug_check(is_member(index_[id]));
   unlink(id);
   link_as_newest(id);
 }
 
 // Blocks that were put or used together mostly lie in a row, which then moves as one piece.
 void LeafLru::make_newest(std::span<const EntryId> ids) {
-  const auto is_listed = [&](EntryId id)
-                             USES_POLICY { return index_[id].stored() && node(id).member; };
+  const auto is_listed = [&](EntryId id) USES_POLICY {
+    const Entry& entry = index_[id];
+    return entry.stored() && ((order_ == Order::kDram && entry.resident()) || is_member(entry));
+  };
   for (size_t i = 0; i < ids.size();) {
     const EntryId first = ids[i++];
     if (!is_listed(first)) continue;
     EntryId last = first;
     const ChainId chain = index_[first].chain;
-    while (i < ids.size() && ids[i] == node(last).newer && !parked(last) &&
+    while (i < ids.size() && ids[i] == node(last).newer && !node(last).parked &&
            index_[ids[i]].chain == chain && is_listed(ids[i])) {
       last = ids[i++];
     }
@@ -37,7 +38,8 @@ void LeafLru::make_newest(std::span<const EntryId> ids) {
     node(node(first).older).newer = node(last).newer;
     node(node(last).newer).older = node(first).older;
     const EntryId ends = enlist(first);
-    node(first).older = std::exchange(node(ends).older, last);
+    node(first).older = node(ends).older;
+    node(ends).older = last;
     node(node(first).older).newer = first;
     node(last).newer = ends;
   }
@@ -50,21 +52,22 @@ void LeafLru::link_as_newest(EntryId id) {
 }
 
 void LeafLru::erase(EntryId id) {
-  if (!node(id).member) return;
   pass_place_to_parent(id);
   unlink(id);
-  node(id).member = 0;
+  node(id).parked = 0;
   Entry& entry = index_[id];
-  entry.parked &= ~parked_bit();
   entry.used.set(LastUse::demoted(order_) | LastUse::with_child(order_), false);
-  if (entry.parent != kNoEntry && --node(entry.parent).children == 0) reconsider(entry.parent);
+  const EntryId parent = entry.parent();
+  if (parent == kNoEntry) return;
+  index_.count_child(parent, order_, -1);
+  if (index_.children(index_[parent], order_) == 0) reconsider(parent);
 }
 
 // If the parent was last used together with this child, the child's place shows how recently.
 void LeafLru::pass_place_to_parent(EntryId id) {
-  const EntryId parent = index_[id].parent;
+  const EntryId parent = index_[id].parent();
   LastUse& used = index_[parent].used;
-  if (!used.has(LastUse::with_child(order_)) || !node(parent).member || parked(id) ||
+  if (!used.has(LastUse::with_child(order_)) || !is_member(index_[parent]) || node(id).parked ||
       index_[id].used.ms() < used.ms()) {
     return;
   }
@@ -74,11 +77,11 @@ void LeafLru::pass_place_to_parent(EntryId id) {
 }
 
 void LeafLru::reconsider(EntryId id) {
-  if (parked(id)) make_oldest(id);
+  if (is_member(index_[id]) && node(id).parked) make_oldest(id);
 }
 
 void LeafLru::demote(EntryId id) {
-  if (!node(id).member) return;
+  if (!is_member(index_[id])) return;
   pass_place_to_parent(id);
   index_[id].used.set(LastUse::with_child(order_), false);
   index_[id].used.set(LastUse::demoted(order_), true);
@@ -89,7 +92,7 @@ void LeafLru::demote(EntryId id) {
 void LeafLru::park(EntryId id, EntryId list) {
   unlink(id);
   list == kNoEntry ? link(id, id, id) : link(id, node(list).older, list);
-  index_[id].parked |= parked_bit();
+  node(id).parked = 1;
 }
 
 // Returns the ends of the list that the entry is about to join.
@@ -120,8 +123,8 @@ void LeafLru::link(EntryId id, EntryId older, EntryId newer) {
   LruNode& self = node(id);
   self.older = older;
   self.newer = newer;
+  self.parked = 0;
   node(older).newer = node(newer).older = id;
-  index_[id].parked &= ~parked_bit();
 }
 
 void LeafLru::unlink(EntryId id) {
@@ -134,13 +137,12 @@ void LeafLru::unlink(EntryId id) {
 
 void LeafLru::add_side() {
   const auto tenant = static_cast<TenantId>(sides_.size());
-  sides_.emplace_back().ends = {LruNode{unchained(tenant), unchained(tenant)},
-                                LruNode{last_resorts(tenant), last_resorts(tenant)}};
+  sides_.emplace_back().ends = {empty_list(unchained(tenant)), empty_list(last_resorts(tenant))};
 }
 
 void LeafLru::add_list() {
   const EntryId ends = kEnds | static_cast<EntryId>(lists_.size());
-  lists_.append().ends = {ends, ends};
+  lists_.append().ends = empty_list(ends);
 }
 
 void LeafLru::set_rank(const Rank& rank) {

@@ -26,13 +26,14 @@ class LeafLru {
 
   LeafLru(Index& index, Order order);
 
-  // Makes the entry its chain's newest, and a member if it was none.
-  void touch(EntryId id) WRITES_INDEX;
-  // The same for an entry that is a member already.
+  // The Catalog says which entries are members: it calls insert() just after one has become a
+  // member, which makes it its chain's newest, and erase() just before it stops being one.
+  void insert(EntryId id) WRITES_INDEX;
+  void erase(EntryId id) WRITES_INDEX;
+  // Makes a member its chain's newest.
   void make_newest(EntryId id) USES_POLICY;
   // The same for each of these that is a member and stored. Their uses are recorded already.
   void make_newest(std::span<const EntryId> ids) USES_POLICY;
-  void erase(EntryId id) WRITES_INDEX;
   // To be called when something that kept the entry from going has ended.
   void reconsider(EntryId id) USES_POLICY;
   // Puts a member first in line, until it is used again.
@@ -63,7 +64,7 @@ class LeafLru {
 
  private:
   // Lists are rings. A link with this bit leads to the ends of the list that it numbers.
-  static constexpr EntryId kEnds = EntryId{1} << 31;
+  static constexpr EntryId kEnds = EntryId{1} << 30;
 
   // Choosing the next list takes about as long as parking this many entries.
   static constexpr size_t kStepsPerList = 64;
@@ -91,7 +92,7 @@ class LeafLru {
   template <typename Judge>
   EntryId first_to_go(EntryId list, TenantId tenant, Judge judge, size_t& steps) WRITES_INDEX {
     for (EntryId id = kNoEntry; steps > 0 && ((id = node(list).newer) & kEnds) == 0; --steps) {
-      const Verdict verdict = judge(index_[id]);
+      const Verdict verdict = judge(id);
       if (verdict == Verdict::kGoes) return id;
       if (verdict == Verdict::kLastResort && list == last_resorts(tenant)) return id;
       park(id, verdict == Verdict::kLastResort ? last_resorts(tenant) : kNoEntry);
@@ -100,14 +101,16 @@ class LeafLru {
   }
 
   LruNode& node(EntryId id) USES_POLICY {
-    if ((id & kEnds) == 0) return order_ == Order::kDram ? index_[id].dram : index_[id].cold;
+    if ((id & kEnds) == 0) return order_ == Order::kDram ? index_.dram_node(id) : index_[id].cold;
     const uint32_t list = id & ~kEnds;
     if (list < kChainSlots) return lists_[list].ends;
     return sides_[(list - kChainSlots) / 2].ends[list % 2];
   }
 
-  uint8_t parked_bit() const { return 1 << static_cast<int>(order_); }
-  bool parked(EntryId id) const USES_POLICY { return (index_[id].parked & parked_bit()) != 0; }
+  static LruNode empty_list(EntryId ends) { return {.older = ends, .newer = ends}; }
+  bool is_member(const Entry& entry) const READS_INDEX {
+    return order_ == Order::kDram ? index_.details(entry).in_dram_order : entry.has_location();
+  }
   void park(EntryId id, EntryId list) USES_POLICY;
   void pass_place_to_parent(EntryId id) WRITES_INDEX;
   EntryId enlist(EntryId id) USES_POLICY;

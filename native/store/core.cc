@@ -10,7 +10,8 @@ void StoreCore::wake_tier_readers() {
 
 void StoreCore::persist(EntryId id) {
   const Entry& entry = catalog.index[id];
-  if (!dirty.enabled() || entry.dirty || catalog.has_cold_copy(entry)) return;
+  if (!dirty.enabled() || catalog.index.details(entry).dirty || catalog.has_cold_copy(entry))
+    return;
   if (dirty.push(id)) to_write.notify_one();
 }
 

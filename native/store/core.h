@@ -60,8 +60,11 @@ template <typename Lock>
 std::optional<LabelId> StoreCore::next_label(Lock& held, const BlockFilter& filter,
                                              std::optional<Names::LabelKey>& after) {
   const Names& names = catalog.index.names;
+  const bool by_salt = !filter.session && filter.salt && !filter.salt->empty();
   for (;; held.yield()) {
-    auto at = after ? names.labels().upper_bound(*after) : names.labels().begin();
+    auto at = by_salt ? names.next_with_salt(*filter.salt, after)
+              : after ? names.labels().upper_bound(*after)
+                      : names.labels().begin();
     for (size_t i = 1; at != names.labels().end(); ++i) {
       const auto& [tenant, space_id, label] = at->first;
       const std::string& space = *names.space(space_id).name;
@@ -76,6 +79,8 @@ std::optional<LabelId> StoreCore::next_label(Lock& held, const BlockFilter& filt
       }
       if (filter.session && filter.session != label.session) {
         at = names.first_label(tenant + (label.session > *filter.session ? 1 : 0), *filter.session);
+      } else if (by_salt) {
+        at = names.next_with_salt(*filter.salt, at->first);
       } else {
         ++at;
       }

@@ -57,7 +57,7 @@ void Recovery::verify_entries(std::span<const EntryId> ids) {
     for (const EntryId id : ids) {
       if (!records.is_unverified(id)) continue;
       const size_t first = pieces.size();
-      catalog_.arena.locate(catalog_.index[id].run, catalog_.index[id].size, pieces);
+      catalog_.arena.locate(catalog_.index.details(id).run, catalog_.index.size_of(id), pieces);
       candidates.push_back({id, records.checksum(id), first, pieces.size() - first});
     }
   }
@@ -79,7 +79,7 @@ bool Recovery::queue_unwritten() {
   const WriteLock lock(core_.lock);
   for (const EntryId id : ids) {
     if (core_.dirty.full()) return false;
-    if (catalog_.index[id].named && catalog_.index[id].resident) core_.persist(id);
+    if (catalog_.index[id].named() && catalog_.index[id].resident()) core_.persist(id);
     unwritten_.pop_front();
   }
   return true;

@@ -123,8 +123,7 @@ class Recovery::Restorer {
     if (block.parent == block.key) return kNoEntry;
     const Names::Hold names = names_of(block);
     // A block often follows its parent, and then needs no search.
-    const Entry& last = catalog_.index[last_];
-    if (!last.named || last.key != block.parent || last.space != names.space()) {
+    if (!catalog_.index.is_named(catalog_.index[last_], names.space(), block.parent)) {
       return catalog_.pin_or_create(names, block.parent);
     }
     catalog_.pin(last_);
@@ -172,7 +171,7 @@ Recovery::Report Recovery::restore(uint64_t latest_tombstone, const IsVoid& is_v
   // The blocks that were used last are the likeliest to be asked for.
   unverified_.assign(ids.rbegin(), ids.rend());
   for (const EntryId id : ids) {
-    if (core_.dirty.enabled() && !catalog_.index[id].cold.member) unwritten_.push_back(id);
+    if (core_.dirty.enabled() && !catalog_.index[id].has_location()) unwritten_.push_back(id);
   }
   return {ids.size(), found.blocks.size() - ids.size(), found.damaged_records,
           catalog_.arena.file().was_incomplete()};

@@ -68,10 +68,12 @@ void Store::release(const Lease::Claims& claims) {
   {
     ReadLock lock(core_.lock);
     for (const EntryId id : claims.pinned) {
-      Entry& entry = catalog_.index[id];
-      if (!entry.unpin_awaited) {
-        entry.pins.unpin();
-      } else if (!entry.pins.unpin_unless_last()) {
+      const Entry& entry = catalog_.index[id];
+      const EntryDetails& details = catalog_.index.details(entry);
+      // A block that is not in DRAM gives up its details with its last pin.
+      if (!details.unpin_awaited && entry.resident()) {
+        details.pins.unpin();
+      } else if (!details.pins.unpin_unless_last()) {
         awaited.push_back(id);
       }
       lock.yield();

@@ -121,7 +121,7 @@ class Store {
   void restore_policy(std::string_view snapshot);
 
   // At most `most` groups that come behind `after`. With no filter but a tenant, this costs only
-  // what it returns; with a session, what that session has; and otherwise a pass over all labels.
+  // what it returns; with a session or a salt, what that has; and otherwise a pass over all labels.
   Listing list(const BlockFilter& filter, GroupPosition after = {}, size_t most = SIZE_MAX);
   BlockTotals totals(const BlockFilter& filter);
   Interests interests();

@@ -18,16 +18,17 @@ PlacementInfo Store::placement_info(std::string_view space, Keys keys) {
     UseBatch none(catalog_);
     find_each(lock, none, space, keys, [&](size_t i, EntryId id) READS_INDEX {
       // A block whose put has finished since the peek counts as awaited too.
-      const bool awaited =
-          index[id].dram.member && (index[id].pins.count() > 0 || index[id].resident);
+      const bool awaited = index.details(id).in_dram_order &&
+                           (index.details(id).pins.count() > 0 || index[id].resident());
       if (info.statuses[i] != Status::kOk && awaited) info.statuses[i] = Status::kWanted;
       if (info.statuses[i] != Status::kMissing) deepest = i;
       return true;
     });
     const EntryId last = deepest ? index.find(space, keys[*deepest]) : kNoEntry;
-    info.branches = std::max<uint32_t>(index[last].dram.children, index[last].cold.children);
-    for (EntryId id = last; info.branches > 0 && id != kNoEntry; id = index[id].parent) {
-      info.prefix_bytes += index[id].size;
+    info.branches = std::max(index.children(index[last], Order::kDram),
+                             index.children(index[last], Order::kCold));
+    for (EntryId id = last; info.branches > 0 && id != kNoEntry; id = index[id].parent()) {
+      info.prefix_bytes += index.size_of(id);
     }
   }
   const PolicyLock lock(core_.lock);
@@ -48,15 +49,15 @@ std::vector<BlockRun> Store::lineage(std::string_view space, Keys keys, size_t f
   std::vector<BlockRun> runs;
   for (size_t i = first; i < std::min(ids.size(), first + most); ++i) {
     const Entry& entry = index[ids[i]];
-    const bool chain = entry.parent != kNoEntry || entry.has_children();
-    const bool goes_on = i > first && index[ids[i - 1]].label == entry.label &&
-                         (chain ? entry.parent == ids[i - 1] : !runs.back().chain);
+    const bool chain = entry.parent() != kNoEntry || index.has_children(entry);
+    const bool goes_on = i > first && index.label_id(index[ids[i - 1]]) == index.label_id(entry) &&
+                         (chain ? entry.parent() == ids[i - 1] : !runs.back().chain);
     if (!goes_on) {
       runs.push_back({index.label_of(entry), chain, {}, {}, {}});
-      if (entry.parent != kNoEntry) runs.back().parent = {index[entry.parent].key};
+      if (entry.parent() != kNoEntry) runs.back().parent = {index[entry.parent()].key};
     }
     runs.back().keys.push_back(entry.key);
-    runs.back().sizes.push_back(entry.size);
+    runs.back().sizes.push_back(index.size_of(entry));
   }
   return runs;
 }
@@ -70,9 +71,9 @@ Store::ScanPage Store::scan_page(EntryId from, bool leaves_only) {
   for (EntryId id = std::max<EntryId>(from, 1); id < end; ++id) {
     lock.yield();
     const Entry& entry = index[id];
-    if (!catalog_.is_available(entry, now) || (leaves_only && entry.has_children())) continue;
+    if (!catalog_.is_available(entry, now) || (leaves_only && index.has_children(entry))) continue;
     ScanPage::Members& members = page.by_space[index.space_of(entry)];
-    (entry.parent == kNoEntry ? members.roots : members.others).push_back(entry.key);
+    (entry.parent() == kNoEntry ? members.roots : members.others).push_back(entry.key);
   }
   return page;
 }

@@ -27,11 +27,13 @@ struct Store::Get {
 };
 
 void Store::add_hit(Get& get, const Entry& entry) {
-  const uint32_t rest = entry.size - std::min(entry.size, get.portion.offset);
+  const uint32_t rest =
+      catalog_.index.size_of(entry) - std::min(catalog_.index.size_of(entry), get.portion.offset);
   ++get.hits;
   get.hit_bytes += get.portion.length > 0 ? std::min(rest, get.portion.length) : rest;
-  catalog_.arena.locate(entry.run, entry.size, get.lease.pieces_);
-  get.lease.add(Status::kOk, entry.size);
+  catalog_.arena.locate(catalog_.index.details(entry).run, catalog_.index.size_of(entry),
+                        get.lease.pieces_);
+  get.lease.add(Status::kOk, catalog_.index.size_of(entry));
 }
 
 void Store::pin_resident(Get& get) {
@@ -50,17 +52,17 @@ void Store::pin_resident(Get& get) {
     if (!catalog_.is_available(entry, now)) {
       if (entry.stored() && catalog_.has_expired(entry, now)) get.expired.push_back(id);
       get.lease.add(Status::kMissing);
-    } else if (entry.resident) {
-      entry.pins.pin();
+    } else if (entry.resident()) {
+      catalog_.index.details(entry).pins.pin();
       get.lease.claims_->pinned.push_back(id);
       get.uses.add(id, now);
-      get.prefetches_used += entry.pins.take_prefetched() ? 1 : 0;
+      get.prefetches_used += catalog_.index.details(entry).pins.take_prefetched() ? 1 : 0;
       const ChainId chain = entry.chain;
       if (get.runs.empty() || get.runs.back().first != chain) get.runs.emplace_back(chain, 0);
       ++get.runs.back().second;
-      const bool awaits_row = entry.expects_row && !entry.cold.member;
-      if (core_.dirty.enabled() && !entry.dirty && !catalog_.has_cold_copy(entry) && !awaits_row &&
-          !core_.dirty.full()) {
+      const bool awaits_row = catalog_.index.details(entry).expects_row && !entry.has_location();
+      if (core_.dirty.enabled() && !catalog_.index.details(entry).dirty &&
+          !catalog_.has_cold_copy(entry) && !awaits_row && !core_.dirty.full()) {
         get.unwritten.push_back(id);
       }
       add_hit(get, entry);
@@ -109,7 +111,7 @@ void Store::persist_again(std::span<const EntryId> pinned) {
   if (pinned.empty()) return;
   WriteLock lock(core_.lock);
   for (const EntryId id : pinned) {
-    if (catalog_.index[id].named && !core_.dirty.full()) core_.persist(id);
+    if (catalog_.index[id].named() && !core_.dirty.full()) core_.persist(id);
     lock.step();
   }
 }
@@ -128,14 +130,14 @@ std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_tr
       ids.push_back(kNoEntry);
       continue;
     }
-    const bool cold = !entry.resident;
+    const bool cold = !entry.resident();
     catalog_.pin(id);
     if (cold && !core_.faults.demand(lock, id) && !last_try) {
       catalog_.unpin(id);
       break;
     }
     catalog_.account(id).traffic.cold_hits += cold ? 1 : 0;
-    catalog_.totals.prefetches_used += entry.pins.take_prefetched() ? 1 : 0;
+    catalog_.totals.prefetches_used += catalog_.index.details(entry).pins.take_prefetched() ? 1 : 0;
     claims_of(get.lease).pinned.push_back(id);
     catalog_.chains.fetched(chain, 1);
     ids.push_back(id);
@@ -158,7 +160,7 @@ void Store::read_cold(Get& get, Millis timeout) {
         !space_may_come() || core_.changed.wait_until(lock, give_up) == std::cv_status::timeout;
   }
 
-  const auto loading = [&](EntryId id) READS_INDEX { return catalog_.index[id].loading; };
+  const auto loading = [&](EntryId id) READS_INDEX { return catalog_.index.details(id).loading; };
   const auto first_awaited = std::ranges::find_if(ids, loading);
   auto awaited = first_awaited;
   core_.changed.wait_until(lock, give_up, [&] {
@@ -171,10 +173,10 @@ void Store::read_cold(Get& get, Millis timeout) {
   Traffic& traffic = account_of(get.space).traffic;
   for (const EntryId id : ids) {
     const Entry& entry = catalog_.index[id];
-    if (entry.named && entry.resident) {
-      if (!core_.dirty.full() && !entry.expects_row) core_.persist(id);
+    if (entry.named() && entry.resident()) {
+      if (!core_.dirty.full() && !catalog_.index.details(entry).expects_row) core_.persist(id);
       add_hit(get, entry);
-    } else if (entry.suspect && !entry.loading) {
+    } else if (entry.suspect() && !catalog_.index.details(entry).loading) {
       ++traffic.unreadable;
       get.lease.add(Status::kUnreadable);
     } else {

@@ -28,7 +28,7 @@ void Store::log_lookup(LookupLog& log, std::string_view space, Keys keys,
 bool Store::is_ancestor(std::string_view space, const Key& wanted, Key from, size_t most_steps) {
   ReadLock lock(core_.lock);
   for (EntryId id = catalog_.index.find(space, from); from != wanted; --most_steps) {
-    id = catalog_.index[id].parent;
+    id = catalog_.index[id].parent();
     if (id == kNoEntry || most_steps == 0) return false;
     from = catalog_.index[id].key;
     if (!lock.writer_waits()) continue;

@@ -40,9 +40,11 @@ void Store::scan(std::string_view space, Keys keys, Query query, ChainId chain, 
   const uint64_t now = core_.clock();
   const uint64_t stamp = catalog_.ghosts.stamp_of(space);
   const bool chained = query == Query::kPrefix || query == Query::kChain;
-  PrefetchBudget budget(prefetch_on_lookup_ ? catalog_.arena.capacity() : 0);
   size_t gap = 0;
   ReadLock lock(core_.lock);
+  // With no budget the sizes are not read, and those of blocks without a cold copy lie elsewhere.
+  const bool prefetches = prefetch_on_lookup_ && !catalog_.segments.empty();
+  PrefetchBudget budget(prefetches ? catalog_.arena.capacity() : 0);
   find_each(lock, out.uses, space, keys, [&](size_t i, EntryId id) READS_INDEX {
     if (id == kNoEntry && chained && gap >= kLongestGap) return query == Query::kChain;
     Entry& entry = catalog_.index[id];
@@ -55,7 +57,8 @@ void Store::scan(std::string_view space, Keys keys, Query query, ChainId chain, 
     out.uses.add(id, now);
     ++out.used;
     out.prefix += leading ? 1 : 0;
-    if (leading && budget.wants(entry)) out.to_prefetch.emplace_back(catalog_.index, id);
+    if (leading && budget.wants(catalog_.index, entry))
+      out.to_prefetch.emplace_back(catalog_.index, id);
     return true;
   });
 }
@@ -83,7 +86,7 @@ std::vector<LookupOutcome> Store::presence(std::string_view space, Keys keys, Qu
     found.uses.apply(lock);
     catalog_.chains.answered(chain, found.used, keys.subspan(found.prefix));
     for (const EntryRef& block : found.to_prefetch) {
-      if (block.is_still_stored(catalog_.index) && !catalog_.index[block.id].resident) {
+      if (block.is_still_stored(catalog_.index) && !catalog_.index[block.id].resident()) {
         core_.faults.prefetch(block.id);
       }
       lock.step();

@@ -10,14 +10,14 @@ namespace {
 void leave_stand_in(Catalog& catalog, ScopedPin& parent, ChainId chain, const Names::Hold& names,
                     const Key& last_key) WRITES_INDEX {
   ScopedPin end(catalog, catalog.pin_or_create(names, last_key));
-  const EntryId above = catalog.index[parent.id()].parent;
+  const EntryId above = catalog.index[parent.id()].parent();
   if (end.id() == kNoEntry && above != kNoEntry) {
     // The index is full, so the chain's last entry makes way.
     catalog.pin(above);
     parent.reset(above);
     end.reset(catalog.pin_or_create(names, last_key));
   }
-  if (end.id() != kNoEntry && !catalog.index[end.id()].ordered()) {
+  if (end.id() != kNoEntry && !catalog.index.is_ordered(catalog.index[end.id()])) {
     catalog.index[end.id()].chain = chain;
     catalog.attach(end.id(), parent.id());
     catalog.keep_as_stand_in(end.id());
@@ -80,7 +80,7 @@ void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point 
     lock.step();
     const EntryId id = catalog_.index.find(put.space, key);
     const Entry& entry = catalog_.index[id];
-    if (!catalog_.is_available(entry, now) || entry.resident || entry.suspect) continue;
+    if (!catalog_.is_available(entry, now) || entry.resident() || entry.suspect()) continue;
     catalog_.pin(id);
     pins.emplace_back(catalog_, id);
     if (core_.faults.demand(lock, id)) continue;
@@ -90,7 +90,7 @@ void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point 
   if (pins.empty()) return;
   core_.wake_tier_readers();
   const auto loading = [&](const ScopedPin& pin)
-                           READS_INDEX { return catalog_.index[pin.id()].loading; };
+                           READS_INDEX { return catalog_.index.details(pin.id()).loading; };
   core_.changed.wait_until(lock, give_up, [&] { return std::ranges::none_of(pins, loading); });
 }
 
@@ -152,8 +152,8 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
       if (catalog_.chains.declined()) break;
     }
     const EntryId known = index.find(names.space(), put.keys[i]);
-    const bool present = catalog_.use(known, chain, now) && !index[known].suspect;
-    const bool duplicate = present && (index[known].resident || !verify_duplicates_);
+    const bool present = catalog_.use(known, chain, now) && !index[known].suspect();
+    const bool duplicate = present && (index[known].resident() || !verify_duplicates_);
     // A block whose only copy is out of reach, or suspect, is replaced by the put's.
     if (!present && index[known].stored()) catalog_.drop(known, LookupOutcome::kTierDown);
     const ScopedPin block(catalog_, catalog_.pin_or_create(names, put.keys[i]));
@@ -216,19 +216,19 @@ void Store::commit(Reservation& reservation) {
     Traffic& traffic = catalog_.tenants[session.tenant].traffic;
     for (const Lease::Allocation& allocation : claims->reserved) {
       const Entry& entry = catalog_.index[allocation.id];
-      reservation.statuses_[allocation.block] = entry.named ? Status::kOk : Status::kBusy;
+      reservation.statuses_[allocation.block] = entry.named() ? Status::kOk : Status::kBusy;
       count_reserved(allocation, -1);
-      if (entry.named && !entry.resident) {
+      if (entry.named() && !entry.resident()) {
         catalog_.fill(allocation.id, allocation.run, allocation.size, names.label(), now);
         if (catalog_.records) catalog_.record(allocation.id, checksums[allocation.block]);
         ++traffic.stored;
         traffic.stored_bytes += allocation.size;
       } else {
         catalog_.arena.free(allocation.run, allocation.size);
-        ++(entry.named ? traffic.duplicates
-                       : traffic.refused[static_cast<size_t>(RejectReason::kBusy)]);
+        ++(entry.named() ? traffic.duplicates
+                         : traffic.refused[static_cast<size_t>(RejectReason::kBusy)]);
       }
-      if (entry.named) {
+      if (entry.named()) {
         core_.persist(allocation.id);
         core_.session_pins.extend(session, allocation.id);
       }
@@ -244,7 +244,7 @@ void Store::commit(Reservation& reservation) {
 // The node behind this one may have evicted its copy, so it is offered the block again.
 void Store::persist_duplicate(EntryId id) {
   const Entry& entry = catalog_.index[id];
-  if (entry.resident && entry.cold.member && entry.tier() == Tier::kPeer) {
+  if (entry.resident() && entry.has_location() && catalog_.index.tier_of(entry) == Tier::kPeer) {
     catalog_.clear_location(id, LookupOutcome::kEvicted);
   }
   core_.persist(id);

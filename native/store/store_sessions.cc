@@ -23,7 +23,7 @@ std::vector<EntryRef> Store::with_ancestors(ReadLock& lock, std::span<const Entr
     lock.yield();
     for (EntryRef at = block; at.is_same_key(index) && seen.insert(at.id).second; lock.yield()) {
       if (catalog_.is_available(index[at.id], now)) heads_first.push_back(at);
-      at = {index, index[at.id].parent};
+      at = {index, index[at.id].parent()};
     }
     std::reverse(heads_first.begin() + chain, heads_first.end());
   }
@@ -51,11 +51,11 @@ size_t Store::promote(std::span<const EntryRef> heads_first) {
     lock.step();
     if (!block.is_still_stored(catalog_.index)) continue;
     const Entry& entry = catalog_.index[block.id];
-    if (const std::pair own(ChainId{entry.chain}, entry.space); run != own) {
+    if (const std::pair own(ChainId{entry.chain}, catalog_.index.space_id(entry)); run != own) {
       run = own;
       chain = catalog_.chains.expect(entry.chain, catalog_.index.space_of(entry), now);
     }
-    if (catalog_.use(block.id, chain, now) && budget.wants(entry)) {
+    if (catalog_.use(block.id, chain, now) && budget.wants(catalog_.index, entry)) {
       cold += core_.faults.prefetch(block.id) ? 1 : 0;
     }
   }
@@ -142,7 +142,7 @@ SessionReply Store::pin_session(const SessionName& session, uint64_t duration_ms
   }
   PrefetchBudget budget(catalog_.arena.capacity());
   for (const EntryId id : ids) {
-    if (budget.wants(catalog_.index[id])) core_.faults.prefetch(id);
+    if (budget.wants(catalog_.index, catalog_.index[id])) core_.faults.prefetch(id);
   }
   core_.wake_tier_readers();
   return {Status::kOk, ids.size()};

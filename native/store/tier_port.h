@@ -58,6 +58,7 @@ class Batch {
   TierPort& port_;
   std::vector<WriteBehind::Item> dirty_;
   Faults::Taken faults_;
+  LabelId last_label_ = 0;  // of the last origin
 };
 
 // The Store as cold tiers see it: queues to work off, and the mirror of their index. Thread-safe.
@@ -144,6 +145,8 @@ class TierPort {
   // Every namespace that the index knows, even if it has no stored block.
   std::map<std::string, BlockTotals> spaces();
   std::map<std::string, uint64_t> counters();
+  // The memory that the index needs for its present entries, without their names.
+  uint64_t index_bytes();
 
  private:
   bool is_write_due() const WRITES_INDEX;
@@ -153,7 +156,9 @@ class TierPort {
   // Calls visit(i, id) for each row whose record is its block's cold copy.
   template <typename Visit>
   void for_each_live(SegmentId segment, ManifestView manifest, Visit visit);
-  void adopt_row(SegmentId segment, const Row& row, const Names::Hold& names,
+  void adopt_rows(WriteLock& lock, SegmentId segment, std::span<const Row> rows,
+                  const Origin& origin) WRITES_INDEX;
+  void merge_row(SegmentId segment, const Row& row, const Names::Hold& names,
                  uint64_t now_ms) WRITES_INDEX;
   uint64_t purge_label(WriteLock& lock, LabelId label) WRITES_INDEX;
 

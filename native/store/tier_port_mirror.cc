@@ -4,29 +4,63 @@
 #include "store/tier_port.h"
 
 namespace ctxmem {
+namespace {
+
+// The leading rows that have the first one's origin, and at most `most` of them.
+std::span<Row> same_origin(std::span<Row> rows, size_t most = SIZE_MAX) {
+  rows = rows.first(std::min(rows.size(), most));
+  return {rows.begin(),
+          std::ranges::find_if(rows, [&](const Row& row) { return row.origin != rows[0].origin; })};
+}
+
+}  // namespace
 
 void TierPort::adopt(SegmentId segment, ManifestView manifest) {
   WriteLock lock(core_.lock);
-  const uint64_t now = core_.clock();
-  for (auto run = manifest.rows.begin(); run != manifest.rows.end();) {
-    const uint32_t origin = run->origin;
-    const auto end = std::find_if(run, manifest.rows.end(),
-                                  [&](const Row& row) { return row.origin != origin; });
-    const std::span<const Row> rows(std::exchange(run, end), end);
-    if (origin >= manifest.origins.size()) continue;
-    const auto& [space, label] = manifest.origins[origin];
-    const Names::Hold names = catalog_.hold_names(catalog_.tenants.of_space(space), space, label);
-    for (const Row& row : rows) {
-      const bool expired = label.ttl_ms > 0 && row.used_ms + label.ttl_ms <= now;
-      if (!expired && row.size > 0 && Arena::footprint(row.size) <= catalog_.arena.capacity()) {
-        adopt_row(segment, row, names, now);
-      }
-      lock.step();
-    }
+  for (std::span<Row> rest = manifest.rows; !rest.empty();) {
+    const std::span<const Row> rows = same_origin(rest);
+    rest = rest.subspan(rows.size());
+    if (rows[0].origin >= manifest.origins.size()) continue;
+    adopt_rows(lock, segment, rows, manifest.origins[rows[0].origin]);
   }
 }
 
-void TierPort::adopt_row(SegmentId segment, const Row& row, const Names::Hold& names,
+void TierPort::adopt_rows(WriteLock& lock, SegmentId segment, std::span<const Row> rows,
+                          const Origin& origin) {
+  // How many rows ahead it asks for the hash table, so that the cache misses overlap.
+  constexpr size_t kAhead = 8;
+  const auto& [space, label] = origin;
+  const Names::Hold names = catalog_.hold_names(catalog_.tenants.of_space(space), space, label);
+  const Index& index = catalog_.index;
+  const uint64_t now = core_.clock();
+  EntryId last = kNoEntry;
+  for (size_t i = 0, asked = 0; i < rows.size(); ++i, lock.step()) {
+    for (; asked < std::min(rows.size(), i + kAhead); ++asked) {
+      index.prefetch(names.space(), rows[asked].key);
+    }
+    const Row& row = rows[i];
+    const bool expired = label.ttl_ms > 0 && row.used_ms + label.ttl_ms <= now;
+    if (expired || row.size == 0 || Arena::footprint(row.size) > catalog_.arena.capacity())
+      continue;
+    EntryId parent = kNoEntry;
+    if (row.has_parent != 0) {
+      // A block often follows its parent, and then needs no search.
+      const bool follows = index.is_named(index[last], names.space(), row.parent);
+      parent = follows ? last : index.find(names.space(), row.parent);
+    }
+    if (index.room() == 0 || (row.has_parent != 0 && parent == kNoEntry) ||
+        index.find(names.space(), row.key) != kNoEntry) {
+      merge_row(segment, row, names, now);
+      continue;
+    }
+    const ColdCopy copy{
+        {segment, row.offset, row.length}, row.codec, catalog_.segments.at(segment).tier};
+    last = catalog_.add_cold(names, row.key, parent, row.size, std::min(row.used_ms, now), copy);
+  }
+}
+
+// This is for a row whose key is known already, whose parent is not, or that must evict.
+void TierPort::merge_row(SegmentId segment, const Row& row, const Names::Hold& names,
                          uint64_t now_ms) {
   const ScopedPin parent(
       catalog_, row.has_parent != 0 ? catalog_.pin_or_create(names, row.parent) : kNoEntry);
@@ -34,19 +68,22 @@ void TierPort::adopt_row(SegmentId segment, const Row& row, const Names::Hold& n
   Entry& entry = catalog_.index[block.id()];
   if (block.id() == kNoEntry) return;
   const auto& segments = catalog_.segments;
-  if (entry.cold.member &&
-      segments.at(entry.location.segment).serial > segments.at(segment).serial) {
+  if (entry.has_location() &&
+      segments.at(catalog_.index.segment_of(entry)).serial > segments.at(segment).serial) {
     return;
   }
-  if (entry.expects_row && entry.size == row.size && entry.label == names.label()) {
+  if (catalog_.index.details(entry).expects_row && catalog_.index.size_of(entry) == row.size &&
+      catalog_.index.label_id(entry) == names.label()) {
     return catalog_.set_location(block.id(), {segment, row.offset, row.length}, row.codec);
   }
   // Anything else that is in DRAM or on its way there may be another put's bytes, and stays.
-  if (entry.resident || (entry.ordered() && entry.pins.count() > 1)) return;
+  if (entry.resident() ||
+      (catalog_.index.is_ordered(entry) && catalog_.index.details(entry).pins.count() > 1))
+    return;
   catalog_.clear_location(block.id(), LookupOutcome::kEvicted);
   catalog_.attach(block.id(), parent.id());
   catalog_.index.relabel(block.id(), names.label());
-  entry.size = row.size;
+  catalog_.index.set_size(block.id(), row.size);
   entry.used.set_ms(std::min(row.used_ms, now_ms));
   catalog_.set_location(block.id(), {segment, row.offset, row.length}, row.codec);
 }
@@ -55,16 +92,25 @@ template <typename Visit>
 void TierPort::for_each_live(SegmentId segment, ManifestView manifest, Visit visit) {
   WriteLock lock(core_.lock);
   const uint64_t now = core_.clock();
-  for (size_t i = 0; i < manifest.rows.size(); ++i) {
-    lock.step();
-    const Row& row = manifest.rows[i];
-    if (row.origin >= manifest.origins.size()) continue;
-    const EntryId id = catalog_.index.find(manifest.origins[row.origin].space, row.key);
-    const Entry& entry = catalog_.index[id];
-    if (entry.cold.member && entry.location == Location{segment, row.offset, row.length} &&
-        !catalog_.expire_if_due(id, now)) {
-      visit(i, id);
+  const Index& index = catalog_.index;
+  std::array<Key, Index::kGroup> keys{};
+  for (size_t first = 0; first < manifest.rows.size();) {
+    const std::span<const Row> rows = same_origin(manifest.rows.subspan(first), keys.size());
+    std::ranges::transform(rows, keys.begin(), &Row::key);
+    const auto space = rows[0].origin < manifest.origins.size()
+                           ? index.names.find_space(manifest.origins[rows[0].origin].space)
+                           : std::nullopt;
+    // A visit may end an entry but makes none, so the ids hold until the lock is yielded.
+    const Index::IdGroup ids = index.find_group(space, Keys(keys).first(rows.size()));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const Entry& entry = index[ids[i]];
+      if (entry.has_location() &&
+          index.cold_copy(entry).location == Location{segment, rows[i].offset, rows[i].length} &&
+          !catalog_.expire_if_due(ids[i], now)) {
+        visit(first + i, ids[i]);
+      }
     }
+    for (const size_t end = first + rows.size(); first < end; ++first) lock.step();
   }
 }
 
@@ -121,7 +167,7 @@ std::vector<TierPort::KeyLocation> TierPort::locate(Keys keys) {
       const Entry& entry = index[index.find(space, keys[i])];
       if (!entry.stored() || catalog_.has_expired(entry, now)) continue;
       locations.push_back(
-          {i, {space, index.label_of(entry)}, entry.resident, entry.location.segment});
+          {i, {space, index.label_of(entry)}, entry.resident(), catalog_.index.segment_of(entry)});
     }
   }
   return locations;
@@ -137,6 +183,11 @@ std::map<std::string, BlockTotals> TierPort::spaces() {
     at = names.spaces().upper_bound(copied->first);
   }
   return all;
+}
+
+uint64_t TierPort::index_bytes() {
+  const ReadLock lock(core_.lock);
+  return catalog_.index.bytes();
 }
 
 std::map<std::string, uint64_t> TierPort::counters() {

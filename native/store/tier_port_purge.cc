@@ -3,28 +3,25 @@
 
 namespace ctxmem {
 
-// Goes through the label's entries once. Those that are not dropped move to the end of the list.
 uint64_t TierPort::purge_label(WriteLock& lock, LabelId label) {
-  Names& names = catalog_.index.names;
-  const Names::Hold hold(names, label);
+  Index& index = catalog_.index;
   const uint64_t now = core_.clock();
   uint64_t blocks = 0;
-  for (uint32_t left = names.record(label).holders; left > 0; --left) {
-    const EntryId id = catalog_.index.rotate(label);
-    if (id == kNoEntry) break;
-    Entry& entry = catalog_.index[id];
+  const auto purge_block = [&](EntryId id) WRITES_INDEX {
+    const Entry& entry = index[id];
     // A block that was dropped during a transfer has no name, but its bytes are still there.
-    if (!entry.purged && (entry.resident || entry.loading)) {
-      entry.purged = true;
+    if (!index.details(entry).purged && (entry.resident() || index.details(entry).loading)) {
+      index.expand(id).purged = true;
       ++catalog_.unerased_runs;
     }
     if (entry.stored() && !catalog_.expire_if_due(id, now)) {
       catalog_.drop(id, LookupOutcome::kPurged);
       ++blocks;
     }
+  };
+  for (Index::LabelWalk walk(index, label); walk.visit_next(purge_block); lock.step()) {
     // Puts cannot use the memory before it is zeroed, so that is not left for the end.
     if (catalog_.purged_runs.size() >= StoreLock::kStep) core_.eraser.erase_blocks(lock);
-    lock.step();
   }
   return blocks;
 }

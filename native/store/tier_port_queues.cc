@@ -40,23 +40,23 @@ void TierPort::close() {
 void TierPort::describe(EntryId id, Batch& batch) const {
   const Index& index = catalog_.index;
   const Entry& entry = index[id];
-  const std::string& space = index.space_of(entry);
-  const Label& label = index.label_of(entry);
-  if (batch.origins.empty() || batch.origins.back().space != space ||
-      batch.origins.back().label != label) {
-    batch.origins.push_back({space, label});
+  if (const LabelId label = index.label_id(entry);
+      std::exchange(batch.last_label_, label) != label) {
+    batch.origins.push_back({index.space_of(entry), index.names.label(label)});
   }
+  const ColdCopy copy = index.cold_copy(entry);
+  const uint32_t size = index.size_of(entry);
   batch.rows.push_back({.key = entry.key,
-                        .parent = index[entry.parent].key,
+                        .parent = index[entry.parent()].key,
                         .used_ms = entry.used.ms(),
-                        .offset = entry.location.offset,
-                        .length = entry.location.length,
-                        .size = entry.size,
+                        .offset = copy.location.offset,
+                        .length = copy.location.length,
+                        .size = size,
                         .origin = static_cast<uint32_t>(batch.origins.size() - 1),
-                        .codec = entry.codec,
-                        .has_parent = static_cast<uint8_t>(entry.parent != kNoEntry)});
-  batch.segments.push_back(entry.location.segment);
-  catalog_.arena.locate(entry.run, entry.size, batch.pieces);
+                        .codec = copy.codec,
+                        .has_parent = static_cast<uint8_t>(entry.parent() != kNoEntry)});
+  batch.segments.push_back(copy.location.segment);
+  catalog_.arena.locate(index.details(entry).run, size, batch.pieces);
   batch.first_piece.push_back(batch.pieces.size());
 }
 
@@ -97,7 +97,7 @@ std::vector<Worth> TierPort::appraise(const Batch& batch) {
   std::vector<Worth> worth;
   for (const auto& item : batch.dirty_) {
     const Entry& entry = catalog_.index[item.id];
-    worth.push_back(!entry.named                          ? Worth::kDead
+    worth.push_back(!entry.named()                        ? Worth::kDead
                     : entry.used.has(LastUse::kPromising) ? Worth::kWanted
                                                           : Worth::kLive);
   }
@@ -109,7 +109,7 @@ void TierPort::written(Batch& batch, SegmentId segment, std::span<const Row> row
   check(!items.empty() && rows.size() <= items.size());
   const WriteLock lock(core_.lock);
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (rows[i].length == 0 || !catalog_.index[items[i].id].named) continue;
+    if (rows[i].length == 0 || !catalog_.index[items[i].id].named()) continue;
     catalog_.set_location(items[i].id, {segment, rows[i].offset, rows[i].length}, rows[i].codec);
   }
   core_.dirty.finish(items);
@@ -183,12 +183,13 @@ void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
     const Outcome outcome = i < outcomes.size() ? outcomes[i] : Outcome::kFailed;
     const Entry& entry = catalog_.index[ids[i]];
     const Location read{batch.segments[i], batch.rows[i].offset, batch.rows[i].length};
-    if (outcome != Outcome::kFilled && entry.cold.member && entry.location != read) {
+    if (outcome != Outcome::kFilled && entry.has_location() &&
+        catalog_.index.cold_copy(entry).location != read) {
       core_.faults.retry(ids[i]);  // reclaim has moved it meanwhile
       continue;
     }
     if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
-    if (outcome == Outcome::kFilled && entry.named && catalog_.records) {
+    if (outcome == Outcome::kFilled && entry.named() && catalog_.records) {
       catalog_.record(ids[i], checksums[i]);
     }
     core_.faults.finish(ids[i], outcome == Outcome::kFilled);

@@ -24,7 +24,9 @@ void TierPort::remove_segments(std::span<const SegmentId> segments) {
   // Reclaim empties a segment by its manifest first, so only a failure costs this scan.
   if (std::ranges::any_of(live_bytes(segments), [](uint64_t bytes) { return bytes > 0; })) {
     core_.change_where(
-        1, UINT32_MAX, [&](const Entry& entry) { return going.contains(entry.location.segment); },
+        1, UINT32_MAX,
+        [&](const Entry& entry)
+            READS_INDEX { return going.contains(catalog_.index.segment_of(entry)); },
         [&](EntryId id) WRITES_INDEX { catalog_.clear_location(id, LookupOutcome::kCorrupt); });
   }
   WriteLock lock(core_.lock);

@@ -10,23 +10,24 @@ constexpr size_t kMostSkipped = 1024;
 }  // namespace
 
 Faults::Queues& Faults::queues_of(EntryId id) {
-  const Tier tier = catalog_.segments.at(catalog_.index[id].location.segment).tier;
+  const Tier tier = catalog_.segments.at(catalog_.index.segment_of(catalog_.index[id])).tier;
   return queues_[static_cast<size_t>(tier)];
 }
 
 bool Faults::has_room(EntryId id, size_t cap) const {
-  return !busy() || bytes_ + catalog_.index[id].size <= cap;
+  return !busy() || bytes_ + catalog_.index.size_of(id) <= cap;
 }
 
 bool Faults::begin(EntryId id) {
   if (!catalog_.begin_load(id)) return false;
-  bytes_ += catalog_.index[id].size;
+  bytes_ += catalog_.index.size_of(id);
   return true;
 }
 
 bool Faults::demand(WriteLock& lock, EntryId id) {
   const Entry& entry = catalog_.index[id];
-  for (; !entry.loading && !entry.resident && entry.cold.member; lock.yield()) {
+  for (; !catalog_.index.details(entry).loading && !entry.resident() && entry.has_location();
+       lock.yield()) {
     if (!has_room(id, catalog_.arena.capacity() / 4)) return false;
     if (begin(id)) {
       queues_of(id).demanded.push_back({id, 0});
@@ -39,11 +40,11 @@ bool Faults::demand(WriteLock& lock, EntryId id) {
 
 bool Faults::prefetch(EntryId id) {
   Entry& entry = catalog_.index[id];
-  if (entry.loading || entry.prefetch_queued) return true;
+  if (catalog_.index.details(entry).loading || entry.cold.prefetch_queued) return true;
   Account& account = catalog_.account(id);
   if (account.queued_prefetches >= account.part_of(kMaxQueuedPrefetches)) return false;
   ++account.queued_prefetches;
-  entry.prefetch_queued = true;
+  entry.cold.prefetch_queued = true;
   queues_of(id).prefetches.push_back({id, catalog_.index.tenant_of(id)});
   return true;
 }
@@ -65,32 +66,32 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
     const auto [id, tenant] = queue.front();
     Entry& entry = catalog_.index[id];
     if (!taken.demanded) {
-      const bool needed = entry.prefetch_queued && entry.named && !entry.resident &&
-                          !entry.loading && catalog_.has_cold_copy(entry);
+      const bool needed = entry.cold.prefetch_queued && entry.named() && !entry.resident() &&
+                          !catalog_.index.details(entry).loading && catalog_.has_cold_copy(entry);
       if (needed && !has_room(id, catalog_.arena.capacity() / 8)) break;
       const bool begun = needed && begin(id);
       taken.interrupted = needed && !begun && catalog_.was_interrupted();
       // A load that is under way may give back the space, so the block keeps its turn.
       if (taken.interrupted || (needed && !begun && busy())) break;
-      entry.prefetch_queued = false;
+      entry.cold.prefetch_queued = false;
       --catalog_.tenants[tenant].queued_prefetches;
       skipped += begun ? 0 : 1;
       if (!begun) continue;
-      entry.pins.mark_prefetched();
+      catalog_.index.details(entry).pins.mark_prefetched();
       ++prefetched_;
-    } else if (!entry.cold.member) {
+    } else if (!entry.has_location()) {
       finish(id, false);  // purged or given up while it waited
       ++skipped;
       continue;
     }
-    bytes += entry.size;
+    bytes += catalog_.index.size_of(entry);
     taken.ids.push_back(id);
   }
   return taken;
 }
 
 void Faults::finish(EntryId id, bool filled) {
-  bytes_ -= catalog_.index[id].size;
+  bytes_ -= catalog_.index.size_of(id);
   catalog_.end_load(id, filled);
 }
 

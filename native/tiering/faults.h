@@ -12,11 +12,12 @@ class PrefetchBudget {
   explicit PrefetchBudget(size_t capacity) : left_(capacity / 8 * 7) {}
 
   // Charges the chain's next block. True if it is cold and within the budget.
-  bool wants(const Entry& entry) {
-    const size_t footprint = Arena::footprint(entry.size);
+  bool wants(const Index& index, const Entry& entry) READS_INDEX {
+    if (left_ == 0) return false;
+    const size_t footprint = Arena::footprint(index.size_of(entry));
     const bool affordable = footprint <= left_;
     left_ = affordable ? left_ - footprint : 0;
-    return affordable && !entry.resident;
+    return affordable && !entry.resident();
   }
 
  private:

@@ -30,7 +30,7 @@ bool WriteBehind::admits(uint64_t reserved) {
   blocking_ = moving();
   if (blocking_) return false;
   for (; !fits() && !queue_.empty(); pop_front()) {
-    queued_bytes_ -= catalog_.index[queue_.front().id].size;
+    queued_bytes_ -= catalog_.index.size_of(queue_.front().id);
     release(queue_.front().id);
   }
   return true;
@@ -38,15 +38,15 @@ bool WriteBehind::admits(uint64_t reserved) {
 
 bool WriteBehind::push(EntryId id) {
   Entry& entry = catalog_.index[id];
-  debug_check(entry.resident && !entry.dirty);
+  debug_check(entry.resident() && !catalog_.index.details(entry).dirty);
   if (bytes_ == 0) progress_ = Steady::now();
   const bool was_worthwhile = worthwhile();
   catalog_.pin(id);
   // It may have a copy on a tier that is out of reach.
   catalog_.clear_location(id, LookupOutcome::kTierDown);
-  entry.dirty = true;
-  bytes_ += Arena::footprint(entry.size);
-  queued_bytes_ += entry.size;
+  catalog_.index.expand(id).dirty = true;
+  bytes_ += Arena::footprint(catalog_.index.size_of(entry));
+  queued_bytes_ += catalog_.index.size_of(entry);
   queue_.push_back({++last_ticket_, id});
   return queue_.size() == 1 || worthwhile() != was_worthwhile;
 }
@@ -56,17 +56,16 @@ std::vector<WriteBehind::Item> WriteBehind::take(size_t max_bytes, size_t max_bl
   std::vector<Item> taken;
   blocking_ = false;
   size_t overhead = 0;  // long names would otherwise make an extent of tiny blocks a huge one
-  const Entry* last = nullptr;
+  LabelId last = 0;
   for (size_t bytes = 0; !queue_.empty() && taken.size() < max_blocks; pop_front()) {
     if (queue_.front().ticket > last_ticket) break;
     const Entry& entry = catalog_.index[queue_.front().id];
-    const bool same_origin =
-        last != nullptr && last->space == entry.space && last->label == entry.label;
+    const bool same_origin = last == catalog_.index.label_id(entry);
     overhead += kRowOverhead + (same_origin ? 0 : catalog_.origin_overhead_of(entry));
-    if (bytes > 0 && std::max(bytes + entry.size, overhead) > max_bytes) break;
-    last = &entry;
-    bytes += entry.size;
-    queued_bytes_ -= entry.size;
+    if (bytes > 0 && std::max(bytes + catalog_.index.size_of(entry), overhead) > max_bytes) break;
+    last = catalog_.index.label_id(entry);
+    bytes += catalog_.index.size_of(entry);
+    queued_bytes_ -= catalog_.index.size_of(entry);
     taken.push_back(queue_.front());
   }
   if (!taken.empty()) taken_.insert(taken.front().ticket);
@@ -83,11 +82,11 @@ void WriteBehind::put_back(std::span<const Item> taken) {
   taken_.erase(taken.front().ticket);
   std::vector<Item> kept;
   for (const Item& item : taken) {
-    if (!catalog_.index[item.id].named) {
+    if (!catalog_.index[item.id].named()) {
       release(item.id);
       continue;
     }
-    queued_bytes_ += catalog_.index[item.id].size;
+    queued_bytes_ += catalog_.index.size_of(item.id);
     kept.push_back(item);
   }
   // Only other batches that were put back can have earlier tickets, so this is near the front.
@@ -110,8 +109,8 @@ void WriteBehind::remove_dropped(WriteLock& lock) {
     if (item == queue_.end()) return;
     for (size_t i = 0; i < StoreLock::kStep && item != queue_.end(); ++i, ++item) {
       next = item->ticket + 1;
-      if (item->id == kNoEntry || catalog_.index[item->id].named) continue;
-      queued_bytes_ -= catalog_.index[item->id].size;
+      if (item->id == kNoEntry || catalog_.index[item->id].named()) continue;
+      queued_bytes_ -= catalog_.index.size_of(item->id);
       release(std::exchange(item->id, kNoEntry));
     }
     if (queue_.front().id == kNoEntry) pop_front();
@@ -120,9 +119,9 @@ void WriteBehind::remove_dropped(WriteLock& lock) {
 
 void WriteBehind::release(EntryId id) {
   Entry& entry = catalog_.index[id];
-  losses_ += entry.named && !entry.cold.member ? 1 : 0;
-  bytes_ -= Arena::footprint(entry.size);
-  entry.dirty = false;
+  losses_ += entry.named() && !entry.has_location() ? 1 : 0;
+  bytes_ -= Arena::footprint(catalog_.index.size_of(entry));
+  catalog_.index.expand(id).dirty = false;
   catalog_.unpin(id);
 }
 

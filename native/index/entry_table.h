@@ -1,0 +1,124 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstring>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "base/stable_array.h"
+#include "index/entry.h"
+
+namespace ctxmem {
+
+// Maps 64-bit hashes to entries, in five bytes a slot. The caller keeps the keys, and tells equal
+// hashes apart. Unlike a HashTable, it may not be read while it changes.
+//
+// It uses extendible hashing: a hash chooses a small page, and a page that is four fifths full
+// splits in two. So no insert moves more than one page, whatever the table's size. Within a page an
+// id goes to the first bucket with room, from its home on. A slot keeps only 11 bits of the hash,
+// so a split asks the caller for the hashes again.
+class EntryTable {
+ public:
+  // Fills in the hash of each id.
+  using Rehash = std::function<void(std::span<const EntryId> ids, std::span<uint64_t> hashes)>;
+
+  // Pages are 55% full on average, at any size above a million entries.
+  static constexpr size_t kBytesPerEntry = 10;
+
+  EntryTable(size_t max_entries, Rehash rehash);
+
+  // Returns the first id that may have this hash and for which matches(id) holds, or kNoEntry.
+  template <typename Matches>
+  EntryId find(uint64_t hash, Matches matches) const {
+    const Page& page = page_of(hash);
+    const Tag tag = tag_of(hash);
+    size_t at = home(hash);
+    for (size_t left = kBuckets; left > 0; --left, at = after(at)) {
+      const Bucket& bucket = page.buckets[at];
+      for (uint64_t slots = bucket.slots_with(tag.byte); slots != 0; slots &= slots - 1) {
+        const EntryId id = bucket.ids[first_of(slots)] ^ tag.above_id;
+        if (id <= kIdMask && matches(id)) return id;
+      }
+      if (bucket.passed == 0) break;
+    }
+    return kNoEntry;
+  }
+
+  void prefetch(uint64_t hash) const { __builtin_prefetch(&page_of(hash).buckets[home(hash)]); }
+  void insert(uint64_t hash, EntryId id);
+  // Requires that it is there.
+  void erase(uint64_t hash, EntryId id);
+  size_t bytes() const { return pages_.size() * sizeof(Page); }
+
+ private:
+  static constexpr size_t kSlots = 12;
+  static constexpr size_t kBuckets = 255;
+  static constexpr size_t kFull = kSlots * kBuckets * 4 / 5;
+
+  struct Tag {
+    uint8_t byte;  // never 0, which marks an empty slot
+    uint32_t above_id;
+  };
+
+  // One cache line.
+  struct alignas(64) Bucket {
+    // Has one bit for each slot with that tag, for first_of().
+    uint64_t slots_with(uint8_t tag) const {
+      constexpr uint64_t kOnes = 0x0101010101010101;
+      constexpr uint64_t kLow = 0x7f * kOnes;
+      const auto zero_bytes = [](uint64_t x) { return ~(((x & kLow) + kLow) | x | kLow); };
+      uint64_t first = 0;
+      uint32_t rest = 0;
+      std::memcpy(&first, tags.data(), sizeof first);
+      std::memcpy(&rest, &tags[sizeof first], sizeof rest);
+      return zero_bytes(first ^ tag * kOnes) |
+             static_cast<uint32_t>(zero_bytes(rest ^ tag * kOnes)) >> 4;
+    }
+
+    std::array<uint8_t, kSlots> tags{};
+    uint32_t passed = 0;  // ids that found it full, and lie further on
+    std::array<uint32_t, kSlots> ids{};
+  };
+  static_assert(std::endian::native == std::endian::little);
+
+  struct Page {
+    void place(uint64_t hash, EntryId id);
+
+    std::array<Bucket, kBuckets> buckets{};
+    uint32_t used = 0;
+    uint32_t depth = 0;  // how many low bits the routes of all its hashes share
+  };
+
+  // Bit 7 of byte i stands for slot i, and bit 3 for slot 8 + i.
+  static size_t first_of(uint64_t slots) {
+    const auto bit = static_cast<size_t>(std::countr_zero(slots));
+    return bit / 8 + (~bit & 4) * 2;
+  }
+  static Tag tag_of(uint64_t hash) {
+    return {std::max<uint8_t>(static_cast<uint8_t>(hash >> 32), 1),
+            static_cast<uint32_t>(hash >> 40) << kIdBits};
+  }
+  static size_t home(uint64_t hash) { return (hash >> 48) * kBuckets >> 16; }
+  static size_t after(size_t at) { return at + 1 < kBuckets ? at + 1 : 0; }
+  // The low bits of a route choose the page. Its low byte is uneven on purpose, with some values
+  // twice as likely as others. Pages that filled at one rate would all split at about the same
+  // time, and the table's size for each entry would swing by a factor of two.
+  static uint32_t route_of(uint64_t hash) {
+    const uint64_t x = hash & UINT16_MAX;
+    return static_cast<uint32_t>(x * (x + (2 << 16)) * 21845 >> 40 | (hash >> 8 & 0xffff00));
+  }
+  Page& page_of(uint64_t hash) const { return *directory_[route_of(hash) & mask_]; }
+  void split(uint64_t hash);
+
+  Rehash rehash_;
+  std::vector<Page*> directory_;  // only its first mask_ + 1 pointers are in use
+  uint32_t mask_ = 0;
+  StableArray<Page> pages_;
+  // A split reuses these two, so that it allocates only its page.
+  std::vector<EntryId> moving_;
+  std::vector<uint64_t> moving_hashes_;
+};
+
+}  // namespace ctxmem
