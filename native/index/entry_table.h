@@ -36,7 +36,7 @@ class EntryTable {
     const Tag tag = tag_of(hash);
     size_t at = home(hash);
     for (size_t left = kBuckets; left > 0; --left, at = after(at)) {
-      const Bucket& bucket = page.buckets[at];
+      const Bucket& bucket = page[at];
       for (uint64_t slots = bucket.slots_with(tag.byte); slots != 0; slots &= slots - 1) {
         const EntryId id = bucket.ids[first_of(slots)] ^ tag.above_id;
         if (id <= kIdMask && matches(id)) return id;
@@ -46,7 +46,7 @@ class EntryTable {
     return kNoEntry;
   }
 
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&page_of(hash).buckets[home(hash)]); }
+  void prefetch(uint64_t hash) const { __builtin_prefetch(&page_of(hash)[home(hash)]); }
   void insert(uint64_t hash, EntryId id);
   // Requires that it is there.
   void erase(uint64_t hash, EntryId id);
@@ -54,7 +54,7 @@ class EntryTable {
 
  private:
   static constexpr size_t kSlots = 12;
-  static constexpr size_t kBuckets = 255;
+  static constexpr size_t kBuckets = 256;
   static constexpr size_t kFull = kSlots * kBuckets * 4 / 5;
 
   struct Tag {
@@ -83,12 +83,11 @@ class EntryTable {
   };
   static_assert(std::endian::native == std::endian::little);
 
-  struct Page {
-    void place(uint64_t hash, EntryId id);
-
-    std::array<Bucket, kBuckets> buckets{};
-    uint32_t used = 0;
-    uint32_t depth = 0;  // how many low bits the routes of all its hashes share
+  using Page = std::array<Bucket, kBuckets>;
+  // These lie apart from the pages, where each would cost an insert a second cache miss.
+  struct PageState {
+    uint16_t used = 0;
+    uint16_t depth = 0;  // how many low bits the routes of all its hashes share
   };
 
   // Bit 7 of byte i stands for slot i, and bit 3 for slot 8 + i.
@@ -100,8 +99,8 @@ class EntryTable {
     return {std::max<uint8_t>(static_cast<uint8_t>(hash >> 32), 1),
             static_cast<uint32_t>(hash >> 40) << kIdBits};
   }
-  static size_t home(uint64_t hash) { return (hash >> 48) * kBuckets >> 16; }
-  static size_t after(size_t at) { return at + 1 < kBuckets ? at + 1 : 0; }
+  static size_t home(uint64_t hash) { return (hash >> 48) % kBuckets; }
+  static size_t after(size_t at) { return (at + 1) % kBuckets; }
   // The low bits of a route choose the page. Its low byte is uneven on purpose, with some values
   // twice as likely as others. Pages that filled at one rate would all split at about the same
   // time, and the table's size for each entry would swing by a factor of two.
@@ -109,13 +108,17 @@ class EntryTable {
     const uint64_t x = hash & UINT16_MAX;
     return static_cast<uint32_t>(x * (x + (2 << 16)) * 21845 >> 40 | (hash >> 8 & 0xffff00));
   }
-  Page& page_of(uint64_t hash) const { return *directory_[route_of(hash) & mask_]; }
+  uint32_t number_of_page(uint64_t hash) const { return directory_[route_of(hash) & mask_]; }
+  const Page& page_of(uint64_t hash) const { return pages_[number_of_page(hash)]; }
+  uint32_t add_page(uint16_t depth);
+  void place(uint32_t page, uint64_t hash, EntryId id);
   void split(uint64_t hash);
 
   Rehash rehash_;
-  std::vector<Page*> directory_;  // only its first mask_ + 1 pointers are in use
+  std::vector<uint32_t> directory_;  // of page numbers; only the first mask_ + 1 are in use
   uint32_t mask_ = 0;
   StableArray<Page> pages_;
+  StableArray<PageState> states_;
   // A split reuses these two, so that it allocates only its page.
   std::vector<EntryId> moving_;
   std::vector<uint64_t> moving_hashes_;

@@ -85,7 +85,12 @@ class Index {
   // These three give zeros for an entry without a location.
   SegmentId segment_of(const Entry& entry) const READS_INDEX { return run_of(entry).segment; }
   Tier tier_of(const Entry& entry) const READS_INDEX { return run_of(entry).tier; }
-  ColdCopy cold_copy(const Entry& entry) const READS_INDEX;
+  ColdCopy cold_copy(const Entry& entry) const READS_INDEX {
+    if (!entry.has_location()) return {};
+    const ColdRun& run = runs_[entry.owner_];
+    const uint32_t low = entry.compact_ ? entry.word_ : details(entry).place;
+    return {run.location_of(uint64_t{entry.used.spare()} << 32 | low), run.codec, run.tier};
+  }
   BlockSummary summary(const Entry& entry) const READS_INDEX {
     return {size_of(entry), entry.resident(),
             entry.has_location() ? std::optional(tier_of(entry)) : std::nullopt};

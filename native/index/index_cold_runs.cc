@@ -3,13 +3,6 @@
 
 namespace ctxmem {
 
-ColdCopy Index::cold_copy(const Entry& entry) const {
-  if (!entry.has_location()) return {};
-  const ColdRun& run = runs_[entry.owner_];
-  const uint32_t low = entry.compact_ ? entry.word_ : details(entry).place;
-  return {run.location_of(uint64_t{entry.used.spare()} << 32 | low), run.codec, run.tier};
-}
-
 // Returns 0 if the entry must start a run.
 uint32_t Index::run_to_join(const Entry& entry, const ColdCopy& copy) const {
   const Names::LabelRecord& label = names.record(entry.owner_);

@@ -76,9 +76,17 @@ void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point 
                             std::deque<ScopedPin>& pins) {
   if (!verify_duplicates_ || catalog_.segments.empty()) return;
   const uint64_t now = core_.clock();
-  for (const Key& key : put.keys) {
+  const Index& index = catalog_.index;
+  Index::IdGroup group{};
+  for (size_t i = 0; i < put.keys.size(); ++i) {
     lock.step();
-    const EntryId id = catalog_.index.find(put.space, key);
+    if (i % Index::kGroup == 0) {
+      group = index.find_group(index.names.find_space(put.space), put.keys.subspan(i));
+    }
+    // The lock may have been yielded since the search. reserve_some() stops at a block that this
+    // overlooks, and the put then comes back for it.
+    if (group[i % Index::kGroup] == kNoEntry) continue;
+    const EntryId id = index.find(put.space, put.keys[i]);
     const Entry& entry = catalog_.index[id];
     if (!catalog_.is_available(entry, now) || entry.resident() || entry.suspect()) continue;
     catalog_.pin(id);
@@ -138,10 +146,13 @@ void Store::reserve_some(WriteLock& lock, const Put& put, TenantId tenant, Chain
       if (auto result = evicting_call(); result || !catalog_.was_interrupted()) return result;
     }
   };
+  // How many keys ahead it asks for the hash table, so that the cache misses overlap.
+  constexpr size_t kAhead = 4;
   bool over_quota = false;
   for (size_t i = 0; i < put.keys.size(); ++i) {
     if ((i + 1) % StoreLock::kStep == 0) catalog_.chains.yield_in_put(lock);
     if (catalog_.chains.declined()) break;
+    if (i + kAhead < put.keys.size()) index.prefetch(names.space(), put.keys[i + kAhead]);
     const uint32_t size = put.sizes[i];
     if (Arena::footprint(size) > catalog_.arena.capacity()) {
       refuse(put, 1, RejectReason::kTooLarge, out);
