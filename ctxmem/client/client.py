@@ -26,6 +26,9 @@ MAX_REPLICAS = 2
 TRANSPORTS = {transport.name.lower(): transport for transport in _native.Transport}
 
 
+_READ_AHEAD_BYTES = 512 << 20
+
+
 def connect(
     address: str = DEFAULT_ADDRESS,
     transport: str = "auto",
@@ -36,21 +39,33 @@ def connect(
     *,
     rdma_devices: Sequence[str] = (),
     replicas: int = 1,
+    read_ahead_bytes: int = _READ_AHEAD_BYTES,
 ) -> "Client":
     """Connects to the nodes of a comma-separated list, and to the others in their cluster.
 
     `timeout` bounds the time without progress. Unless `required`, it is no error that no node
     answers: calls miss until one does. `token` and `tls` default to the CTXMEM_TOKEN* and
     CTXMEM_TLS_* variables. `replicas` is the default of the client's namespaces.
+    `read_ahead_bytes` bounds the memory for the later spans of blocks that a node cannot keep.
     """
     if not isinstance(transport, str) or transport not in TRANSPORTS:
         raise UsageError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
     as_text(address, "address", 65536)
     as_count(replicas, "replicas", 1, MAX_REPLICAS)
+    read_ahead_bytes = as_count(read_ahead_bytes, "read_ahead_bytes", 0, 1 << 48)
     if isinstance(rdma_devices, str):
         rdma_devices = rdma_devices.split(",")
     credentials = Credentials.of(token, tls)
-    return open_client(address, transport, credentials, timeout, required, rdma_devices, replicas)
+    return open_client(
+        address,
+        transport,
+        credentials,
+        timeout,
+        required,
+        rdma_devices,
+        replicas,
+        read_ahead_bytes=read_ahead_bytes,
+    )
 
 
 def open_client(
@@ -63,6 +78,7 @@ def open_client(
     replicas: int = 1,
     follow: bool = True,
     diagnostic: bool = False,
+    read_ahead_bytes: int = _READ_AHEAD_BYTES,
 ) -> "Client":
     """Without `follow`, the client leaves the other members of the cluster alone.
 
@@ -79,6 +95,7 @@ def open_client(
             rdma_devices=[parse_rdma_device(device) for device in rdma_devices],
             follow=follow,
             diagnostic=diagnostic,
+            read_ahead_bytes=read_ahead_bytes,
         )
     except _native.Failure as error:
         raise ConnectError(f"cannot start the client's threads: {error}") from None

@@ -1,6 +1,8 @@
 """What the index costs, and how full a tier gets. A node and `ctxmem plan` size by these."""
 
-INDEX_BYTES_COLD, INDEX_BYTES_DRAM = 64, 118
+from ctxmem import _native
+
+INDEX_BYTES_COLD, INDEX_BYTES_DRAM = _native.INDEX_BYTES_COLD, _native.INDEX_BYTES_DRAM
 MAX_BLOCKS = 500_000_000
 LIVE_SHARE = 0.8  # a node's last tier evicts when live blocks exceed this share
 

@@ -133,9 +133,10 @@ void bind_calls(nb::class_<ClientHandle>& client) {
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
              const Placement& placement, uint32_t length, uint32_t offset, Deadline deadline,
              bool wait) {
-            return self.start(std::make_shared<GetCall>(target_of(space, length, keys, deadline),
-                                                        layout_of(placement), offset),
-                              std::get<0>(placement), wait, self.get()->got);
+            return self.start(
+                std::make_shared<GetCall>(target_of(space, length, keys, deadline),
+                                          layout_of(placement), offset, self.get()->read_ahead),
+                std::get<0>(placement), wait, self.get()->got);
           },
           "space"_a, "keys"_a, "placement"_a, nb::kw_only(), "length"_a, "offset"_a = 0,
           "deadline"_a = nb::none(), "wait"_a = true)
@@ -269,13 +270,13 @@ void bind_client(nb::module_& module) {
           "__init__",
           [](ClientHandle* self, const Endpoints& endpoints, Transport transport,
              const std::string& token, const std::optional<Tls>& tls, double timeout,
-             const PathFilters& filters, bool follow, bool diagnostic) {
+             const PathFilters& filters, bool follow, bool diagnostic, size_t read_ahead_bytes) {
             new (self) ClientHandle({endpoints_of(endpoints), transport, token,
                                      tls ? tls->context : nullptr, millis_of(timeout),
-                                     filters_of(filters), follow, diagnostic});
+                                     filters_of(filters), follow, diagnostic, read_ahead_bytes});
           },
           "endpoints"_a, nb::kw_only(), "transport"_a, "token"_a, "tls"_a.none(), "timeout"_a,
-          "rdma_devices"_a, "follow"_a, "diagnostic"_a = false)
+          "rdma_devices"_a, "follow"_a, "diagnostic"_a = false, "read_ahead_bytes"_a = 0)
       .def("first_failure",
            [](ClientHandle& self) -> std::optional<std::pair<nb::bytes, bool>> {
              const auto failure =
@@ -307,6 +308,7 @@ void bind_client(nb::module_& module) {
              return std::map<std::string, uint64_t>{
                  {"staged_bytes", self.get()->cluster.stats().staged_bytes},
                  {"mapped_bytes", self.get()->cluster.stats().mapped_bytes},
+                 {"read_ahead_bytes", self.get()->read_ahead->bytes()},
                  {"registrations", Region::registrations()}};
            })
       .def("outcomes",

@@ -140,8 +140,8 @@ void bind_store(nb::module_& module) {
       .value("TOOL_CALL", SessionAction::kToolCall)
       .value("PERSON", SessionAction::kPerson);
   bind_listings(module);
-  module.attr("INDEX_BYTES_COLD") = Index::kBytesPerColdBlock;
-  module.attr("INDEX_BYTES_DRAM") = Index::kBytesPerDramBlock;
+  module.attr("INDEX_BYTES_COLD") = ctxmem::Index::kBytesPerColdBlock;
+  module.attr("INDEX_BYTES_DRAM") = ctxmem::Index::kBytesPerDramBlock;
 
   nb::class_<Store>(module, "Store")
       .def(

@@ -227,6 +227,7 @@ void Catalog::end_load(EntryId id, bool filled) {
 
 void Catalog::free_run(EntryId id) {
   Entry& entry = index[id];
+  index.details(entry).pins.set_partly_read(false);
   totals.prefetches_wasted += index.details(entry).pins.take_prefetched() ? 1 : 0;
   if (!index.details(entry).purged) {
     if (records) records->erase(record_ids(id));

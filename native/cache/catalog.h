@@ -187,6 +187,7 @@ class Catalog final : private Chains::Cache {
   BlockRecords::Ids record_ids(EntryId id) const READS_INDEX;
   EntryId cold_victim(TenantId tenant, bool own_put) WRITES_INDEX;
   EntryId dram_victim(TenantId tenant, bool own_put) WRITES_INDEX;
+  EntryId spare_partly_read(TenantId tenant, EntryId victim) WRITES_INDEX;
   bool evict_one(TenantId taker) WRITES_INDEX;
   bool free_an_entry(TenantId taker, uint64_t Usage::* use) WRITES_INDEX;
   void evict(EntryId id) WRITES_INDEX;

@@ -47,12 +47,32 @@ void Catalog::evict(EntryId id) {
   leave_dram(id);
 }
 
+// Returns the victim, or a block of the same tenant to go in its place; see LayeredReads.
+EntryId Catalog::spare_partly_read(TenantId tenant, EntryId victim) {
+  if (!index.details(victim).pins.partly_read() || !has_cold_copy(index[victim])) return victim;
+  LayeredReads& reads = tenants[tenant].layered_reads;
+  if (!reads.is_under_way(index[victim].used.ms())) return victim;
+  reads.note_crowding();
+  for (size_t left = kStepsPerCall; left > 0 && reads.earliest_loaded() != kNoEntry; --left) {
+    const EntryId id = reads.earliest_loaded();
+    const Entry& entry = index[id];
+    const EntryDetails& details = index.details(entry);
+    const bool own = index.tenant_of(id) == tenant && !details.held;
+    // Its get has not ended yet, and those of the later ones are unlikely to have.
+    if (own && details.pins.count() > 0) break;
+    reads.pop_loaded();
+    if (own && entry.resident() && has_cold_copy(entry)) return id;
+  }
+  return victim;
+}
+
 bool Catalog::evict_one(TenantId taker) {
   // Without a cold tier an evicted block is lost, so nobody takes from a tenant with less.
   const EntryId id = tenants.take_fairly(
       [](const Account& account) { return account.dram_footprint + account.reserved_bytes; },
       segments.empty() ? std::optional(taker) : std::nullopt,
-      [&](TenantId tenant) WRITES_INDEX { return dram_victim(tenant, tenant == taker); });
+      [&](TenantId tenant)
+          WRITES_INDEX { return spare_partly_read(tenant, dram_victim(tenant, tenant == taker)); });
   if (id != kNoEntry) evict(id);
   return id != kNoEntry;
 }

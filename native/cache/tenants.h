@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 
+#include "cache/layered_reads.h"
 #include "index/index.h"
 #include "telemetry/lookup_log.h"
 
@@ -75,6 +76,7 @@ struct Account : Usage {
                     static_cast<uint64_t>(allowance.share * static_cast<double>(slots)));
   }
 
+  LayeredReads layered_reads;
   LookupLog lookup_log;  // has a lock of its own
 };
 

@@ -2,6 +2,7 @@
 
 #include "client/put.h"
 #include "client/queries.h"
+#include "client/read_ahead.h"
 #include "client/thread_pool.h"
 
 namespace ctxmem {
@@ -9,7 +10,8 @@ namespace ctxmem {
 // The native side of ctxmem.Client. It is thread-safe, and belongs to the process that made it.
 class Client {
  public:
-  explicit Client(ClientSettings settings) : cluster(std::move(settings)) {}
+  explicit Client(const ClientSettings& settings)
+      : cluster(settings), read_ahead(std::make_shared<ReadAhead>(settings.read_ahead_bytes)) {}
 
   // Runs the call on this thread. A large transfer gets help from the thread pool.
   void run(const std::shared_ptr<Call>& call) {
@@ -38,6 +40,7 @@ class Client {
   }
 
   ClusterClient cluster;
+  const std::shared_ptr<ReadAhead> read_ahead;
   const std::shared_ptr<InflightPuts> inflight_puts = std::make_shared<InflightPuts>();
   Durability durability;
   const std::shared_ptr<Outcomes> looked_up = std::make_shared<Outcomes>();

@@ -40,7 +40,8 @@ Connection::Connection(const Address& address, const Credentials& credentials,
     if (credentials.tls != nullptr && !socket_.start_tls(*credentials.tls, credentials.host)) {
       throw_plain_refusal(socket_);
     }
-    send(wire::encode(wire::Hello{.token = credentials.token, .purpose = purpose}));
+    send(wire::encode(
+        wire::Hello{.token = credentials.token, .purpose = purpose, .reads_ahead = true}));
     welcome_ = wire::receive<wire::Welcome>(socket_);
   } catch (const Refusal& refusal) {
     if (refusal.code() == Refusal::kLimit) throw NodeFull(refusal.what());
@@ -153,7 +154,10 @@ uint32_t Connection::timeout_ms() const {
 template <typename Reply>
 Reply Connection::receive_blocks(size_t asked, wire::Span span) {
   if (asked * span.length <= kBriefBytes) socket_.spin_for_input(Socket::kForReply);
-  auto reply = wire::receive<Reply>(socket_);
+  wire::Frame frame = wire::receive_frame(socket_);
+  crowded_ = frame.type == wire::Type::kCrowded;
+  if (crowded_) frame = wire::receive_frame(socket_);
+  auto reply = frame.as<Reply>();
   expect_of_node(reply.statuses.size() <= asked && reply.sizes.size() == reply.statuses.size());
   for (size_t i = 0; i < reply.sizes.size(); ++i) {
     // A short block may end before the span starts.

@@ -56,6 +56,8 @@ class Connection {
 
   // Block i of the request is block first + i of the layout.
   wire::Blocks get(wire::Get request, const Layout& layout, size_t first);
+  // Whether the node expects to evict the last get's blocks before their next span is asked for.
+  bool crowded() const { return crowded_; }
   wire::PutState reserve(const wire::Put& put);
   // Sends the blocks that `reserved` marks as wanted, if any.
   wire::PutState fill(const wire::PutState& reserved, std::span<const uint32_t> sizes,
@@ -94,6 +96,7 @@ class Connection {
   ClientStats& stats_;
   Transport transport_;
   bool spare_;
+  bool crowded_ = false;
   wire::Welcome welcome_;
   std::map<uint32_t, std::weak_ptr<Region>> shared_;
   std::shared_ptr<Region> staging_;

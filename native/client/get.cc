@@ -1,6 +1,24 @@
 #include "client/get.h"
 
+#include "base/copy.h"
+
 namespace ctxmem {
+namespace {
+
+// A node must keep this much of whole blocks in DRAM for one request that reads ahead.
+constexpr size_t kReadAheadWindowBytes = 4 * kMiB;
+
+}  // namespace
+
+GetCall::GetCall(Target target, Layout layout, uint32_t offset,
+                 std::shared_ptr<ReadAhead> read_ahead)
+    : Transfer(std::move(target), std::move(layout)), span_{offset, target_.block_bytes} {
+  if (!read_ahead) return;
+  if (!read_ahead->empty()) read_ahead->forget_idle(Steady::now());
+  wire::Reader(std::as_bytes(std::span(target_.space)))(block_end_);
+  // The CPU cannot copy into a GPU's memory.
+  if (span_.length < block_end_ && !layout_.on_gpu) read_ahead_ = std::move(read_ahead);
+}
 
 void GetCall::plan(ClusterClient& cluster) {
   peers_ = cluster.peers(target_.deadline);
@@ -63,20 +81,118 @@ void GetCall::transfer(NodeBatch& batch, Connection& connection) {
       end = std::min(first + window, batch.ranges.front().end);
       batch.advance(end - first);
     }
-    const uint32_t timeout_ms = skip_cold_ ? 0 : connection.timeout_ms();
-    wire::Blocks reply;
     try {
-      reply = connection.get({target_.space, timeout_ms, keys(first, end - first), {}, span_},
-                             layout_, first);
+      if (read_ahead_) {
+        const bool crowded = crowded_node_ != 0 && crowded_node_ == connection.welcome().boot_id;
+        if (crowded) read_ahead(connection, {first, end}, span_.offset);
+        if (const size_t taken = take_read_ahead(connection, {first, end}); taken > 0) {
+          first += taken;
+          continue;
+        }
+      }
+      first += get_some(connection, {first, end});
     } catch (const Refusal& refusal) {
-      if (is_eviction(refusal)) batch.add({first, end});
+      while (first < end && statuses_[first] != kPending) ++first;
+      if (is_eviction(refusal) && first < end) batch.add({first, end});
       throw;
     }
-    std::ranges::copy(reply.statuses, &statuses_[first]);
-    std::ranges::copy(reply.sizes, &sizes_[first]);
-    first += reply.statuses.size();
-    if (std::ranges::count(reply.statuses, Status::kBusy) > 0) skip_cold_ = true;
   }
+}
+
+size_t GetCall::get_some(Connection& connection, Range blocks) {
+  size_t count = blocks.end - blocks.first;
+  if (read_ahead_ && !read_ahead_->empty()) {
+    count = read_ahead_->count_lacking(source_of(connection), keys_in(blocks), span_);
+    if (count == 0) return 0;
+  }
+  const uint32_t timeout_ms = skip_cold_ ? 0 : connection.timeout_ms();
+  const wire::Blocks reply = connection.get(
+      {target_.space, timeout_ms, keys(blocks.first, count), {}, span_}, layout_, blocks.first);
+  std::ranges::copy(reply.statuses, &statuses_[blocks.first]);
+  std::ranges::copy(reply.sizes, &sizes_[blocks.first]);
+  if (std::ranges::count(reply.statuses, Status::kBusy) > 0) skip_cold_ = true;
+
+  const uint32_t next_offset = span_.offset + span_.length;
+  if (connection.crowded() && read_ahead_ && next_offset < block_end_) {
+    crowded_node_ = connection.welcome().boot_id;
+    const size_t end = blocks.first + reply.statuses.size();
+    for (size_t at = blocks.first; at < end;) {
+      const bool ok = statuses_[at] == Status::kOk;
+      const size_t done = ok ? read_ahead(connection, {at, end}, next_offset) : 1;
+      if (done == 0) break;
+      at += done;
+    }
+  }
+  return reply.statuses.size();
+}
+
+std::vector<uint64_t> GetCall::versions(Connection& connection, Keys keys) const {
+  auto reply =
+      connection.ask<wire::Versions>(wire::Validate{target_.space, {keys.begin(), keys.end()}});
+  expect_of_node(reply.versions.size() == keys.size());
+  return std::move(reply.versions);
+}
+
+// The versions are taken before the bytes. So if a block still has that version when its bytes are
+// used, it cannot have been purged or replaced in between.
+size_t GetCall::read_ahead(Connection& connection, Range blocks, uint32_t offset) {
+  if (skip_cold_ || !going()) return 0;
+  const ReadAhead::Source source = source_of(connection);
+  const wire::Span rest{offset, block_end_ - offset};
+  const size_t most = std::min(std::max<size_t>(1, kReadAheadWindowBytes / rest.length),
+                               read_ahead_->room_for(rest.length));
+  Keys wanted = keys_in({blocks.first, std::min(blocks.end, blocks.first + most)});
+  wanted = wanted.first(read_ahead_->count_lacking(source, wanted, rest));
+  if (wanted.empty()) return 0;
+  const std::vector<uint64_t> known = versions(connection, wanted);
+  const auto count = static_cast<size_t>(std::ranges::find(known, 0) - known.begin());
+  if (count == 0)
+    return static_cast<size_t>(std::ranges::find_if(known, std::identity()) - known.begin());
+  const ReadAhead::Buffer buffer = read_ahead_->allocate(count, rest.length);
+  if (!buffer) return 0;
+
+  const Layout layout{{{address_of(buffer.get()), rest.length, rest.length}}, {}};
+  size_t done = 0;
+  while (done < count && !skip_cold_ && going()) {
+    const wire::Blocks reply = connection.get(
+        {target_.space, connection.timeout_ms(), keys(blocks.first + done, count - done), {}, rest},
+        layout, done);
+    for (size_t i = 0; i < reply.statuses.size(); ++i, ++done) {
+      if (reply.statuses[i] == Status::kBusy) skip_cold_ = true;
+      if (reply.statuses[i] != Status::kOk) continue;
+      const ConstBytes bytes(buffer.get() + done * rest.length, reply.sizes[i]);
+      read_ahead_->add(source, wanted[done], {buffer, bytes, offset, known[done]}, block_end_);
+    }
+  }
+  return done;
+}
+
+size_t GetCall::take_read_ahead(Connection& connection, Range blocks) {
+  if (read_ahead_->empty()) return 0;
+  const ReadAhead::Source source = source_of(connection);
+  const std::vector<ReadAhead::Rest> held = read_ahead_->find(source, keys_in(blocks), span_);
+  if (held.empty()) return 0;
+  const Keys keys = keys_in(blocks).first(held.size());
+  const std::vector<uint64_t> current = versions(connection, keys);
+  size_t taken = held.size();
+  for (size_t i = held.size(); i-- > 0;) {
+    if (current[i] == held[i].version) continue;
+    read_ahead_->forget(source, keys.subspan(i, 1));
+    taken = i;
+  }
+  Copier copier;
+  const bool streaming = taken * span_.length >= Copier::kStreamingBatch;
+  for (size_t i = 0; i < taken; ++i) {
+    const ConstBytes part = held[i].part(span_);
+    const std::byte* from = part.data();
+    layout_.for_each_range(blocks.first + i, part.size(), [&](Bytes to) {
+      copier.copy(to.data(), std::exchange(from, from + to.size()), to.size(), streaming);
+    });
+    statuses_[blocks.first + i] = Status::kOk;
+    sizes_[blocks.first + i] = static_cast<uint32_t>(part.size());
+  }
+  read_ahead_->note_delivered(source, keys.first(taken), span_);
+  return taken;
 }
 
 }  // namespace ctxmem

@@ -13,6 +13,7 @@ struct ClientSettings {
   std::vector<rdma::PathFilter> rdma_devices;
   bool follow = true;       // whether to use the other members of their cluster too
   bool diagnostic = false;  // whether to use the connections that nodes keep for operators
+  size_t read_ahead_bytes = 0;
 };
 
 // What all of a client's pools share.

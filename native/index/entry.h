@@ -89,11 +89,11 @@ class LastUse {
 // Readers pin and unpin side by side.
 class PinCount {
  public:
-  uint32_t count() const { return word_.load(std::memory_order_relaxed) & ~kPrefetched; }
+  uint32_t count() const { return word_.load(std::memory_order_relaxed) & kCount; }
   void pin() { word_.fetch_add(1, std::memory_order_relaxed); }
   void unpin() { word_.fetch_sub(1, std::memory_order_relaxed); }
   bool unpin_unless_last() {
-    for (uint32_t word = word_.load(std::memory_order_relaxed); (word & ~kPrefetched) > 1;) {
+    for (uint32_t word = word_.load(std::memory_order_relaxed); (word & kCount) > 1;) {
       if (word_.compare_exchange_weak(word, word - 1, std::memory_order_relaxed)) return true;
     }
     return false;
@@ -106,8 +106,18 @@ class PinCount {
            (word_.fetch_and(~kPrefetched, std::memory_order_relaxed) & kPrefetched) != 0;
   }
 
+  // Whether the latest get stopped short of the block's end. Readers set this too.
+  bool partly_read() const { return (word_.load(std::memory_order_relaxed) & kPartlyRead) != 0; }
+  void set_partly_read(bool on) {
+    if (partly_read() == on) return;
+    on ? word_.fetch_or(kPartlyRead, std::memory_order_relaxed)
+       : word_.fetch_and(~kPartlyRead, std::memory_order_relaxed);
+  }
+
  private:
   static constexpr uint32_t kPrefetched = 1U << 31;
+  static constexpr uint32_t kPartlyRead = 1U << 30;
+  static constexpr uint32_t kCount = kPartlyRead - 1;
   std::atomic<uint32_t> word_ = 0;
 };
 

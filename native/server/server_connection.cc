@@ -158,6 +158,10 @@ void ServerConnection::dispatch(const wire::Frame& frame) {
       const auto query = checked<wire::Peek>(frame, wire::kMaxLookupKeys);
       return wire::send(socket_, wire::Presence{store.peek(query.space, query.keys)});
     }
+    case Type::kValidate: {
+      const auto query = checked<wire::Validate>(frame, wire::kMaxTransferKeys);
+      return wire::send(socket_, wire::Versions{store.versions(query.space, query.keys)});
+    }
     case Type::kPlace: {
       const auto query = checked<wire::Place>(frame, wire::kMaxLookupKeys);
       return wire::send(socket_,
@@ -223,6 +227,7 @@ void ServerConnection::greet() {
       hello.purpose > wire::Purpose::kDiagnosis ? wire::Purpose::kUnstated : hello.purpose;
   admit_(*principal_, purpose);
   greeted_ = true;
+  reads_ahead_ = hello.reads_ahead;
   greeting_only_ = purpose == wire::Purpose::kGreeting;
   welcome.shm_ticket = local ? hello.token : new_ticket(tls != nullptr, purpose);
   if (local) mover_ = std::make_unique<ShmMover>(services_.files, principal_->tenant);
@@ -263,6 +268,7 @@ Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
   }
   Lease lease = services_.store.read(request.space, request.keys, timeout_of(request), portion);
   reply = {to_vector(lease.statuses()), to_vector(lease.sizes())};
+  if (reads_ahead_ && lease.crowded()) wire::send(socket_, wire::Crowded{});
   return lease;
 }
 

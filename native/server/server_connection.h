@@ -108,6 +108,7 @@ class ServerConnection {
   bool greeting_only_ = false;
   bool brief_ = true;  // whether the last request took only microseconds
   bool offers_arena_ = false;
+  bool reads_ahead_ = false;
   std::unique_ptr<Mover> mover_;  // null over TCP
 };
 

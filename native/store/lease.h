@@ -24,6 +24,8 @@ class Lease {
     return std::span(pieces_).subspan(first_piece_[i], first_piece_[i + 1] - first_piece_[i]);
   }
   std::span<const Bytes> all_pieces() const { return pieces_; }
+  // Whether a get of spans had to load blocks that will probably be evicted before their next span.
+  bool crowded() const { return crowded_; }
   // From now on, sizes and pieces cover only that part of each block.
   void narrow(uint32_t offset, uint32_t length);
 
@@ -67,6 +69,7 @@ class Lease {
   std::vector<Bytes> pieces_;
   std::vector<size_t> first_piece_{0};
   std::unique_ptr<Claims, Release> claims_;
+  bool crowded_ = false;
 };
 
 // Space for the blocks of a put that are kWanted. Nobody sees them before Store::commit, and

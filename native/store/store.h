@@ -91,6 +91,9 @@ class Store {
 
   // Counts as a use of the blocks, and waits up to `timeout` for cold ones.
   Lease read(std::string_view space, Keys keys, Millis timeout = {}, const Portion& portion = {});
+  // For each block, a number that stays the same only while its bytes do; or 0 if the block is
+  // missing or not in a segment. It puts off their expiry, and is no use otherwise.
+  std::vector<uint64_t> versions(std::string_view space, Keys keys);
   // Starts promoting these blocks and their ancestors, heads first. Returns how many are cold.
   size_t prefetch(std::string_view space, Keys keys);
 
@@ -198,6 +201,7 @@ class Store {
   const bool verify_duplicates_;
   const bool logs_lookups_;
   const uint64_t ttl_ms_;
+  const std::array<uint64_t, 2> version_seeds_{random_u64(), random_u64()};
   bool open_ GUARDED_BY(may::use_policy) = true;
   uint64_t reserved_bytes_ GUARDED_BY(may::use_policy) = 0;
   std::atomic<size_t> leases_ = 0;  // that hold a claim; changes only under some lock

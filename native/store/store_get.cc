@@ -1,8 +1,17 @@
 // The Store's read path. Blocks are pinned under the ReadLock up to the first that is not in DRAM;
 // that one and the rest take the WriteLock, since a load needs space.
+#include "base/hash.h"
 #include "store/store.h"
 
 namespace ctxmem {
+namespace {
+
+// While DRAM is crowded, a get of spans loads at most this share of it, since what it evicts must
+// be loaded again. The blocks that make room for each other may take the second share.
+constexpr size_t kCrowdedLoadDivisor = 32;
+constexpr size_t kRecycledDivisor = 4;
+
+}  // namespace
 
 // A get under way.
 struct Store::Get {
@@ -14,7 +23,8 @@ struct Store::Get {
 
   std::optional<ChainId> first_chain{};  // of the first stored block
   size_t stored = 0;                     // among all the keys
-  // The pinned blocks' chains, each with the length of its run.
+  // The pinned blocks' chains, each with the number of blocks in its run that are read to their
+  // end. Only those count as fetched, so a chain stays protected between its layers.
   std::vector<std::pair<ChainId, size_t>> runs{};
   // Made for a get that no lookup has announced. Otherwise blocks stay with their chains.
   ChainId own_chain = kNoChain;
@@ -59,7 +69,9 @@ void Store::pin_resident(Get& get) {
       get.prefetches_used += catalog_.index.details(entry).pins.take_prefetched() ? 1 : 0;
       const ChainId chain = entry.chain;
       if (get.runs.empty() || get.runs.back().first != chain) get.runs.emplace_back(chain, 0);
-      ++get.runs.back().second;
+      const bool partly = get.portion.ends_before(catalog_.index.size_of(entry));
+      catalog_.index.details(entry).pins.set_partly_read(partly);
+      get.runs.back().second += partly ? 0 : 1;
       const bool awaits_row = catalog_.index.details(entry).expects_row && !entry.has_location();
       if (core_.dirty.enabled() && !catalog_.index.details(entry).dirty &&
           !catalog_.has_cold_copy(entry) && !awaits_row && !core_.dirty.full()) {
@@ -85,7 +97,9 @@ LookupLog& Store::report_get(Get& get) {
       get.own_chain = catalog_.chains.ask(request, true, core_.clock());
       catalog_.chains.answered(get.own_chain, get.stored, {});
     }
-    get.runs.assign(get.hits > 0 ? 1 : 0, {get.own_chain, get.hits});
+    size_t fetched = 0;
+    for (const auto& [chain, blocks] : get.runs) fetched += blocks;
+    get.runs.assign(get.hits > 0 ? 1 : 0, {get.own_chain, fetched});
     ReadLock lock(core_.lock);
     for (const EntryId id : get.lease.claims_->pinned) {
       catalog_.index[id].chain.update(get.own_chain);
@@ -99,6 +113,7 @@ LookupLog& Store::report_get(Get& get) {
     lock.step();
   }
   Account& account = account_of(get.space);
+  if (!catalog_.segments.empty()) account.layered_reads.note_get(core_.clock());
   account.traffic.misses += get.lease.count() - get.hits;
   account.traffic.count_hits(std::exchange(get.hits, 0), std::exchange(get.hit_bytes, 0),
                              get.portion.tokens);
@@ -120,26 +135,54 @@ void Store::persist_again(std::span<const EntryId> pinned) {
 // room. Returns their entries, with kNoEntry for a miss.
 std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_try) {
   const uint64_t now = core_.clock();
+  const Index& index = catalog_.index;
+  const size_t capacity = catalog_.arena.capacity();
+  Account& account = account_of(get.space);
+  const Keys keys = get.keys.subspan(get.lease.count());
   std::vector<EntryId> ids;
-  for (const Key& key : get.keys.subspan(get.lease.count())) {
+  Index::IdGroup group{};
+  std::optional<SpaceId> space;
+  for (size_t i = 0, loaded_bytes = 0; i < keys.size(); ++i) {
     lock.step();
-    const EntryId id = catalog_.index.find(get.space, key);
-    Entry& entry = catalog_.index[id];
+    if (i % Index::kGroup == 0) {
+      space = index.names.find_space(get.space);
+      group = index.find_group(space, keys.subspan(i));
+    }
+    // The lock may have been yielded since the search, and then even a namespace may have changed.
+    EntryId id = group[i % Index::kGroup];
+    if (!space || !index.is_named(index[id], *space, keys[i]) ||
+        index.space_of(index[id]) != get.space) {
+      id = index.find(get.space, keys[i]);
+    }
+    const Entry& entry = index[id];
+    const bool cold = !entry.resident();
+    const uint32_t size = index.size_of(entry);
+    const bool partly = get.portion.ends_before(size);
+    if (cold && partly && account.layered_reads.crowded() &&
+        loaded_bytes > capacity / kCrowdedLoadDivisor) {
+      break;
+    }
     const ChainId chain = get.own_chain != kNoChain ? get.own_chain : ChainId{entry.chain};
     if (!catalog_.use(id, chain, now)) {
       ids.push_back(kNoEntry);
       continue;
     }
-    const bool cold = !entry.resident();
     catalog_.pin(id);
     if (cold && !core_.faults.demand(lock, id) && !last_try) {
       catalog_.unpin(id);
       break;
     }
-    catalog_.account(id).traffic.cold_hits += cold ? 1 : 0;
-    catalog_.totals.prefetches_used += catalog_.index.details(entry).pins.take_prefetched() ? 1 : 0;
+    if (cold) {
+      ++account.traffic.cold_hits;
+      loaded_bytes += size;
+      if (partly && get.keys.size() * size > capacity) account.layered_reads.note_crowding();
+      account.layered_reads.note_loaded(id, size, capacity / kRecycledDivisor);
+      get.lease.crowded_ |= partly && account.layered_reads.crowded();
+    }
+    index.details(entry).pins.set_partly_read(partly);
+    catalog_.totals.prefetches_used += index.details(entry).pins.take_prefetched() ? 1 : 0;
     claims_of(get.lease).pinned.push_back(id);
-    catalog_.chains.fetched(chain, 1);
+    catalog_.chains.fetched(chain, partly ? 0 : 1);
     ids.push_back(id);
   }
   core_.wake_tier_readers();
@@ -186,6 +229,27 @@ void Store::read_cold(Get& get, Millis timeout) {
     lock.step();
   }
   traffic.count_hits(get.hits, get.hit_bytes, get.portion.tokens);
+}
+
+// A record never changes, and no two have the same serial and offset. A peer's copies have neither.
+std::vector<uint64_t> Store::versions(std::string_view space, Keys keys) {
+  std::vector<uint64_t> versions(keys.size());
+  const uint64_t now = core_.clock();
+  UseBatch none(catalog_);
+  ReadLock lock(core_.lock);
+  find_each(lock, none, space, keys, [&](size_t i, EntryId id) READS_INDEX {
+    Entry& entry = catalog_.index[id];
+    const ColdCopy copy = catalog_.index.cold_copy(entry);
+    if (!catalog_.is_available(entry, now) || !entry.has_location() || copy.tier == Tier::kPeer) {
+      return true;
+    }
+    entry.used.set_ms(std::max(now, entry.used.ms()));
+    const uint64_t serial = catalog_.segments.at(copy.location.segment).serial;
+    versions[i] =
+        fold_multiply(serial ^ version_seeds_[0], copy.location.offset ^ version_seeds_[1]) | 1;
+    return true;
+  });
+  return versions;
 }
 
 Lease Store::read(std::string_view space, Keys keys, Millis timeout, const Portion& portion) {

@@ -90,6 +90,10 @@ struct Portion {
   uint32_t offset = 0;
   uint32_t length = 0;  // 0: the whole block
   uint32_t tokens = 0;  // the prefill tokens that each hit saves, for metrics
+
+  bool ends_before(uint32_t block_size) const {
+    return length > 0 && uint64_t{offset} + length < block_size;
+  }
 };
 
 // A put's position in the node's write-behind queue, which a later flush waits for.

@@ -56,6 +56,9 @@ enum class Type : uint16_t {
   kLease = 36,
   kLeased = 37,
   kRelease = 38,
+  kValidate = 39,
+  kVersions = 40,
+  kCrowded = 41,
 };
 
 struct Header {

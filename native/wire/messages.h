@@ -71,9 +71,11 @@ struct Hello {
   uint16_t newest_version = kNewestVersion;
   std::string token;
   Purpose purpose = Purpose::kUnstated;
+  bool reads_ahead = false;  // whether the node may send CROWDED
   static void fields(auto& m, auto& io) {
     io(m.oldest_version, m.newest_version, m.token);
     io.trailing(m.purpose);
+    if (m.purpose != Purpose::kUnstated) io.trailing(m.reads_ahead);
   }
 };
 
@@ -132,6 +134,13 @@ using Lookup = Query<Type::kLookup>;
 using Exists = Query<Type::kExists>;
 using Peek = Query<Type::kPeek>;
 using Place = Query<Type::kPlace>;
+using Validate = Query<Type::kValidate>;
+
+struct Versions {
+  static constexpr Type kType = Type::kVersions;
+  std::vector<uint64_t> versions;
+  static void fields(auto& m, auto& io) { io(m.versions); }
+};
 
 struct Prefix {
   static constexpr Type kType = Type::kPrefix;
@@ -301,6 +310,7 @@ using Done = Signal<Type::kDone>;
 using Roster = Signal<Type::kRoster>;
 using Map = Signal<Type::kMap>;
 using Release = Signal<Type::kRelease>;
+using Crowded = Signal<Type::kCrowded>;
 
 struct Flush {
   static constexpr Type kType = Type::kFlush;

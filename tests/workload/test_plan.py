@@ -56,7 +56,7 @@ def test_it_says_when_the_index_limits_capacity():
     assert "fill 8.3% of the tiers. Use 12 nodes, or blocks of 192 tokens" in text
     index = figures(*small, "--block-tokens", 192)["index"]
     assert (index["entries"], index["nodes"]) == (500e6, 1)
-    assert index["memory_bytes"] == pytest.approx(500e6 * 64 / 0.75)
+    assert index["memory_bytes"] == pytest.approx(500e6 * 60 / 0.75)
     assert "limits capacity" not in invoke(*small, "--block-tokens", 192).stdout
 
 
