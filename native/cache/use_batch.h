@@ -12,10 +12,9 @@ class UseBatch {
   explicit UseBatch(Catalog& catalog) : catalog_(catalog) {}
 
   // The block must be available.
-  void add(EntryId id, uint64_t now_ms) READS_INDEX {
-    const Entry& next = catalog_.index[id];
+  void add(EntryId id, Entry& next, uint64_t now_ms) READS_INDEX {
     if (last_ != kNoEntry) {
-      Entry& last = catalog_.index[last_];
+      Entry& last = *last_entry_;
       const bool covered = next.parent() == last_ && (next.resident() || !last.resident()) &&
                            (next.has_location() || !last.has_location());
       if (covered) {
@@ -27,15 +26,16 @@ class UseBatch {
       }
     }
     last_ = id;
+    last_entry_ = &next;
     now_ms_ = now_ms;
   }
 
   // Must be called before the ReadLock yields or ends.
   void finish() READS_INDEX {
     if (last_ == kNoEntry) return;
-    catalog_.index[last_].used.record(now_ms_, 0);
-    __builtin_prefetch(&catalog_.index.details(last_).dram);
-    to_move_.push_back(std::exchange(last_, kNoEntry));
+    last_entry_->used.record(now_ms_, 0);
+    to_move_.push_back(last_);
+    last_ = kNoEntry;
   }
 
   void apply(PolicyLock& lock) USES_POLICY {
@@ -52,6 +52,7 @@ class UseBatch {
  private:
   Catalog& catalog_;
   EntryId last_ = kNoEntry;
+  Entry* last_entry_ = nullptr;
   uint64_t now_ms_ = 0;
   std::vector<EntryId> to_move_;
 };

@@ -64,10 +64,10 @@ class LastUse {
   void set(uint8_t flag, bool on) { word_.update(on ? word_ | flag : word_ & ~uint64_t{flag}); }
   void set_ms(uint64_t ms) { word_.update(ms << kTimeShift | (word_ & (kSpare | kFlags))); }
   // Replaces every flag. It keeps a later time that another reader has recorded.
-  void record(uint64_t now_ms, uint8_t flags) {
+  [[gnu::always_inline]] void record(uint64_t now_ms, uint8_t flags) {
     const uint64_t word = word_;
-    word_.update(std::max(now_ms, word >> kTimeShift) << kTimeShift | (word & kSpare) | kReused |
-                 kPromising | flags);
+    const uint64_t stamped = std::max(now_ms << kTimeShift | (word & kSpare), word & ~kFlags);
+    word_.update(stamped | kReused | kPromising | flags);
   }
 
  private:

@@ -8,9 +8,10 @@ namespace ctxmem {
 EntryTable::EntryTable(size_t max_entries, Rehash rehash)
     : rehash_(std::move(rehash)),
       directory_(std::bit_ceil(max_entries / 1024 + 2)),
+      numbers_(directory_.size()),
       pages_(directory_.size()),
       states_(directory_.size()) {
-  add_page(0);
+  directory_[0] = &pages_[add_page(0)];
 }
 
 uint32_t EntryTable::add_page(uint16_t depth) {
@@ -44,6 +45,7 @@ void EntryTable::split(uint64_t hash) {
   const uint32_t bit = 1U << states_[old].depth;
   if (bit > mask_) {
     std::copy_n(directory_.begin(), bit, directory_.begin() + bit);
+    std::copy_n(numbers_.begin(), bit, numbers_.begin() + bit);
     mask_ = 2 * bit - 1;
   }
   moving_.resize(kSlots * kBuckets);
@@ -64,7 +66,8 @@ void EntryTable::split(uint64_t hash) {
     place(halves[(route_of(moving_hashes_[i]) & bit) != 0 ? 1 : 0], moving_hashes_[i], moving_[i]);
   }
   for (size_t at = route_of(hash) % bit + bit; at <= mask_; at += size_t{2} * bit) {
-    directory_[at] = halves[1];
+    directory_[at] = &pages_[halves[1]];
+    numbers_[at] = halves[1];
   }
 }
 

@@ -7,6 +7,10 @@
 #include <span>
 #include <vector>
 
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
 #include "base/stable_array.h"
 #include "index/entry.h"
 
@@ -21,6 +25,35 @@ namespace ctxmem {
 // so a split asks the caller for the hashes again.
 class EntryTable {
  public:
+  static constexpr size_t kSlots = 12;
+
+  // One cache line.
+  struct alignas(64) Bucket {
+    // Has one bit for each slot with that tag, for first_of().
+    uint64_t slots_with(uint8_t tag) const {
+#if defined(__SSE2__)
+      const __m128i all = _mm_load_si128(reinterpret_cast<const __m128i*>(this));
+      const int equal =
+          _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi8(static_cast<char>(tag))));
+      return static_cast<uint64_t>(equal) & ((1U << kSlots) - 1);
+#else
+      constexpr uint64_t kOnes = 0x0101010101010101;
+      constexpr uint64_t kLow = 0x7f * kOnes;
+      const auto zero_bytes = [](uint64_t x) { return ~(((x & kLow) + kLow) | x | kLow); };
+      uint64_t first = 0;
+      uint32_t rest = 0;
+      std::memcpy(&first, tags.data(), sizeof first);
+      std::memcpy(&rest, &tags[sizeof first], sizeof rest);
+      return zero_bytes(first ^ tag * kOnes) |
+             static_cast<uint32_t>(zero_bytes(rest ^ tag * kOnes)) >> 4;
+#endif
+    }
+
+    std::array<uint8_t, kSlots> tags{};
+    uint32_t passed = 0;  // ids that found it full, and lie further on
+    std::array<uint32_t, kSlots> ids{};
+  };
+
   // Fills in the hash of each id.
   using Rehash = std::function<void(std::span<const EntryId> ids, std::span<uint64_t> hashes)>;
 
@@ -46,14 +79,29 @@ class EntryTable {
     return kNoEntry;
   }
 
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&page_of(hash)[home(hash)]); }
+  // Starts to load the hash's home bucket, and returns it for first_match().
+  const Bucket* prefetch(uint64_t hash) const {
+    const Bucket* bucket = &page_of(hash)[home(hash)];
+    __builtin_prefetch(bucket);
+    return bucket;
+  }
+  // As find() with every id matching.
+  EntryId first_match(const Bucket* home_bucket, uint64_t hash) const {
+    const Tag tag = tag_of(hash);
+    if (const uint64_t slots = home_bucket->slots_with(tag.byte); slots != 0) [[likely]] {
+      const EntryId id = home_bucket->ids[first_of(slots)] ^ tag.above_id;
+      if (id <= kIdMask) [[likely]]
+        return id;
+    }
+    return find(hash, [](EntryId) { return true; });
+  }
+
   void insert(uint64_t hash, EntryId id);
   // Requires that it is there.
   void erase(uint64_t hash, EntryId id);
   size_t bytes() const { return pages_.size() * sizeof(Page); }
 
  private:
-  static constexpr size_t kSlots = 12;
   static constexpr size_t kBuckets = 256;
   static constexpr size_t kFull = kSlots * kBuckets * 4 / 5;
 
@@ -62,25 +110,6 @@ class EntryTable {
     uint32_t above_id;
   };
 
-  // One cache line.
-  struct alignas(64) Bucket {
-    // Has one bit for each slot with that tag, for first_of().
-    uint64_t slots_with(uint8_t tag) const {
-      constexpr uint64_t kOnes = 0x0101010101010101;
-      constexpr uint64_t kLow = 0x7f * kOnes;
-      const auto zero_bytes = [](uint64_t x) { return ~(((x & kLow) + kLow) | x | kLow); };
-      uint64_t first = 0;
-      uint32_t rest = 0;
-      std::memcpy(&first, tags.data(), sizeof first);
-      std::memcpy(&rest, &tags[sizeof first], sizeof rest);
-      return zero_bytes(first ^ tag * kOnes) |
-             static_cast<uint32_t>(zero_bytes(rest ^ tag * kOnes)) >> 4;
-    }
-
-    std::array<uint8_t, kSlots> tags{};
-    uint32_t passed = 0;  // ids that found it full, and lie further on
-    std::array<uint32_t, kSlots> ids{};
-  };
   static_assert(std::endian::native == std::endian::little);
 
   using Page = std::array<Bucket, kBuckets>;
@@ -90,10 +119,14 @@ class EntryTable {
     uint16_t depth = 0;  // how many low bits the routes of all its hashes share
   };
 
-  // Bit 7 of byte i stands for slot i, and bit 3 for slot 8 + i.
   static size_t first_of(uint64_t slots) {
     const auto bit = static_cast<size_t>(std::countr_zero(slots));
+#if defined(__SSE2__)
+    return bit;
+#else
+    // Bit 7 of byte i stands for slot i, and bit 3 for slot 8 + i.
     return bit / 8 + (~bit & 4) * 2;
+#endif
   }
   static Tag tag_of(uint64_t hash) {
     return {std::max<uint8_t>(static_cast<uint8_t>(hash >> 32), 1),
@@ -108,14 +141,16 @@ class EntryTable {
     const uint64_t x = hash & UINT16_MAX;
     return static_cast<uint32_t>(x * (x + (2 << 16)) * 21845 >> 40 | (hash >> 8 & 0xffff00));
   }
-  uint32_t number_of_page(uint64_t hash) const { return directory_[route_of(hash) & mask_]; }
-  const Page& page_of(uint64_t hash) const { return pages_[number_of_page(hash)]; }
+  uint32_t number_of_page(uint64_t hash) const { return numbers_[route_of(hash) & mask_]; }
+  const Page& page_of(uint64_t hash) const { return *directory_[route_of(hash) & mask_]; }
   uint32_t add_page(uint16_t depth);
   void place(uint32_t page, uint64_t hash, EntryId id);
   void split(uint64_t hash);
 
   Rehash rehash_;
-  std::vector<uint32_t> directory_;  // of page numbers; only the first mask_ + 1 are in use
+  // The page of each route, and its number. Only the first mask_ + 1 of each are in use.
+  std::vector<const Page*> directory_;
+  std::vector<uint32_t> numbers_;
   uint32_t mask_ = 0;
   StableArray<Page> pages_;
   StableArray<PageState> states_;

@@ -55,22 +55,35 @@ EntryId Index::find(std::string_view space, const Key& key) const {
   return known ? find(*known, key) : kNoEntry;
 }
 
-Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys) const {
+Index::IdGroup Index::find_group(std::optional<SpaceId> space, Keys keys, bool with_details) const {
   IdGroup ids{};
   const size_t count = space ? std::min(kGroup, keys.size()) : 0;
-  std::array<uint64_t, kGroup> hashes{};
+  // Clearing these two would show in a lookup's time.
+  std::array<uint64_t, kGroup> hashes;                    // NOLINT(*-member-init)
+  std::array<const EntryTable::Bucket*, kGroup> buckets;  // NOLINT(*-member-init)
   for (size_t i = 0; i < count; ++i) {
     hashes[i] = hash(*space, keys[i]);
-    table_.prefetch(hashes[i]);
+    buckets[i] = table_.prefetch(hashes[i]);
   }
+  std::array<const Entry*, kGroup> entries;  // NOLINT(*-member-init)
   for (size_t i = 0; i < count; ++i) {
-    ids[i] = table_.find(hashes[i], [](EntryId) { return true; });
-    __builtin_prefetch(&entries_[ids[i]]);
-    __builtin_prefetch(reinterpret_cast<const std::byte*>(&entries_[ids[i]] + 1) - 1);
+    ids[i] = table_.first_match(buckets[i], hashes[i]);
+    entries[i] = &entries_[ids[i]];
+    __builtin_prefetch(entries[i]);
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(entries[i] + 1) - 1);
   }
-  // The first entry with the key's tag is nearly always the key's.
+  // The first entry with the key's tag is nearly always the key's. Neighbours mostly have the same
+  // label or run, whose namespace is then looked up only once.
+  uint32_t owner_in_space = UINT32_MAX;
   for (size_t i = 0; i < count; ++i) {
-    if (ids[i] != kNoEntry && !has_key(entries_[ids[i]], *space, keys[i])) {
+    if (ids[i] == kNoEntry) continue;
+    const Entry& entry = *entries[i];
+    const uint32_t owner = entry.owner_ | (entry.state() & Entry::kLocated);
+    if (std::memcmp(&entry.key, &keys[i], sizeof(Key)) == 0 &&
+        (owner == owner_in_space || space_id(entry) == *space)) [[likely]] {
+      owner_in_space = owner;
+      if (with_details) __builtin_prefetch(&details(entry).pins, 1);
+    } else {
       ids[i] = probe(hashes[i], *space, keys[i]);
     }
   }

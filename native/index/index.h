@@ -37,20 +37,25 @@ class Index {
   void prefetch(SpaceId space, const Key& key) const READS_INDEX {
     table_.prefetch(hash(space, key));
   }
-  // As find() for the first kGroup keys, with their cache misses overlapped.
-  IdGroup find_group(std::optional<SpaceId> space, Keys keys) const READS_INDEX;
+  // As find() for the first kGroup keys, with their cache misses overlapped. `with_details` starts
+  // to load those too.
+  IdGroup find_group(std::optional<SpaceId> space, Keys keys,
+                     bool with_details = false) const READS_INDEX;
   // Whether find() would give this entry.
   bool is_named(const Entry& entry, SpaceId space, const Key& key) const READS_INDEX {
     return entry.named() && has_key(entry, space, key);
   }
 
-  // Those of a compact entry are blank.
-  const EntryDetails& details(const Entry& entry) const READS_INDEX {
+  // Those of a compact entry are blank. The accessors that a request calls for each block are
+  // inlined by force, since the compiler's budget for a folder runs out before it gets to them.
+  [[gnu::always_inline]] const EntryDetails& details(const Entry& entry) const READS_INDEX {
     return details_[entry.details_id()];
   }
-  const EntryDetails& details(EntryId id) const READS_INDEX { return details(entries_[id]); }
+  [[gnu::always_inline]] const EntryDetails& details(EntryId id) const READS_INDEX {
+    return details(entries_[id]);
+  }
   // The details to change, which a compact entry first gets. They stay until compact_if_idle().
-  EntryDetails& expand(EntryId id) WRITES_INDEX {
+  [[gnu::always_inline]] EntryDetails& expand(EntryId id) WRITES_INDEX {
     Entry& entry = entries_[id];
     if (entry.compact_) add_details(entry);
     debug_check(entry.details_id() != 0);
@@ -59,12 +64,12 @@ class Index {
   // Takes the details from an entry that has a cold copy, and is not pinned or known to DRAM.
   void compact_if_idle(EntryId id) WRITES_INDEX;
   // Requires that the entry is in the DRAM order.
-  LruNode& dram_node(EntryId id) USES_POLICY {
-    debug_check(details(id).in_dram_order);
-    return details_[entries_[id].word_ & kIdMask].dram;
+  [[gnu::always_inline]] LruNode& dram_node(const Entry& entry) USES_POLICY {
+    debug_check(details(entry).in_dram_order);
+    return details_[entry.word_ & kIdMask].dram;
   }
 
-  LabelId label_id(const Entry& entry) const READS_INDEX {
+  [[gnu::always_inline]] LabelId label_id(const Entry& entry) const READS_INDEX {
     return entry.has_location() ? runs_[entry.owner_].label : entry.owner_;
   }
   const Names::LabelRecord& label_record(const Entry& entry) const READS_INDEX {
@@ -78,7 +83,7 @@ class Index {
     return *names.space(space_id(entry)).name;
   }
   TenantId tenant_of(EntryId id) const READS_INDEX { return label_record(entries_[id]).tenant; }
-  uint32_t size_of(const Entry& entry) const READS_INDEX {
+  [[gnu::always_inline]] uint32_t size_of(const Entry& entry) const READS_INDEX {
     return entry.has_location() ? runs_[entry.owner_].size : details(entry).size;
   }
   uint32_t size_of(EntryId id) const READS_INDEX { return size_of(entries_[id]); }

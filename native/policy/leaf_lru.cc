@@ -18,20 +18,22 @@ void LeafLru::make_newest(EntryId id) {
 
 // Blocks that were put or used together mostly lie in a row, which then moves as one piece.
 void LeafLru::make_newest(std::span<const EntryId> ids) {
-  const auto is_listed = [&](EntryId id) USES_POLICY {
-    const Entry& entry = index_[id];
-    return entry.stored() && ((order_ == Order::kDram && entry.resident()) || is_member(entry));
-  };
+  // How many scattered blocks ahead it asks for their links, so that the cache misses overlap.
+  constexpr size_t kAhead = 4;
   for (size_t i = 0; i < ids.size();) {
     const EntryId first = ids[i++];
-    if (!is_listed(first)) continue;
+    if (!index_[first].stored() || !is_member(index_[first])) continue;
     EntryId last = first;
     const ChainId chain = index_[first].chain;
-    while (i < ids.size() && ids[i] == node(last).newer && !node(last).parked &&
-           index_[ids[i]].chain == chain && is_listed(ids[i])) {
+    // What follows a listed member in its list is a listed member too.
+    for (const LruNode* at = &node(first); i < ids.size() && ids[i] == at->newer && !at->parked;) {
+      Entry& next = index_[ids[i]];
+      if (next.chain != chain) break;
+      at = &node(next);
       last = ids[i++];
     }
     if (last == first) {
+      if (i + kAhead < ids.size()) __builtin_prefetch(&index_.details(ids[i + kAhead]).dram);
       make_newest(first);
       continue;
     }

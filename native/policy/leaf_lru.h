@@ -100,8 +100,11 @@ class LeafLru {
     return kNoEntry;
   }
 
+  [[gnu::always_inline]] LruNode& node(Entry& entry) USES_POLICY {
+    return order_ == Order::kDram ? index_.dram_node(entry) : entry.cold;
+  }
   LruNode& node(EntryId id) USES_POLICY {
-    if ((id & kEnds) == 0) return order_ == Order::kDram ? index_.dram_node(id) : index_[id].cold;
+    if ((id & kEnds) == 0) return node(index_[id]);
     const uint32_t list = id & ~kEnds;
     if (list < kChainSlots) return lists_[list].ends;
     return sides_[(list - kChainSlots) / 2].ends[list % 2];

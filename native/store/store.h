@@ -148,8 +148,8 @@ class Store {
   }
   // Calls visit(i, id) on each key's entry, until it returns false. Lets writers in meanwhile.
   template <typename Visit>
-  void find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Keys keys,
-                 Visit visit) READS_INDEX;
+  void find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Keys keys, Visit visit,
+                 bool with_details = false) READS_INDEX;
   void expire(std::span<const EntryId> ids);
 
   bool any_stored(std::string_view space, Keys keys);
@@ -164,7 +164,7 @@ class Store {
   LookupLog& report_get(Get& get);
   std::vector<EntryId> pin_or_fault(WriteLock& lock, Get& get, bool last_try) WRITES_INDEX;
   void read_cold(Get& get, Millis timeout);
-  void add_hit(Get& get, const Entry& entry) READS_INDEX;
+  void add_hit(Get& get, Arena::Run run, uint32_t size) READS_INDEX;
   void persist_again(std::span<const EntryId> pinned);
 
   std::vector<EntryRef> with_ancestors(ReadLock& lock,
@@ -210,7 +210,7 @@ class Store {
 
 template <typename Visit>
 void Store::find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Keys keys,
-                      Visit visit) {
+                      Visit visit, bool with_details) {
   auto space_id = catalog_.index.names.find_space(space);
   for (size_t first = 0; first < keys.size(); first += Index::kGroup) {
     if (lock.writer_waits()) {
@@ -218,7 +218,8 @@ void Store::find_each(ReadLock& lock, UseBatch& uses, std::string_view space, Ke
       lock.yield();
       space_id = catalog_.index.names.find_space(space);
     }
-    const Index::IdGroup ids = catalog_.index.find_group(space_id, keys.subspan(first));
+    const Index::IdGroup ids =
+        catalog_.index.find_group(space_id, keys.subspan(first), with_details);
     for (size_t i = first; i < std::min(keys.size(), first + Index::kGroup); ++i) {
       if (!visit(i, ids[i - first])) return uses.finish();
     }

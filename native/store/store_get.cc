@@ -36,23 +36,22 @@ struct Store::Get {
   uint64_t prefetches_used = 0;
 };
 
-void Store::add_hit(Get& get, const Entry& entry) {
-  const uint32_t rest =
-      catalog_.index.size_of(entry) - std::min(catalog_.index.size_of(entry), get.portion.offset);
+void Store::add_hit(Get& get, Arena::Run run, uint32_t size) {
+  const uint32_t rest = size - std::min(size, get.portion.offset);
   ++get.hits;
   get.hit_bytes += get.portion.length > 0 ? std::min(rest, get.portion.length) : rest;
-  catalog_.arena.locate(catalog_.index.details(entry).run, catalog_.index.size_of(entry),
-                        get.lease.pieces_);
-  get.lease.add(Status::kOk, catalog_.index.size_of(entry));
+  catalog_.arena.locate(run, size, get.lease.pieces_);
+  get.lease.add(Status::kOk, size);
 }
 
-void Store::pin_resident(Get& get) {
+// The loop runs for each key of each get, where any call shows in the time.
+[[gnu::flatten]] void Store::pin_resident(Get& get) {
   const uint64_t now = core_.clock();
   std::vector<EntryId> pinned;
   pinned.reserve(get.keys.size());
   ReadLock lock(core_.lock);
   claims_of(get.lease).pinned.swap(pinned);
-  find_each(lock, get.uses, get.space, get.keys, [&](size_t i, EntryId id) READS_INDEX {
+  const auto visit = [&](size_t i, EntryId id) READS_INDEX {
     Entry& entry = catalog_.index[id];
     if (entry.stored()) {
       ++get.stored;
@@ -63,24 +62,27 @@ void Store::pin_resident(Get& get) {
       if (entry.stored() && catalog_.has_expired(entry, now)) get.expired.push_back(id);
       get.lease.add(Status::kMissing);
     } else if (entry.resident()) {
-      catalog_.index.details(entry).pins.pin();
+      const EntryDetails& details = catalog_.index.details(entry);
+      const uint32_t size = catalog_.index.size_of(entry);
+      details.pins.pin();
       get.lease.claims_->pinned.push_back(id);
-      get.uses.add(id, now);
-      get.prefetches_used += catalog_.index.details(entry).pins.take_prefetched() ? 1 : 0;
+      get.uses.add(id, entry, now);
+      get.prefetches_used += details.pins.take_prefetched() ? 1 : 0;
       const ChainId chain = entry.chain;
       if (get.runs.empty() || get.runs.back().first != chain) get.runs.emplace_back(chain, 0);
-      const bool partly = get.portion.ends_before(catalog_.index.size_of(entry));
-      catalog_.index.details(entry).pins.set_partly_read(partly);
+      const bool partly = get.portion.ends_before(size);
+      details.pins.set_partly_read(partly);
       get.runs.back().second += partly ? 0 : 1;
-      const bool awaits_row = catalog_.index.details(entry).expects_row && !entry.has_location();
-      if (core_.dirty.enabled() && !catalog_.index.details(entry).dirty &&
-          !catalog_.has_cold_copy(entry) && !awaits_row && !core_.dirty.full()) {
+      const bool awaits_row = details.expects_row && !entry.has_location();
+      if (core_.dirty.enabled() && !details.dirty && !catalog_.has_cold_copy(entry) &&
+          !awaits_row && !core_.dirty.full()) {
         get.unwritten.push_back(id);
       }
-      add_hit(get, entry);
+      add_hit(get, details.run, size);
     }
     return true;
-  });
+  };
+  find_each(lock, get.uses, get.space, get.keys, visit, true);
   catalog_.totals.pins += get.hits;
 }
 
@@ -162,7 +164,12 @@ std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_tr
         loaded_bytes > capacity / kCrowdedLoadDivisor) {
       break;
     }
-    const ChainId chain = get.own_chain != kNoChain ? get.own_chain : ChainId{entry.chain};
+    // A get that goes on where its last request stopped has announced only its first block.
+    const bool keeps_chain =
+        get.own_chain == kNoChain && catalog_.chains.is_being_served(entry.chain, now);
+    const ChainId chain = keeps_chain                 ? ChainId{entry.chain}
+                          : get.own_chain != kNoChain ? get.own_chain
+                                                      : get.first_chain.value_or(entry.chain);
     if (!catalog_.use(id, chain, now)) {
       ids.push_back(kNoEntry);
       continue;
@@ -218,7 +225,7 @@ void Store::read_cold(Get& get, Millis timeout) {
     const Entry& entry = catalog_.index[id];
     if (entry.named() && entry.resident()) {
       if (!core_.dirty.full() && !catalog_.index.details(entry).expects_row) core_.persist(id);
-      add_hit(get, entry);
+      add_hit(get, catalog_.index.details(entry).run, catalog_.index.size_of(entry));
     } else if (entry.suspect() && !catalog_.index.details(entry).loading) {
       ++traffic.unreadable;
       get.lease.add(Status::kUnreadable);

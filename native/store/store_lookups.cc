@@ -36,10 +36,16 @@ bool Store::any_stored(std::string_view space, Keys keys) {
   return found;
 }
 
-void Store::scan(std::string_view space, Keys keys, Query query, ChainId chain, Scan& out) {
+// The loop runs for each key of each lookup, where any call shows in the time.
+[[gnu::flatten]] void Store::scan(std::string_view space, Keys keys, Query query, ChainId chain,
+                                  Scan& out) {
   const uint64_t now = core_.clock();
   const uint64_t stamp = catalog_.ghosts.stamp_of(space);
   const bool chained = query == Query::kPrefix || query == Query::kChain;
+  // These are not kept in `out` meanwhile, so that they can stay in registers.
+  const std::span<LookupOutcome> outcomes = out.outcomes;
+  size_t prefix = 0;
+  size_t used = 0;
   size_t gap = 0;
   ReadLock lock(core_.lock);
   // With no budget the sizes are not read, and those of blocks without a cold copy lie elsewhere.
@@ -48,19 +54,22 @@ void Store::scan(std::string_view space, Keys keys, Query query, ChainId chain, 
   find_each(lock, out.uses, space, keys, [&](size_t i, EntryId id) READS_INDEX {
     if (id == kNoEntry && chained && gap >= kLongestGap) return query == Query::kChain;
     Entry& entry = catalog_.index[id];
-    const LookupOutcome outcome = out.outcomes[i] = catalog_.outcome_of(entry, stamp, keys[i], now);
+    const LookupOutcome outcome = outcomes[i] = catalog_.outcome_of(entry, stamp, keys[i], now);
     gap = outcome == LookupOutcome::kNeverStored ? gap + 1 : 0;
     if (outcome == LookupOutcome::kExpired && entry.stored()) out.expired.push_back(id);
-    const bool leading = out.prefix == i;
+    const bool leading = prefix == i;
     if (!is_hit(outcome) || query == Query::kPeek || (chained && !leading)) return true;
     entry.chain.update(chain);
-    out.uses.add(id, now);
-    ++out.used;
-    out.prefix += leading ? 1 : 0;
-    if (leading && budget.wants(catalog_.index, entry))
+    out.uses.add(id, entry, now);
+    ++used;
+    prefix += leading ? 1 : 0;
+    if (leading && budget.wants(catalog_.index, entry)) {
       out.to_prefetch.emplace_back(catalog_.index, id);
+    }
     return true;
   });
+  out.prefix = prefix;
+  out.used = used;
 }
 
 std::vector<LookupOutcome> Store::presence(std::string_view space, Keys keys, Query query) {
