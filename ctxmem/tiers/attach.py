@@ -19,6 +19,7 @@ from ctxmem.tiers.volume import READ_ATTEMPTS, Volume
 # What a bad sector gives, and a file system that finds its own checksum or structure wrong.
 _MEDIA_ERRORS = (errno.EIO, errno.ENODATA, errno.EBADMSG, errno.EUCLEAN)
 _FIRST_READ = 1 << 20
+_KEY_SAMPLE = 64
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +119,9 @@ class Attachment:
         for serial, size in new.items():
             with self._counting_failures(serial):
                 headers[serial] = self._header(serial, size)
+            # The start may not wait for all headers, and would then make a new key file.
+            if len(headers) == _KEY_SAMPLE and not segments.keyring.path.exists():
+                self._check_keys(headers, has_own=bool(known))
         self._check_keys(headers, has_own=bool(known))
 
         segments.forget(
@@ -189,9 +193,12 @@ class Attachment:
         self._foreign = foreign
 
     def _add(self, header: Header, size: int) -> Segment | None:
-        """None if another tier has it."""
+        """Returns None if another tier has it, or if it may have escaped a purge."""
         with self._segments.loading:
-            if self._segments.by_serial(header.serial):
+            # If the clock has been set back, a purge that came before this listing took a serial
+            # that is too low to cover the segment.
+            escaped = self._volume.starting and header.serial >= self._segments.first_purge_serial
+            if escaped or self._segments.by_serial(header.serial):
                 return None
             self._volume.account(size)
             return self._segments.add(header, self._volume, size, State.LOADING)

@@ -186,7 +186,7 @@ class ColdTiers:
 
     def _publish_health(self) -> None:
         with self._health_lock:
-            self._port.set_writable(any(v.writable or v.starting for v in self._first))
+            self._port.set_writable(any(v.writable or v.awaited for v in self._first))
 
     def _stop(self) -> None:
         self._stopping.set()

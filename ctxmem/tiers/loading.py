@@ -68,6 +68,8 @@ class Loading:
             time.sleep(POLL_SECONDS)
         if self._refusals:
             raise self._refusals[0]
+        for manager in set(self._managers) - self._opened:
+            manager.volume.overdue = True
 
     def end_start(self) -> None:
         self._may_load.set()

@@ -65,11 +65,11 @@ class Log:
         self._open: _Open | None = None
 
     def reserve(self, need: _native.Need) -> int:
-        """Makes room for an extent, or raises NoRoomError. Returns write-behind's last ticket.
+        """Makes room for an extent, or raises NoRoomError. Returns the store's count of purges.
 
-        At one moment within this call, the open segment is newer than every tombstone. A block that
-        was put before then, and is still live afterwards, is thus safe to write there: a later
-        purge that hides it also covers the segment, however long the write takes.
+        At one moment within this call, the open segment is newer than every tombstone. A live block
+        that was put before the next purge began is thus safe to write there: a later purge that
+        hides it also covers the segment, however long the write takes.
         """
         while True:
             current = self._open
@@ -78,7 +78,7 @@ class Log:
             current = self._open or self._begin(max(self._segment_bytes, need.segment_bytes))
             with self.volume.adopting:
                 if not self._outdated(current.segment):
-                    return self._segments.port.last_ticket()
+                    return self._segments.port.purges()
 
     def write_behind(self, batch: _native.Batch) -> None:
         """Writes the batch and any more that are due. If it fails, their blocks are put back."""
@@ -86,12 +86,12 @@ class Log:
         admission = volume.endurance.admits_from(), volume.largest_block
         if need := self._writer.need_of(port, batch, *admission):
             try:
-                last_ticket = self.reserve(need)
+                purges = self.reserve(need)
             except (NoRoomError, OSError):
                 port.put_back(batch)
                 raise
             with self._writing():
-                self._writer.write_behind(port, batch, *admission, last_ticket, self.extent_bytes)
+                self._writer.write_behind(port, batch, *admission, purges, self.extent_bytes)
         oversized, turned_away = self._writer.take_refusals()
         if oversized or turned_away:
             counters.add("oversized_blocks", oversized)

@@ -43,7 +43,7 @@ class Purger:
         with self._one_at_a_time:
             self._forget_old_tombstones()
             with self._segments.adding_tombstones():
-                line = self._segments.next_serial()
+                line = self._segments.next_purge_serial()
                 self._segments.tombstones.add(selector, line)
                 hide()  # again: blocks may have been put and written since the first time
             # A volume that is starting has yet to list its segments.

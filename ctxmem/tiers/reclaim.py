@@ -64,7 +64,7 @@ class Reclaimer:
         if not emptiest:
             return False
         if batch := self._worth_rewriting(emptiest, NEARLY_DEAD):
-            self._rewriter.rewrite(*batch)
+            self._rewrite_on_budget(batch)
         elif self._below is not None:
             # Prefer segments that are not stale: a stale one must be rewritten rather than
             # uploaded, which frees little.
@@ -73,7 +73,7 @@ class Reclaimer:
                 return False
             self._demote(min(oldest, key=lambda s: s.state is State.STALE), self._below, stopping)
         elif batch := self._affordable(emptiest, survey.live_bytes / survey.size):
-            self._rewriter.rewrite(*batch)
+            self._rewrite_on_budget(batch)
         elif all(volume.low_on_space or not volume.writable for volume in self._siblings):
             # Dropping the oldest segment would lose the heads of chains first, so the store's
             # eviction policy picks the victims.
@@ -96,10 +96,16 @@ class Reclaimer:
     def _largest_budget(self) -> float:
         return REWRITE_BUDGET * self._volume.capacity
 
-    def _update_budget(self) -> float:
+    def _rewrite_on_budget(self, batch: list[Segment]) -> None:
+        """Rewrites for a purge or a new key are not charged, or they would cause evictions."""
+        before = self._rewriter.copied_bytes
+        self._rewriter.rewrite(*batch)
+        self._update_budget(spent=self._rewriter.copied_bytes - before)
+
+    def _update_budget(self, spent: int = 0) -> float:
         """Returns the bytes that rewrites may still copy. Savings and debts are both limited."""
-        earned = REWRITE_BUDGET * self._volume.new_bytes - self._rewriter.copied_bytes
-        budget, self._accounted = self._budget + earned - self._accounted, earned
+        earned = REWRITE_BUDGET * self._volume.new_bytes
+        budget, self._accounted = self._budget + earned - self._accounted - spent, earned
         self._budget = max(-self._largest_budget, min(budget, self._largest_budget))
         return self._budget
 
@@ -152,8 +158,7 @@ class Reclaimer:
                 self._rewriter.rewrite(self._oversized[-1])
             self._oversized.pop()
         elif not (volume.low_on_space and emptiest):
-            self._update_budget()
-            self._budget, volume.shrinking = self._largest_budget / 2, False
+            volume.shrinking = False
         elif batch := self._worth_rewriting(emptiest, FULL_ENOUGH):
             self._rewriter.rewrite(*batch)
         else:
@@ -189,11 +194,13 @@ class Reclaimer:
                 below.changed.wait_for(
                     lambda: (
                         stopping.is_set()
-                        or (below.has_room if below.writable else not below.starting)
+                        or (below.has_room if below.writable else not below.awaited)
                     ),
                     WAIT_FOR_ROOM_SECONDS,
                 )
-            if stopping.is_set() or below.starting:
+            # A volume makes no room until it has loaded.
+            loading = below.readable and self._segments.first(below, State.LOADING)
+            if stopping.is_set() or below.awaited or (loading and not below.has_room):
                 return
             if below.writable and self._upload(segment, manifest, below):
                 return

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,11 +10,18 @@ from ctxmem import _native
 from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.buffers import Buffer
 from ctxmem.tiers.log import Log, Purpose
-from ctxmem.tiers.records import RecordReader
+from ctxmem.tiers.records import Payloads, RecordReader
 from ctxmem.tiers.segment import Segment, State
 from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import READ_ATTEMPTS, NoRoomError, Volume
 from ctxmem.tiers.worth import Worth, as_worth
+
+
+class _Copy(NamedTuple):
+    source: Segment
+    old_rows: Manifest
+    target: Segment
+    new_rows: Manifest
 
 
 class Rewriter:
@@ -76,49 +84,59 @@ class Rewriter:
         ]
         if not parts or not log.volume.writable:
             return not parts
-        copies, complete = [], False
+        copies: list[_Copy] = []
+        complete = False
         with contextlib.suppress(NoRoomError):
             for segment, part in parts:
-                if copy := self._copy(segment, part, log):
-                    copies.append(copy)
+                payloads = self._read(segment, part)
+                with log.lock:
+                    copies += self._append(segment, part, payloads, log)
+                    # Another volume's manager would delete a sealed segment that seems to be dead.
+                    if log.volume is not self._volume:
+                        self._commit(copies, log)
             complete = True
         with log.lock:
-            log.sync()
-            for segment, old, target, new in copies:
-                if target.state is State.REMOVED or target.salvaged is not None:
-                    # A purge tried to seal this log in the meantime, and failed.
-                    raise OSError("the copies were lost")
-                offsets = np.ascontiguousarray(new.rows["offset"])
-                self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
-                self._segments.counters.add("rewritten_blocks", len(old))
-                self.copied_bytes += int(new.rows["length"].sum())
+            self._commit(copies, log)
         return complete
 
-    def _copy(
-        self, segment: Segment, part: Manifest, log: Log
-    ) -> tuple[Segment, Manifest, Segment, Manifest] | None:
-        """Returns the segment and its rows that were copied, and the same for their copies."""
+    def _read(self, segment: Segment, part: Manifest) -> Payloads:
         payloads = self._records.read(segment.id, part)
         self._segments.counters.add("damaged_blocks", payloads.damaged)
         if payloads.error:
             self.read_failed(segment, payloads.error)
+        return payloads
+
+    def _append(
+        self, segment: Segment, part: Manifest, payloads: Payloads, log: Log
+    ) -> list[_Copy]:
         if not payloads.intact.any():
-            return None
-        with log.lock:
-            log.reserve(_native.Need.of_records(part.origins, part.row_bytes))
-            live = payloads.intact & (self.survey(segment, part) != Worth.DEAD)
-            if not live.any():
-                return None
-            old = part.select(live)
-            new = Manifest(old.origins, old.rows.copy())
-            return segment, old, log.append(new, payloads.data, payloads.starts[live]), new
+            return []
+        log.reserve(_native.Need.of_records(part.origins, part.row_bytes))
+        live = payloads.intact & (self.survey(segment, part) != Worth.DEAD)
+        if not live.any():
+            return []
+        old = part.select(live)
+        new = Manifest(old.origins, old.rows.copy())
+        return [_Copy(segment, old, log.append(new, payloads.data, payloads.starts[live]), new)]
+
+    def _commit(self, copies: list[_Copy], log: Log) -> None:
+        """Syncs the copies, points the store at them, and empties the list."""
+        log.sync()
+        for segment, old, target, new in copies:
+            if target.state is State.REMOVED or target.salvaged is not None:
+                # A purge tried to seal this log in the meantime, and failed.
+                raise OSError("the copies were lost")
+            offsets = np.ascontiguousarray(new.rows["offset"])
+            self._port.relocate(segment.id, old.origins, old.row_bytes, target.id, offsets)
+            self._segments.counters.add("rewritten_blocks", len(old))
+            self.copied_bytes += int(new.rows["length"].sum())
+        copies.clear()
 
     def delete(self, segment: Segment, manifest: Manifest | None) -> None:
         if manifest is not None and self._port.live_bytes([segment.id])[0]:
             self._segments.drop_copies(segment, manifest)
-        self._segments.condemn(
-            segment
-        )  # so that reads in flight take the missing file for no error
+        # Reads in flight then take the missing file for no error.
+        self._segments.condemn(segment)
         with self._volume.writing():
             self._volume.tier.delete(segment.name)
         self._segments.forget([segment])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import secrets
 import threading
 import time
@@ -44,9 +45,10 @@ class Segments:
 
     1. Purger's locks: the one that admits one purge at a time, or the one for a volume, not both.
     2. Log.lock, of one log at a time.
-    3. Volume.adopting, of one volume, or of all in their order; or else `loading`.
-    4. TombstoneFile's lock or Volume.changed, not both.
-    5. Locks under which no other of these is taken: those of Segments, Tombstones and Database.
+    3. Volume.adopting, of one volume, or of all in their order.
+    4. `loading`.
+    5. TombstoneFile's lock or Volume.changed, not both.
+    6. Locks under which no other of these is taken: those of Segments, Tombstones and Database.
 
     Native code may be called under any of them, and calls back only with none of its own locks. No
     I/O is done under Volume.adopting, so a hung drive cannot keep a purge from its tombstone.
@@ -66,6 +68,7 @@ class Segments:
         # Held while a segment found on a volume is looked up and added, since an interrupted upload
         # can leave the same serial on two volumes.
         self.loading = threading.Lock()
+        self.first_purge_serial: float = math.inf  # since the start; guarded by `loading`
         self.in_transit: set[int] = set()  # serials that are being uploaded from flash
         self._lock = threading.Lock()
         self._on = {volume: _OnVolume(index.resets) for volume in volumes}
@@ -156,6 +159,13 @@ class Segments:
         with self._lock:
             self._last_serial = max(time.time_ns(), self._last_serial + 1, self.tombstones.latest)
             return self._last_serial
+
+    def next_purge_serial(self) -> int:
+        """Returns the serial for a new tombstone."""
+        with self.loading:
+            serial = self.next_serial()
+            self.first_purge_serial = min(self.first_purge_serial, serial)
+            return serial
 
     def create(self, volume: Volume, size: int) -> Segment:
         """Registers a new segment. The caller has already claimed its space."""

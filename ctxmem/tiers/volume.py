@@ -60,6 +60,7 @@ class Volume:
         self.source = _source(tier, READERS[kind])
         self.writable = False
         self.starting = True  # until its first check has ended
+        self.overdue = False  # the node has started without an answer from it
         self.shrinking = False  # it holds more than a size that has been lowered allows
         self.needs_check = True
         self.problem = "not opened yet"
@@ -81,6 +82,11 @@ class Volume:
     @property
     def readable(self) -> bool:
         return self.source.readable
+
+    @property
+    def awaited(self) -> bool:
+        """Whether it is starting, and is not taken to hang."""
+        return self.starting and not self.overdue
 
     @property
     def used(self) -> int:

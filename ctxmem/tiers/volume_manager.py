@@ -1,7 +1,6 @@
 """One volume's upkeep: loading, recovery from errors, reclaim, erasure and key rotation."""
 
 import contextlib
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -48,7 +47,7 @@ class VolumeManager:
     def loading(self) -> bool:
         volume = self.volume
         queued = self._segments.first(volume, State.LOADING) is not None
-        return volume.starting or (queued and volume.readable)
+        return volume.awaited or (queued and volume.readable)
 
     def open(self) -> None:
         """Locks the tier and learns its tombstones. Raises Error if it is not ours to use."""
@@ -77,7 +76,8 @@ class VolumeManager:
         volume = self.volume
         while not stopping.is_set():
             self._health_changed()
-            if volume.needs_check and time.monotonic() >= self._next_check:
+            in_doubt = volume.needs_check or not volume.readable
+            if in_doubt and time.monotonic() >= self._next_check:
                 try:
                     self.check()
                 except Error as error:
@@ -160,14 +160,21 @@ class VolumeManager:
 
     def _fit_size(self) -> bool:
         volume, index, note = self.volume, self._segments.index, f"size {self.volume.name}"
-        earlier = index.note(note) or math.inf
-        if not volume.shrinking and max(volume.used, earlier) > volume.capacity:
+        if not volume.shrinking and self._was_larger(index.note(note)):
             self._reclaimer.start_shrinking()
         worked = not volume.shrinking or self._reclaimer.shrink()
         if not volume.shrinking:
             self._is_new_size = False
             index.set_note(note, volume.capacity)
         return worked
+
+    def _was_larger(self, noted_size: int | None) -> bool:
+        """Without a note, as after an upgrade or a rebuild, only its segments can show that."""
+        volume = self.volume
+        if max(volume.used, noted_size or 0) > volume.capacity:
+            return True
+        sizes = (segment.size for segment in self._segments.on(volume))
+        return noted_size is None and max(sizes, default=0) > volume.segment_bytes
 
     def _rewrite(self, segment: Segment, stopping: threading.Event) -> bool:
         """Rewrites the segment. Its blocks are dropped only if no room can be made for copies."""

@@ -215,11 +215,10 @@ void bind_writer(nb::module_& module) {
           WithoutGil())
       .def("write_behind",
            [](Writer& self, TierPort& port, Batch& batch, int least_worth, uint64_t largest_block,
-              uint64_t last_ticket, size_t extent_bytes) {
+              uint64_t purges, size_t extent_bytes) {
              as_os_error([&] {
                const nb::gil_scoped_release released;
-               self.write_behind(port, batch, {least_worth, largest_block}, last_ticket,
-                                 extent_bytes);
+               self.write_behind(port, batch, {least_worth, largest_block}, purges, extent_bytes);
              });
            })
       .def("append",

@@ -77,8 +77,8 @@ std::optional<Writer::Need> Writer::need_of(TierPort& port, Batch& batch,
   return std::nullopt;
 }
 
-void Writer::write_behind(TierPort& port, Batch& batch, const Admission& admission,
-                          uint64_t last_ticket, size_t extent_bytes) {
+void Writer::write_behind(TierPort& port, Batch& batch, const Admission& admission, uint64_t purges,
+                          size_t extent_bytes) {
   const auto give_way = Steady::now() + kTimePerCall;
   const uint64_t last_length = length_ + kBytesPerCall;
   std::unique_ptr<Batch> more;
@@ -87,7 +87,7 @@ void Writer::write_behind(TierPort& port, Batch& batch, const Admission& admissi
     if (!admitted.rows.empty() && !fits(admitted.need)) return port.put_back(*next);
     write_batch(port, *next, std::move(admitted));
     if (length_ >= last_length || Steady::now() >= give_way) return;
-    more = port.take_more_dirty(extent_bytes, kMaxExtentBlocks, last_ticket);
+    more = port.take_more_dirty(extent_bytes, kMaxExtentBlocks, purges);
   }
 }
 

@@ -91,8 +91,10 @@ class TierPort {
 
   // Null if nothing came within `wait`.
   std::unique_ptr<Batch> take_dirty(size_t max_bytes, size_t max_blocks, Millis wait);
-  // The same without waiting, for blocks up to that ticket. Null unless a batch is due now.
-  std::unique_ptr<Batch> take_more_dirty(size_t max_bytes, size_t max_blocks, uint64_t last_ticket);
+  // For a writer that has just written a batch. Null unless another is due within moments, and no
+  // purge has begun since purges() gave that count.
+  std::unique_ptr<Batch> take_more_dirty(size_t max_bytes, size_t max_blocks, uint64_t purges);
+  uint64_t purges();
   // kWanted: it has been asked for again, or its chain has.
   std::vector<Worth> appraise(const Batch& batch);
   // `rows` are the batch's, with their places in the segment filled in.
@@ -150,14 +152,14 @@ class TierPort {
 
  private:
   bool is_write_due() const WRITES_INDEX;
-  std::unique_ptr<Batch> lend_dirty(size_t max_bytes, size_t max_blocks,
-                                    uint64_t last_ticket) WRITES_INDEX;
+  std::unique_ptr<Batch> lend_dirty(size_t max_bytes, size_t max_blocks) WRITES_INDEX;
   void describe(EntryId id, Batch& batch) const READS_INDEX;
   // Calls visit(i, id) for each row whose record is its block's cold copy.
   template <typename Visit>
   void for_each_live(SegmentId segment, ManifestView manifest, Visit visit);
   void adopt_rows(WriteLock& lock, SegmentId segment, std::span<const Row> rows,
                   const Origin& origin) WRITES_INDEX;
+  void drop_if_superseded(EntryId id, SegmentId segment) WRITES_INDEX;
   void merge_row(SegmentId segment, const Row& row, const Names::Hold& names,
                  uint64_t now_ms) WRITES_INDEX;
   uint64_t purge_label(WriteLock& lock, LabelId label) WRITES_INDEX;
@@ -165,6 +167,7 @@ class TierPort {
   StoreCore& core_;
   Catalog& catalog_ = core_.catalog;
   size_t demanded_batches_ GUARDED_BY(may::use_policy) = 0;
+  uint64_t purges_ GUARDED_BY(may::use_policy) = 0;
   bool closed_ GUARDED_BY(may::use_policy) = false;
 };
 

@@ -59,9 +59,22 @@ void TierPort::adopt_rows(WriteLock& lock, SegmentId segment, std::span<const Ro
   }
 }
 
+// While volumes load, a get may have read a copy that was evicted and then put anew in `segment`.
+void TierPort::drop_if_superseded(EntryId id, SegmentId segment) {
+  const Index& index = catalog_.index;
+  const Entry& entry = index[id];
+  if (!entry.has_location() || index.details(entry).expects_row) return;
+  const bool in_use = entry.resident() || index.details(entry).pins.count() > 0;
+  const auto& segments = catalog_.segments;
+  if (in_use && segments.at(index.segment_of(entry)).serial < segments.at(segment).serial) {
+    catalog_.drop(id, LookupOutcome::kEvicted);
+  }
+}
+
 // This is for a row whose key is known already, whose parent is not, or that must evict.
 void TierPort::merge_row(SegmentId segment, const Row& row, const Names::Hold& names,
                          uint64_t now_ms) {
+  drop_if_superseded(catalog_.index.find(names.space(), row.key), segment);
   const ScopedPin parent(
       catalog_, row.has_parent != 0 ? catalog_.pin_or_create(names, row.parent) : kNoEntry);
   const ScopedPin block(catalog_, catalog_.pin_or_create(names, row.key));

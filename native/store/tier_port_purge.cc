@@ -29,6 +29,7 @@ uint64_t TierPort::purge_label(WriteLock& lock, LabelId label) {
 uint64_t TierPort::purge(const BlockFilter& filter) {
   uint64_t blocks = 0;
   WriteLock lock(core_.lock);
+  ++purges_;
   std::optional<Names::LabelKey> key;
   while (const std::optional<LabelId> label = core_.next_label(lock, filter, key)) {
     blocks += purge_label(lock, *label);

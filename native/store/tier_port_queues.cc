@@ -68,24 +68,32 @@ std::unique_ptr<Batch> TierPort::take_dirty(size_t max_bytes, size_t max_blocks,
     return {};
   core_.to_write.wait_for(lock, std::min(kGather, wait),
                           [&]() WRITES_INDEX { return closed_ || is_write_due(); });
-  return lend_dirty(max_bytes, max_blocks, UINT64_MAX);
+  return lend_dirty(max_bytes, max_blocks);
 }
 
 std::unique_ptr<Batch> TierPort::take_more_dirty(size_t max_bytes, size_t max_blocks,
-                                                 uint64_t last_ticket) {
-  const WriteLock lock(core_.lock);
-  return is_write_due() ? lend_dirty(max_bytes, max_blocks, last_ticket) : nullptr;
+                                                 uint64_t purges) {
+  WriteLock lock(core_.lock);
+  // The caller holds its log, which a flush needs in order to sync it.
+  core_.to_write.wait_for(lock, kGather, [&]() WRITES_INDEX {
+    return closed_ || is_write_due() || core_.dirty.flush_waits();
+  });
+  return purges == purges_ && is_write_due() ? lend_dirty(max_bytes, max_blocks) : nullptr;
+}
+
+uint64_t TierPort::purges() {
+  const PolicyLock lock(core_.lock);
+  return purges_;
 }
 
 bool TierPort::is_write_due() const {
   return core_.dirty.awaited() || (core_.dirty.worthwhile() && demanded_batches_ == 0);
 }
 
-std::unique_ptr<Batch> TierPort::lend_dirty(size_t max_bytes, size_t max_blocks,
-                                            uint64_t last_ticket) {
+std::unique_ptr<Batch> TierPort::lend_dirty(size_t max_bytes, size_t max_blocks) {
   if (closed_) return nullptr;
   std::unique_ptr<Batch> batch(new Batch(*this));
-  batch->dirty_ = core_.dirty.take(max_bytes, max_blocks, last_ticket);
+  batch->dirty_ = core_.dirty.take(max_bytes, max_blocks);
   if (batch->dirty_.empty()) return nullptr;
   for (const auto& item : batch->dirty_) describe(item.id, *batch);
   if (!core_.dirty.empty()) core_.to_write.notify_one();

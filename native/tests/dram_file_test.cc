@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <filesystem>
 #include <map>
 
 #include "base/checksum.h"
@@ -293,6 +294,10 @@ TEST(DramFile, ReportsADamagedRecordAndNeverUsesIt) {
   EXPECT_GT(noticed, 50U);
 }
 
+ptrdiff_t thread_count() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+}
+
 TEST(DramFile, HoldsOnlyWholeBlocksAfterAKillAtAnyMoment) {
   const Fd file = new_dram_file();
   void* shared = mmap(nullptr, 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -301,7 +306,10 @@ TEST(DramFile, HoldsOnlyWholeBlocksAfterAKillAtAnyMoment) {
   for (int round = 0; round < 40; ++round) {
     const uint32_t first = last_put + 2;
     // ThreadSanitizer lets no child start a thread, so the parent opens the file for it.
+    const ptrdiff_t threads = thread_count();
     RecordedArena doomed(file);
+    // The child would inherit any lock of the allocator that the arena's own thread holds.
+    while (thread_count() > threads) std::this_thread::yield();
     const pid_t child = fork();
     if (child == 0) {
       for (uint32_t number = first;; last_put = number++) {

@@ -113,6 +113,33 @@ TEST_F(TierPortTest, AFlushWaitsForTheWriteAndTheSync) {
   EXPECT_EQ(store.flush(ticket, {}).losses, 0U);
 }
 
+TEST_F(TierPortTest, AWriterGetsNoMoreBlocksOnceAPurgeHasBegun) {
+  const uint64_t purges = port.purges();
+  const auto take_more = [&](uint64_t first_key, uint64_t count) {
+    store.put(keys_from(first_key, 2));
+    store.flush(port.last_ticket(), {});  // this makes them due
+    return port.take_more_dirty(kGiB, 1000, count) != nullptr;
+  };
+  EXPECT_TRUE(take_more(1, purges));
+  port.purge({.salt = "other"});
+  EXPECT_FALSE(take_more(3, purges));
+  EXPECT_TRUE(take_more(5, port.purges()));
+}
+
+TEST_F(TierPortTest, ALaterCopyReplacesAnEarlierOneThatHasBeenRead) {
+  const auto keys = keys_from(1, 1);
+  put_cold(keys);
+  EXPECT_EQ(read_while_loading(keys, TierPort::Outcome::kFilled).statuses()[0], Status::kOk);
+  port.add_segment(kSegment + 1, 2, Tier::kFlash);
+  const std::vector origins{Origin{std::string(kSpace), {}}};
+  std::vector rows{Row{.key = keys[0], .length = 64, .size = 64}};
+  port.adopt(kSegment + 1, {origins, rows});
+  const auto found = port.locate(keys);
+  ASSERT_EQ(found.size(), 1U);
+  EXPECT_EQ(found[0].segment, kSegment + 1);
+  EXPECT_FALSE(found[0].in_dram);
+}
+
 TEST_F(TierPortTest, ABatchThatIsDroppedCountsAsLostAndLeavesNoPin) {
   store.put(keys_from(1, 3));
   EXPECT_EQ(port.take_dirty(kGiB, 1000, {})->rows.size(), 3U);

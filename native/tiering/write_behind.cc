@@ -51,14 +51,12 @@ bool WriteBehind::push(EntryId id) {
   return queue_.size() == 1 || worthwhile() != was_worthwhile;
 }
 
-std::vector<WriteBehind::Item> WriteBehind::take(size_t max_bytes, size_t max_blocks,
-                                                 uint64_t last_ticket) {
+std::vector<WriteBehind::Item> WriteBehind::take(size_t max_bytes, size_t max_blocks) {
   std::vector<Item> taken;
   blocking_ = false;
   size_t overhead = 0;  // long names would otherwise make an extent of tiny blocks a huge one
   LabelId last = 0;
   for (size_t bytes = 0; !queue_.empty() && taken.size() < max_blocks; pop_front()) {
-    if (queue_.front().ticket > last_ticket) break;
     const Entry& entry = catalog_.index[queue_.front().id];
     const bool same_origin = last == catalog_.index.label_id(entry);
     overhead += kRowOverhead + (same_origin ? 0 : catalog_.origin_overhead_of(entry));

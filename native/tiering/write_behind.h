@@ -35,7 +35,7 @@ class WriteBehind {
   // True if a writer should wake.
   bool push(EntryId id) WRITES_INDEX;
 
-  std::vector<Item> take(size_t max_bytes, size_t max_blocks, uint64_t last_ticket) WRITES_INDEX;
+  std::vector<Item> take(size_t max_bytes, size_t max_blocks) WRITES_INDEX;
   // Each take ends in one of these two. Blocks that have no cold copy by then are losses.
   void finish(std::span<const Item> taken) WRITES_INDEX;
   void put_back(std::span<const Item> taken) WRITES_INDEX;
@@ -54,6 +54,7 @@ class WriteBehind {
   bool awaited() const USES_POLICY {
     return blocking_ || (!empty() && queue_.front().ticket <= *wanted_.rbegin());
   }
+  bool flush_waits() const USES_POLICY { return wanted_.size() > 1; }
   bool worthwhile() const USES_POLICY {
     return queued_bytes_ >= std::min<uint64_t>(kWorthwhile, cap() / 4);
   }

@@ -1,7 +1,9 @@
 """A node whose drives hold much serves while they load."""
 
 import gc
+import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,6 +135,27 @@ def test_a_drive_that_hangs_does_not_keep_the_node_from_starting(rig, tmp_path, 
     try:
         rig.start(Hung(), flash=[f"{rig.flash}:16MiB", other])
         eventually(lambda: rig.get(early).all())
+        loading(rig, 0)  # or a drain would be refused for ever
     finally:
         thawed.set()
     eventually(lambda: rig.get(late).all())
+
+
+def test_a_purge_before_the_listing_holds_although_the_clock_went_back(rig, slow, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time_ns", lambda now=time.time_ns: now() + 3600 * 10**9)
+        keys = rig.start(WatchedDisk()).store(8, session="a")
+        rig.stop()
+    shutil.rmtree(rig.state / "index")
+    may_list, reconcile = threading.Event(), Attachment.reconcile
+    monkeypatch.setattr(Attachment, "reconcile", lambda a: may_list.wait() and reconcile(a))
+    monkeypatch.setattr("ctxmem.tiers.loading.FEW_SEGMENTS", -1)
+    slow.set()
+    try:
+        rig.start(WatchedDisk())
+        request = pb.PurgeRequest(selector=pb.Selector(session="a"), wait_seconds=1)
+        assert call(rig.node.address, "Purge", request, pb.PurgeResponse).failures
+    finally:
+        may_list.set()
+    loading(rig, 0)
+    assert not rig.get(keys).any()
