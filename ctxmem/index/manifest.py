@@ -53,13 +53,16 @@ class Manifest:
     def row_bytes(self) -> NDArray[np.uint8]:
         return self.rows.view(np.uint8)
 
-    @property
-    def weight(self) -> int:
-        """The records' size as the store counts it.
+    def totals(self) -> tuple[int, int]:
+        """Returns the sum of `packed_bytes`, and the records' size as the store counts it.
 
-        Each record is charged the whole overhead of its origin, even if others share it.
+        The store charges each record the whole overhead of its origin, even if others share it.
         """
-        return int(self._record_bytes().sum() + self._origin_overheads().sum())
+        origins, overheads = self.rows["origin"], self._origin_overheads()
+        starts = np.flatnonzero(np.append(len(self) > 0, origins[1:] != origins[:-1]))
+        records = int(self.rows["length"].sum(dtype=np.int64)) + len(self) * _native.ROW_OVERHEAD
+        runs, lengths = overheads[origins[starts]], np.diff(starts, append=len(self))
+        return records + int(runs.sum()), records + int(runs @ lengths)
 
     def packed_bytes(self) -> NDArray[np.int64]:
         """Returns the bytes that each record takes if they are written in this order.
@@ -67,15 +70,13 @@ class Manifest:
         Consecutive records with the same origin pay for that origin only once.
         """
         changes = np.diff(self.rows["origin"].astype(np.int64), prepend=-1) != 0
-        packed: NDArray[np.int64] = self._record_bytes() + self._origin_overheads() * changes
-        return packed
-
-    def _record_bytes(self) -> NDArray[np.int64]:
-        return self.rows["length"].astype(np.int64) + _native.ROW_OVERHEAD
+        records = self.rows["length"].astype(np.int64) + _native.ROW_OVERHEAD
+        packed: NDArray[np.int64] = self._origin_overheads()[self.rows["origin"]] * changes
+        return records + packed
 
     def _origin_overheads(self) -> NDArray[np.int64]:
         names = (len(o.space) + len(o.session) + len(o.salt) for o in self.origins)
-        return np.fromiter(map(_native.origin_overhead, names), np.int64).take(self.rows["origin"])
+        return np.fromiter(map(_native.origin_overhead, names), np.int64)
 
     def select(self, which: NDArray[Any] | slice) -> "Manifest":
         """A copy with only those rows, and only the origins that they name."""

@@ -229,8 +229,8 @@ class Segments:
         """
         # Padding counts as dead space. Otherwise a tenant that flushes tiny blocks could fill the
         # volume with padding and push out other tenants' blocks.
-        packed = min(segment.size, int(manifest.packed_bytes().sum()))
-        segment.packing = packed / max(1, manifest.weight)
+        packed, weight = manifest.totals()
+        segment.packing = min(segment.size, packed) / max(1, weight)
         with segment.volume.adopting:
             surviving = self.tombstones.surviving(segment.serial, manifest)
             if segment.state is State.LOADING:

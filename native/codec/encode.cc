@@ -21,6 +21,17 @@ Bases bases_at_peaks(Format format, ConstBytes chunk, const Kernel& kernel) {
   return bases;
 }
 
+// The same, but it overlooks huge values that all lie in one half of the chunk.
+Bases bases_at_lower_peaks(Format format, ConstBytes chunk, const Kernel& kernel) {
+  static_assert(kChunkBytes / 2 % kTileBytes == 0);
+  Bases bases = kernel.peaks(chunk.first(kChunkBytes / 2));
+  const Bases others = kernel.peaks(chunk.last(kChunkBytes / 2));
+  for (size_t row = 0; row < kBases; ++row) {
+    bases[row] = std::min(bases[row], others[row]) + 1 - (1U << bits_of(format));
+  }
+  return bases;
+}
+
 // Picks bases so that each window covers the most values, in steps of half an exponent. Returns
 // nothing if a window cannot cover a quarter of them, as with random data.
 std::optional<Bases> bases_by_histogram(Format format, ConstBytes chunk) {
@@ -107,11 +118,16 @@ std::optional<size_t> encode_chunk(Format format, ConstBytes rest, Bytes out,
   Outliers outliers;
   Bases bases = bases_at_peaks(format, chunk, kernel);
   pack(format, bases, rest, body, kernel, outliers);
-  // Many outliers suggest that a few huge values have pulled the windows above all the others.
-  if (outliers.count > chunk.size() / sizeof(uint16_t) / 12) {
-    if (const auto better = bases_by_histogram(format, chunk)) {
-      bases = *better;
-      pack(format, bases, rest, body, kernel, outliers);
+  const auto pack_with = [&](const Bases& other) {
+    bases = other;
+    pack(format, bases, rest, body, kernel, outliers);
+  };
+  // Many outliers suggest that a few huge values have pulled the windows above all the others. The
+  // histogram always copes with that, but takes ten times as long as packing.
+  if (const size_t values = chunk.size() / sizeof(uint16_t); outliers.count > values / 12) {
+    if (chunk.size() == kChunkBytes) pack_with(bases_at_lower_peaks(format, chunk, kernel));
+    if (outliers.count > values / 24) {
+      if (const auto better = bases_by_histogram(format, chunk)) pack_with(*better);
     }
   }
 

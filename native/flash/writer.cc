@@ -19,8 +19,8 @@ static_assert(sizeof(ExtentHead) == 20);
 constexpr size_t kHeaderBytes = kAlignment;
 // This bounds a manifest, and with it one write to the index.
 constexpr size_t kMaxFooterBytes = 4 * kMiB;
-constexpr size_t kBytesPerCall = 64 * kMiB;
-constexpr Millis kTimePerCall{50};
+// Between calls, the caller counts the bytes and notices a new key or a failed volume.
+constexpr Millis kTimePerCall{250};
 constexpr size_t kMaxKnownCodecs = 1024;
 
 size_t footer_bytes(size_t manifest_bytes) {
@@ -80,13 +80,12 @@ std::optional<Writer::Need> Writer::need_of(TierPort& port, Batch& batch,
 void Writer::write_behind(TierPort& port, Batch& batch, const Admission& admission, uint64_t purges,
                           size_t extent_bytes) {
   const auto give_way = Steady::now() + kTimePerCall;
-  const uint64_t last_length = length_ + kBytesPerCall;
   std::unique_ptr<Batch> more;
   for (Batch* next = &batch; next != nullptr; next = more.get()) {
     Admitted admitted = admit(port, *next, admission);
     if (!admitted.rows.empty() && !fits(admitted.need)) return port.put_back(*next);
     write_batch(port, *next, std::move(admitted));
-    if (length_ >= last_length || Steady::now() >= give_way) return;
+    if (Steady::now() >= give_way) return;
     more = port.take_more_dirty(extent_bytes, kMaxExtentBlocks, purges);
   }
 }

@@ -91,8 +91,8 @@ class TierPort {
 
   // Null if nothing came within `wait`.
   std::unique_ptr<Batch> take_dirty(size_t max_bytes, size_t max_blocks, Millis wait);
-  // For a writer that has just written a batch. Null unless another is due within moments, and no
-  // purge has begun since purges() gave that count.
+  // For a writer that has just written a batch. Null unless another is due within moments, no flush
+  // can be synced, and no purge has begun since purges() gave that count.
   std::unique_ptr<Batch> take_more_dirty(size_t max_bytes, size_t max_blocks, uint64_t purges);
   uint64_t purges();
   // kWanted: it has been asked for again, or its chain has.

@@ -78,7 +78,8 @@ std::unique_ptr<Batch> TierPort::take_more_dirty(size_t max_bytes, size_t max_bl
   core_.to_write.wait_for(lock, kGather, [&]() WRITES_INDEX {
     return closed_ || is_write_due() || core_.dirty.flush_waits();
   });
-  return purges == purges_ && is_write_due() ? lend_dirty(max_bytes, max_blocks) : nullptr;
+  const bool goes_on = purges == purges_ && is_write_due() && core_.dirty.due_for_sync() == 0;
+  return goes_on ? lend_dirty(max_bytes, max_blocks) : nullptr;
 }
 
 uint64_t TierPort::purges() {
