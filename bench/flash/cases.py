@@ -47,7 +47,10 @@ CASES: dict[str, Callable[[Rig], Stats]] = {
     "prefetch": _prefetch,
     **{case: partial(costs.measure, block_bytes=size) for case, size in costs.CASES.items()},
     "gil-control": gil.control,
-    "full-volume": full_volume.measure,
+    **{
+        case: partial(full_volume.measure, live_share=share)
+        for case, share in full_volume.CASES.items()
+    },
     "many-segments": many_segments.measure,
     "latency": partial(latency.measure, flash=True),
     "latency-control": partial(latency.measure, flash=False),
@@ -59,7 +62,14 @@ CASES: dict[str, Callable[[Rig], Stats]] = {
 KEEP_THEIR_FILES = ("start-1m", "start-10m")
 IN_MEMORY = ("many-segments",)
 # These take long, or measure what does not vary with timing.
-RUN_ONCE = ("gil-control", "full-volume", "many-segments", "latency-control", "1tb", "mooncake")
+RUN_ONCE = (
+    "gil-control",
+    *full_volume.CASES,
+    "many-segments",
+    "latency-control",
+    "1tb",
+    "mooncake",
+)
 
 
 def run_case(case: str, directory: str, dram_mib: str, segments: str) -> Stats:

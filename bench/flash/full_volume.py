@@ -22,14 +22,16 @@ BLOCK_BYTES, TURN_BLOCKS = 256 * KIB, 16
 MEAN_TURNS = 8
 # In the other turns the engine still has the prefix, and only looks it up.
 TURNS_PER_LOAD = 4
-VOLUME_OVER_DRAM, LIVE_SHARE = 8, 0.5
+VOLUME_OVER_DRAM = 8
+# The share of the volume that the live conversations fill.
+CASES = {"full-volume": 0.5, "full-volume-light": 0.25}
 # These are amounts to write, in multiples of the volume's size.
 EMPTY_VOLUMES, AGEING_VOLUMES, FULL_VOLUMES = 0.75, 3, 1
 # This only sizes the load. The figures use the ratio that the node reports.
 ASSUMED_RATIO = 1.41
 
 
-def measure(rig: Rig) -> Stats:
+def measure(rig: Rig, live_share: float) -> Stats:
     """Both rates come from the same turns, which then look up and put, but load nothing.
 
     Loads would take most of the time, and so hide slower puts. For the same reason a lookup does
@@ -40,9 +42,9 @@ def measure(rig: Rig) -> Stats:
     rig = dataclasses.replace(
         rig, directory=directory, flash=str(size), settings="prefetch = false"
     )
-    empty_before = _empty_rate(rig, size)
+    empty_before = _empty_rate(rig, size, live_share)
     with rig.start() as node, connect(node.address) as client:
-        load = _Load(client, size)
+        load = _Load(client, size, live_share)
         load.play(AGEING_VOLUMES, loading=True)
         while node.counters()["flash_written_bytes_total"] < AGEING_VOLUMES * size:
             load.play(0.1, loading=True)
@@ -56,7 +58,7 @@ def measure(rig: Rig) -> Stats:
     written = max(grown["flash_written_bytes_total"], disk_after - disk_before)
     _delete(rig)
     return {
-        "empty_put_gb_per_s": statistics.mean([empty_before, _empty_rate(rig, size)]),
+        "empty_put_gb_per_s": statistics.mean([empty_before, _empty_rate(rig, size, live_share)]),
         "full_put_gb_per_s": rate,
         "write_amplification": written / (grown["put_bytes_total"] / ratio),
         "working_set_of_volume_percent": 100 * load.live_bytes / ratio / size,
@@ -65,9 +67,9 @@ def measure(rig: Rig) -> Stats:
     }
 
 
-def _empty_rate(rig: Rig, size: int) -> float:
+def _empty_rate(rig: Rig, size: int, live_share: float) -> float:
     with rig.start() as node, connect(node.address) as client:
-        rate = _Load(client, size).play(EMPTY_VOLUMES, loading=False)
+        rate = _Load(client, size, live_share).play(EMPTY_VOLUMES, loading=False)
         require(not node.counters()["reclaimed_segments_total"], "the empty volume has reclaimed")
     _delete(rig)
     return rate
@@ -87,14 +89,14 @@ class _Conversation:
 class _Load:
     """Conversations that take one turn each in every round, in a new order each time."""
 
-    def __init__(self, client: ctxmem.Client, volume_bytes: int) -> None:
+    def __init__(self, client: ctxmem.Client, volume_bytes: int, live_share: float) -> None:
         self._client, self._cache = client, namespace(client, BLOCK_BYTES)
         self._volume_blocks = volume_bytes * ASSUMED_RATIO / BLOCK_BYTES
         self._random = np.random.default_rng(1)
         # The block at depth d is real[d % len(real)], with its key at the start.
         self._real = real_blocks(BLOCK_BYTES)
         self._sent, self._received = self._real.copy(), self._real.copy()
-        count = round(LIVE_SHARE * self._volume_blocks / (MEAN_TURNS * TURN_BLOCKS))
+        count = round(live_share * self._volume_blocks / (MEAN_TURNS * TURN_BLOCKS))
         self._live = [self._begin() for _ in range(count)]
         self._turns = self._schedule()
         self.expected = self.found = 0

@@ -35,7 +35,7 @@ NOTES = {
     "gil-control": "what the GIL's clock sees of a Python loop, of hashing that releases the GIL, "
     "and of a node that answers scrapes, each as a share of the process's CPU time.",
     "full-volume": f"conversations grow by {full_volume.TURN_BLOCKS} blocks of "
-    f"{full_volume.BLOCK_BYTES // KIB} KiB a turn, and fill {full_volume.LIVE_SHARE:.0%} of a "
+    f"{full_volume.BLOCK_BYTES // KIB} KiB a turn, and fill half (light: a quarter) of a "
     f"volume of {full_volume.VOLUME_OVER_DRAM}x the DRAM. `full` starts after "
     f"{full_volume.AGEING_VOLUMES}x its size has been written, and `empty` is the mean of a new "
     "volume before and one after. One run.",

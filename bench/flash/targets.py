@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bench.flash import full_volume
 from bench.flash.latency import LOADS, PAUSES
 from ctxmem.workload.speed import MIB, Stats
 
@@ -63,13 +64,14 @@ def _costs(results: Results) -> Iterator[Target]:
 
 
 def _full_volume(results: Results) -> Iterator[Target]:
-    if full := results.get("full-volume"):
-        ratio = full["full_put_gb_per_s"] / full["empty_put_gb_per_s"]
-        yield Target("puts, full volume / empty", ratio, 0.8, "x", False)
-        yield Target("write amplification, full volume", full["write_amplification"], 1.3, "x")
-        # Dropping the working set would meet the other two targets.
-        hits = full["working_set_hits_percent"]
-        yield Target("hits of the working set, full volume", hits, 99, "%", False)
+    for case in full_volume.CASES:
+        if full := results.get(case):
+            ratio = full["full_put_gb_per_s"] / full["empty_put_gb_per_s"]
+            yield Target(f"puts against an empty volume, {case}", ratio, 0.8, "x", False)
+            yield Target(f"write amplification, {case}", full["write_amplification"], 1.3, "x")
+            # Dropping the working set would meet the other two targets.
+            hits = full["working_set_hits_percent"]
+            yield Target(f"hits of the working set, {case}", hits, 99, "%", False)
 
 
 def _many_segments(results: Results) -> Iterator[Target]:

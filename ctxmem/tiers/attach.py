@@ -6,8 +6,11 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
+from ctxmem import _native
 from ctxmem.index import tombstones
+from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.base import Tier, TierError
 from ctxmem.tiers.buffers import Scratch
 from ctxmem.tiers.disk import PARTIAL
@@ -20,6 +23,7 @@ from ctxmem.tiers.volume import READ_ATTEMPTS, Volume
 _MEDIA_ERRORS = (errno.EIO, errno.ENODATA, errno.EBADMSG, errno.EUCLEAN)
 _FIRST_READ = 1 << 20
 _KEY_SAMPLE = 64
+_READ_AHEAD_FROM = 8192  # records; for fewer, a thread costs more than it saves
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +84,8 @@ class Attachment:
         self._foreign: set[int] = set()  # segments under a key that we lack
         self._failures: Counter[int] = Counter()  # by serial, to read a segment that is new to us
         self._first = True
+        self._reader = ThreadPoolExecutor(1, "manifests")  # its thread starts on first use
+        self._ahead: tuple[int, Future[Manifest | None] | None] = 0, None  # with its serial
 
     def reach(self) -> None:
         """Opens the tier and learns its tombstones."""
@@ -217,7 +223,7 @@ class Attachment:
             self._tier.delete(segment.name)
             return segments.forget([segment])
         try:
-            manifest = segments.manifest(segment)
+            manifest = self._manifest(segment)
             if segment.salvaged is not None:
                 # A killed node's last writes may still sit in the drive's cache.
                 self._tier.sync(segment.name)
@@ -225,6 +231,21 @@ class Attachment:
             segment.failed_reads += self._is_media_error(error)
             raise
         segments.seal(segment, manifest)
+        if segments.first(volume, State.LOADING) is None:
+            del manifest
+            _native.release_free_memory()  # or the allocator keeps the space of several manifests
+
+    def _manifest(self, segment: Segment) -> Manifest:
+        """A large one has the next read from the index while the store adopts its blocks."""
+        segments, (serial, ahead), self._ahead = self._segments, self._ahead, (0, None)
+        is_wanted = serial == segment.serial and segments.index.segment(serial) is not None
+        manifest = ahead.result() if ahead and is_wanted else None
+        manifest = segments.manifest(segment) if manifest is None else manifest
+        following = segments.first(self._volume, State.LOADING, skip=1)
+        if following and len(manifest) >= _READ_AHEAD_FROM:
+            reading = self._reader.submit(segments.index.manifest, following.serial)
+            self._ahead = following.serial, reading
+        return manifest
 
 
 def _by_serial(files: dict[str, int], suffix: str = "") -> dict[int, int]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ctxmem import _native
 from ctxmem.index.manifest import Manifest
 from ctxmem.tiers.buffers import ALIGNMENT, Scratch
+from ctxmem.tiers.live_floor import LiveFloor
 from ctxmem.tiers.rewrite import Rewriter
 from ctxmem.tiers.segment import Segment, State
 from ctxmem.tiers.segments import Segments
@@ -20,8 +21,8 @@ from ctxmem.tiers.worth import Worth
 # or the whole volume is at most FULL_ENOUGH live; then it rewrites segments.
 NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
 # Rewrites may add this share to the bytes that write-behind has written. Beyond that, eviction goes
-# on until the volume is only LEAST_LIVE, since emptier segments are cheaper to free.
-REWRITE_BUDGET, LEAST_LIVE = 0.15, 0.5
+# on down to the volume's LiveFloor.
+REWRITE_BUDGET = 0.15
 # At most this share of a segment is kept on flash when the segment moves to the object tier.
 KEPT_SHARE = 0.5
 # A volume whose size has been lowered keeps this share of it live.
@@ -54,6 +55,7 @@ class Reclaimer:
             (v for v in volumes if volume.kind == "flash" and v.kind == "object"), None
         )
         self._stored = Scratch()
+        self._floor = LiveFloor(volume.capacity, self._port.evicted_and_stored)
         self._oversized: list[Segment] = []
         self._budget, self._accounted = self._largest_budget / 2, 0.0
 
@@ -110,7 +112,8 @@ class Reclaimer:
         return self._budget
 
     def _affordable(self, emptiest: list[Candidate], live_share: float) -> list[Segment]:
-        if live_share > (FULL_ENOUGH if self._update_budget() > 0 else LEAST_LIVE):
+        floor = self._floor.at(self._volume.new_bytes)
+        if live_share > (FULL_ENOUGH if self._update_budget() > 0 else floor):
             return []
         # Fuller segments than the first join it only if it is too small to be worth a rewrite.
         least = min(candidate.live_share for candidate in emptiest)

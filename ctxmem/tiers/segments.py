@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import secrets
 import threading
@@ -91,10 +92,10 @@ class Segments:
         with self._lock:
             return list(self._on[volume].segments)
 
-    def first(self, volume: Volume, state: State) -> Segment | None:
+    def first(self, volume: Volume, state: State, skip: int = 0) -> Segment | None:
         """Returns the segment that has been longest in that state, which is one of UNSETTLED."""
         with self._lock:
-            return next(iter(self._on[volume].queues[state]), None)
+            return next(itertools.islice(self._on[volume].queues[state], skip, None), None)
 
     def postpone(self, segment: Segment) -> None:
         with self._lock:

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 // Trusts its arguments: ctxmem/tiers is its only caller.
 #include <nanobind/stl/function.h>
 
@@ -258,6 +260,7 @@ void bind_writer(nb::module_& module) {
 
 void bind_flash(nb::module_& module) {
   module.def("give_way_to_wakeups", give_way_to_wakeups);
+  module.def("release_free_memory", [] { malloc_trim(0); }, WithoutGil());
   bind_format(module);
   bind_files(module);
   bind_reader(module);

@@ -47,6 +47,7 @@ void bind_queues(nb::class_<TierPort>& port) {
       .def("count_loss", &TierPort::count_loss)
       .def("last_ticket", &TierPort::last_ticket)
       .def("purges", &TierPort::purges)
+      .def("evicted_and_stored", &TierPort::evicted_and_stored)
       .def("take_faults", &TierPort::take_faults, WithoutGil(), nb::keep_alive<0, 1>())
       .def(
           "loaded",

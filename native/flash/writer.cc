@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 
 namespace ctxmem::flash {
 namespace {
@@ -21,6 +22,7 @@ constexpr size_t kHeaderBytes = kAlignment;
 constexpr size_t kMaxFooterBytes = 4 * kMiB;
 // Between calls, the caller counts the bytes and notices a new key or a failed volume.
 constexpr Millis kTimePerCall{250};
+constexpr size_t kBytesPerYield = 256 * kKiB;
 constexpr size_t kMaxKnownCodecs = 1024;
 
 size_t footer_bytes(size_t manifest_bytes) {
@@ -171,6 +173,8 @@ void Writer::write_records(ManifestView manifest, const Need& need, const Pack& 
     row.length = static_cast<uint32_t>(payload.size() + kTagBytes);
     records_.seal(key_, row, manifest.origins[row.origin].space, payload,
                   memory.subspan(at, row.length));
+    // The scheduler lets a woken thread wait out our slice, and that may be a get from DRAM.
+    if ((at + row.length) / kBytesPerYield > at / kBytesPerYield) std::this_thread::yield();
     at += row.length;
   }
   write_extent(memory, at, manifest.origins, manifest.rows);

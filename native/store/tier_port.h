@@ -122,6 +122,9 @@ class TierPort {
   void remove_segments(std::span<const SegmentId> segments);
   // Of each, the live records' bytes, with the most that naming each of them takes.
   std::vector<uint64_t> live_bytes(std::span<const SegmentId> segments);
+  // Over all tenants: the blocks that lookups have missed since they were evicted, and those that
+  // puts have stored.
+  std::pair<uint64_t, uint64_t> evicted_and_stored();
   // Lists up to `count` sealed segments of each kind.
   VolumeSurvey survey_volume(VolumeId volume, size_t count);
 

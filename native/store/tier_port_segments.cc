@@ -53,6 +53,17 @@ std::vector<uint64_t> TierPort::live_bytes(std::span<const SegmentId> segments) 
   return bytes;
 }
 
+std::pair<uint64_t, uint64_t> TierPort::evicted_and_stored() {
+  const PolicyLock lock(core_.lock);
+  std::pair<uint64_t, uint64_t> totals;
+  for (const auto& [name, id] : catalog_.tenants.all()) {
+    Traffic& traffic = catalog_.tenants[id].traffic;
+    totals.first += traffic.lookups[LookupOutcome::kEvicted];
+    totals.second += traffic.stored;
+  }
+  return totals;
+}
+
 TierPort::VolumeSurvey TierPort::survey_volume(VolumeId volume, size_t count) {
   const ReadLock lock(core_.lock);
   const SegmentTable& table = catalog_.segments;

@@ -1,8 +1,12 @@
 """A full volume, a volume that is made smaller, and what their upkeep may cost."""
 
+import itertools
+import shutil
+
 import numpy as np
 import pytest
 
+from ctxmem.tiers.live_floor import LiveFloor
 from ctxmem.tiers.segments import Segments
 from tests.support import eventually, new_keys
 from tests.tiers.disks import WatchedDisk
@@ -54,7 +58,8 @@ def test_a_drive_that_is_made_smaller_moves_its_blocks_to_another(rig, tmp_path)
 def test_rewrites_stay_within_their_budget_when_every_segment_is_partly_live(rig):
     rng = np.random.default_rng(5)
     rig.start(WatchedDisk())
-    chains = [new_keys(0) for _ in range(24)]
+    # They fit below the lowest LiveFloor. More would raise it, at the cost of more rewrites.
+    chains = [new_keys(0) for _ in range(8)]
     new_bytes = 0
     while new_bytes < 6 * 16 * MIB:
         number = rng.integers(len(chains))
@@ -66,6 +71,28 @@ def test_rewrites_stay_within_their_budget_when_every_segment_is_partly_live(rig
     counters = rig.at_rest()
     assert 0 < counters["rewritten_blocks_total"] * BLOCK <= 0.3 * new_bytes
     assert counters["flash_bytes"] >= 6 * MIB
+
+
+def test_the_live_floor_follows_the_evicted_blocks_that_are_asked_for_again():
+    counts, capacity = np.zeros(2, np.int64), 32
+    floor, written = LiveFloor(capacity, lambda: tuple(counts)), itertools.count(1)
+
+    def after(periods, missed):
+        for _ in range(periods):
+            counts[:] += missed, 1000
+            share = floor.at(next(written))
+        return share
+
+    assert [after(9, 5), after(2, 50), after(9, 50)] == pytest.approx([0.5, 0.6, 0.65])
+    assert [after(10, 0), after(99, 0)] == pytest.approx([0.6, 0.5])
+
+
+def test_a_drive_of_unchanged_size_keeps_all_after_an_index_rebuild(rig, monkeypatch):
+    keys = rig.start(WatchedDisk()).store(8 * MIB // BLOCK)
+    rig.stop()
+    shutil.rmtree(rig.state / "index")
+    monkeypatch.setattr("ctxmem.tiers.reclaim.LIVE_AFTER_SHRINKING", 0.25)
+    assert settled(rig.start(WatchedDisk()))["flash_blocks"] == len(keys)
 
 
 def test_routine_upkeep_lists_no_volumes_segments(rig, monkeypatch):
