@@ -1,5 +1,6 @@
 """Connecting, and the memory that transfers use."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -50,7 +51,6 @@ def connect(
     """
     if not isinstance(transport, str) or transport not in TRANSPORTS:
         raise UsageError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
-    as_text(address, "address", 65536)
     as_count(replicas, "replicas", 1, MAX_REPLICAS)
     read_ahead_bytes = as_count(read_ahead_bytes, "read_ahead_bytes", 0, 1 << 48)
     if isinstance(rdma_devices, str):
@@ -79,11 +79,14 @@ def open_client(
     follow: bool = True,
     diagnostic: bool = False,
     read_ahead_bytes: int = _READ_AHEAD_BYTES,
+    may_be_denied: bool = False,
 ) -> "Client":
     """Without `follow`, the client leaves the other members of the cluster alone.
 
-    A `diagnostic` client may use the few connections that a full node keeps for operators.
+    A `diagnostic` client may use the few connections that a full node keeps for operators. With
+    `may_be_denied`, a node that refuses the credentials counts as one that does not answer.
     """
+    as_text(address, "address", 65536)
     endpoints = [parse_address(one) for one in split_addresses(address)]
     try:
         native = _native.Client(
@@ -102,10 +105,11 @@ def open_client(
     connection = Connection(native)
     if failure := native.first_failure():
         reason, denied = failure[0].decode(errors="replace"), failure[1]
-        if required or denied:
+        if required or (denied and not may_be_denied):
             connection.close()
             raise ConnectError(f"cannot connect to {reason}")
-        log.warning("cannot connect to %s; calls miss until a node answers", reason)
+        level = logging.ERROR if denied else logging.WARNING
+        log.log(level, "cannot connect to %s; calls miss until a node answers", reason)
     connection.relay_log()
     return Client(connection, replicas)
 

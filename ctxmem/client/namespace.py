@@ -42,7 +42,7 @@ class Namespace:
 
     def __init__(self, connection: Connection, identity: Identity, replicas: int) -> None:
         self._connection, self._replicas = connection, replicas
-        self._space = identity.encode()
+        self._identity, self._space = identity, identity.encode()
         self.block_bytes = int(identity.block_bytes)
         self.block_tokens = int(identity.block_tokens)
         self._salt_by_first_key: OrderedDict[bytes, str] = OrderedDict()
@@ -125,6 +125,14 @@ class Namespace:
         self, keys: ArrayLike, buffer: Any, **options: Unpack[PutOptions]
     ) -> Pending[Result]:
         return self._connection.pending(self._put(keys, buffer, wait=False, **options), result_of)
+
+    def _submit_survey(self, keys: ArrayLike) -> Pending[Result]:
+        """For connectors. Like `submit_exists`, but each stored block's size is its lookup outcome.
+
+        The first block that is not stored is BUSY if a put is writing it.
+        """
+        call = self._lookup(keys, LookupKind.SURVEY, None, wait=False)
+        return self._connection.pending(call, result_of)
 
     def _lookup(
         self, keys: ArrayLike, kind: LookupKind, deadline: float | None, wait: bool

@@ -198,7 +198,8 @@ void bind_client_enums(nb::module_& module) {
   nb::enum_<LookupCall::Kind>(module, "LookupKind")
       .value("PREFIX", LookupCall::Kind::kPrefix)
       .value("EACH", LookupCall::Kind::kEach)
-      .value("PEEK", LookupCall::Kind::kPeek);
+      .value("PEEK", LookupCall::Kind::kPeek)
+      .value("SURVEY", LookupCall::Kind::kSurvey);
   nb::enum_<MigrateCall::Goal>(module, "MigrationGoal")
       .value("CHECK", MigrateCall::Goal::kCheck)
       .value("COMPLETE", MigrateCall::Goal::kComplete)

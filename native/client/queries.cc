@@ -13,11 +13,12 @@ auto ask_presence(std::span<const Peer> peers, const auto& query, Steady::time_p
 
 void LookupCall::plan(ClusterClient& cluster) {
   const auto peers = cluster.peers(target_.deadline);
+  const bool alone = peers->size() == 1 && !peers->front().others_absent;
   for (size_t first = 0; first < statuses_.size() && going(); first += wire::kMaxLookupKeys) {
     const size_t count = std::min(wire::kMaxLookupKeys, statuses_.size() - first);
     const auto answers = std::span(statuses_).subspan(first, count);
     const bool answered = kind_ == Kind::kPeek ? peek(*peers, keys(first, count), answers)
-                          : peers->size() == 1 && !peers->front().others_absent
+                          : alone && kind_ != Kind::kSurvey
                               ? ask_one(*peers, keys(first, count), answers)
                               : ask_several(*peers, keys(first, count), answers);
     if (!answered) {
@@ -30,6 +31,19 @@ void LookupCall::plan(ClusterClient& cluster) {
     const auto miss = std::ranges::find(answers, Status::kMissing);
     std::fill(miss, answers.end(), Status::kMissing);
     if (miss != answers.end()) stop(Status::kMissing);
+  }
+  const auto miss = std::ranges::find(statuses_, Status::kMissing);
+  if (kind_ == Kind::kSurvey && miss != statuses_.end()) {
+    mark_if_awaited(*peers, miss - statuses_.begin());
+  }
+}
+
+// A put that has ended since the first question counts too, so that the caller asks again.
+void LookupCall::mark_if_awaited(const Peers& peers, size_t key) {
+  for (const auto& reply : ask_all<wire::PlacementInfo>(
+           peers, wire::Place{target_.space, keys(key, 1)}, target_.deadline,
+           [](auto& r) { return r.statuses.size() == 1; })) {
+    if (reply && reply->statuses[0] != Status::kMissing) statuses_[key] = Status::kBusy;
   }
 }
 
@@ -75,6 +89,10 @@ bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::spa
   }
   if (best.second == nullptr) return false;
   std::ranges::transform(outcomes, answers.begin(), status_of);
+  if (kind_ == Kind::kSurvey) {
+    std::ranges::transform(outcomes, sizes_.begin() + (answers.data() - statuses_.data()),
+                           [](LookupOutcome outcome) { return static_cast<uint32_t>(outcome); });
+  }
   best.second->pool->report(OutcomeCounts::of(outcomes, prefix));
   return true;
 }

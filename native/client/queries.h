@@ -12,12 +12,16 @@ class LookupCall final : public Call {
     kPrefix,  // Every key from the first miss on counts as missing.
     kEach,
     kPeek,  // As kEach, but it does not count as a use of the blocks.
+    // As kEach, with each block's LookupOutcome as its size. The first key that is not stored is
+    // kBusy if a put is writing it.
+    kSurvey,
   };
 
   LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
 
  private:
   void plan(ClusterClient& cluster) override;
+  void mark_if_awaited(const Peers& peers, size_t key);
   // Each of these returns false if no node has answered.
   bool ask_one(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
   bool ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
