@@ -325,3 +325,31 @@ def test_unsupported_caches_are_refused(attach, tokens):
             store.save(tokens, cache)
     with pytest.raises(ctxmem.UsageError, match="batch of one"):
         store.restore(batch)
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    build().save_pretrained(tmp_path / "tiny")
+    return lambda **options: hf.AutoModelForCausalLM.from_pretrained(tmp_path / "tiny", **options)
+
+
+def test_portable_blocks_are_those_of_the_checkpoint(checkpoint, node):
+    def open_store(model, **options):
+        return PrefixCache(model, node.address, block_tokens=BLOCK, portable=True, **options)
+
+    tokens, model = torch.arange(3 * BLOCK + 1)[None], checkpoint()
+    computed = prefill(model, tokens)
+    with open_store(model) as store:
+        assert store.save(tokens, computed) == 3 * BLOCK
+        with open_store(checkpoint(attn_implementation="eager")) as other:
+            assert_prefix(other.restore(tokens), computed, 3 * BLOCK)
+            assert other.restore(tokens, salt="other").get_seq_length() == 0
+        with open_store(checkpoint(rms_norm_eps=0.1)) as other:
+            assert other.restore(tokens).get_seq_length() == 0
+        with torch.no_grad():
+            model.model.layers[0].self_attn.k_proj.weight.mul_(2)
+        assert store.restore(tokens).get_seq_length() == 0
+    with pytest.raises(ctxmem.UsageError, match=r"k_proj\.weight is not as in the safetensors"):
+        open_store(model)
+    with open_store(model, weights_id="tuned") as store:
+        assert store.restore(tokens).get_seq_length() == 0

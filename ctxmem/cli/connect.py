@@ -29,6 +29,18 @@ def _engine(command: _Command) -> click.Command:
     return connect.command()(node_option(weights_option(json_option(command))))
 
 
+_portable_option = click.option(
+    "--portable",
+    is_flag=True,
+    help="Share blocks across parallel sizes, GPUs, releases and engines.",
+)
+_nixl_option = click.option(
+    "--nixl",
+    type=click.Choice(["prefill", "decode"]),
+    help="Run beside NixlConnector, in that role of a disaggregated pair.",
+)
+
+
 def _pool_size(text: str) -> int:
     if not (size := parse_size(text)):
         raise ValueError("it must be more than 0")
@@ -42,22 +54,39 @@ def _pool_size(text: str) -> int:
     metavar="SIZE",
     help="Use ctxmem as a tier behind vLLM's own host pool of this size, such as 16GiB.",
 )
-def vllm(node: str, weights_id: str | None, as_json: bool, tier: int | None) -> None:
+@_portable_option
+@_nixl_option
+def vllm(
+    node: str,
+    weights_id: str | None,
+    as_json: bool,
+    tier: int | None,
+    portable: bool,
+    nixl: str | None,
+) -> None:
     """Flags for `vllm serve`."""
-    settings = _settings(node, weights_id)
+    if tier and portable:
+        raise click.UsageError("--portable needs the direct connector, so it excludes --tier")
+    settings = _settings(node, weights_id, portable)
     transfer = _vllm_direct(settings) if tier is None else _vllm_tier(settings, tier)
-    _show(as_json, args=["--kv-transfer-config", _compact(transfer)])
+    _show(as_json, args=["--kv-transfer-config", _compact(_beside_nixl(transfer, nixl))])
 
 
 @_engine
-def dynamo(node: str, weights_id: str | None, as_json: bool) -> None:
+@_portable_option
+@_nixl_option
+def dynamo(
+    node: str, weights_id: str | None, as_json: bool, portable: bool, nixl: str | None
+) -> None:
     """Flags for a `python -m dynamo.vllm` worker."""
-    transfer = _vllm_direct(_settings(node, weights_id))
-    _show(as_json, args=["--kv-transfer-config", _compact(transfer)])
+    transfer = _beside_nixl(_vllm_direct(_settings(node, weights_id, portable)), nixl)
+    mode = ["--disaggregation-mode", nixl] if nixl else []
+    _show(as_json, args=[*mode, "--kv-transfer-config", _compact(transfer)])
 
 
 @_engine
-def sglang(node: str, weights_id: str | None, as_json: bool) -> None:
+@_portable_option
+def sglang(node: str, weights_id: str | None, as_json: bool, portable: bool) -> None:
     """Flags for `sglang serve`."""
     extra = {
         "backend_name": "ctxmem",
@@ -65,7 +94,7 @@ def sglang(node: str, weights_id: str | None, as_json: bool) -> None:
         "class_name": "CtxmemStorage",
         "interface_v1": 1,
         "hicache_storage_pass_prefix_keys": True,
-        **_settings(node, weights_id),
+        **_settings(node, weights_id, portable),
     }
     backend = ["--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
     _show(as_json, args=[*backend, "--hicache-storage-backend-extra-config", _compact(extra)])
@@ -97,8 +126,10 @@ def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
     _show(as_json, env=env)
 
 
-def _settings(node: str, weights_id: str | None) -> dict[str, str]:
-    settings = {"address": ",".join(split_addresses(node))}
+def _settings(node: str, weights_id: str | None, portable: bool = False) -> dict[str, object]:
+    settings: dict[str, object] = {"address": ",".join(split_addresses(node))}
+    if portable:
+        settings["portable"] = True
     files = {name: os.environ.get(variable_of(name)) for name in CREDENTIALS}
     settings |= {name: str(Path(file).absolute()) for name, file in files.items() if file}
     if weights_id == "":
@@ -106,7 +137,7 @@ def _settings(node: str, weights_id: str | None) -> dict[str, str]:
     return settings if weights_id is None else {**settings, "weights_id": weights_id}
 
 
-def _vllm_direct(settings: Mapping[str, str]) -> dict[str, object]:
+def _vllm_direct(settings: Mapping[str, object]) -> dict[str, object]:
     return {
         "kv_connector": "CtxmemConnector",
         "kv_connector_module_path": "ctxmem.connectors.vllm",
@@ -116,7 +147,7 @@ def _vllm_direct(settings: Mapping[str, str]) -> dict[str, object]:
     }
 
 
-def _vllm_tier(settings: Mapping[str, str], host_bytes: int) -> dict[str, object]:
+def _vllm_tier(settings: Mapping[str, object], host_bytes: int) -> dict[str, object]:
     tier = {"type": "CtxmemTier", "module_path": "ctxmem.connectors.vllm", **settings}
     return {
         "kv_connector": "CtxmemOffloadingConnector",
@@ -127,6 +158,19 @@ def _vllm_tier(settings: Mapping[str, str], host_bytes: int) -> dict[str, object
             "cpu_bytes_to_use": host_bytes,
             "secondary_tiers": [tier],
         },
+    }
+
+
+def _beside_nixl(transfer: dict[str, object], role: str | None) -> dict[str, object]:
+    if role is None:
+        return transfer
+    kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
+    children = [{"kv_connector": "NixlConnector", "kv_role": kv_role}, transfer]
+    return {
+        "kv_connector": "MultiConnector",
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "kv_connector_extra_config": {"connectors": children},
     }
 
 

@@ -1,13 +1,19 @@
 """The entry points that vLLM and SGLang call in each of their processes, before any weights load.
 
-They run in every engine that has ctxmem installed, so they only observe, and import little.
+They run in every engine that has ctxmem installed, so they change little and import little.
 """
 
 import functools
+import logging
+import sys
 from typing import Any
 
+from ctxmem.connectors.engines import interface_of
 from ctxmem.connectors.loading import note_before_loading
+from ctxmem.connectors.vllm import sources
+from ctxmem.connectors.vllm.wrapping import wrap
 from ctxmem.connectors.weights import Source
+from ctxmem.errors import UsageError
 
 # Server arguments that name a file whose contents, not its path, go into the namespace.
 SGLANG_FILES = ("quantization_param_path", "decrypted_config_file", "decrypted_draft_config_file")
@@ -15,21 +21,49 @@ SGLANG_FILES = ("quantization_param_path", "decrypted_config_file", "decrypted_d
 
 @functools.cache
 def vllm() -> None:
+    for install in (_register_connectors, _watch_workers, _take_cache_keys_for_sessions):
+        try:
+            with interface_of("vllm"):
+                install()
+        except UsageError as error:  # this engine may not use ctxmem at all
+            logging.getLogger("vllm.ctxmem").warning("%s", error)
+
+
+def _register_connectors() -> None:
+    """A MultiConnector's API server finds a child's class only by its name."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    for name in ("CtxmemConnector", "CtxmemOffloadingConnector"):
+        KVConnectorFactory.register_connector(name, "ctxmem.connectors.vllm", name)
+
+
+def _watch_workers() -> None:
     from vllm.v1.worker.worker_base import WorkerBase
 
-    create = WorkerBase.__init__
-
-    @functools.wraps(create)
-    def create_watched(worker: Any, *args: Any, **kwargs: Any) -> None:
-        create(worker, *args, **kwargs)
+    def create(method: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+        method(worker, *args, **kwargs)
         if worker.vllm_config.kv_transfer_config is not None:
-            from ctxmem.connectors.vllm import sources
-
             sources.note_worker(worker)
 
-    WorkerBase.__init__ = create_watched
+    wrap(WorkerBase, "__init__", create)
 
 
+def _take_cache_keys_for_sessions() -> None:
+    """vLLM's API server accepts OpenAI's `prompt_cache_key`, but does not pass it on."""
+    if "vllm.entrypoints.launchers" not in sys.modules:
+        return
+    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+
+    session_of = GenerateBaseServing._get_session_id
+
+    def session_or_key(request: Any, raw_request: Any) -> Any:
+        key = getattr(request, "prompt_cache_key", None)
+        return session_of(request, raw_request) or (key if isinstance(key, str) else None)
+
+    GenerateBaseServing._get_session_id = staticmethod(session_or_key)
+
+
+@interface_of("sglang")
 def sglang() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
-from ctxmem.credentials import read_tokens
+from ctxmem.client.client import open_client
+from ctxmem.credentials import Credentials, read_tokens
 
 S = TypeVar("S", bound="Settings")
 
@@ -29,6 +30,8 @@ class Settings(BaseModel):
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
+    # What happens at start-up if the node refuses those credentials.
+    on_denied: Literal["stop", "miss"] = "stop"
     # Names the weights, for when they cannot be identified or hashing them takes too long.
     weights_id: str | None = Field(default=None, min_length=1)
 
@@ -46,13 +49,14 @@ class Settings(BaseModel):
     def connect(self) -> ctxmem.Client:
         """Connects even if the node is down, so the engine starts; calls miss until it is up."""
         tls = self.tls_ca, self.tls_cert, self.tls_key
-        return ctxmem.connect(
+        token = read_tokens(self.token_file)[-1] if self.token_file else None
+        return open_client(
             self.address,
             self.transport,
-            token=read_tokens(self.token_file)[-1] if self.token_file else None,
-            tls=ctxmem.Tls(*tls) if any(tls) else None,
-            replicas=self.replicas,
-            timeout=self.timeout,
+            Credentials.of(token, ctxmem.Tls(*tls) if any(tls) else None),
+            self.timeout,
             required=False,
             rdma_devices=self.rdma_devices,
+            replicas=self.replicas,
+            may_be_denied=self.on_denied == "miss",
         )

@@ -18,6 +18,12 @@ from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
 
 import ctxmem
 from ctxmem.connectors.meter import export
+from ctxmem.connectors.portable.checkpoint import describe
+from ctxmem.connectors.portable.keys import PortableChain
+from ctxmem.connectors.portable.model import Model
+from ctxmem.connectors.portable.pieces import Layer, Pieces
+from ctxmem.types.arguments import Keys
+from ctxmem.types.keys import salt_digest
 
 __all__ = ["PrefixCache"]
 
@@ -34,7 +40,8 @@ class PrefixCache:
 
     `node` is either an address, where the node need not be up yet, or a client, which the caller
     remains responsible for closing. Every call inspects the model afresh, so weights and adapters
-    may change between calls.
+    may change between calls. With `portable`, blocks are shared with other engines for as long as
+    the model stays as it is now. `weights_id` then stands for its weights.
     """
 
     def __init__(
@@ -43,6 +50,8 @@ class PrefixCache:
         node: str | ctxmem.Client = "127.0.0.1:7420",
         *,
         block_tokens: int = 64,
+        portable: bool = False,
+        weights_id: str | None = None,
     ) -> None:
         if block_tokens < 1:
             raise ctxmem.UsageError(f"block_tokens must be positive, not {block_tokens}")
@@ -52,8 +61,12 @@ class PrefixCache:
         self._layout: tuple[str, list[_Spec]] | None = None
         # Hash the weights and check the model now, so that the first request neither waits for the
         # hash nor fails on an unsupported model.
-        self._weights.of(model)
-        self._describe()
+        state = self._weights.of(model), self._describe()[0]
+        if weights_id is not None and not portable:
+            raise ctxmem.UsageError("weights_id names the weights of portable blocks only")
+        if portable and torch.is_autocast_enabled(model.device.type):
+            raise ctxmem.UsageError("ctxmem's portable setting does not cover autocast")
+        self._portable = {state: describe(model, weights_id)} if portable else {}
         self._owns_client = isinstance(node, str)
         self.client = (
             export(ctxmem.connect(node, required=False)) if isinstance(node, str) else node
@@ -61,16 +74,16 @@ class PrefixCache:
 
     def restore(self, token_ids: TokenIds, *, salt: str = "") -> DynamicCache:
         """Returns a cache that holds the longest stored prefix, and is empty after a miss."""
-        namespace, specs = self._namespace()
+        store, specs = self._store()
         # The model needs at least one token to compute, or it has no logits to sample from.
-        keys = namespace.keys(_one_sequence(token_ids)[:-1], salt=salt)
+        keys = store.keys(_one_sequence(token_ids)[:-1], salt)
         cache = DynamicCache(config=self._model.config)
-        found = namespace.lookup(keys)
+        found = store.lookup(keys)
         if not found:
             return cache
         direct = _can_address_heads(specs)
         blocks = [spec.empty_blocks(found, self._block_tokens, direct) for spec in specs]
-        good = _leading(namespace.get(keys[:found], _pages(blocks, direct)))
+        good = _leading(store.get(keys[:found], blocks))
         if not good:
             return cache
         tensors = [
@@ -96,26 +109,23 @@ class PrefixCache:
 
         Returns how many leading tokens are now stored.
         """
-        namespace, specs = self._namespace()
+        store, specs = self._store()
         tokens, tensors = _one_sequence(token_ids), _tensors(cache)
         if not tensors:
             return 0
         if [_Spec.of(tensor).shape for tensor in tensors] != [spec.shape for spec in specs]:
             raise ctxmem.UsageError("this cache's shapes or dtypes are not this model's")
         size = self._block_tokens
-        keys = namespace.keys(tokens[: min(tensor.shape[2] for tensor in tensors)], salt=salt)
+        keys = store.keys(tokens[: min(tensor.shape[2] for tensor in tensors)], salt)
         # With a session or a ttl, put every block, so that those already stored get them too.
-        start = namespace.lookup(keys) if session is None and ttl is None else 0
+        start = store.lookup(keys) if session is None and ttl is None else 0
         if start == len(keys):
             return start * size
         span = slice(start * size, len(keys) * size)
         blocks = [torch.unflatten(tensor[0, :, span], 1, (-1, size)) for tensor in tensors]
-        direct = _can_address_heads(specs) and all(
-            tensor.is_cpu and tensor[0, 0].is_contiguous() for tensor in blocks
-        )
-        result = namespace.put(
+        result = store.put(
             keys[start:],
-            _pages(blocks, direct),
+            blocks,
             parent=keys[start - 1] if start else None,
             salt=salt,
             session=session,
@@ -142,19 +152,68 @@ class PrefixCache:
             layout = self._layout = settings, _probe(self._model)
         return layout
 
-    def _namespace(self) -> tuple[ctxmem.Namespace, list[_Spec]]:
-        settings, specs = self._describe()
+    def _store(self) -> tuple[_OwnBlocks | _PortableBlocks, list[_Spec]]:
+        (settings, specs), weights = self._describe(), self._weights.of(self._model)
+        if model := self._portable.get((weights, settings)):
+            return _PortableBlocks(self.client, model, specs, self._block_tokens), specs
         name = self._model.name_or_path or self._model.config.model_type
         if Path(name).is_dir():
             name = Path(name).resolve().name  # Hosts mount one folder in different places.
         namespace = self.client.namespace(
-            model=f"{name}@{self._weights.of(self._model)}",
+            model=f"{name}@{weights}",
             dtype=str(specs[0].dtype).removeprefix("torch."),
             block_tokens=self._block_tokens,
             block_bytes=self._block_tokens * sum(spec.token_bytes for spec in specs),
             layout=f"transformers/layer,kv,head,token,dim/{settings}",
         )
-        return namespace, specs
+        return _OwnBlocks(namespace, _can_address_heads(specs)), specs
+
+
+class _OwnBlocks:
+    """Its calls take each layer's keys and values in turn, as (head, block, token, dim)."""
+
+    def __init__(self, namespace: ctxmem.Namespace, direct: bool) -> None:
+        self._namespace, self._direct = namespace, direct
+        self.keys, self.lookup = namespace.keys, namespace.lookup
+
+    def get(self, keys: Keys, blocks: list[torch.Tensor]) -> ctxmem.Result:
+        return self._namespace.get(keys, _pages(blocks, self._direct))
+
+    def put(self, keys: Keys, blocks: list[torch.Tensor], **options: Any) -> ctxmem.Result:
+        direct = self._direct and all(t.is_cpu and t[0, 0].is_contiguous() for t in blocks)
+        return self._namespace.put(keys, _pages(blocks, direct), **options)
+
+
+class _PortableBlocks:
+    """The same calls, for portable blocks."""
+
+    def __init__(
+        self, client: ctxmem.Client, model: Model, specs: list[_Spec], tokens: int
+    ) -> None:
+        self._client, self._model, self._specs, self._tokens = client, model, specs, tokens
+
+    def keys(self, token_ids: TokenIds, salt: str) -> Keys:
+        salt_digest(salt)  # this refuses a salt that is not text
+        return PortableChain(self._tokens, salt).extend(token_ids)
+
+    def lookup(self, keys: Keys) -> int:
+        blocks = [spec.empty_blocks(1, self._tokens, True) for spec in self._specs]
+        return self._pieces(blocks).lookup(keys)
+
+    def get(self, keys: Keys, blocks: list[torch.Tensor]) -> ctxmem.Result:
+        return self._pieces(blocks).submit_get(keys, np.arange(len(keys))).result()
+
+    def put(self, keys: Keys, blocks: list[torch.Tensor], **options: Any) -> ctxmem.Result:
+        on_host = [t if t.is_cpu and t.stride(3) == 1 else t.contiguous().cpu() for t in blocks]
+        return self._pieces(on_host).submit_put(keys, np.arange(len(keys)), **options).result()
+
+    def _pieces(self, blocks: list[torch.Tensor]) -> Pieces:
+        views = [tensor.transpose(0, 1) for tensor in blocks]
+        layers = [
+            Layer(n, pair) for n, pair in enumerate(zip(views[::2], views[1::2], strict=True))
+        ]
+        first_head = self._model.first_head(self._specs[0].heads, rank=0, ranks=1)
+        return Pieces(self._client, self._model, layers, first_head)
 
 
 @dataclass(frozen=True)

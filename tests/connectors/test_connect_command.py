@@ -111,3 +111,17 @@ def test_it_imports_no_engine():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "sglang", "vllm", "lmcache"}
+
+
+@pytest.mark.parametrize("engine", ["vllm", "dynamo"])
+@pytest.mark.parametrize(
+    ("role", "kv_role"), [("prefill", "kv_producer"), ("decode", "kv_consumer")]
+)
+def test_beside_nixl_both_roles_store_and_load(engine, role, kv_role):
+    nixl, ours = vllm_extra(printed_by(engine, "--nixl", role, "--portable"))["connectors"]
+    assert nixl == {"kv_connector": "NixlConnector", "kv_role": kv_role}
+    assert (ours["kv_role"], ours["kv_connector_extra_config"]["portable"]) == ("kv_both", True)
+
+
+def test_the_tier_is_not_portable():
+    assert "excludes --tier" in connect("vllm", "--tier", "1GiB", "--portable").output

@@ -9,11 +9,13 @@ from itertools import compress
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
+from lmcache.logging import init_logger
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.internal_api import L1MemoryDesc, L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 from lmcache.v1.memory_management import MemoryObj
 
+from ctxmem.connectors.engines import interface_of, log_through
 from ctxmem.connectors.lmcache.chunks import Chunks, Form, Name
 from ctxmem.connectors.lmcache.tasks import Tasks
 from ctxmem.connectors.loading import unshared_id
@@ -26,7 +28,9 @@ log = logging.getLogger("ctxmem")
 class CtxmemL2Adapter(L2AdapterInterface):
     """Declares no capacity, since the node evicts for itself."""
 
+    @interface_of("lmcache")
     def __init__(self, params: dict[str, Any], l1_memory_desc: L1MemoryDesc | None = None) -> None:
+        log_through(init_logger("lmcache.ctxmem"))
         super().__init__()
         self._settings = Settings.read(params)
         reason = "LMCache does not tell which weights they are, so give the setting weights_id"

@@ -12,16 +12,22 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from lmcache.logging import init_logger
 from lmcache.utils import CacheEngineKey
 from lmcache.v1.memory_management import MemoryFormat, MemoryObj
-from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
 import ctxmem
+from ctxmem.connectors.engines import interface_of, log_through
 from ctxmem.connectors.lmcache.chunks import Chunks, Form, Name
 from ctxmem.connectors.loading import loaded_id, noted_source, unshared_id
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.vllm.sources import serves_adapters
+
+try:
+    from lmcache.inprocess.v1.storage_backend.connector.base_connector import RemoteConnector
+except ModuleNotFoundError:  # 0.5.6
+    from lmcache.v1.storage_backend.connector.base_connector import RemoteConnector
 
 log = logging.getLogger("ctxmem")
 
@@ -33,7 +39,9 @@ _THREADS = 2
 
 
 class CtxmemRemoteConnector(RemoteConnector):
+    @interface_of("lmcache")
     def __init__(self, loop: object, local_cpu_backend: Any, config: Any) -> None:
+        log_through(init_logger("lmcache.ctxmem"))
         metadata = local_cpu_backend.metadata
         super().__init__(config, metadata)
         settings = _settings(config.extra_config)

@@ -13,12 +13,13 @@ import sglang
 import torch
 from sglang.kernels.ops.quantization.fp8_kernel import fp8_dtype
 from sglang.srt.arg_groups.arg_utils import namespace_of
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_context, process_model_config
 
 import ctxmem
 from ctxmem.connectors.layouts import described
 from ctxmem.connectors.loading import loaded_id
 from ctxmem.connectors.plugins import SGLANG_FILES, sglang_sources
+from ctxmem.connectors.portable.model import Model, checkpoint_config
 from ctxmem.connectors.sglang.pools import HostPool
 from ctxmem.connectors.weights import Source
 
@@ -71,6 +72,19 @@ _IGNORED = (
     "exec.kernel.sampling_backend",
     "exec.kernel.grammar_backend",
 )
+# Those that change more than the rounding. They alone separate portable blocks, if they are set.
+_CHANGING_VALUES = (
+    "model.quantization",
+    "model.modelopt_quant",
+    "model.torchao_config",
+    "exec.dllm.dllm_algorithm",
+    "exec.features.*_swa_bounded_replay",
+    "exec.features.enable_mis",
+    "exec.moe.kt_method",
+    "mm.mm_process_config",
+    "observability.forward_hooks",
+    "lora.lora_target_modules",
+)
 # Variables that change which layers a rank has, or the order of the bytes in a page.
 _VARIABLES = ("SGLANG_PP_LAYER_PARTITION", "SGLANG_USE_HND_KVCACHE", "SGLANG_AITER_KV_CACHE_LAYOUT")
 # With these formats, the weights in memory are the ones at the model's path.
@@ -89,7 +103,7 @@ class Identity:
         groups = namespace_of(type(context.server_args))
         arguments = {name: context.config_leaf(name) for name in groups}
         _check_ranks(ranks, arguments)
-        self._ranks = ranks
+        self._ranks, self._arguments, self._groups = ranks, arguments, groups
         weights, others, adapters = sglang_sources(arguments.__getitem__)
         self.model = weights_id or _weights(weights, arguments)
         self._engine = {
@@ -110,6 +124,33 @@ class Identity:
             "fp8": [fp8_dtype, torch.version.hip is not None],
         }
 
+    def portable_model(self) -> Model:
+        arguments, config = self._arguments, process_model_config()
+        if arguments["speculative_algorithm"]:
+            raise ctxmem.UsageError("ctxmem's portable setting does not cover a draft model")
+        checkpoint = checkpoint_config(sglang_sources(arguments.__getitem__)[0])
+        overrides = json.loads(arguments["json_model_override_args"] or "{}")
+        is_quantized = arguments["kv_cache_dtype"] != "auto"
+        settings = {
+            "overrides": overrides,
+            "kv_dtype": is_quantized and [arguments["kv_cache_dtype"], self._engine["fp8"]],
+            "length": "long_factor" in repr([checkpoint, overrides]) and config.context_len,
+            "modelling": arguments["model_impl"] == "transformers",
+            **{name: self._engine[name] for name in ("files", "more_weights", "adapters")},
+        }
+        for name, value in arguments.items():
+            if _is_among(self._groups[name], name, _CHANGING_VALUES):
+                settings[name] = value
+        return Model(
+            "sglang",
+            self.model,
+            str(config.dtype).removeprefix("torch."),
+            checkpoint,
+            layers=config.num_hidden_layers,
+            kv_heads=1 if self._ranks.is_mla_model else config.get_total_num_kv_heads(),
+            settings=settings,
+        )
+
     def namespace(self, client: ctxmem.Client, name: str, pool: HostPool) -> ctxmem.Namespace:
         ranks = self._ranks
         if ranks.is_mla_model and ranks.tp_size > 1 and not (pool.replicated or pool.recurrent):
@@ -117,6 +158,9 @@ class Identity:
                 f"each rank has its own part of the pool {name!r}, but beside MLA"
                 " SGLang stores only the first rank's"
             )
+        if pool.dcp_size != ranks.dcp_size:
+            raise ctxmem.UsageError(f"the pool {name!r} is not split by --dcp-size")
+        dcp = f",dcp={ranks.dcp_rank}/{ranks.dcp_size}" if ranks.dcp_size > 1 else ""
         tp = "*" if pool.replicated else f"{ranks.tp_rank}/{ranks.tp_size}"
         record = json.dumps([self._engine, pool.geometry], sort_keys=True, default=_plain)
         whole = f"sglang/{pool.layout}/{hashlib.sha256(record.encode()).hexdigest()[:32]}"
@@ -131,17 +175,18 @@ class Identity:
             block_bytes=pool.page_bytes,
             layout=described(whole, shown),
             shard=f"tp={tp},pp={ranks.pp_rank}/{ranks.pp_size}"
-            f",cp={ranks.attn_cp_rank}/{ranks.attn_cp_size}",
+            f",cp={ranks.attn_cp_rank}/{ranks.attn_cp_size}{dcp}",
             # The node's eviction policy recognizes the "recurrent" prefix, and favours such groups.
             group=f"recurrent/{name}" if pool.recurrent else name,
         )
 
 
 def _counts(group: str, name: str) -> bool:
-    def among(patterns: tuple[str, ...]) -> bool:
-        return any(fnmatchcase(f"{group}.{name}", pattern) for pattern in patterns)
+    return _is_among(group, name, _COUNTED) and not _is_among(group, name, _IGNORED)
 
-    return among(_COUNTED) and not among(_IGNORED)
+
+def _is_among(group: str, name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(f"{group}.{name}", pattern) for pattern in patterns)
 
 
 def _plain(value: object) -> object:
@@ -150,8 +195,6 @@ def _plain(value: object) -> object:
 
 
 def _check_ranks(ranks: Any, arguments: dict[str, Any]) -> None:
-    if ranks.dcp_size > 1:
-        raise ctxmem.UsageError("ctxmem does not support decode context parallelism (--dcp-size)")
     if ranks.is_mla_model and ranks.attn_cp_size > 1 and arguments["attn_dp_size"] == 1:
         raise ctxmem.UsageError(
             "ctxmem needs the pages of every context-parallel rank, but for MLA without"

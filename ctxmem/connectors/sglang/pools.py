@@ -33,14 +33,16 @@ class HostPool:
             raise ctxmem.UsageError(f"ctxmem cannot store the pages of a {kind}")
         self.replicated = _REPLICATED[kind]
         self.recurrent = kind == "MambaPoolHost"
-        self.page_size: int = pool.page_size
+        # Under decode context parallelism, a rank holds its share of each page's tokens.
+        self.dcp_size: int = getattr(pool, "dcp_size", 1)
+        self.page_size: int = pool.page_size * self.dcp_size
         tensors = _tensors(pool)
         self.buffers = [tensor.view(torch.uint8).view(-1).numpy() for tensor in tensors]
         try:
-            parts = _parts(pool, self.buffers)
+            parts = _parts(pool, self.page_size, self.buffers)
         except (NotImplementedError, ValueError) as error:
             raise ctxmem.UsageError(f"ctxmem cannot store this {kind}: {error}") from None
-        self._pages = ctxmem.Pages(parts)
+        self.pages = ctxmem.Pages(parts)
         self.page_bytes = sum(part.shape[1] for part in parts)
         self.dtype = str(pool.dtype).removeprefix("torch.")
         self.layout: str = pool.layout
@@ -52,14 +54,14 @@ class HostPool:
             "parts": [part.shape[1] for part in parts],
         }
 
-    def select(self, host_indices: torch.Tensor, count: int) -> ctxmem.Pages:
+    def page_numbers(self, host_indices: torch.Tensor, count: int) -> NDArray[np.int64]:
         """`host_indices` has a slot for each token of `count` pages."""
         slots = host_indices.cpu().numpy()
-        numbers = slots[:: self.page_size] // self.page_size
+        numbers: NDArray[np.int64] = slots[:: self.page_size] // self.page_size
         whole = numbers[:, None] * self.page_size + np.arange(self.page_size)
         if len(numbers) != count or not np.array_equal(slots, whole.ravel()):
             raise ctxmem.UsageError(f"{len(slots)} host slots do not make {count} whole pages")
-        return self._pages.select(numbers)
+        return numbers
 
 
 def _tensors(pool: Any) -> list[torch.Tensor]:
@@ -72,11 +74,11 @@ def _tensors(pool: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor is not None and tensor.numel()]
 
 
-def _parts(pool: Any, buffers: list[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
+def _parts(pool: Any, size: int, buffers: list[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
     """Returns strided views of the pool's pages, so that no get or put has to list pointers."""
     if not buffers:
         raise ValueError("it holds no memory")
-    size, count = pool.page_size, pool.size // pool.page_size
+    count = pool.size // pool.page_size
 
     def pointers(page: int) -> Any:
         return pool.get_page_buffer_meta(torch.arange(page * size, (page + 1) * size))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
     HiCacheStorageConfig,
@@ -17,11 +17,14 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 import ctxmem
+from ctxmem.connectors.engines import interface_of, log_start
 from ctxmem.connectors.meter import export
+from ctxmem.connectors.portable.pieces import Pieces, Transfer
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.sglang.hits import longest, restorable_ends
 from ctxmem.connectors.sglang.identity import Identity
 from ctxmem.connectors.sglang.pools import HostPool
+from ctxmem.connectors.sglang.portable import pieces_of
 from ctxmem.connectors.sglang.updates import weight_watch
 from ctxmem.types.arguments import KEY_BYTES, Keys
 
@@ -34,22 +37,42 @@ _ENGINE_KEYS = (
 )
 
 
+class _Options(Settings):
+    portable: bool = False
+
+
+class _WholePages:
+    """Keeps each page as one block. `Pieces` has the same calls, for portable blocks."""
+
+    def __init__(self, cache: ctxmem.Namespace, pages: ctxmem.Pages) -> None:
+        self.namespaces, self._cache, self._pages = [cache], cache, pages
+        self.lookup, self.exists = cache.lookup, cache.exists
+
+    def submit_get(self, keys: Keys, pages: ArrayLike) -> Transfer:
+        return self._cache.submit_get(keys, self._pages.select(pages))
+
+    def submit_put(self, keys: Keys, pages: ArrayLike, **options: Any) -> Transfer:
+        return self._cache.submit_put(keys, self._pages.select(pages), **options)
+
+
 class _Stored(NamedTuple):
     pool: HostPool
-    blocks: ctxmem.Namespace
+    blocks: _WholePages | Pieces
 
 
 class CtxmemStorage(HiCacheStorage):
-    """Keeps each page of each host pool as one block."""
+    """Stores the pages of each host pool. See docs/sglang.md."""
 
+    @interface_of("sglang")
     def __init__(self, config: HiCacheStorageConfig, _: object = None) -> None:
         extra = config.extra_config
         if not extra.get("interface_v1"):
             raise ctxmem.UsageError('ctxmem needs "interface_v1": 1 in the extra config')
-        settings = Settings.read({k: v for k, v in extra.items() if not k.startswith(_ENGINE_KEYS)})
-        self._ttl = settings.ttl
+        settings = _Options.read({k: v for k, v in extra.items() if not k.startswith(_ENGINE_KEYS)})
+        self._ttl, self._ranks = settings.ttl, config
         self._identity = Identity(config, settings.weights_id)
         weight_watch().admit(self._identity.model, named=settings.weights_id is not None)
+        self._portable = self._identity.portable_model() if settings.portable else None
         self._pools: dict[str, _Stored] = {}
         self._client = export(settings.connect())
 
@@ -57,10 +80,16 @@ class CtxmemStorage(HiCacheStorage):
         super().register_mem_pool_host(mem_pool_host)
         self.register_mem_host_pool_v2(mem_pool_host, PoolName.KV)
 
+    @interface_of("sglang")
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: PoolName) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         pool = HostPool(host_pool)
-        blocks = self._identity.namespace(self._client, str(host_pool_name), pool)
+        cache = self._identity.namespace(self._client, str(host_pool_name), pool)
+        blocks: _WholePages | Pieces = _WholePages(cache, pool.pages)
+        if self._portable:
+            blocks = pieces_of(self._client, self._portable, self._ranks, host_pool_name, host_pool)
+        if not self._pools:
+            log_start(self._client, blocks.namespaces)
         for buffer in pool.buffers:
             self._client.register(buffer)
         self._pools[host_pool_name] = _Stored(pool, blocks)
@@ -151,7 +180,9 @@ class CtxmemStorage(HiCacheStorage):
         keys = _keys(transfer.keys)
         if not self._on or not len(keys):
             return [False] * len(keys)
-        result = blocks.get(keys, pool.select(transfer.host_indices, len(keys)))
+        result = blocks.submit_get(
+            keys, pool.page_numbers(transfer.host_indices, len(keys))
+        ).result()
         return [bool(ok) for ok in result.sizes == pool.page_bytes]
 
     def _put(self, transfer: PoolTransfer, info: HiCacheStorageExtraInfo | None) -> list[bool]:
@@ -163,13 +194,13 @@ class CtxmemStorage(HiCacheStorage):
         # would keep them all stored.
         chain = transfer.hit_policy == PoolHitPolicy.ALL_PAGES
         before = info.prefix_keys if chain and info else None
-        result = blocks.put(
+        result = blocks.submit_put(
             keys,
-            pool.select(transfer.host_indices, len(keys)),
+            pool.page_numbers(transfer.host_indices, len(keys)),
             chain=chain,
             parent=_keys(before[-1:])[0] if before else None,
             ttl=self._ttl,
-        )
+        ).result()
         return [bool(ok) for ok in result.ok]
 
 

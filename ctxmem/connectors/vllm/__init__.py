@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ctxmem.connectors.engines import interface_of
+
 if TYPE_CHECKING:
     from ctxmem.connectors.vllm.connector import CtxmemConnector
     from ctxmem.connectors.vllm.offloading import CtxmemOffloadingConnector
@@ -21,4 +23,5 @@ def __getattr__(name: str) -> Any:
     """Imports a connector only when it is used, since each depends on different parts of vLLM."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    with interface_of("vllm"):
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

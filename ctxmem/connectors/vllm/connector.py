@@ -13,28 +13,34 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from ctxmem.connectors.engines import interface_of
+from ctxmem.connectors.vllm.control import join_engine
+from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.messages import Handshake, Report, Step
+from ctxmem.connectors.vllm.multi import Ours
 from ctxmem.connectors.vllm.options import Options, check_engine
 from ctxmem.connectors.vllm.scheduler import Scheduler
 from ctxmem.connectors.vllm.stats import Exporter, Stats
 from ctxmem.connectors.vllm.worker import Worker
-from ctxmem.errors import UsageError
+
+# vLLM's names for the lookup outcomes of docs/protocol.md: DRAM, another node, and flash.
+_HIT_SOURCES = {0: "host", 1: "p2p", 2: "disk"}
 
 
-class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
+class CtxmemConnector(KVConnectorBase_V1, SupportsHMA, Ours):
     """Moves blocks straight between vLLM's KV pages and a node. See docs/vllm.md."""
 
+    holds_pages = True
     _scheduler: Scheduler
     _worker: Worker
 
+    @interface_of("vllm")
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any):
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
         self._options = Options.read(transfer.kv_connector_extra_config)
         check_engine(vllm_config, kv_cache_config, self._options)
-        # With vLLM's default policy, an evicted block fails the request with HTTP 500. The
-        # scheduler reads this setting after it has created the connector.
-        transfer.kv_load_failure_policy = "recompute"
+        join_engine()
         if role is KVConnectorRole.WORKER:
             self._worker = Worker(vllm_config, kv_cache_config, self._options)
 
@@ -45,6 +51,12 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
         return Options.read(extra_config).layerwise
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """With whole heads in a page, a portable block needs no conversion. NIXL asks the same."""
+        portable = Options.read(vllm_config.kv_transfer_config.kv_connector_extra_config).portable
+        return "LBHNC" if portable and not vllm_config.model_config.use_mla else None
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
@@ -65,11 +77,18 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler
 
+    @property
+    def epoch(self) -> Epoch:
+        return self._scheduler.epoch
+
+    def take_restored_requests(self) -> set[str]:
+        restored, self._scheduler.restored = self._scheduler.restored, set()
+        return restored
+
+    @interface_of("vllm")
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
-        if not all(isinstance(each, Handshake) for each in metadata.values()):
-            raise UsageError("ctxmem cannot share a MultiConnector with one that has a handshake")
         if not hasattr(self, "_scheduler"):  # vLLM repeats the handshake after sleep mode
             self._scheduler = Scheduler(
                 self._vllm_config,
@@ -85,11 +104,19 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens)
+        tokens = self._scheduler.match(request, num_computed_tokens, self.has_siblings)
         return tokens, bool(tokens) and not self._options.layerwise
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.on_alloc(request, blocks, num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource  # 0.31 lacks it
+
+        if (tokens := self._scheduler.tokens_by_outcome(request, num_external_tokens)) is None:
+            return super().get_external_cache_hit_sources(request, num_external_tokens)
+        other = CacheHitSource.EXTERNAL_UNSPECIFIED
+        return {CacheHitSource(_HIT_SOURCES.get(each, other)): n for each, n in tokens.items()}
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self._scheduler.build_step(scheduler_output)
@@ -107,17 +134,19 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.saves.hold_free_pages()
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.saves)
+        return bool(self._scheduler.saves or self._scheduler.loading)
 
     def take_events(self) -> Iterable[Any]:
         return self._scheduler.announcer.take()
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        """Clears nothing, since other engines share the node. vLLM has told routers otherwise."""
+        self._scheduler.announcer.lost(None)
         return True
 
     # In each worker
 
+    @interface_of("vllm")
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker.register(kv_caches)
 

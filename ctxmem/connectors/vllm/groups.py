@@ -1,8 +1,7 @@
 """vLLM's cache groups: which kinds can be restored, and where a hit may end."""
 
 import enum
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +24,28 @@ _KINDS = {
     specs.FullAttentionSpec: Kind.FULL,
     specs.MLAAttentionSpec: Kind.FULL,
     specs.SlidingWindowSpec: Kind.WINDOW,
+    specs.SlidingWindowMLASpec: Kind.WINDOW,
     specs.ChunkedLocalAttentionSpec: Kind.WINDOW,
     specs.MambaSpec: Kind.STATE,
 }
+
+
+def stored_groups(kv_cache_config: Any) -> dict[int, Any]:
+    """Returns the cache groups that a hit must restore, by their numbers.
+
+    A compressor's ring is empty at a block's boundary, and vLLM computes a window with bounded
+    replay again after a hit. Its own prefix cache leaves both out too.
+    """
+
+    def is_rebuilt(spec: Any) -> bool:
+        known = type(spec) in (specs.CircularBufferSpec, specs.SlidingWindowMLASpec)
+        return known and not spec.prefix_cacheable
+
+    def is_stored(group: Any) -> bool:
+        layers = list(specs.iter_layer_specs(group.kv_cache_spec))
+        return not (layers and all(map(is_rebuilt, layers)))
+
+    return {n: group for n, group in enumerate(kv_cache_config.kv_cache_groups) if is_stored(group)}
 
 
 def kind_of(group: Any) -> Kind:
@@ -57,18 +75,35 @@ class Group:
     shards: Sequence[ctxmem.Namespace]
     # Given a position, returns how many leading tokens a request there no longer needs.
     skipped_tokens: Callable[[int], int]
+    hit_tokens: int  # a hit ends at a multiple of this, which is one of `block_tokens` too
+    portable: bool = False
 
     def needed(self, have: int, end: int) -> range:
         """The blocks that take a request from `have` computed tokens to `end`."""
         start = max(have, self.skipped_tokens(end))
         return range(start // self.block_tokens, -(-end // self.block_tokens))
 
+    def useful(self, start: int, stop: int) -> NDArray[np.intp]:
+        """Returns the blocks in that range that some hit would need.
 
-def known_prefix(
-    groups: Sequence[Group], stored: Sequence[NDArray[np.bool_]], have: int, limit: int
-) -> int:
+        DeepSeek V4 has windows of 8 tokens beside blocks of 256, so most of theirs are left out.
+        """
+        step = self.hit_tokens // self.block_tokens
+        if self.kind is not Kind.WINDOW or step == 1 or start >= stop:
+            return np.arange(start, stop)
+        ends = np.arange(start // step + 1, -(-stop // step) + 1) * self.hit_tokens
+        firsts = np.array([self.needed(0, end).start for end in ends.tolist()])
+        blocks = np.arange(start, stop)
+        return blocks[blocks >= firsts[blocks // step - start // step]]
+
+
+Stored = Mapping[int, NDArray[np.bool_]]  # by the group's number, which blocks the node has
+
+
+def known_prefix(groups: Sequence[Group], stored: Stored, have: int, limit: int) -> int:
     """Returns how many tokens the full-attention groups can restore: a bound on any hit."""
-    for group, flags in zip(groups, stored, strict=True):
+    for group in groups:
+        flags = stored[group.number]
         blocks = len(flags)
         if group.kind is Kind.FULL:
             start = have // group.block_tokens
@@ -77,17 +112,15 @@ def known_prefix(
     return limit
 
 
-def longest_hit(
-    groups: Sequence[Group], stored: Sequence[NDArray[np.bool_]], have: int, limit: int
-) -> int:
+def longest_hit(groups: Sequence[Group], stored: Stored, have: int, limit: int) -> int:
     """The last position up to `limit` at which every group can be restored, or else `have`."""
-    step = math.lcm(*(group.block_tokens for group in groups))
+    step = groups[0].hit_tokens
     ends = np.arange((have // step + 1) * step, known_prefix(groups, stored, have, limit) + 1, step)
-    for group, flags in zip(groups, stored, strict=True):
-        ends = ends[flags[ends // group.block_tokens - 1]]
+    for group in groups:
+        ends = ends[stored[group.number][ends // group.block_tokens - 1]]
     for end in map(int, ends[::-1]):
-        spans = (group.needed(have, end) for group in groups)
-        if all(flags[s.start : s.stop].all() for flags, s in zip(stored, spans, strict=True)):
+        spans = ((group.number, group.needed(have, end)) for group in groups)
+        if all(stored[number][span.start : span.stop].all() for number, span in spans):
             return end
     return have
 

@@ -11,6 +11,7 @@ import torch
 
 import ctxmem
 from ctxmem.connectors.loading import Versions, verified_id, versions_of
+from ctxmem.connectors.portable.keys import PortableChain
 from ctxmem.connectors.weights import Source, content_digest, model_id
 from ctxmem.types.arguments import KEY_BYTES, Keys
 
@@ -53,8 +54,15 @@ class Chain:
     """
 
     def __init__(
-        self, cache: ctxmem.Namespace, request: Any, variant: str = "", lookahead: int = 0
+        self,
+        cache: ctxmem.Namespace,
+        request: Any,
+        variant: str = "",
+        lookahead: int = 0,
+        portable: bool = False,
     ) -> None:
+        self._salt = request.cache_salt or ""
+        self._portable = PortableChain(cache.block_tokens, self._salt) if portable else None
         self._cache, self._request = cache, request
         self._variant, self._lookahead = variant, lookahead
         self._keys: Keys = np.empty((0, KEY_BYTES), np.uint8)
@@ -63,12 +71,12 @@ class Chain:
         """Returns the first `blocks` keys. Those blocks' tokens and lookahead must be known."""
         known, size = len(self._keys), self._cache.block_tokens
         if blocks > known:
-            more = self._cache.keys(
-                self._request.all_token_ids[known * size : blocks * size],
-                salt=self._request.cache_salt or "",
-                parent=self._keys[-1] if known else None,
-                extra=self._extra(known, blocks),
-            )
+            tokens = self._request.all_token_ids[known * size : blocks * size]
+            parent, extra = self._keys[-1] if known else None, self._extra(known, blocks)
+            if self._portable:
+                more = self._portable.extend(tokens, extra)
+            else:
+                more = self._cache.keys(tokens, self._salt, parent, extra)
             self._keys = np.concatenate([self._keys, more])
         return self._keys[:blocks]
 

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,19 @@ _FRESH_FOR = 0.5
 # Well below the number of pending calls at which the client blocks its caller.
 _MAX_CALLS = 2048
 
-Call = ctxmem.Pending[NDArray[np.bool_]]
+Call = ctxmem.Pending[Any]
+
+
+class _Question(NamedTuple):
+    group: Group
+    blocks: int
+    asked: NDArray[np.intp]  # among those blocks
+    calls: list[Call]  # by shard
 
 
 @dataclass
 class _Lookup:
-    calls: list[list[Call]] | None = None  # by group and shard
+    calls: list[_Question] | None = None
     started: float = -np.inf
     answered: bool = False
 
@@ -63,14 +71,19 @@ class Lookups:
     def forget(self, request_id: str) -> None:
         self._lookups.pop(request_id, None)
 
-    def _ask(self, tracked: Tracked, group: Group) -> list[Call]:
-        keys = tracked.keys(group, tracked.nameable_tokens // group.block_tokens)
+    def _ask(self, tracked: Tracked, group: Group) -> _Question:
+        blocks = tracked.nameable_tokens // group.block_tokens
+        asked = group.useful(0, blocks)
+        keys = tracked.keys(group, blocks)[asked]
         # Peek at windows and states, so that only those that are then loaded count as used.
-        calls = [
-            shard.submit_exists(keys, peek=group.kind is not Kind.FULL) for shard in group.shards
+        calls: list[Call] = [
+            shard._submit_survey(keys)
+            if group.kind is Kind.FULL
+            else shard.submit_exists(keys, peek=True)
+            for shard in group.shards
         ]
         self._calls += calls
-        return calls
+        return _Question(group, blocks, asked, calls)
 
     def _collect(self, tracked: Tracked, lookup: _Lookup) -> None:
         if lookup.calls is None:
@@ -78,9 +91,22 @@ class Lookups:
         start = time.monotonic()
         deadline = min(lookup.started + _MAX_WAIT_SECONDS, start + self._wait_left)
         with contextlib.suppress(TimeoutError):
-            tracked.stored = [
-                np.logical_and.reduce([call.result(deadline - time.monotonic()) for call in calls])
-                for calls in lookup.calls
+            answers = [
+                [call.result(deadline - time.monotonic()) for call in question.calls]
+                for question in lookup.calls
             ]
+            tracked.outcomes, tracked.is_arriving = None, False
+            for question, by_shard in zip(lookup.calls, answers, strict=True):
+                _note(tracked, question, by_shard)
             lookup.calls, lookup.answered = None, True
         self._wait_left -= time.monotonic() - start
+
+
+def _note(tracked: Tracked, question: _Question, by_shard: list[Any]) -> None:
+    if question.group.kind is Kind.FULL:
+        tracked.is_arriving |= any((each.status == ctxmem.Status.BUSY).any() for each in by_shard)
+        if tracked.outcomes is None:
+            tracked.outcomes = np.maximum.reduce([each.sizes for each in by_shard])
+        by_shard = [each.ok for each in by_shard]
+    flags = tracked.stored[question.group.number] = np.zeros(question.blocks, np.bool_)
+    flags[question.asked] = np.logical_and.reduce(by_shard)

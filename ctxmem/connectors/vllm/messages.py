@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from ctxmem.connectors.vllm.identity import Identity
 from ctxmem.types.arguments import Keys
+from ctxmem.types.identity import Identity as NamespaceIdentity
 
 
 @dataclass
@@ -20,12 +21,18 @@ class Handshake(KVConnectorHandshakeMetadata):
     """Sent by each worker at start-up, since only it knows its layers, backends and layout."""
 
     identities: dict[int, Identity]  # by cache group
+    portable: dict[int, list[NamespaceIdentity]] = field(default_factory=dict)
 
 
 def loaded_alike(handshakes: Iterable[Handshake]) -> bool:
     """Returns whether all ranks loaded the same weights. If not, their KV matches no one model."""
     engines = [identity.engine for each in handshakes for identity in each.identities.values()]
     return len({(engine.weights, engine.draft) for engine in engines}) == 1
+
+
+class Weights(NamedTuple):
+    changed: bool  # since the worker was last asked
+    checksum: str
 
 
 class Adapter(NamedTuple):
@@ -57,9 +64,9 @@ class Save(NamedTuple):
 @dataclass
 class Step(KVConnectorMetadata):
     number: int
-    epoch: str
     loads: list[Load]
     saves: list[Save]
+    abandoned_loads: list[str]  # requests whose loads must fail
 
 
 @dataclass
@@ -67,15 +74,15 @@ class Report(KVConnectorWorkerMetadata):
     ended_saves: Counter[int] = field(default_factory=Counter)  # ranks finished, by save number
     failed_saves: set[int] = field(default_factory=set)
     failed_loads: dict[str, set[bytes]] = field(default_factory=dict)  # keys, by request
-    outdated_epochs: set[str] = field(default_factory=set)  # epochs in which the weights changed
+    weights_changed: bool = False
 
     def aggregate(self, other: "Report") -> "Report":
         self.ended_saves += other.ended_saves
         self.failed_saves |= other.failed_saves
         for request_id, keys in other.failed_loads.items():
             self.failed_loads.setdefault(request_id, set()).update(keys)
-        self.outdated_epochs |= other.outdated_epochs
+        self.weights_changed |= other.weights_changed
         return self
 
     def __bool__(self) -> bool:
-        return bool(self.ended_saves or self.failed_loads or self.outdated_epochs)
+        return bool(self.ended_saves or self.failed_loads or self.weights_changed)

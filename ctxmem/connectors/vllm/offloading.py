@@ -16,9 +16,14 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
     OffloadingWorkerMetadata,
 )
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1 import kv_cache_interface as specs
 
+from ctxmem.connectors.engines import interface_of
+from ctxmem.connectors.vllm.control import join_engine
+from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.identity import Engine
 from ctxmem.connectors.vllm.messages import Handshake
+from ctxmem.connectors.vllm.multi import Ours
 from ctxmem.connectors.vllm.options import Options, check_engine
 from ctxmem.connectors.vllm.shard import group_tensors, identify
 from ctxmem.connectors.vllm.tier import BUILDING, CtxmemTier
@@ -64,12 +69,15 @@ class _AdapterRecorder(Updates):
         self.loaded_adapters.append((name, number, contents))
 
 
-class CtxmemOffloadingConnector(OffloadingConnector):
+class CtxmemOffloadingConnector(OffloadingConnector, Ours):
     """Takes the settings of `OffloadingConnector`. See docs/vllm-tier.md."""
 
+    @interface_of("vllm")
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any):
         settings = _tier_settings(vllm_config)
         check_engine(vllm_config, kv_cache_config, Options())
+        _check_groups(kv_cache_config)
+        join_engine()
         parallel = vllm_config.parallel_config
         if parallel.nnodes_within_dp > 1 or parallel.use_ray:
             raise UsageError(
@@ -91,6 +99,11 @@ class CtxmemOffloadingConnector(OffloadingConnector):
 
     # In the scheduler
 
+    @property
+    def epoch(self) -> Epoch:
+        return self._tier.epoch
+
+    @interface_of("vllm")
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Handshake]
     ) -> None:
@@ -104,6 +117,10 @@ class CtxmemOffloadingConnector(OffloadingConnector):
             self._adapters_to_read.append(request.lora_request)
         super().on_new_request(request)
 
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self.epoch.pages_are_empty = False
+        super().update_state_after_alloc(request, blocks, num_external_tokens)
+
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         adapters, self._adapters_to_read = self._adapters_to_read, []
         jobs = super().build_connector_meta(scheduler_output)
@@ -114,7 +131,7 @@ class CtxmemOffloadingConnector(OffloadingConnector):
             for adapter in report.adapters:
                 self._tier.updates.saw_adapter(*adapter)
             if report.weights_changed:
-                self._tier.stop_sharing("the weights have changed")
+                self.epoch.make_private()
         super().update_connector_output(connector_output)
 
     def take_events(self) -> Iterator[Any]:
@@ -123,8 +140,7 @@ class CtxmemOffloadingConnector(OffloadingConnector):
 
     def reset_cache(self) -> bool:
         super().reset_cache()
-        # A reset often comes with new weights, which we have no way to identify.
-        self._tier.stop_sharing("the connector was reset")
+        self._tier.announcer.lost(None)
         return True
 
     # In each worker
@@ -155,6 +171,16 @@ class CtxmemOffloadingConnector(OffloadingConnector):
         )
         watch.weights_changed, watch.loaded_adapters = False, []
         return report
+
+
+def _check_groups(kv_cache_config: Any) -> None:
+    for group in kv_cache_config.kv_cache_groups:
+        for spec in specs.iter_layer_specs(group.kv_cache_spec):
+            if isinstance(spec, specs.CircularBufferSpec | specs.SlidingWindowMLASpec):
+                raise UsageError(
+                    f"CtxmemTier cannot restore a cache of type {type(spec).__name__}: "
+                    "use CtxmemConnector"
+                )
 
 
 def _tier_settings(config: VllmConfig) -> dict[str, Any]:

@@ -5,16 +5,18 @@ from typing import Any
 from vllm.config import VllmConfig
 
 from ctxmem.connectors.settings import Settings
-from ctxmem.connectors.vllm.groups import Kind, kind_of
+from ctxmem.connectors.vllm.groups import Kind, kind_of, stored_groups
+from ctxmem.connectors.vllm.portable import check_portable
 from ctxmem.errors import UsageError
 
 
 class Options(Settings):
     layerwise: bool = False
+    portable: bool = False
 
 
 def check_engine(config: VllmConfig, kv_cache_config: Any, options: Options) -> None:
-    kinds = [kind_of(group) for group in kv_cache_config.kv_cache_groups]
+    kinds = [kind_of(group) for group in stored_groups(kv_cache_config).values()]
     model, parallel = config.model_config, config.parallel_config
     if not kinds or model.is_diffusion:
         raise UsageError("ctxmem needs an autoregressive model with a KV cache")
@@ -30,10 +32,14 @@ def check_engine(config: VllmConfig, kv_cache_config: Any, options: Options) -> 
         raise UsageError(
             "ctxmem cannot serve external_launcher: each rank's scheduler would see other hits"
         )
+    if options.portable:
+        check_portable(config, kv_cache_config)
     if not options.layerwise:
         return
+    if options.portable:
+        raise UsageError("ctxmem's portable setting does not cover layerwise loads")
     # A layerwise load can fail during the forward pass, which vLLM must then roll back.
-    if kinds != [Kind.FULL]:
+    if kinds != [Kind.FULL] or len(kv_cache_config.kv_cache_groups) > 1:
         raise UsageError("ctxmem's layerwise setting needs a model with full attention only")
     if config.max_concurrent_batches > 1 or config.use_v2_model_runner:
         raise UsageError(

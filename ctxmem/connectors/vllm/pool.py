@@ -46,4 +46,4 @@ def pool_groups(
         )
         kind = kind_of(kv_cache_config.kv_cache_groups[number])
         shards = [identity.namespace(client)]
-        yield Group(number, kind, chunk_tokens, shards, own.get_num_skipped_tokens)
+        yield Group(number, kind, chunk_tokens, shards, own.get_num_skipped_tokens, chunk_tokens)

@@ -77,12 +77,13 @@ class Saves:
                 decoded = -(-tracked.admitted_tokens // group.block_tokens) - 1
                 start = max(start, decoded) if self._decode_leaves_states else stop
             table = self._tables[group.number].get(tracked.request.request_id, ())
-            self._save(tracked, group, dict(enumerate(table[start:stop], start)))
+            useful = group.useful(start, min(stop, len(table))).tolist()
+            self._save(tracked, group, {index: table[index] for index in useful})
 
     def take_states(self, tracked: Tracked, offers: Iterable[tuple[int, int, int]]) -> None:
         """Saves the recurrent states that vLLM kept during a prefill: (group, page, position)."""
         for number, page, end in offers:
-            group = self._groups[number]
+            group = next(group for group in self._groups if group.number == number)
             blocks, rest = divmod(end, group.block_tokens)
             if not rest and end <= tracked.nameable_tokens and not self._congested():
                 self._save(tracked, group, {blocks - 1: self._pool.blocks[page]})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -10,23 +11,32 @@ from vllm.config import VllmConfig
 from vllm.v1.request import RequestStatus
 
 import ctxmem
+from ctxmem.connectors.engines import log_start
 from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.admissions import Admissions
 from ctxmem.connectors.vllm.announcer import Announcer
-from ctxmem.connectors.vllm.groups import Group, Kind, kind_of, known_prefix, longest_hit
+from ctxmem.connectors.vllm.epoch import Epoch
+from ctxmem.connectors.vllm.groups import (
+    Group,
+    Kind,
+    kind_of,
+    known_prefix,
+    longest_hit,
+    stored_groups,
+)
 from ctxmem.connectors.vllm.hints import Hints
+from ctxmem.connectors.vllm.identity import Identity
 from ctxmem.connectors.vllm.lookups import Lookups
-from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step
+from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step, loaded_alike
 from ctxmem.connectors.vllm.options import Options
 from ctxmem.connectors.vllm.saves import Saves
 from ctxmem.connectors.vllm.tracked import Tracked, Tracker
-from ctxmem.logs import limited
-
-log = limited("ctxmem.requests")
 
 # After a failed load, one retry finds the shorter hit. The limit keeps a block that is listed but
 # unreadable from causing a loop.
 _MAX_LOADS = 2
+# The longest gap between the puts of one prefill that a request waits out.
+_PUT_GAP_SECONDS = 0.1
 _SAVED_TOKENS_PARAM = "ctxmem_tokens"
 
 
@@ -42,42 +52,49 @@ class Scheduler:
         self._config, self._options, self._manager = config, options, manager
         self._client = options.connect()
         self._groups = _groups(self._client, config, kv_cache_config, manager, handshakes)
+        log_start(self._client, [shard for group in self._groups for shard in group.shards])
         self.counts: Counter[str] = Counter()
         self.meter = Meter(self._client)
         self.saves = Saves(config, manager, self._groups, self.counts, self.meter)
         self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
         self._lookups = Lookups(self._groups)
-        self._hints = Hints(self._client)
-        self._tracker = Tracker(
-            config, self._groups, handshakes, config.num_prefill_lookahead_tokens
-        )
+        self._hints = Hints(self._client, config.model_config)
+        self.epoch = Epoch(loaded_alike(handshakes), self._forget_everything)
+        lookahead = config.num_prefill_lookahead_tokens
+        self._tracker = Tracker(config, self._groups, self.epoch, lookahead)
         self._requests: dict[str, Tracked | None] = {}  # None: the request bypasses the cache
         self._loads: list[Load] = []
+        self._abandoned: list[str] = []
         self._admissions = Admissions(manager, self._groups[0].block_tokens)
         self._steps = itertools.count()
-        self._layerwise_load_pending = False
-        self._outdated = False
+        self._sync_load_pending = False
+        self.loading: set[str] = set()  # requests whose load the workers have yet to end
+        self.restored: set[str] = set()  # requests that we have given pages, and that have not run
 
     def on_new_request(self, request: Any) -> None:
         tracked = self._track(request)
         if tracked and tracked.adapter_contents is None and self._ready(tracked):
             self._lookups.start(tracked)
 
-    def match(self, request: Any, local_tokens: int) -> int | None:
+    def match(self, request: Any, local_tokens: int, has_siblings: bool) -> int | None:
         """Returns how many more tokens can be loaded, or None if vLLM should ask again later."""
         tracked = self._track(request)
         if tracked and tracked.hashing_its_adapter:
             return None
         if not tracked or not self._ready(tracked) or tracked.load_attempts >= _MAX_LOADS:
             return 0
-        if not self._lookups.answered(tracked):
+        answered = self._lookups.answered(tracked)
+        # A connector such as NIXL delivers the whole prompt, with its last, partial block.
+        if has_siblings and tracked.params.get("do_remote_prefill"):
+            return 0
+        if not answered:
             return None
         if not self._config.kv_transfer_config.is_kv_consumer:
             return 0
         tracked.local_tokens = local_tokens
         # The last token is always computed, for its logits.
         end = longest_hit(self._groups, tracked.stored, local_tokens, request.num_tokens - 1)
-        if self._awaits_prefill(tracked, end):
+        if self._awaits_puts(tracked, end):
             self._lookups.forget(request.request_id)
             return None
         self._mark_fork(tracked, end)
@@ -85,9 +102,17 @@ class Scheduler:
 
     def on_alloc(self, request: Any, blocks: Any, external_tokens: int) -> None:
         self._lookups.forget(request.request_id)
+        self.restored.discard(request.request_id)
+        self.epoch.pages_are_empty = False
         if self._options.layerwise:
             self._admissions.add(request, blocks)
+        elif external_tokens:
+            self.loading.add(request.request_id)
+            self.restored.add(request.request_id)
         if not (tracked := self._requests.get(request.request_id)):
+            if external_tokens:
+                # vLLM put off the load that it was promised, and the weights have changed since.
+                self._abandoned.append(request.request_id)
             return
         tracked.admitted_tokens, tracked.scheduled_tokens = request.num_tokens, 0
         self.announcer.found(tracked)
@@ -95,7 +120,8 @@ class Scheduler:
             return
         tracked.load_attempts += 1
         load = Load(request.request_id, tracked.adapter, [])
-        for group, table in zip(self._groups, blocks.blocks, strict=True):
+        for group in self._groups:
+            table = blocks.blocks[group.number]
             span = group.needed(tracked.local_tokens, tracked.local_tokens + external_tokens)
             pages = [block.block_id for block in table[span.start : span.stop]]
             keys = tracked.keys(group, span.stop)[span.start :]
@@ -105,9 +131,10 @@ class Scheduler:
 
     def build_step(self, output: Any) -> Step:
         loads, self._loads = self._loads, []
-        # Save nothing during a layerwise load: if it fails, all KV computed from it is wrong.
-        self._layerwise_load_pending = self._options.layerwise and bool(loads)
-        saving = self._config.kv_transfer_config.is_kv_producer and not self._layerwise_load_pending
+        # Save nothing in a step that computes from a load, ours or another connector's. If that
+        # fails, all KV computed from it is wrong.
+        self._sync_load_pending = output.has_sync_kv_loads
+        saving = self._config.kv_transfer_config.is_kv_producer and not self._sync_load_pending
         for request_id, tokens in output.num_scheduled_tokens.items():
             if tracked := self._requests.get(request_id):
                 tracked.scheduled_tokens = tracked.request.num_computed_tokens + tokens
@@ -118,11 +145,13 @@ class Scheduler:
             if saving and (tracked := self._requests.get(request_id)):
                 self.saves.take_states(tracked, offers)
         self._lookups.new_step()
-        return Step(next(self._steps), self._tracker.epoch, loads, self.saves.take_unsent())
+        abandoned, self._abandoned = self._abandoned, []
+        return Step(next(self._steps), loads, self.saves.take_unsent(), abandoned)
 
     def on_output(self, output: Any) -> None:
         self._admissions.settle(output.invalid_block_ids)
-        self._layerwise_load_pending = False
+        self._sync_load_pending = False
+        self.loading.difference_update(output.finished_recving or ())
         if not (report := output.kv_connector_worker_meta):
             return
         for tracked in self.saves.settle(report):
@@ -133,19 +162,28 @@ class Scheduler:
             self.announcer.lost(keys)
             if loading := self._requests.get(request_id):
                 loading.forget_stored()
-        if self._tracker.epoch in report.outdated_epochs and not self._outdated:
-            log.warning("the weights have changed: ctxmem is off until the connector is reset")
-            self._forget_everything()
-            self._outdated = True
+        if report.weights_changed:
+            self.epoch.suspend()
+
+    def tokens_by_outcome(self, request: Any, tokens: int) -> Counter[int] | None:
+        """Splits a hit by where its blocks lay at the lookup, if it has full-attention blocks."""
+        tracked = self._requests.get(request.request_id)
+        if not tracked or tracked.outcomes is None:
+            return None
+        size = next(group.block_tokens for group in self._groups if group.kind is Kind.FULL)
+        first = tracked.local_tokens // size
+        blocks = Counter(tracked.outcomes[first : first + tokens // size].tolist())
+        return Counter({outcome: count * size for outcome, count in blocks.items()})
 
     def on_finish(self, request: Any) -> dict[str, Any] | None:
         """Returns what a decode engine needs to know, if one is to follow."""
         self._lookups.forget(request.request_id)
+        self.restored.discard(request.request_id)
         tracked = self._requests.pop(request.request_id, None)
         # A request that ended normally has completed its step. An aborted one may have KV from a
         # failed layerwise load.
         if not tracked or (
-            self._layerwise_load_pending and request.status is RequestStatus.FINISHED_ABORTED
+            self._sync_load_pending and request.status is RequestStatus.FINISHED_ABORTED
         ):
             return None
         producing = self._config.kv_transfer_config.is_kv_producer
@@ -164,12 +202,6 @@ class Scheduler:
             "ctxmem_hint": tracked.hint,
         }
 
-    def reset(self) -> None:
-        """Stops sharing blocks: a reset often comes with new weights that we cannot identify."""
-        self._tracker.stop_sharing("the connector was reset")
-        self._forget_everything()
-        self._outdated = False
-
     def close(self) -> None:
         self.announcer.close()
         self._hints.close()
@@ -178,8 +210,7 @@ class Scheduler:
 
     def _track(self, request: Any) -> Tracked | None:
         if request.request_id not in self._requests:
-            tracked = None if self._outdated else self._tracker.track(request)
-            self._requests[request.request_id] = tracked
+            self._requests[request.request_id] = self._tracker.track(request)
         return self._requests[request.request_id]
 
     def _ready(self, tracked: Tracked) -> bool:
@@ -189,16 +220,30 @@ class Scheduler:
         self._requests[tracked.request.request_id] = None
         return False
 
-    def _awaits_prefill(self, tracked: Tracked, hit: int) -> bool:
+    def _awaits_puts(self, tracked: Tracked, hit: int) -> bool:
         """Returns whether to wait for blocks that a prefill engine is still saving."""
-        promised, request = tracked.params.get(_SAVED_TOKENS_PARAM), tracked.request
-        if not isinstance(promised, int) or request.num_preemptions or tracked.load_attempts:
+        request, now, step = tracked.request, time.monotonic(), self._groups[0].hit_tokens
+        if request.num_preemptions or tracked.load_attempts:
             return False
-        step = self._manager.coordinator.scheduler_block_size
-        expected = (min(promised, request.num_tokens) - 1) // step * step
+        promised = tracked.params.get(_SAVED_TOKENS_PARAM)
+        is_promised = isinstance(promised, int)
+        tokens = (
+            min(promised, request.num_tokens) if isinstance(promised, int) else request.num_tokens
+        )
+        expected = (tokens - 1) // step * step
         if self._config.num_prefill_lookahead_tokens:
             expected -= step  # with a draft model, the last block may have no key or no state
-        return hit < expected and time.monotonic() - tracked.arrival < self._options.timeout
+        if hit >= expected or now - tracked.arrival >= self._options.timeout:
+            return False
+        if is_promised:
+            return True
+        # Nobody has said that the blocks will come, so wait only while they are seen to. An engine
+        # that only decodes also allows for puts that have not reached the node yet.
+        is_waiting = tracked.last_progress is not None
+        only_decodes = not self._config.kv_transfer_config.is_kv_producer
+        if tracked.is_arriving or (hit > tracked.last_hit if is_waiting else only_decodes):
+            tracked.last_hit, tracked.last_progress = hit, now
+        return tracked.last_progress is not None and now - tracked.last_progress < _PUT_GAP_SECONDS
 
     def _mark_fork(self, tracked: Tracked, hit: int) -> None:
         """Has vLLM keep the recurrent state at the point where this prompt leaves a stored prefix.
@@ -228,17 +273,32 @@ def _groups(
     manager: Any,
     handshakes: list[Handshake],
 ) -> list[Group]:
-    parallel, groups = config.parallel_config, []
-    for number, own in enumerate(manager.coordinator.single_type_managers):
-        identities = {each.identities[number] for each in handshakes if number in each.identities}
-        size = parallel.prefill_context_parallel_size
-        if size > 1 and parallel.decode_context_parallel_size == 1:
-            # vLLM passes on the handshake of only one of these ranks.
-            places = [f"{rank}/{size}" for rank in range(size)]
-            identities = {dataclasses.replace(i, pcp=place) for i in identities for place in places}
-        if {identity.block_tokens for identity in identities} != {own.block_size}:
+    stored, groups = stored_groups(kv_cache_config), []
+    managers = manager.coordinator.single_type_managers
+    sizes = (managers[number].block_size for number in stored)
+    hit_tokens = math.lcm(manager.coordinator.scheduler_block_size, *sizes)
+    for number, group in stored.items():
+        own = managers[number]
+        portable = {each for rank in handshakes for each in rank.portable.get(number, ())}
+        shards = [client.namespace(**vars(identity)) for identity in portable] or [
+            identity.namespace(client) for identity in _identities(config, handshakes, number)
+        ]
+        if {shard.block_tokens for shard in shards} != {own.block_size}:
             raise ctxmem.UsageError(f"the workers and the scheduler disagree on group {number}")
-        kind = kind_of(kv_cache_config.kv_cache_groups[number])
-        shards = [identity.namespace(client) for identity in identities]
-        groups.append(Group(number, kind, own.block_size, shards, own.get_num_skipped_tokens))
+        skipped = own.get_num_skipped_tokens
+        groups.append(
+            Group(
+                number, kind_of(group), own.block_size, shards, skipped, hit_tokens, bool(portable)
+            )
+        )
     return groups
+
+
+def _identities(config: VllmConfig, handshakes: list[Handshake], group: int) -> set[Identity]:
+    identities = {each.identities[group] for each in handshakes if group in each.identities}
+    size = config.parallel_config.prefill_context_parallel_size
+    if size == 1 or config.parallel_config.decode_context_parallel_size > 1:
+        return identities
+    # vLLM passes on the handshake of only one of these ranks.
+    places = [f"{rank}/{size}" for rank in range(size)]
+    return {dataclasses.replace(each, pcp=place) for each in identities for place in places}

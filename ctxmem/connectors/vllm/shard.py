@@ -9,8 +9,11 @@ from vllm.distributed import parallel_state
 from vllm.v1 import kv_cache_interface as specs
 
 import ctxmem
-from ctxmem.connectors.vllm.groups import kind_of
+from ctxmem.connectors.portable.pieces import Transfer
+from ctxmem.connectors.vllm.groups import kind_of, stored_groups
 from ctxmem.connectors.vllm.identity import Engine, Identity, across_releases, digest
+from ctxmem.types.arguments import Keys
+from ctxmem.types.identity import Identity as NamespaceIdentity
 
 
 class Layer(NamedTuple):
@@ -39,10 +42,17 @@ class Shard:
             start, block_bytes = block_bytes, block_bytes + tensor[0].nbytes
             self.layers[name] = Layer(ctxmem.Pages(parts), (start, block_bytes))
             every_part += parts
-        self.pages = ctxmem.Pages(every_part)
+        self._pages = ctxmem.Pages(every_part)
         self._replica, self._replicas = _replica(config, group)
         self.identity = identify(config, engine, group, tensors)
+        self.portable_identities: list[NamespaceIdentity] = []
         self.cache = self.identity.namespace(client)
+
+    def submit_get(self, keys: Keys, pages: list[int]) -> Transfer:
+        return self.cache.submit_get(keys, self._pages.select(pages))
+
+    def submit_put(self, keys: Keys, pages: list[int], **options: Any) -> Transfer:
+        return self.cache.submit_put(keys, self._pages.select(pages), **options)
 
     def writes(self, save_number: int) -> bool:
         """Returns whether this rank does that save. Ranks that hold the same bytes take turns."""
@@ -52,10 +62,10 @@ class Shard:
 def group_tensors(
     layout: Any, kv_caches: Mapping[str, torch.Tensor]
 ) -> Iterator[tuple[int, Any, dict[str, torch.Tensor]]]:
-    """The number, description and layers of each cache group that has pages on this worker."""
+    """The number, description and layers of each stored group that has pages on this worker."""
     # Layers that are not in this set share the KV of one that is.
     owners = {name for tensor in layout.kv_cache_tensors for name in tensor.layers}
-    for number, group in enumerate(layout.kv_cache_groups):
+    for number, group in stored_groups(layout).items():
         if names := [name for name in group.layer_names if name in owners]:
             blocks = layout.num_blocks
             yield number, group, {n: specs.group_kernel_blocks(kv_caches[n], blocks) for n in names}
@@ -119,7 +129,7 @@ def identify(
             ]
         ),
         backend=digest([backends, packings]),
-        kv_scales=digest([_scales(module) for module in modules]),
+        kv_scales=digest([scales_of(module) for module in modules]),
         group=f"{kind_of(group).value}/{digest(list(tensors))}",
         tp="0/1" if replicas > 1 else _place(parallel_state.get_tp_group()),
         pp=_place(parallel_state.get_pp_group()),
@@ -146,6 +156,6 @@ def _states(spec: Any) -> object:
     return [spec.shapes, spec.dtypes, get_conv_state_layout()]
 
 
-def _scales(module: Any) -> list[object]:
+def scales_of(module: Any) -> list[object]:
     scales = (getattr(module, name, None) for name in ("_k_scale", "_v_scale"))
     return [scale.tolist() for scale in scales if isinstance(scale, torch.Tensor)]

@@ -12,7 +12,7 @@ _workers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 def note_worker(worker: Any) -> None:
     """Called as a worker is created. That precedes all loading, as the ranks first rendezvous."""
     config = worker.vllm_config
-    _workers[id(config)] = worker
+    _workers[id(config.model_config)] = worker  # a MultiConnector copies the outer config
     note_before_loading(source_of(config.model_config, config.load_config))
     if draft := draft_of(config):
         note_before_loading(source_of(*draft))
@@ -32,7 +32,7 @@ def draft_of(config: Any) -> tuple[Any, Any] | None:
 
 def adapter_manager(config: Any) -> Any:
     """Returns the worker's LoRA manager, or None if vLLM was told not to load our plug-in."""
-    worker = _workers.get(id(config))
+    worker = _workers.get(id(config.model_config))
     return worker and worker.model_runner.lora_manager
 
 

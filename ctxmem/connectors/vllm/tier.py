@@ -24,12 +24,14 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager, Tra
 
 import ctxmem
 from ctxmem.connectors import meter
+from ctxmem.connectors.engines import log_start
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.vllm.announcer import Announcer
+from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.hints import Hints
 from ctxmem.connectors.vllm.lookups import Lookups
-from ctxmem.connectors.vllm.messages import Blocks, Handshake
+from ctxmem.connectors.vllm.messages import Blocks, Handshake, loaded_alike
 from ctxmem.connectors.vllm.pool import pool_groups
 from ctxmem.connectors.vllm.tracked import Tracked, Tracker
 from ctxmem.connectors.vllm.transfers import Transfer
@@ -90,7 +92,6 @@ class CtxmemTier(SecondaryTierManager):
         self._meter = meter.Meter(self._client)
         self._pool = ctxmem.Pages([self._client.register(np.asarray(primary_kv_view))])
         self.updates = Updates()
-        self._hints = Hints(self._client)
         self._groups: list[Group] = []
         self._requests: dict[str, _Request] = {}  # requests that are not here bypass the node
         self._jobs: list[_Job] = []
@@ -109,9 +110,12 @@ class CtxmemTier(SecondaryTierManager):
             return
         spec = self._offloading_spec
         self._groups += pool_groups(self._client, spec, kv_cache_config, manager, handshakes)
+        log_start(self._client, [group.shards[0] for group in self._groups])
         self._lookups = Lookups(self._groups)
+        self._hints = Hints(self._client, config.model_config)
+        self.epoch = Epoch(loaded_alike(handshakes), self._forget_everything)
         # No lookahead: vLLM itself drops the last chunk of a draft model's hit.
-        self._tracker = Tracker(config, self._groups, handshakes, lookahead=0)
+        self._tracker = Tracker(config, self._groups, self.epoch, lookahead=0)
         self.announcer = Announcer(
             config, self._groups, spec.tokens_per_hash, spec.blocks_per_chunk
         )
@@ -122,8 +126,7 @@ class CtxmemTier(SecondaryTierManager):
             if not request.lora_request and self._derive_keys(request.request_id):
                 self._lookups.start(tracked)
 
-    def stop_sharing(self, reason: str) -> None:
-        self._tracker.stop_sharing(reason)
+    def _forget_everything(self) -> None:
         for request_id in list(self._requests):
             self._forget(request_id)
         for job in self._jobs:
@@ -234,7 +237,7 @@ class CtxmemTier(SecondaryTierManager):
         if self._groups:
             self.announcer.close()
             self._tracker.close()
-        self._hints.close()
+            self._hints.close()
         self._client.close()
         # vLLM cannot unmap the pool while anything views it.
         self._jobs.clear()

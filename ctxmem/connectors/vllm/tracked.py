@@ -1,6 +1,5 @@
 """What the scheduler's half of either connector knows of a request."""
 
-import secrets
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.groups import Group
 from ctxmem.connectors.vllm.keys import Chain, adapter_id, media_is_hashed
-from ctxmem.connectors.vllm.messages import Adapter, Handshake, loaded_alike
+from ctxmem.connectors.vllm.messages import Adapter
 from ctxmem.errors import Error
 from ctxmem.logs import limited
 from ctxmem.types.arguments import MAX_TEXT_BYTES, Keys
@@ -33,14 +33,24 @@ class Tracked:
         self.request, self.arrival = request, time.monotonic()
         params = request.kv_transfer_params
         self.params: dict[str, Any] = params if isinstance(params, dict) else {}
-        self.session = _session(self.params.get("ctxmem_session"))
+        self.session = _session(self.params.get("ctxmem_session")) or _session(request.session_id)
         self.hint = next((hint for hint in HINTS if hint == self.params.get("ctxmem_hint")), None)
+        self.is_hinted = False
         self.adapter_contents = adapter_contents
         self._groups, self._epoch, self._lookahead = groups, epoch, lookahead
         self._chains: dict[int, Chain] = {}
         # By group: the blocks that the node had when last asked, and the next one to save.
-        self.stored: list[NDArray[np.bool_]] = [np.zeros(0, np.bool_) for _ in groups]
-        self.next_to_save = [0 for _ in groups]
+        self.stored: dict[int, NDArray[np.bool_]] = {
+            group.number: np.zeros(0, np.bool_) for group in groups
+        }
+        self.next_to_save = dict.fromkeys(self.stored, 0)
+        self.outcomes: NDArray[np.uint32] | None = (
+            None  # of the first full-attention group's blocks
+        )
+        self.is_arriving = False  # a put was writing the first block that the node lacked
+        # While it waits for another engine's puts: the hit so far, and the last sign of them.
+        self.last_hit = 0
+        self.last_progress: float | None = None
         self.local_tokens = 0  # vLLM's own hit
         self.admitted_tokens = 0  # its length when admitted; later tokens are decoded one by one
         self.scheduled_tokens = 0  # whose KV is in place once the steps under way have run
@@ -73,7 +83,7 @@ class Tracked:
         if group.block_tokens not in self._chains:
             adapter = self.adapter
             variant = f"{self._epoch}{f'/{adapter.contents}' if adapter else ''}"
-            chain = Chain(group.shards[0], self.request, variant, self._lookahead)
+            chain = Chain(group.shards[0], self.request, variant, self._lookahead, group.portable)
             self._chains[group.block_tokens] = chain
         return self._chains[group.block_tokens].keys(blocks)
 
@@ -94,32 +104,23 @@ class Tracked:
 
         It takes only those it lacks.
         """
-        self.stored = [flags[:0] for flags in self.stored]
-        self.next_to_save = [0 for _ in self.next_to_save]
+        self.stored = {number: flags[:0] for number, flags in self.stored.items()}
+        self.next_to_save = dict.fromkeys(self.stored, 0)
 
 
 class Tracker:
-    def __init__(
-        self, config: Any, groups: Sequence[Group], handshakes: Sequence[Handshake], lookahead: int
-    ) -> None:
-        self._config, self._groups, self._lookahead = config, groups, lookahead
+    def __init__(self, config: Any, groups: Sequence[Group], epoch: Epoch, lookahead: int) -> None:
+        self._config, self._groups, self._epoch, self._lookahead = config, groups, epoch, lookahead
         self._adapter_hasher = ThreadPoolExecutor(1, "ctxmem-adapters")
-        self.epoch = ""
-        if not loaded_alike(handshakes):
-            self.stop_sharing("the ranks cannot tell that they have loaded the same weights")
 
     def track(self, request: Any) -> Tracked | None:
-        """Returns None if the request has media that vLLM does not identify by content."""
-        if request.mm_features and not media_is_hashed(self._config):
+        """Returns None if the request must bypass the cache."""
+        epoch = self._epoch.name
+        if epoch is None or (request.mm_features and not media_is_hashed(self._config)):
             return None
         lora = request.lora_request
         contents = self._adapter_hasher.submit(adapter_id, lora) if lora else None
-        return Tracked(request, self._groups, self.epoch, self._lookahead, contents)
-
-    def stop_sharing(self, reason: str) -> None:
-        """Later requests get keys that no other engine has."""
-        log.warning("%s: from now on this engine's blocks are its own", reason)
-        self.epoch = secrets.token_hex(16)
+        return Tracked(request, self._groups, epoch, self._lookahead, contents)
 
     def close(self) -> None:
         self._adapter_hasher.shutdown(wait=False, cancel_futures=True)

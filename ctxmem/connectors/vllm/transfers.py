@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 import ctxmem
+from ctxmem.connectors.portable import pieces
 from ctxmem.connectors.vllm.messages import Blocks
 from ctxmem.logs import limited
 
 log = limited("ctxmem.requests")
 
-Submit = Callable[[], ctxmem.Pending[ctxmem.Result]]
+Submit = Callable[[], pieces.Transfer]
 
 
 class Transfer:

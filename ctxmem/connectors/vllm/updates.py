@@ -12,18 +12,25 @@ from collections.abc import Callable
 from typing import Any
 
 from ctxmem.connectors.loading import versions_of
+from ctxmem.connectors.vllm.checksum import weights_checksum
 from ctxmem.connectors.vllm.keys import adapter_id, adapter_source
-from ctxmem.connectors.vllm.messages import Adapter
+from ctxmem.connectors.vllm.messages import Adapter, Weights
 from ctxmem.connectors.vllm.sources import adapter_manager
+from ctxmem.connectors.vllm.wrapping import wrap
 from ctxmem.errors import Error
 
 log = logging.getLogger("ctxmem")
+
+# The method that each worker gains, for the scheduler to call.
+REVIEW_WEIGHTS = "ctxmem_review_weights"
 
 _MAX_ADAPTER_NAMES = 1 << 17
 _MAX_READ_AHEAD = 16
 _CHANGING_WEIGHTS = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
 
 _watches: "weakref.WeakSet[Updates]" = weakref.WeakSet()
+# By worker, the checksum that the scheduler last learnt. It is None after an update.
+_checksums: "weakref.WeakKeyDictionary[Any, str | None]" = weakref.WeakKeyDictionary()
 _read_ahead: dict[tuple[str, int, str], Any] = {}  # adapters that vLLM has yet to ask for
 
 
@@ -76,41 +83,53 @@ class Updates:
 def _wrap_vllm() -> None:
     from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.worker_base import WorkerBase
 
     for name in vars(Worker).keys() & _CHANGING_WEIGHTS:
-        setattr(Worker, name, _changing_weights(getattr(Worker, name)))
-    WorkerLoRAManager._load_adapter = _reading_adapter(WorkerLoRAManager._load_adapter)
+        wrap(Worker, name, _change_weights)
+    wrap(Worker, "get_kv_connector_handshake_metadata", _note_first_weights)
+    wrap(WorkerLoRAManager, "_load_adapter", _read_adapter)
+    setattr(WorkerBase, REVIEW_WEIGHTS, _review_weights)
 
 
-def _changing_weights(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Set the flag first, since a failed update may still have changed some weights.
-        for watch in _watches:
-            watch.weights_changed = True
-        return method(*args, **kwargs)
-
-    return wrapper
+def _change_weights(method: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    # Set the flags first, since a failed update may still have changed some weights.
+    _checksums[worker] = None
+    for watch in _watches:
+        watch.weights_changed = True
+    return method(worker, *args, **kwargs)
 
 
-def _reading_adapter(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapper(manager: Any, lora_request: Any) -> Any:
-        adapter = _read_ahead.pop(_place(lora_request), None)
-        if adapter is not None and not lora_request.load_inplace:
-            return adapter
-        before = versions_of(adapter_source(lora_request))
-        adapter = method(manager, lora_request)
-        try:
-            contents = adapter_id(lora_request, before)
-        except (Error, OSError) as error:
-            log.warning("the adapter %s is not cached: %s", lora_request.lora_name, error)
-            contents = None
-        for watch in _watches:
-            watch.saw_adapter(lora_request.lora_name, lora_request.lora_int_id, contents)
+def _note_first_weights(method: Callable[..., Any], worker: Any) -> Any:
+    """vLLM asks for the handshake after the warm-up, and again after each sleep."""
+    if worker not in _checksums:
+        _checksums[worker] = weights_checksum(worker)
+    return method(worker)
+
+
+def _review_weights(worker: Any) -> Weights:
+    """From here on, the scheduler answers for the weights."""
+    checksum = weights_checksum(worker)
+    changed, _checksums[worker] = checksum != _checksums.get(worker), checksum
+    for watch in _watches:
+        watch.weights_changed = False
+    return Weights(changed, checksum)
+
+
+def _read_adapter(method: Callable[..., Any], manager: Any, lora_request: Any) -> Any:
+    adapter = _read_ahead.pop(_place(lora_request), None)
+    if adapter is not None and not lora_request.load_inplace:
         return adapter
-
-    return wrapper
+    before = versions_of(adapter_source(lora_request))
+    adapter = method(manager, lora_request)
+    try:
+        contents = adapter_id(lora_request, before)
+    except (Error, OSError) as error:
+        log.warning("the adapter %s is not cached: %s", lora_request.lora_name, error)
+        contents = None
+    for watch in _watches:
+        watch.saw_adapter(lora_request.lora_name, lora_request.lora_int_id, contents)
+    return adapter
 
 
 def _place(lora_request: Any) -> tuple[str, int, str]:

@@ -13,6 +13,7 @@ from ctxmem.connectors.vllm.groups import Kind
 from ctxmem.connectors.vllm.identity import Engine
 from ctxmem.connectors.vllm.messages import Adapter, Handshake, Load, Report, Save, Step
 from ctxmem.connectors.vllm.options import Options
+from ctxmem.connectors.vllm.portable import PortableShard
 from ctxmem.connectors.vllm.shard import Shard, group_tensors
 from ctxmem.connectors.vllm.steps import Steps
 from ctxmem.connectors.vllm.transfers import Transfer
@@ -25,21 +26,23 @@ class Worker:
         self._engine = Engine.of(config, options.weights_id)
         self._client = options.connect()
         self.meter = Meter(self._client)
-        self._updates, self._epoch = Updates(), ""
+        self._updates = Updates()
         self._steps = Steps()
         self._shards: dict[int, Shard] = {}
         self._due_saves: list[Save] = []
         self._saves: dict[int, Transfer] = {}
         self._loads: dict[str, list[Transfer]] = {}
         self._layer_loads: dict[str, list[tuple[str, Transfer]]] = {}
+        self._abandoned: set[str] = set()
         self._hooked_layers: set[str] = set()
         self._invalid_pages: set[int] = set()
         self._report = Report()
 
     def register(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
         owners: list[str] = []
+        kind = PortableShard if self._options.portable else Shard
         for number, group, tensors in group_tensors(self._kv_cache_config, kv_caches):
-            self._shards[number] = Shard(self._client, self._config, self._engine, group, tensors)
+            self._shards[number] = kind(self._client, self._config, self._engine, group, tensors)
             owners += tensors
         # Sleep mode remaps these addresses to other memory, and a NIC would keep using the old.
         if not self._config.model_config.enable_sleep_mode:
@@ -48,17 +51,18 @@ class Worker:
                 self._client.register(whole.set_(tensor.untyped_storage()))
 
     def handshake(self) -> Handshake:
-        return Handshake({number: shard.identity for number, shard in self._shards.items()})
+        return Handshake(
+            {number: shard.identity for number, shard in self._shards.items()},
+            {number: shard.portable_identities for number, shard in self._shards.items()},
+        )
 
     def begin(self, step: Step) -> None:
         self._steps.begin(step.number)
         # With speculation, vLLM skips wait_for_save on early pipeline stages, so catch up here.
         self.start_saves()
         self._due_saves = step.saves
-        if step.epoch != self._epoch:
-            self._epoch, self._updates.weights_changed = step.epoch, False
-        if self._updates.weights_changed:
-            self._report.outdated_epochs.add(self._epoch)
+        self._abandoned.update(step.abandoned_loads)
+        self._report.weights_changed |= self._updates.weights_changed
 
     def start_loads(self, loads: list[Load]) -> None:
         if self._options.layerwise:
@@ -69,8 +73,7 @@ class Worker:
             transfers = self._loads[load.request_id] = []
             for blocks in load.blocks:
                 if shard := self._shards.get(blocks.group):
-                    pages = shard.pages.select(blocks.pages)
-                    get = partial(shard.cache.submit_get, blocks.keys, pages)
+                    get = partial(shard.submit_get, blocks.keys, blocks.pages)
                     transfers.append(Transfer(blocks, get if allowed else None))
 
     def wait_for_layer(self, name: str) -> None:
@@ -86,9 +89,9 @@ class Worker:
                 self._report.ended_saves[save.number] += 1
                 continue
             put = partial(
-                shard.cache.submit_put,
+                shard.submit_put,
                 save.blocks.keys,
-                shard.pages.select(save.blocks.pages),
+                save.blocks.pages,
                 parent=save.parent,
                 chain=shard.kind is Kind.FULL,  # windows and states need no ancestors
                 salt=save.salt,
@@ -104,7 +107,8 @@ class Worker:
         self._steps.end()
         for name in list(self._layer_loads):
             self._finish_layer(name)
-        results = KVConnectorTransferResults()
+        abandoned, self._abandoned = self._abandoned, set()
+        results = KVConnectorTransferResults(set(), abandoned, set(abandoned))
         for request_id, transfers in list(self._loads.items()):
             if request_id in finished_requests:
                 for transfer in transfers:

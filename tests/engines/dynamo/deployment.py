@@ -1,4 +1,4 @@
-"""Dynamo's frontend, KV router and one vLLM worker, on loopback and without etcd or NATS."""
+"""Dynamo's frontend, KV router and vLLM workers, on loopback and without etcd or NATS."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tests.engines.inside import ctxmem_json, free_port
 from tests.engines.support import engine_env, environment
-from tests.engines.vllm.harness import BLOCK, ON_CPU
+from tests.engines.vllm.harness import BLOCK, ON_CPU, nixl_variables
 from tests.support import WAIT_SECONDS, eventually
 
 HOST = "127.0.0.1"
@@ -60,16 +60,24 @@ class Deployment(contextlib.ExitStack):
             *("--kv-events-config", json.dumps(events)),
             *ctxmem_json("connect", "dynamo", "--node", node.address)["args"],
         )
-        listening = ("--http-host", HOST, "--http-port", self._port)
-        self._run("frontend", "-m", "dynamo.frontend", "--router-mode", "kv", *listening)
-        eventually(self._serves, START_SECONDS)
+        self.start_frontend("kv")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._run("router", Path(__file__).with_name("router.py"), BLOCK, **pipes)
 
-    def answer(self, prompt, **fields):
+    def start_frontend(self, router_mode):
+        listening = ("--http-host", HOST, "--http-port", self._port)
+        self._run("frontend", "-m", "dynamo.frontend", "--router-mode", router_mode, *listening)
+        eventually(self._serves, START_SECONDS)
+
+    def start_beside_nixl(self, name, model, node, role):
+        printed = ctxmem_json("connect", "dynamo", "--node", node.address, "--nixl", role)["args"]
+        command = "-m", "dynamo.vllm", "--model", model, *WORKER_FLAGS, *printed
+        self._run(name, *command, env=self._env | nixl_variables(free_port()))
+
+    def answer(self, prompt, headers=None, **fields):
         body = {"model": NAME, "prompt": prompt, "temperature": 0, "max_tokens": ANSWER_TOKENS}
         body |= {"ignore_eos": True, **fields}
-        reply = self._call("/v1/completions", json.dumps(body).encode())
+        reply = self._call("/v1/completions", json.dumps(body).encode(), headers)
         cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
         return Answer(reply["choices"][0]["text"], cached)
 
@@ -90,9 +98,14 @@ class Deployment(contextlib.ExitStack):
             process = subprocess.Popen(
                 [engine_env("dynamo") / "bin/python", *map(str, arguments)],
                 cwd=self._folder,
-                env=self._env,
                 start_new_session=True,
-                **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **pipes},
+                **{
+                    "env": self._env,
+                    "stdin": subprocess.DEVNULL,
+                    "stdout": log,
+                    "stderr": log,
+                    **pipes,
+                },
             )
         self._processes[name] = self.enter_context(process)
         self.callback(os.killpg, process.pid, signal.SIGKILL)
@@ -106,9 +119,9 @@ class Deployment(contextlib.ExitStack):
             return self._call("/v1/models")["data"]
         return False
 
-    def _call(self, path, body=None):
+    def _call(self, path, body=None, more=None):
         url, headers = f"http://{HOST}:{self._port}{path}", {"Content-Type": "application/json"}
         with self._http.open(
-            urllib.request.Request(url, body, headers), timeout=WAIT_SECONDS
+            urllib.request.Request(url, body, headers | (more or {})), timeout=WAIT_SECONDS
         ) as reply:
             return json.load(reply)

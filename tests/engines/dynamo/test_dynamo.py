@@ -1,14 +1,17 @@
 """A real model behind Dynamo's frontend and KV router, beside a plain vLLM of another release."""
 
+import contextlib
+import itertools
 import random
 
 import pytest
 from tokenizers import Tokenizer
 
-from tests.engines.dynamo.deployment import ANSWER_TOKENS, DEVICE_BLOCKS, Deployment
+from tests.engines.dynamo.deployment import ANSWER_TOKENS, DEVICE_BLOCKS, START_SECONDS, Deployment
 from tests.engines.support import MODEL
-from tests.engines.vllm.direct import connector, purge
-from tests.engines.vllm.harness import BLOCK, Launcher, download
+from tests.engines.vllm.direct import checked, connector, holdings, purge
+from tests.engines.vllm.harness import BLOCK, Launcher, download, random_prompt
+from tests.engines.vllm.portable import PORTABLE
 from tests.support import eventually
 
 # The first test may have to install both engines and compile their kernels.
@@ -67,6 +70,7 @@ def push_off_the_device(dynamo):
     dynamo.answer(random.choices(range(100, 20000), k=3 * BLOCK))
 
 
+@pytest.mark.brief
 def test_a_worker_reuses_what_plain_vllm_stored(dynamo, plain, new_prompt, tokenizer):
     prompt = new_prompt()
     cold = plain.answer(prompt, max_tokens=ANSWER_TOKENS)
@@ -89,6 +93,51 @@ def test_a_salt_has_its_own_blocks_under_dynamos_prefix(dynamo, plain, new_promp
     plain.answer(prompt, salt="dynamo-cache-salt:one")
     hits = [dynamo.answer(prompt, nvext={"cache_salt": salt}).cached for salt in ("two", "one")]
     assert hits == [0, BLOCKS * BLOCK]
+
+
+def test_dynamos_session_labels_the_blocks(dynamo, node, new_prompt):
+    dynamo.answer(new_prompt(), headers={"x-dynamo-session-id": "agent-7"})
+    eventually(lambda: [each.blocks for each in holdings(node, session="agent-7")] == [BLOCKS])
+
+
+def test_the_two_releases_share_portable_blocks(tmp_path_factory, node):
+    with contextlib.ExitStack() as stack:
+        folders = (tmp_path_factory.mktemp(name) for name in ("new", "old"))
+        launchers = list(map(stack.enter_context, map(Launcher, folders, ("vllm", "dynamo"))))
+        model = launchers[0].model()
+        engines = [stack.enter_context(checked(each, node, model, PORTABLE)) for each in launchers]
+        for writer, reader in itertools.permutations(engines):
+            prompt = random_prompt(BLOCKS * BLOCK + 3)
+            writer.answer(prompt)
+            assert reader.hit(prompt) == BLOCKS * BLOCK
+            name = reader.submit(prompt)
+            reader.engine.step()
+            reader.engine.reset(running=True, connector=True)
+            reader.finish(name, prompt)
+
+
+def test_a_second_turn_hits_on_another_prefill_worker(
+    tmp_path, model, start_node, plain, new_prompt, tokenizer
+):
+    node, prefills = start_node("--dram", "256MiB"), ("prefill-1", "prefill-2")
+    with Deployment(tmp_path) as fleet:
+        for name in (*prefills, "decode"):
+            fleet.start_beside_nixl(name, model, node, name.partition("-")[0])
+        fleet.start_frontend("round-robin")
+        for name in prefills:
+            eventually(lambda name=name: "Registered base model" in fleet.log(name), START_SECONDS)
+
+        def hits_on_the_second_worker():
+            """The router takes the prefill workers in turn, once it knows of both."""
+            prompt, loaded = new_prompt(), node.counters()["get_hit_blocks_total"]
+            right = tokenizer.decode(plain.answer(prompt, max_tokens=ANSWER_TOKENS).tokens)
+            assert fleet.answer(prompt) == (right, 0)
+            assert node.counters()["get_hit_blocks_total"] == loaded  # NIXL has handed it over
+            assert fleet.answer(prompt) == (right, BLOCKS * BLOCK)
+            return node.counters()["get_hit_blocks_total"] == loaded + BLOCKS
+
+        eventually(hits_on_the_second_worker)
+        eventually(lambda: "Num successful transfers" in fleet.log("decode"))
 
 
 def test_the_router_knows_what_only_the_node_holds(dynamo, node, new_prompt):

@@ -8,10 +8,17 @@ import uuid
 from unittest import mock
 
 import torch
-from lmcache.v1.cache_engine import LMCacheEngineBuilder
-from lmcache.v1.config import LMCacheEngineConfig
-from lmcache.v1.gpu_connector.mock_gpu_connector import MockGPUConnector
-from lmcache.v1.metadata import LMCacheMetadata
+
+try:
+    from lmcache.inprocess.v1.cache_engine import LMCacheEngineBuilder
+    from lmcache.inprocess.v1.config import LMCacheEngineConfig
+    from lmcache.inprocess.v1.gpu_connector.mock_gpu_connector import MockGPUConnector
+    from lmcache.inprocess.v1.metadata import LMCacheMetadata
+except ModuleNotFoundError:  # 0.5.6
+    from lmcache.v1.cache_engine import LMCacheEngineBuilder
+    from lmcache.v1.config import LMCacheEngineConfig
+    from lmcache.v1.gpu_connector.mock_gpu_connector import MockGPUConnector
+    from lmcache.v1.metadata import LMCacheMetadata
 
 CHUNK = 256
 METADATA = {

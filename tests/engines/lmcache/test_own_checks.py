@@ -1,6 +1,7 @@
 """LMCache's own checks of a store, given the flags that `ctxmem connect lmcache` prints."""
 
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support import run_python
 pytestmark = pytest.mark.timeout(300)
 
 KEYS = 7
+BASIC_CHECK = f"lmcache{'.inprocess' if find_spec('lmcache.inprocess') else ''}.v1.basic_check"
 
 
 def basic_check(mode, address):
@@ -19,14 +21,21 @@ def basic_check(mode, address):
         flags, env = l2_flags(address), {}
     elif mode == "test_remote":  # This mode finds a plugin only by its URL.
         env["LMCACHE_REMOTE_URL"] = "plugin://ctxmem"
-    check = ["-m", "lmcache.v1.basic_check", "--mode", mode, "--num-keys", KEYS]
+    check = ["-m", BASIC_CHECK, "--mode", mode, "--num-keys", KEYS]
     done = run_python(*check, *flags, env=env)
     print(done.stdout, done.stderr)
     assert done.returncode == 0
     return [int(passed) for passed in re.findall(rf"\| +(\d+)/{KEYS} \|", done.stdout)]
 
 
-@pytest.mark.parametrize("mode", ["test_storage_manager", "test_remote", "test_l2_adapter"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param("test_storage_manager", marks=pytest.mark.brief),
+        "test_remote",
+        "test_l2_adapter",
+    ],
+)
 def test_basic_check(mode, node):
     assert basic_check(mode, node.address) == [KEYS] * 4
     assert node.counters()["dram_blocks"] == 2 * KEYS

@@ -1,12 +1,15 @@
 """SGLang's own host pools and backend factory, without a server around them."""
 
 import hashlib
+from types import SimpleNamespace
+from unittest import mock
 
 import msgspec
 import torch
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.device_pool_info import MambaStateBufferInfo
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
+from sglang.srt.mem_cache.hybrid_cache import hybrid_pool_assembler
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.pool_host import dsa, mamba, mha
@@ -52,6 +55,14 @@ def _mla():
     return _host(memory_pool.MLATokenToKVPool(**_DEVICE, **_LATENT))
 
 
+def _mla_shard(rank):
+    """One of two ranks under decode context parallelism, whose pages have twice the tokens."""
+    pool = memory_pool.MLATokenToKVPool(**_DEVICE, **_LATENT)
+    split = SimpleNamespace(dcp_enabled=True, attn_dcp_size=2, attn_dcp_rank=rank)
+    with mock.patch.object(hybrid_pool_assembler, "get_parallel", lambda: split):
+        return build_kv_host_pool(kv_pool=pool, page_size=2 * PAGE)
+
+
 def _indexer():
     pool = memory_pool.DSATokenToKVPool(**_DEVICE, **_LATENT, index_head_dim=128, kv_cache_dim=48)
     return dsa.DSAIndexerPoolHost(dsa.make_dsa_indexer_pool_decl(pool), _host(pool))
@@ -73,6 +84,7 @@ _POOLS = {
     "mha": _mha,
     "asymmetric": lambda: _mha(v_head_dim=8),
     "mla": _mla,
+    "mla_shard": _mla_shard,
     "indexer": _indexer,
     "keys_only": _keys_only,
     "mamba": _mamba,
@@ -113,4 +125,5 @@ def page_hashes(count):
 
 
 def slots(pool, pages):
-    return torch.cat([torch.arange(pool.page_size) + page * pool.page_size for page in pages])
+    size = pool.page_size * getattr(pool, "dcp_size", 1)
+    return torch.cat([torch.arange(size) + page * size for page in pages])

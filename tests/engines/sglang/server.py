@@ -132,6 +132,17 @@ class Server:
         details = output["meta_info"].get("cached_tokens_details") or {}
         return Answer(output["output_ids"], details.get("storage", 0))
 
+    def score(self, prompt, **more):
+        """Returns the answer and its log-probability, and leaves the pages only on the node."""
+        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **more}
+        output = self.call("POST", "/generate", **body).json()
+        self.forget()
+        info = output["meta_info"]
+        loaded = (info.get("cached_tokens_details") or {}).get("storage", 0)
+        logprob = sum(each[0] for each in info["output_token_logprobs"])
+        return Answer(output["output_ids"], loaded), logprob
+
     def forget(self):
         """Empties SGLang's own caches. It refuses until its writes to the node have ended."""
         eventually(lambda: self.call("POST", "/flush_cache").ok)

@@ -77,10 +77,10 @@ def test_other_changes_hit(change, shares):
 def test_every_field_that_sglang_gives_a_backend_has_been_considered():
     counted = {"tp_rank", "tp_size", "pp_rank", "pp_size", "attn_cp_rank", "attn_cp_size"}
     from_the_pool = {"is_mla_model", "is_page_first_layout"}
-    refused = {"dcp_size", "dcp_rank", "logical_page_size"}
+    counted |= {"dcp_size", "dcp_rank", "logical_page_size"}
     harmless = {"dp_rank", "model_name", "enable_storage_metrics", "extra_config"}
     never_split = {"tp_lcm_size", "should_split_heads"}
-    known = counted | from_the_pool | refused | harmless | never_split
+    known = counted | from_the_pool | harmless | never_split
     assert {field.name for field in dataclasses.fields(HiCacheStorageConfig)} == known
 
 

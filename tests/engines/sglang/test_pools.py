@@ -57,6 +57,38 @@ def test_pages_come_back_exactly_and_touch_no_others(kind, layout, calls, transp
     assert torch.equal(all_pages(target), expected)
 
 
+def test_each_context_parallel_rank_keeps_its_own_share_of_a_page(backend):
+    def shard(rank):
+        pool = host_pool("mla_shard", rank=rank)
+        place = {"tp_rank": rank, "dcp_rank": rank, "dcp_size": 2, "is_mla_model": True}
+        return pool, backend(pool, ranks=place | {"logical_page_size": 2 * pool.page_size})
+
+    (source, writer), (target, reader), (_, other) = shard(1), shard(1), shard(0)
+    expected = all_pages(target)
+    expected[[0, 3]] = all_pages(source)[[2, 1]]
+    assert writer.batch_set_v1(KEYS[:2], slots(source, [2, 1])) == [True] * 2
+    assert reader.batch_get_v1(KEYS[:2], slots(target, [0, 3])) == [True] * 2
+    assert torch.equal(all_pages(target), expected)
+    assert other.batch_exists(KEYS) == 0
+
+
+@pytest.mark.parametrize("layout", LAYOUTS["mha"])
+def test_portable_pages_move_between_layouts(layout, backend):
+    source, target = host_pool(layer_num=2, layout=layout), host_pool(layer_num=2)
+    alone = {"settings": {"portable": True}, "ranks": {"tp_size": 1, "pp_size": 1}}
+    assert backend(source, **alone).batch_set_v1(KEYS[:1], slots(source, [2])) == [True]
+    assert backend(target, **alone).batch_get_v1(KEYS[:1], slots(target, [1])) == [True]
+    size = source.page_size
+    as_page_first = {
+        "layer_first": lambda kv: kv.transpose(1, 2),
+        "page_first": lambda kv: kv,
+        "page_first_direct": lambda kv: kv.transpose(2, 3).flatten(1, 2),
+        "page_head": lambda kv: kv.permute(0, 1, 3, 4, 2, 5).flatten(1, 2),
+    }
+    written = as_page_first[layout](source.kv_buffer.view(torch.int16))[:, 2 * size : 3 * size]
+    assert torch.equal(target.kv_buffer.view(torch.int16)[:, size : 2 * size], written)
+
+
 def test_a_get_names_exactly_the_missing_page(backend):
     pool = host_pool()
     storage = backend(pool)

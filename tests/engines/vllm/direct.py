@@ -7,6 +7,7 @@ import pytest
 import ctxmem
 from ctxmem.cli.output import as_plain
 from ctxmem.cli.remote import call
+from ctxmem.connectors.portable.keys import PortableChain
 from ctxmem.v1 import control_pb2 as pb
 
 DOOMED = "doomed"
@@ -137,7 +138,9 @@ def _store_again(node, prompt, chosen, change):
         copies = []
         for identity in (each.identity for each in holdings(node)):
             cache = client.namespace(**as_plain(identity))
-            for block, key in enumerate(cache.keys(prompt)):
+            is_portable = identity.layout.startswith("portable")
+            keys = PortableChain(cache.block_tokens).extend if is_portable else cache.keys
+            for block, key in enumerate(keys(prompt)):
                 data = bytearray(cache.block_bytes)
                 if cache.get([key], data).ok.all():
                     copies.append((cache, key, data, (identity, block) == chosen))

@@ -51,7 +51,9 @@ class Driver:
         self.llm = LLMEngine.from_engine_args(EngineArgs(**arguments))
         self.scheduler.kv_event_publisher.publish = lambda batch: self._events.extend(batch.events)
 
-    def submit(self, name, tokens, salt=None, lora=None, params=None, prompt=None, **sampling):
+    def submit(
+        self, name, tokens, salt=None, lora=None, params=None, prompt=None, session=None, **sampling
+    ):
         from vllm import SamplingParams
         from vllm.lora.request import LoRARequest
 
@@ -67,6 +69,7 @@ class Driver:
             prompt,
             SamplingParams(detokenize=False, **sampling),
             lora_request=lora and LoRARequest(**lora),
+            session_id=session,
         )
         self._requests[name] = self.scheduler.requests[inner_name]
 

@@ -59,6 +59,12 @@ TINY = {
 }
 
 
+def nixl_variables(port):
+    """Keeps NixlConnector on loopback, with its side channel on that port."""
+    channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(port)}
+    return channel | {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+
+
 def random_prompt(length, seed=None):
     """Without a seed, one that no cache has seen."""
     return random.Random(seed).choices(range(3, VOCABULARY), k=length)
@@ -90,7 +96,8 @@ class Engine:
     """It moves only while a method runs, so a test can put a fault between any two steps.
 
     Options of a request: `salt`, `lora` (the arguments of LoRARequest), `params`
-    (kv_transfer_params), `prompt` (more fields of the prompt) and those of SamplingParams.
+    (kv_transfer_params), `session`, `prompt` (more fields of the prompt) and those of
+    SamplingParams.
     """
 
     def __init__(self, connection, log, env):

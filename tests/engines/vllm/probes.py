@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import types
 from pathlib import Path
 
 import torch
@@ -43,7 +44,8 @@ def stop_before_a_load(driver):
             return step
 
         scheduler.schedule = once
-        if step.kv_connector_metadata.loads:
+        told = step.kv_connector_metadata
+        if any(getattr(each, "loads", None) for each in getattr(told, "metadata", [told])):
             return
         driver.step()
     raise AssertionError("nothing was loaded")
@@ -64,6 +66,42 @@ def _break(worker):
 
 def reload_weights(driver, folder):
     driver.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+
+
+def write_weights(driver, factor):
+    """As a worker extension would, past all of vLLM's methods."""
+    driver.llm.collective_rpc(_scale_one_weight, args=(factor,))
+
+
+def _scale_one_weight(worker, factor):
+    worker.get_model().model.layers[0].self_attn.qkv_proj.weight.data[-1] *= factor
+
+
+def control(driver, method, *arguments):
+    """Calls a method of the engine's core, as its HTTP endpoints do."""
+    return getattr(driver.llm.engine_core.engine_core, method)(*arguments)
+
+
+def hit_sources(driver):
+    """From now on, notes what the connector tells vLLM of its hits. Returns the notes so far."""
+    connector = driver.scheduler.connector
+    if not hasattr(driver, "sources"):
+        driver.sources, allocate = [], connector.update_state_after_alloc
+
+        def noting(request, blocks, tokens):
+            allocate(request, blocks, tokens)
+            if tokens:
+                driver.sources.append(connector.get_external_cache_hit_sources(request, tokens))
+
+        connector.update_state_after_alloc = noting
+    return driver.sources
+
+
+def portable_page_types(_):
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    (shard,) = get_kv_transfer_group()._worker._shards.values()
+    return sorted({type(pages).__name__ for pages in shard._pieces._pages})
 
 
 def remove_adapter(driver, number):
@@ -153,6 +191,25 @@ def watch_hints(driver):
         driver.hints.append([why, hint(session, why), session.demote()])
 
     Session.hint = noting
+
+
+def derived_hints(driver, model, answers):
+    """The hint for each of these (text, status, is the session vLLM's own) with that tokenizer."""
+    from transformers import AutoTokenizer
+    from vllm.v1.request import RequestStatus
+
+    hints = driver.scheduler.connector._scheduler._hints
+    hints._tokenizer = tokenizer = AutoTokenizer.from_pretrained(model)
+
+    def derive(text, status, is_stock):
+        request = types.SimpleNamespace(
+            output_token_ids=tokenizer.encode(text),
+            status=RequestStatus[status],
+            session_id="s" if is_stock else None,
+        )
+        return hints._derive("s", request)
+
+    return [derive(*answer) for answer in answers]
 
 
 def hints(driver):
@@ -249,3 +306,30 @@ def move_link_after_loading(_, link, target):
         Path(link).symlink_to(target)
 
     Worker.load_model = load_and_move
+
+
+def use_gpu_pages(_):
+    """Has a CPU's layers claim the layout of FlashAttention, which is that of a portable block."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    from ctxmem.connectors.vllm import portable
+
+    portable._SIDE_BY_SIDE.add(CPUAttentionBackend.get_name())
+
+
+def invent_a_packing(_):
+    from ctxmem.connectors.vllm import portable
+
+    describe = portable._layer
+
+    def packed_otherwise(name, tensor, module, spec):
+        module.isa = "amx"
+        return describe(name, tensor, module, spec)
+
+    portable._layer = packed_otherwise
+
+
+def drop_a_method(_):
+    from vllm.v1.engine.core import EngineCore
+
+    del EngineCore.set_weight_version

@@ -2,10 +2,13 @@
 
 import pytest
 
+import ctxmem
+from ctxmem.cli.output import as_plain
 from tests.engines.vllm import direct
-from tests.engines.vllm.direct import Checked, checked, connector, forget, holdings, moved
+from tests.engines.vllm.direct import Checked, checked, connector, forget, holdings, moved, purge
 from tests.engines.vllm.harness import BLOCK, EngineError
-from tests.support import eventually
+from tests.support import eventually, wire
+from tests.support.wire import Type, Wire
 
 CHUNK = 100
 MODES = {
@@ -154,6 +157,33 @@ def test_one_engine_prefills_and_another_decodes(start_engine, node, uncached, n
 def test_a_decode_computes_what_a_prefill_never_delivers(launcher, node, uncached, new_prompt):
     with checked(launcher, node, settings={"timeout": 0.5}, uncached=uncached) as decode:
         assert decode.answer(new_prompt(100), params={"ctxmem_tokens": 100}).cached == 0
+
+
+def test_a_decode_that_is_told_nothing_waits_for_a_put_under_way(
+    launcher, node, uncached, new_prompt
+):
+    prompt = new_prompt(4 * BLOCK + 4)
+    with checked(launcher, node, None, {"timeout": 60}, uncached) as decode:
+        (identity,) = decode.store(prompt)
+        with ctxmem.connect(node.address) as client, Wire(node.address) as prefill:
+            cache = client.namespace(**as_plain(identity))
+            keys, data = cache.keys(prompt), bytearray(4 * cache.block_bytes)
+            assert cache.get(keys, data).ok.all()
+            purge(node, tenant="default")
+            prefill.greet()
+            prefill.send(wire.put(cache._space, keys, [cache.block_bytes] * 4))
+            prefill.expect(Type.PUT_STATE)
+            name = decode.submit(prompt)
+            assert decode.engine.step(300)[name] == "WAITING"
+            prefill.send(wire.fill() + data)
+            prefill.expect(Type.PUT_STATE)
+        assert decode.finish(name, prompt).cached == 4 * BLOCK
+
+
+def test_a_stock_session_id_labels_blocks(plain, node, new_prompt):
+    plain.answer(new_prompt(3 * BLOCK), session="stock")
+    plain.answer(new_prompt(2 * BLOCK), session="stock", params={"ctxmem_session": "given"})
+    assert [holdings(node, session=name)[0].blocks for name in ("stock", "given")] == [3, 2]
 
 
 def test_blocks_carry_their_session(plain, node, new_prompt):

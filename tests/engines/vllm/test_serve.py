@@ -3,14 +3,16 @@
 import contextlib
 import http.client
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ctxmem.connectors import meter
+from tests.engines.inside import free_port
 from tests.engines.support import MODEL, ROOT
 from tests.engines.vllm.direct import connector, holdings
-from tests.engines.vllm.harness import BLOCK, WAIT_SECONDS, download
+from tests.engines.vllm.harness import BLOCK, WAIT_SECONDS, download, nixl_variables
 from tests.engines.vllm.server import serving
 from tests.support import eventually, run_cli
 from tests.workload.endpoint import Recorder, send
@@ -24,22 +26,27 @@ class Server:
     def __init__(self, port):
         self._port, self.url = port, f"http://127.0.0.1:{port}"
 
-    def post(self, path, **body):
+    def post(self, path, headers=None, **body):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=WAIT_SECONDS)
         with contextlib.closing(connection):
             request = json.dumps({"model": "tested", **body})
-            connection.request("POST", path, request, {"Content-Type": "application/json"})
+            connection.request(
+                "POST", path, request, {"Content-Type": "application/json"} | (headers or {})
+            )
             response = connection.getresponse()
             answer = response.read()
         assert response.status == 200, answer
-        return json.loads(answer)
+        return answer and json.loads(answer)
 
-    def blocks(self, call):
-        """How many the connector has moved, by the server's metrics."""
+    def metrics(self):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=WAIT_SECONDS)
         with contextlib.closing(connection):
             connection.request("GET", "/metrics")
-            families = text_string_to_metric_families(connection.getresponse().read().decode())
+            return connection.getresponse().read().decode()
+
+    def blocks(self, call):
+        """How many the connector has moved, by the server's metrics."""
+        families = text_string_to_metric_families(self.metrics())
         wanted = {"call": call, "transport": "shm", "outcome": "ok"}.items()
         samples = (s for family in families for s in family.samples if s.name == meter.NAME)
         return sum(sample.value for sample in samples if wanted <= sample.labels.items())
@@ -56,6 +63,15 @@ def server(node, tmp_path):
     printed = run_cli("connect", "vllm", "--node", node.address, "--json").stdout
     flags = *FLAGS, *json.loads(printed)["args"]
     with serving(tmp_path / "log", *flags, PYTHONHASHSEED="17") as port:
+        yield Server(port)
+
+
+@pytest.fixture
+def beside_nixl(node, tmp_path):
+    printed = run_cli("connect", "vllm", "--node", node.address, "--nixl", "prefill", "--json")
+    flags = *FLAGS, *json.loads(printed.stdout)["args"]
+    variables = nixl_variables(free_port()) | {"VLLM_SERVER_DEV_MODE": "1"}
+    with serving(tmp_path / "log", *flags, **variables) as port:
         yield Server(port)
 
 
@@ -102,3 +118,50 @@ def test_a_timestamp_is_found_in_a_recording_and_live(server, node, tmp_path):
 
     done = run_cli("replay", recorder.folder, "--engine", server.url, "--json")
     assert json.loads(done.stdout)["summary"]["answered"] == 3
+
+
+def test_a_server_in_a_multi_connector_through_its_whole_life(beside_nixl, node):
+    server = beside_nixl
+    sources = {
+        "cluster.md": {"headers": {"X-Session-ID": "cluster.md"}},
+        "client.md": {"session_id": "client.md"},
+        "storage.md": {"prompt_cache_key": "storage.md"},
+    }
+    for page, session in sources.items():
+        tokens, _ = server.chat(question(page), **session)
+        eventually(lambda page=page: holdings(node, session=page))
+
+    for calls in (["/sleep?level=1", "/wake_up"], ["/pause", "/resume"]):
+        for path in calls:
+            server.post(path)
+        again, cached = server.chat(question(page))
+        assert (again, cached > 4 * BLOCK) == (tokens, True)
+
+    with ThreadPoolExecutor(2) as pool:
+        load = [pool.submit(server.chat, question(page)) for _ in range(6)]
+        for _ in range(12):
+            answer = server.post("/reset_prefix_cache?reset_running_requests=true")
+            assert answer["success"]
+            server.post("/v1/completions", prompt="Hi", max_tokens=2)
+        assert [each.result()[0] for each in load] == [tokens] * 6
+    assert 'source="host"' in server.metrics()
+
+
+def test_the_hint_follows_from_how_the_answer_ends(start_engine, node):
+    model = download(MODEL)
+    arguments = {"skip_tokenizer_init": False, "kv_transfer_config": connector(node)}
+    engine = start_engine(model, **arguments)
+    engine.call("probes.watch_hints")
+    prompt = list(range(100, 100 + BLOCK))
+    (first,) = engine.answer(prompt, max_tokens=1, session="cut short").tokens
+    engine.answer(prompt, session="stopped", stop_token_ids=[first])
+    assert [hint for hint, *_ in eventually(lambda: engine.call("probes.hints"))] == ["person"]
+
+    call = '{"name": "read_file", "arguments": {"path": "README.md", "first_line": 1}}'
+    ends = ["</tool_call>", "<|call|>", "<|eom_id|>", "</minimax:tool_call>", "<|observation|>"]
+    answers = [(call + end, "FINISHED_STOPPED", False) for end in ends]
+    answers += [(f"[TOOL_CALLS]{call}", "FINISHED_STOPPED", True)]
+    answers += [("<tool_call> opens one. " + "Then " * 30, "FINISHED_STOPPED", True)]
+    answers += [("Done.", "FINISHED_STOPPED", False), (answers[0][0], "FINISHED_ABORTED", True)]
+    hints = engine.call("probes.derived_hints", model, answers)
+    assert hints == [*["tool_call"] * 6, "person", None, None]
