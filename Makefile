@@ -44,7 +44,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	test-release test-all poc dist cluster cluster-stop cluster-tools
+	bench-portable test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -135,15 +135,21 @@ rdma-guest: build
 	scripts/softroce-vm env TEST_WAIT_SECONDS=300 $(BIN)/pytest --timeout 900 --transport rdma -k rdma \
 		tests/client tests/rdma tests/cluster/test_movers.py tests/security/test_isolation.py $(ARGS)
 
-test-engines: $(ENGINE_TESTS) ## Run the connectors in the real engines, or one: make test-vllm
+test-engines: ## Run the connectors in the real engines, or one: make test-vllm; LATEST=1 for the newest
+	$(MAKE) --no-print-directory --keep-going $(ENGINE_TESTS)
 
 test-vllm test-dynamo: test-%: build
 	$(BIN)/pytest tests/engines/$* $(ARGS)
 
 # These import the engine, so they run in its environment, where the checkout must not hide the wheel.
-test-sglang test-lmcache: test-%: $(VENV)/.requirements | packages
-	env=$$(scripts/engine-env $*) && PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= \
-		$$env/bin/pytest --import-mode=append tests/engines/$* $(ARGS)
+in_engine = PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= $$env/bin/pytest --import-mode=append $(1) $(ARGS)
+
+test-sglang: $(VENV)/.requirements | packages
+	env=$$(scripts/engine-env sglang) && $(call in_engine,tests/engines/sglang)
+
+test-lmcache: $(VENV)/.requirements | packages
+	env=$$(scripts/engine-env lmcache) && $(call in_engine,tests/engines/lmcache) && \
+		PYTHONPATH=$$env/previous $(call in_engine,tests/engines/lmcache -k 'not fresh_vllm')
 
 test-arm: build ## Run the native tests on Arm under QEMU, and exchange blocks with x86
 	@scripts/apt-install googletest libc6-arm64-cross qemu-user
@@ -231,6 +237,9 @@ bench-retention: build ## Compare hit rates with their targets and with LRU; nee
 bench-gpu: build ## On a GPU, measure copies beside pinned ones, and a reload beside a prefill
 	$(BIN)/python -m bench.gpu
 	$(BIN)/python -m bench.reload $(ARGS)
+
+bench-portable: build ## Measure a portable load beside a native one
+	$(BIN)/python -m bench.portable
 
 bench-vllm: build $(VENV)/.bench ## Measure vLLM's time to first token beside its other connectors
 	$(BIN)/python -m bench.vllm $(ARGS)
