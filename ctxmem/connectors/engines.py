@@ -1,9 +1,11 @@
 """What every connector does about its engine: using its log, and naming an unknown release."""
 
 import contextlib
+import importlib
 import logging
 from collections.abc import Iterable, Iterator
 from importlib import metadata
+from typing import Any
 
 import ctxmem
 
@@ -29,6 +31,14 @@ def interface_of(engine: str) -> Iterator[None]:
             f"ctxmem is tested with {engine} {TESTED[engine]}, "
             f"and does not know the interface of {release} ({error})"
         ) from error
+
+
+def load_connector(engine: str, module: str, name: str) -> Any:
+    with interface_of(engine):
+        connector = getattr(importlib.import_module(module), name)
+        if missing := sorted(getattr(connector, "__abstractmethods__", ())):
+            raise TypeError(f"it wants the method {missing[0]}")
+    return connector
 
 
 def log_through(engine_logger: logging.Logger) -> None:

@@ -15,6 +15,7 @@ QUIET = {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "LMCACHE_TRACK_USAGE": "false",
+    "NO_GCE_CHECK": "true",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
@@ -32,7 +33,7 @@ def engine_env(name):
 def environment(name, **more):
     """For a process of that engine. Start it outside the checkout, which would hide the wheel."""
     # The engine is installed without bytecode, and would be compiled again at every start.
-    unwanted = ("PYTHONHASHSEED", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    unwanted = ("PYTHONHASHSEED", "PYTHONPATH", "PYTHONSAFEPATH", "PYTHONDONTWRITEBYTECODE")
     inherited = {k: v for k, v in os.environ.items() if k not in unwanted}
     path = f"{engine_env(name) / 'bin'}{os.pathsep}{os.environ['PATH']}"
     return {**inherited, **QUIET, "PATH": path, **more}

@@ -1,9 +1,8 @@
 """LMCache's two kinds of remote store. `ctxmem connect lmcache` prints what loads them."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from ctxmem.connectors.engines import interface_of
+from ctxmem.connectors.engines import load_connector
 
 if TYPE_CHECKING:
     from ctxmem.connectors.lmcache.l2 import CtxmemL2Adapter
@@ -18,5 +17,4 @@ def __getattr__(name: str) -> Any:
     """Imports a store only when it is used, since each depends on different parts of LMCache."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with interface_of("lmcache"):
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return load_connector("lmcache", f"{__name__}.{_MODULES[name]}", name)

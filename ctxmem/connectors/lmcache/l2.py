@@ -10,6 +10,7 @@ from typing import Any
 
 from lmcache.lmcache_native import Bitmap
 from lmcache.logging import init_logger
+from lmcache.v1.distributed import api
 from lmcache.v1.distributed.api import ObjectKey
 from lmcache.v1.distributed.internal_api import L1MemoryDesc, L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
@@ -76,6 +77,10 @@ class CtxmemL2Adapter(L2AdapterInterface):
     def query_load_result(self, task_id: int) -> Bitmap | None:
         return self._loads.pop(task_id)
 
+    def get_memory_tags(self) -> Any:
+        """LMCache asks for these from 0.5.7 on."""
+        return api.MemoryTags(api.MemorySegment.STORAGE, api.MemoryResidency.REMOTE)
+
     def report_status(self) -> dict[str, object]:
         """Reports healthy even during an outage, since an outage only causes misses."""
         return {
@@ -123,7 +128,9 @@ def _fits(stored: Form, room: Form) -> bool:
 
 
 def _names(keys: Sequence[ObjectKey]) -> list[Name]:
-    return [Name(ascii(dataclasses.astuple(key)), key.cache_salt) for key in keys]
+    """From 0.5.7 on, a key also has attributes of its request, which must not count."""
+    identities = (getattr(key, "identity", key) for key in keys)
+    return [Name(ascii(dataclasses.astuple(each)), each.cache_salt) for each in identities]
 
 
 def _bitmap(bits: Sequence[bool]) -> Bitmap:

@@ -13,7 +13,7 @@ import sglang
 import torch
 from sglang.kernels.ops.quantization.fp8_kernel import fp8_dtype
 from sglang.srt.arg_groups.arg_utils import namespace_of
-from sglang.srt.runtime_context import get_context, process_model_config
+from sglang.srt.runtime_context import get_context
 
 import ctxmem
 from ctxmem.connectors.layouts import described
@@ -80,7 +80,6 @@ _CHANGING_VALUES = (
     "exec.dllm.dllm_algorithm",
     "exec.features.*_swa_bounded_replay",
     "exec.features.enable_mis",
-    "exec.moe.kt_method",
     "mm.mm_process_config",
     "observability.forward_hooks",
     "lora.lora_target_modules",
@@ -124,8 +123,9 @@ class Identity:
             "fp8": [fp8_dtype, torch.version.hip is not None],
         }
 
-    def portable_model(self) -> Model:
-        arguments, config = self._arguments, process_model_config()
+    def portable_model(self, config: Any) -> Model:
+        """`config` is the `ModelConfig`."""
+        arguments = self._arguments
         if arguments["speculative_algorithm"]:
             raise ctxmem.UsageError("ctxmem's portable setting does not cover a draft model")
         checkpoint = checkpoint_config(sglang_sources(arguments.__getitem__)[0])

@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
-from sglang.srt.runtime_context import process_model_config
 
 import ctxmem
 from ctxmem.connectors.portable.model import Model
@@ -20,8 +19,10 @@ _AXES = {
 }
 
 
-def pieces_of(client: ctxmem.Client, model: Model, ranks: Any, name: str, pool: Any) -> Pieces:
-    """`ranks` is the `HiCacheStorageConfig`."""
+def pieces_of(
+    client: ctxmem.Client, model: Model, config: Any, ranks: Any, name: str, pool: Any
+) -> Pieces:
+    """`config` is the `ModelConfig`, and `ranks` the `HiCacheStorageConfig`."""
     kind = type(pool).__name__
     if kind == "MHATokenToKVPoolHost":
         buffers, heads = tuple(pool.kv_buffer), pool.head_num
@@ -33,15 +34,14 @@ def pieces_of(client: ctxmem.Client, model: Model, ranks: Any, name: str, pool: 
         _refuse(f"the layout {pool.layout} {pool.storage_format_tag or ''}".strip())
     if ranks.attn_cp_size * ranks.dcp_size > 1:
         _refuse("context parallelism")
-    numbers = _layer_numbers(name, pool, ranks)
+    numbers = _layer_numbers(name, pool, config, ranks)
     sizes = {"l": len(numbers), "p": pool.page_num, "t": pool.page_size, "h": heads}
     views = [_by_layer(buffer, _AXES[pool.layout], sizes) for buffer in buffers]
     layers = [Layer(number, tuple(view[i] for view in views)) for i, number in enumerate(numbers)]
     return Pieces(client, model, layers, model.first_head(heads, ranks.tp_rank, ranks.tp_size))
 
 
-def _layer_numbers(name: str, pool: Any, ranks: Any) -> list[int]:
-    config = process_model_config()
+def _layer_numbers(name: str, pool: Any, config: Any, ranks: Any) -> list[int]:
     if name == PoolName.KV and ranks.pp_size > 1 and not config.is_hybrid_swa:
         return list(range(pool.start_layer, pool.start_layer + pool.layer_num))
     if name == PoolName.KV and pool.layer_num == config.num_hidden_layers:

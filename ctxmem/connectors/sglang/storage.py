@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransfer,
     PoolTransferResult,
 )
+from sglang.srt.runtime_context import process_model_config
 
 import ctxmem
 from ctxmem.connectors.engines import interface_of, log_start
@@ -72,7 +73,10 @@ class CtxmemStorage(HiCacheStorage):
         self._ttl, self._ranks = settings.ttl, config
         self._identity = Identity(config, settings.weights_id)
         weight_watch().admit(self._identity.model, named=settings.weights_id is not None)
-        self._portable = self._identity.portable_model() if settings.portable else None
+        self._portable = None
+        if settings.portable:
+            model_config = process_model_config()
+            self._portable = self._identity.portable_model(model_config), model_config
         self._pools: dict[str, _Stored] = {}
         self._client = export(settings.connect())
 
@@ -87,7 +91,9 @@ class CtxmemStorage(HiCacheStorage):
         cache = self._identity.namespace(self._client, str(host_pool_name), pool)
         blocks: _WholePages | Pieces = _WholePages(cache, pool.pages)
         if self._portable:
-            blocks = pieces_of(self._client, self._portable, self._ranks, host_pool_name, host_pool)
+            blocks = pieces_of(
+                self._client, *self._portable, self._ranks, host_pool_name, host_pool
+            )
         if not self._pools:
             log_start(self._client, blocks.namespaces)
         for buffer in pool.buffers:

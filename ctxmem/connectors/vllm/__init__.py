@@ -1,9 +1,8 @@
 """ctxmem in vLLM: a direct KV connector, and a tier below vLLM's own offloading."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from ctxmem.connectors.engines import interface_of
+from ctxmem.connectors.engines import load_connector
 
 if TYPE_CHECKING:
     from ctxmem.connectors.vllm.connector import CtxmemConnector
@@ -23,5 +22,4 @@ def __getattr__(name: str) -> Any:
     """Imports a connector only when it is used, since each depends on different parts of vLLM."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with interface_of("vllm"):
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return load_connector("vllm", f"{__name__}.{_MODULES[name]}", name)

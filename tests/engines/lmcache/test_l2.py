@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from lmcache.v1.distributed import storage_manager
 from lmcache.v1.distributed.api import (
     GroupedObjectKeys,
     MemoryLayoutDesc,
@@ -46,11 +47,14 @@ class Server:
 
     def store(self, keys):
         """Leaves the chunks only on the node."""
-        for key, chunk in self.manager.reserve_write(keys, LAYOUT).items():
+        chunks = self.manager.reserve_write(keys, LAYOUT)
+        owners_of = getattr(storage_manager, "l1_owners_of", None)  # 0.5.6 has none
+        owners = [owners_of(chunks)] if owners_of else []
+        for key, chunk in chunks.items():
             chunk.tensor.copy_(contents(key, chunk.tensor))
         submit = self._adapter.submit_store_task
         with mock.patch.object(self._adapter, "submit_store_task", wraps=submit) as spy:
-            self.manager.finish_write(keys)
+            self.manager.finish_write(keys, *owners)
             eventually(lambda: spy.called)  # They are locked from now until the task ends.
         self._empty_l1()
 
@@ -94,12 +98,14 @@ def test_a_fresh_server_loads_the_stored_prefix(server, transport):
 
 def test_every_field_of_a_key_counts(server):
     changes = {"model_name": "org/other", "kv_rank": 1, "object_group_id": 1, "cache_salt": "bob"}
-    assert {field.name for field in dataclasses.fields(ObjectKey)} == {"chunk_hash", *changes}
+    identity = getattr(new_keys("a")[0], "identity", ObjectKey)  # 0.5.6 has none
+    assert {field.name for field in dataclasses.fields(identity)} == {"chunk_hash", *changes}
     with server("--weights-id", "step-7") as cache:
         cache.store(new_keys("a"))
         for name, value in changes.items():
             assert cache.load(new_keys("a", **{name: value})) == 0
-        assert cache.load(new_keys("a")) == 4
+        request = {} if identity is ObjectKey else {"extra_attributes": {"request": 17}}
+        assert cache.load(new_keys("a", **request)) == 4
     with server("--weights-id", "step-8") as cache:
         assert cache.load(new_keys("a")) == 0
 

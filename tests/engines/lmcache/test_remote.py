@@ -1,6 +1,7 @@
 """The remote connector under LMCache's cache engine. `Engine.retrieve` checks every byte."""
 
 import contextlib
+import logging
 import threading
 from pathlib import Path
 
@@ -95,7 +96,9 @@ def test_chunks_are_shared_only_under_the_weights_that_were_loaded(
     assert start(b"newer").retrieve(PROMPT) == 0
 
 
-def test_weights_that_are_unknown_are_not_shared(start_engine, caplog):
+def test_weights_that_are_unknown_are_not_shared(start_engine, caplog, monkeypatch):
+    # Our lines go to LMCache's own handlers.
+    monkeypatch.setattr(logging.getLogger("ctxmem"), "handlers", [caplog.handler])
     unnamed = {"settings": {"weights_id": None}}
     writer = start_engine(**unnamed)
     store(writer, PROMPT)

@@ -89,7 +89,9 @@ def test_a_fresh_vllm_and_server_answer_from_the_node(node, tmp_path):
                     "kv_role": "kv_both",
                     "kv_connector_extra_config": place,
                 }
-                with launcher.start(kv_transfer_config=transfer) as engine:
+                with launcher.start(
+                    kv_transfer_config=transfer, prepare=["probes.replace_triton_first"]
+                ) as engine:
                     replies.append(engine.answer(prompt, logprobs=0))
                     eventually(lambda: node.counters()["dram_blocks"] == 2 * 2)
     cold, warm = replies

@@ -333,3 +333,11 @@ def drop_a_method(_):
     from vllm.v1.engine.core import EngineCore
 
     del EngineCore.set_weight_version
+
+
+def replace_triton_first(_):
+    """On a CPU, vLLM searches all modules for kernels, and fails on numba, which LMCache imports."""
+    from vllm.platforms import current_platform
+
+    current_platform.register_triton_kernel_overrides()
+    type(current_platform).register_triton_kernel_overrides = staticmethod(lambda: None)
