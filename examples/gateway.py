@@ -9,6 +9,7 @@ import http.client
 import json
 import os
 import re
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -108,7 +109,7 @@ def open_channel(control: str, *tls: Path | None) -> grpc.Channel:
     return grpc.secure_channel(control, grpc.ssl_channel_credentials(*pems), options)
 
 
-def file_option(name: str, text: str) -> Any:
+def file_option(name: str, text: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     variable = "CTXMEM_" + name.upper().replace("-", "_")
     kind = click.Path(exists=True, dir_okay=False, path_type=Path)
     return click.option(f"--{name}", type=kind, envvar=variable, show_envvar=True, help=text)

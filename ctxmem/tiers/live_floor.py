@@ -14,7 +14,7 @@ class LiveFloor:
     """The least live share of a volume. Emptier segments are cheaper to free.
 
     But a block that is evicted and asked for again costs a recompute as well as a write, which is
-    more than its rewrite would have. So the floor rises quickly when that happens, and falls slowly.
+    more than a rewrite. So the floor rises quickly when that happens, and falls slowly.
     """
 
     def __init__(self, capacity: int, evicted_and_stored: Callable[[], tuple[int, int]]) -> None:

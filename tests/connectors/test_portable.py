@@ -77,3 +77,9 @@ def test_ranks_and_stages_together_store_what_one_engine_loads(client, heads, ra
 def test_pages_that_cannot_be_converted_are_refused(client):
     with pytest.raises(ctxmem.UsageError, match="cannot convert"):
         pieces(client, new_model(1, "odd"), random_kv(1, torch.int16)[..., ::2])
+
+
+def test_a_head_is_not_taken_for_a_replica_where_layers_differ_in_their_heads():
+    config = {"text_config": {"num_key_value_heads": 8, "num_global_key_value_heads": 2}}
+    with pytest.raises(ctxmem.UsageError, match="cannot place 1 of 2 KV heads"):
+        Model("test", "any", "any", config, LAYERS, 2, {}).first_head(1, rank=3, ranks=8)

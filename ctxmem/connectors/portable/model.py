@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from ctxmem.types.identity import Identity
 ALIKE_IN_ALL_ENGINES = {"cohere2", "deepseek_v3", "llama", "qwen2", "qwen3"}
 # Blocks are cut so that each tensor-parallel size up to this one holds whole blocks.
 _HEAD_GROUPS = 8
+_HEAD_COUNTS = re.compile(r'(?:key_value_heads|kv_heads|attention_groups)\w*": (\d+|\[.*?\])')
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,17 @@ class Model:
         """Returns the first of the `heads` KV heads that a tensor-parallel rank holds."""
         if heads * ranks == self.kv_heads:
             return rank * heads
-        if heads == 1 and ranks % self.kv_heads == 0:
+        # If the layers differ in their heads, one head a rank does not show that ranks share it.
+        if heads == 1 and ranks % self.kv_heads == 0 and self._has_one_head_count():
             return rank // (ranks // self.kv_heads)
         raise UsageError(
             f"ctxmem's portable setting cannot place {heads} of {self.kv_heads} KV heads "
             f"on each of {ranks} ranks"
         )
+
+    def _has_one_head_count(self) -> bool:
+        configs = self.config, self.settings.get("overrides") or {}
+        return len(set(_HEAD_COUNTS.findall(_text(configs)))) <= 1
 
     def head_group(self, head: int) -> int:
         return head * math.gcd(self.kv_heads, _HEAD_GROUPS) // self.kv_heads

@@ -13,6 +13,7 @@ import sglang
 import torch
 from sglang.kernels.ops.quantization.fp8_kernel import fp8_dtype
 from sglang.srt.arg_groups.arg_utils import namespace_of
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_context
 
 import ctxmem
@@ -128,12 +129,19 @@ class Identity:
         arguments = self._arguments
         if arguments["speculative_algorithm"]:
             raise ctxmem.UsageError("ctxmem's portable setting does not cover a draft model")
+        if envs.SGLANG_USE_HND_KVCACHE.get() or envs.SGLANG_AITER_KV_CACHE_LAYOUT.get() != "nhd":
+            raise ctxmem.UsageError("ctxmem's portable setting does not cover head-major GPU pages")
         checkpoint = checkpoint_config(sglang_sources(arguments.__getitem__)[0])
         overrides = json.loads(arguments["json_model_override_args"] or "{}")
-        is_quantized = arguments["kv_cache_dtype"] != "auto"
+        # "auto" may follow a quantized checkpoint, and not every backend applies the KV's scales.
+        is_quantized = arguments["kv_cache_dtype"] != "auto" or config.quantization
+        backends = [
+            value for name, value in arguments.items() if name.endswith("attention_backend")
+        ]
         settings = {
             "overrides": overrides,
-            "kv_dtype": is_quantized and [arguments["kv_cache_dtype"], self._engine["fp8"]],
+            "kv_dtype": is_quantized
+            and [arguments["kv_cache_dtype"], self._engine["fp8"], backends],
             "length": "long_factor" in repr([checkpoint, overrides]) and config.context_len,
             "modelling": arguments["model_impl"] == "transformers",
             **{name: self._engine[name] for name in ("files", "more_weights", "adapters")},

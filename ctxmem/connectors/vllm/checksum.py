@@ -3,9 +3,12 @@
 import hashlib
 import logging
 import secrets
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from ctxmem.connectors.vllm.messages import Weights
 
 log = logging.getLogger("ctxmem")
 
@@ -13,16 +16,42 @@ log = logging.getLogger("ctxmem")
 _RUN_BYTES = 32 << 10
 
 
-def weights_checksum(worker: Any) -> str:
+class History:
+    def __init__(self, worker: Any) -> None:
+        self.updated = False
+        self._last = _checksum(worker)
+        self._first: str | None = self._last
+
+    def review(self, worker: Any) -> Weights:
+        checksum, updated, self.updated = _checksum(worker), self.updated, False
+        # An update may have changed only what the checksum leaves out. vLLM empties a parameter
+        # once a CPU's kernel has packed it.
+        empties = (not parameter.numel() for _, parameter in _parameters(worker))
+        is_unsure = updated and (_has_own_experts(worker) or any(empties))
+        changed, self._last = is_unsure or checksum != self._last, checksum
+        if is_unsure:
+            self._first = None
+        return Weights(checksum, updated, changed, original=checksum == self._first)
+
+
+def _parameters(worker: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for model in (worker.get_model(), worker.get_draft_model()):
+        if model is not None:
+            yield from model.named_parameters()
+
+
+def _has_own_experts(worker: Any) -> bool:
+    """Each replica then holds other experts, and they may move between ranks."""
+    return bool(worker.vllm_config.parallel_config.enable_expert_parallel)
+
+
+def _checksum(worker: Any) -> str:
     """Returns a random one if the weights cannot be read, so that they count as changed."""
-    # Each replica holds other experts, and they may move between ranks.
-    has_own_experts = worker.vllm_config.parallel_config.enable_expert_parallel
-    digest = hashlib.sha256()
+    digest, skips_experts = hashlib.sha256(), _has_own_experts(worker)
     try:
-        for model in filter(None, (worker.get_model(), worker.get_draft_model())):
-            for name, parameter in model.named_parameters():
-                if not (has_own_experts and ".experts." in name):
-                    digest.update(_sums(parameter.detach()))
+        for name, parameter in _parameters(worker):
+            if not (skips_experts and ".experts." in name):
+                digest.update(_sums(parameter.detach()))
     except (RuntimeError, TypeError) as error:
         log.warning("cannot check the weights, so a pause or a reset ends the sharing: %s", error)
         return secrets.token_hex(32)
@@ -30,7 +59,7 @@ def weights_checksum(worker: Any) -> str:
 
 
 def _sums(tensor: torch.Tensor) -> bytes:
-    in_memory_order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    in_memory_order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     flat = tensor.permute(in_memory_order).reshape(-1).contiguous()
     # A tensor of one element counts as contiguous whatever its stride, which view() rejects.
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)

@@ -104,7 +104,7 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA, Ours):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.match(request, num_computed_tokens, self.has_siblings)
+        tokens = self._scheduler.match(request, num_computed_tokens, self.is_handed_over(request))
         return tokens, bool(tokens) and not self._options.layerwise
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -126,7 +126,7 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA, Ours):
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         # Each save holds references to its own pages, so vLLM may free the request's.
-        return False, self._scheduler.on_finish(request)
+        return False, self.stamped(request, self._scheduler.on_finish(request))
 
     request_finished_all_groups = request_finished
 

@@ -27,6 +27,7 @@ def join_engine() -> None:
     wrap_multi_connector()
     wrap(Scheduler, "get_kv_connector", _recompute_after_failures)
     wrap(EngineCore, "reset_prefix_cache", _reset)
+    wrap(EngineCore, "add_request", _add_request)
     wrap(EngineCore, "resume_scheduler", _resume)
     wrap(EngineCore, "set_weight_version", _set_version)
 
@@ -55,8 +56,15 @@ def _reset(
     if succeeded and reset_connector:
         for connector in ours_in(scheduler.connector):
             connector.epoch.pages_are_empty = True
-        _review_weights(core)
+    _review_weights(core)
     return succeeded
+
+
+def _add_request(method: Method, core: Any, *args: Any, **kwargs: Any) -> Any:
+    """A training loop may write the weights between a reset or a wake-up and its first request."""
+    if any(connector.epoch.review_is_due for connector in ours_in(core.scheduler.connector)):
+        _review_weights(core, again_before_a_request=False)
+    return method(core, *args, **kwargs)
 
 
 def _resume(method: Method, core: Any) -> Any:
@@ -71,13 +79,14 @@ def _set_version(method: Method, core: Any, weight_version: str) -> Any:
     return method(core, weight_version)
 
 
-def _review_weights(core: Any) -> None:
+def _review_weights(core: Any, again_before_a_request: bool = True) -> None:
     """A sleeping worker's weights may not be mapped. They are reviewed when the engine resumes."""
     connectors = list(ours_in(core.scheduler.connector))
     if connectors and not core.model_executor.is_sleeping:
         ranks = core.model_executor.collective_rpc(REVIEW_WEIGHTS)
         for connector in connectors:
             connector.epoch.review(ranks)
+            connector.epoch.review_is_due = again_before_a_request
 
 
 def _finish_transfers(core: Any, connectors: list[Any]) -> None:

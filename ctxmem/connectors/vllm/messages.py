@@ -1,7 +1,6 @@
 """What the scheduler and the workers tell each other, through vLLM."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,15 +23,11 @@ class Handshake(KVConnectorHandshakeMetadata):
     portable: dict[int, list[NamespaceIdentity]] = field(default_factory=dict)
 
 
-def loaded_alike(handshakes: Iterable[Handshake]) -> bool:
-    """Returns whether all ranks loaded the same weights. If not, their KV matches no one model."""
-    engines = [identity.engine for each in handshakes for identity in each.identities.values()]
-    return len({(engine.weights, engine.draft) for engine in engines}) == 1
-
-
 class Weights(NamedTuple):
-    changed: bool  # since the worker was last asked
     checksum: str
+    updated: bool  # by one of vLLM's methods, since the worker was last asked
+    changed: bool  # since then
+    original: bool  # they are those that it started with
 
 
 class Adapter(NamedTuple):
@@ -74,15 +69,15 @@ class Report(KVConnectorWorkerMetadata):
     ended_saves: Counter[int] = field(default_factory=Counter)  # ranks finished, by save number
     failed_saves: set[int] = field(default_factory=set)
     failed_loads: dict[str, set[bytes]] = field(default_factory=dict)  # keys, by request
-    weights_changed: bool = False
+    updated_after: int = -1  # if the weights have been updated, the number of reviews before that
 
     def aggregate(self, other: "Report") -> "Report":
         self.ended_saves += other.ended_saves
         self.failed_saves |= other.failed_saves
         for request_id, keys in other.failed_loads.items():
             self.failed_loads.setdefault(request_id, set()).update(keys)
-        self.weights_changed |= other.weights_changed
+        self.updated_after = max(self.updated_after, other.updated_after)
         return self
 
     def __bool__(self) -> bool:
-        return bool(self.ended_saves or self.failed_loads or self.weights_changed)
+        return bool(self.ended_saves or self.failed_loads or self.updated_after >= 0)

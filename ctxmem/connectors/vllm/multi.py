@@ -7,14 +7,34 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 
+from ctxmem.connectors.vllm.epoch import STAMP_PARAM, Epoch
 from ctxmem.connectors.vllm.wrapping import wrap
 
 
 class Ours:
-    """Marks a connector of ctxmem's."""
+    """What both of our connectors do about their siblings. It is used in the scheduler."""
 
     holds_pages = False  # whether its own transfers use vLLM's pages
     has_siblings = False
+
+    @property
+    def epoch(self) -> Epoch:
+        raise NotImplementedError
+
+    def is_handed_over(self, request: Any) -> bool:
+        """Whether a sibling such as NIXL is to load the prompt, which we may then store."""
+        params = request.kv_transfer_params
+        if not (self.has_siblings and isinstance(params, dict) and params.get("do_remote_prefill")):
+            return False
+        self.epoch.check_handover(params)
+        return True
+
+    def stamped(self, request: Any, answer: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Adds to the kv_transfer_params that a prefill engine answers with."""
+        params = request.kv_transfer_params
+        if self.has_siblings and isinstance(params, dict) and params.get("do_remote_decode"):
+            return {**(answer or {}), STAMP_PARAM: self.epoch.stamp()}
+        return answer
 
 
 @dataclass

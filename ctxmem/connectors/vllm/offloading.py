@@ -46,13 +46,13 @@ class _Report(OffloadingWorkerMetadata):
     it.
     """
 
-    weights_changed: bool = False
+    updated_after: int = -1  # as in the direct connector's report
     adapters: list[LoadedAdapter] = field(default_factory=list)
 
     def aggregate(self, other: "_Report") -> "_Report":
         return _Report(
             **vars(super().aggregate(other)),
-            weights_changed=self.weights_changed or other.weights_changed,
+            updated_after=max(self.updated_after, other.updated_after),
             adapters=self.adapters + other.adapters,
         )
 
@@ -117,6 +117,19 @@ class CtxmemOffloadingConnector(OffloadingConnector, Ours):
             self._adapters_to_read.append(request.lora_request)
         super().on_new_request(request)
 
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> Any:
+        if self.is_handed_over(request) and request.lora_request:
+            self._tier.forget(request.request_id)  # its files may differ on the prefill engine
+        return super().get_num_new_matched_tokens(request, num_computed_tokens)
+
+    def request_finished(self, request: Any, block_ids: Any) -> Any:
+        delays, answer = super().request_finished(request, block_ids)
+        return delays, self.stamped(request, answer)
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> Any:
+        delays, answer = super().request_finished_all_groups(request, block_ids)
+        return delays, self.stamped(request, answer)
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self.epoch.pages_are_empty = False
         super().update_state_after_alloc(request, blocks, num_external_tokens)
@@ -130,8 +143,7 @@ class CtxmemOffloadingConnector(OffloadingConnector, Ours):
         if report := connector_output.kv_connector_worker_meta:
             for adapter in report.adapters:
                 self._tier.updates.saw_adapter(*adapter)
-            if report.weights_changed:
-                self.epoch.make_private()
+            self.epoch.note_update(report.updated_after)
         super().update_connector_output(connector_output)
 
     def take_events(self) -> Iterator[Any]:
@@ -166,7 +178,7 @@ class CtxmemOffloadingConnector(OffloadingConnector, Ours):
             return None
         report = _Report(
             **vars(jobs or OffloadingWorkerMetadata()),
-            weights_changed=watch.weights_changed,
+            updated_after=watch.reviews if watch.weights_changed else -1,
             adapters=watch.loaded_adapters,
         )
         watch.weights_changed, watch.loaded_adapters = False, []

@@ -27,7 +27,7 @@ from ctxmem.connectors.vllm.groups import (
 from ctxmem.connectors.vllm.hints import Hints
 from ctxmem.connectors.vllm.identity import Identity
 from ctxmem.connectors.vllm.lookups import Lookups
-from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step, loaded_alike
+from ctxmem.connectors.vllm.messages import Blocks, Handshake, Load, Step
 from ctxmem.connectors.vllm.options import Options
 from ctxmem.connectors.vllm.saves import Saves
 from ctxmem.connectors.vllm.tracked import Tracked, Tracker
@@ -59,7 +59,7 @@ class Scheduler:
         self.announcer = Announcer(config, self._groups, manager.block_pool.hash_block_size)
         self._lookups = Lookups(self._groups)
         self._hints = Hints(self._client, config.model_config)
-        self.epoch = Epoch(loaded_alike(handshakes), self._forget_everything)
+        self.epoch = Epoch(handshakes, self._forget_everything)
         lookahead = config.num_prefill_lookahead_tokens
         self._tracker = Tracker(config, self._groups, self.epoch, lookahead)
         self._requests: dict[str, Tracked | None] = {}  # None: the request bypasses the cache
@@ -67,7 +67,7 @@ class Scheduler:
         self._abandoned: list[str] = []
         self._admissions = Admissions(manager, self._groups[0].block_tokens)
         self._steps = itertools.count()
-        self._sync_load_pending = False
+        self._unsure_steps = 0  # until the outcome of a synchronous load is known
         self.loading: set[str] = set()  # requests whose load the workers have yet to end
         self.restored: set[str] = set()  # requests that we have given pages, and that have not run
 
@@ -76,8 +76,10 @@ class Scheduler:
         if tracked and tracked.adapter_contents is None and self._ready(tracked):
             self._lookups.start(tracked)
 
-    def match(self, request: Any, local_tokens: int, has_siblings: bool) -> int | None:
+    def match(self, request: Any, local_tokens: int, is_handed_over: bool) -> int | None:
         """Returns how many more tokens can be loaded, or None if vLLM should ask again later."""
+        if is_handed_over and request.lora_request:  # its files may differ on the prefill engine
+            self._requests[request.request_id] = None
         tracked = self._track(request)
         if tracked and tracked.hashing_its_adapter:
             return None
@@ -85,7 +87,7 @@ class Scheduler:
             return 0
         answered = self._lookups.answered(tracked)
         # A connector such as NIXL delivers the whole prompt, with its last, partial block.
-        if has_siblings and tracked.params.get("do_remote_prefill"):
+        if is_handed_over:
             return 0
         if not answered:
             return None
@@ -131,10 +133,12 @@ class Scheduler:
 
     def build_step(self, output: Any) -> Step:
         loads, self._loads = self._loads, []
-        # Save nothing in a step that computes from a load, ours or another connector's. If that
-        # fails, all KV computed from it is wrong.
-        self._sync_load_pending = output.has_sync_kv_loads
-        saving = self._config.kv_transfer_config.is_kv_producer and not self._sync_load_pending
+        # Save nothing that may have been computed from a synchronous load, ours or another
+        # connector's, until vLLM knows whether that has failed.
+        self._unsure_steps = max(0, self._unsure_steps - 1)
+        if output.has_sync_kv_loads:
+            self._unsure_steps = self._config.max_concurrent_batches
+        saving = self._config.kv_transfer_config.is_kv_producer and not self._unsure_steps
         for request_id, tokens in output.num_scheduled_tokens.items():
             if tracked := self._requests.get(request_id):
                 tracked.scheduled_tokens = tracked.request.num_computed_tokens + tokens
@@ -150,7 +154,6 @@ class Scheduler:
 
     def on_output(self, output: Any) -> None:
         self._admissions.settle(output.invalid_block_ids)
-        self._sync_load_pending = False
         self.loading.difference_update(output.finished_recving or ())
         if not (report := output.kv_connector_worker_meta):
             return
@@ -162,8 +165,7 @@ class Scheduler:
             self.announcer.lost(keys)
             if loading := self._requests.get(request_id):
                 loading.forget_stored()
-        if report.weights_changed:
-            self.epoch.suspend()
+        self.epoch.note_update(report.updated_after)
 
     def tokens_by_outcome(self, request: Any, tokens: int) -> Counter[int] | None:
         """Splits a hit by where its blocks lay at the lookup, if it has full-attention blocks."""
@@ -182,9 +184,7 @@ class Scheduler:
         tracked = self._requests.pop(request.request_id, None)
         # A request that ended normally has completed its step. An aborted one may have KV from a
         # failed layerwise load.
-        if not tracked or (
-            self._sync_load_pending and request.status is RequestStatus.FINISHED_ABORTED
-        ):
+        if not tracked or (self._unsure_steps and request.status is RequestStatus.FINISHED_ABORTED):
             return None
         producing = self._config.kv_transfer_config.is_kv_producer
         if producing:

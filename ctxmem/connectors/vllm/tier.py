@@ -31,7 +31,7 @@ from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.hints import Hints
 from ctxmem.connectors.vllm.lookups import Lookups
-from ctxmem.connectors.vllm.messages import Blocks, Handshake, loaded_alike
+from ctxmem.connectors.vllm.messages import Blocks, Handshake
 from ctxmem.connectors.vllm.pool import pool_groups
 from ctxmem.connectors.vllm.tracked import Tracked, Tracker
 from ctxmem.connectors.vllm.transfers import Transfer
@@ -113,7 +113,7 @@ class CtxmemTier(SecondaryTierManager):
         log_start(self._client, [group.shards[0] for group in self._groups])
         self._lookups = Lookups(self._groups)
         self._hints = Hints(self._client, config.model_config)
-        self.epoch = Epoch(loaded_alike(handshakes), self._forget_everything)
+        self.epoch = Epoch(handshakes, self._forget_everything, caches_meanwhile=True)
         # No lookahead: vLLM itself drops the last chunk of a draft model's hit.
         self._tracker = Tracker(config, self._groups, self.epoch, lookahead=0)
         self.announcer = Announcer(
@@ -126,13 +126,9 @@ class CtxmemTier(SecondaryTierManager):
             if not request.lora_request and self._derive_keys(request.request_id):
                 self._lookups.start(tracked)
 
-    def _forget_everything(self) -> None:
-        for request_id in list(self._requests):
-            self._forget(request_id)
-        for job in self._jobs:
-            job.request = None
-        self.announcer.lost(None)
-        self.updates.weights_changed = False
+    def forget(self, request_id: str) -> None:
+        self._requests.pop(request_id, None)
+        self._lookups.forget(request_id)
 
     # For vLLM
 
@@ -225,7 +221,7 @@ class CtxmemTier(SecondaryTierManager):
     def on_request_finished(self, req_context: ReqContext) -> None:
         if request := self._requests.get(req_context.req_id):
             self._hints.send_if_due(request.tracked)
-        self._forget(req_context.req_id)
+        self.forget(req_context.req_id)
 
     def drain_jobs(self) -> None:
         for job in self._jobs:
@@ -254,14 +250,18 @@ class CtxmemTier(SecondaryTierManager):
         if request.tracked.hashing_its_adapter:
             return None
         if not request.tracked.derive_keys():
-            self._forget(request_id)
+            self.forget(request_id)
             return None
         request.has_keys = True
         return request
 
-    def _forget(self, request_id: str) -> None:
-        self._requests.pop(request_id, None)
-        self._lookups.forget(request_id)
+    def _forget_everything(self) -> None:
+        for request_id in list(self._requests):
+            self.forget(request_id)
+        for job in self._jobs:
+            job.request = None
+        self.announcer.lost(None)
+        self.updates.weights_changed = False
 
     def _chunk(self, key: bytes, row: int, context: ReqContext, tracked: Tracked) -> _Chunk | None:
         """Returns None for a chunk that has no ctxmem key, such as a prompt's partial last one."""

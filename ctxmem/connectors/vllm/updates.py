@@ -7,12 +7,13 @@ import contextlib
 import copy
 import functools
 import logging
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from ctxmem.connectors.loading import versions_of
-from ctxmem.connectors.vllm.checksum import weights_checksum
+from ctxmem.connectors.vllm.checksum import History
 from ctxmem.connectors.vllm.keys import adapter_id, adapter_source
 from ctxmem.connectors.vllm.messages import Adapter, Weights
 from ctxmem.connectors.vllm.sources import adapter_manager
@@ -29,14 +30,14 @@ _MAX_READ_AHEAD = 16
 _CHANGING_WEIGHTS = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
 
 _watches: "weakref.WeakSet[Updates]" = weakref.WeakSet()
-# By worker, the checksum that the scheduler last learnt. It is None after an update.
-_checksums: "weakref.WeakKeyDictionary[Any, str | None]" = weakref.WeakKeyDictionary()
+_histories: "weakref.WeakKeyDictionary[Any, History]" = weakref.WeakKeyDictionary()  # by worker
 _read_ahead: dict[tuple[str, int, str], Any] = {}  # adapters that vLLM has yet to ask for
 
 
 class Updates:
     def __init__(self) -> None:
         self.weights_changed = False
+        self.reviews = 0
         # Adapters' digests, keyed by name and by id. None means unknown or changed contents: vLLM's
         # own cache may then mix the KV of different adapters.
         self._contents: dict[str | int, str | None] = {}
@@ -94,7 +95,8 @@ def _wrap_vllm() -> None:
 
 def _change_weights(method: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
     # Set the flags first, since a failed update may still have changed some weights.
-    _checksums[worker] = None
+    if history := _histories.get(worker):
+        history.updated = True
     for watch in _watches:
         watch.weights_changed = True
     return method(worker, *args, **kwargs)
@@ -102,18 +104,18 @@ def _change_weights(method: Callable[..., Any], worker: Any, *args: Any, **kwarg
 
 def _note_first_weights(method: Callable[..., Any], worker: Any) -> Any:
     """vLLM asks for the handshake after the warm-up, and again after each sleep."""
-    if worker not in _checksums:
-        _checksums[worker] = weights_checksum(worker)
+    if worker not in _histories:
+        _histories[worker] = History(worker)
     return method(worker)
 
 
 def _review_weights(worker: Any) -> Weights:
     """From here on, the scheduler answers for the weights."""
-    checksum = weights_checksum(worker)
-    changed, _checksums[worker] = checksum != _checksums.get(worker), checksum
     for watch in _watches:
-        watch.weights_changed = False
-    return Weights(changed, checksum)
+        watch.weights_changed, watch.reviews = False, watch.reviews + 1
+    if history := _histories.get(worker):
+        return history.review(worker)
+    return Weights(secrets.token_hex(), updated=False, changed=True, original=False)
 
 
 def _read_adapter(method: Callable[..., Any], manager: Any, lora_request: Any) -> Any:

@@ -62,7 +62,8 @@ class Worker:
         self.start_saves()
         self._due_saves = step.saves
         self._abandoned.update(step.abandoned_loads)
-        self._report.weights_changed |= self._updates.weights_changed
+        if self._updates.weights_changed:
+            self._report.updated_after = self._updates.reviews
 
     def start_loads(self, loads: list[Load]) -> None:
         if self._options.layerwise:

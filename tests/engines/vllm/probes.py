@@ -336,7 +336,7 @@ def drop_a_method(_):
 
 
 def replace_triton_first(_):
-    """On a CPU, vLLM searches all modules for kernels, and fails on numba, which LMCache imports."""
+    """On a CPU, vLLM searches all modules for kernels, and fails on LMCache's numba."""
     from vllm.platforms import current_platform
 
     current_platform.register_triton_kernel_overrides()

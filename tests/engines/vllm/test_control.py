@@ -80,6 +80,30 @@ def test_a_version_that_follows_the_reset_counts_too(launcher, start_engine, nod
     assert hits == [0, 2 * BLOCK]
 
 
+@pytest.mark.parametrize("order", ["plain reset", "after waking"])
+def test_a_direct_write_is_noticed_in_any_order(order, start_engine, node, new_prompt):
+    engine, prompt = start_engine(kv_transfer_config=connector(node)), new_prompt(2 * BLOCK + 1)
+    engine.answer(prompt)
+    control(engine, *RESTS["sleep"] * (order == "after waking"))
+    engine.call("probes.write_weights", 2)
+    if order == "plain reset":
+        engine.reset()
+    assert engine.answer(prompt).cached == 0
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_first_weights_share_again(mode, launcher, start_engine, node, new_prompt):
+    engine = start_engine(kv_transfer_config=connector(node), prepare=MODES[mode])
+    prompt, hits = new_prompt(2 * BLOCK + 1), []
+    engine.answer(prompt)
+    for seed in (0, 1, 0):
+        engine.generate([new_prompt(9 * BLOCK)], max_tokens=1, settle=False)
+        engine.call("probes.reload_weights", launcher.model(seed=seed))
+        engine.reset(running=True, connector=True)
+        hits.append(engine.answer(prompt).cached)
+    assert hits == [2 * BLOCK, 0, 2 * BLOCK]
+
+
 def test_pages_from_before_an_update_are_never_stored(start_engine, node, new_prompt):
     engine, prompt = start_engine(kv_transfer_config=connector(node)), new_prompt(2 * BLOCK + 1)
     engine.answer(prompt)

@@ -81,6 +81,21 @@ def test_a_bad_block_costs_a_recompute(fleet, node, new_prompt):
     assert moved(node, "get_missed_blocks_total", lambda: engine.finish(name, prompt)) == 1
 
 
+def test_kv_from_a_prefill_with_other_weights_is_not_stored(start, node, new_prompt):
+    prefill, decode = (start(printed(node, role)).engine for role in ("prefill", "decode"))
+    prefill.call("probes.write_weights", 2)
+    prefill.reset(connector=True)
+    prompt, params = new_prompt(2 * BLOCK + 1), {"do_remote_decode": True}
+    (handed,) = prefill.generate([prompt], settle=False, max_tokens=1, params=params)
+    decode.answer(prompt, params=handed.params)
+    decode.answer(prompt)  # from its own cache
+    hits = []
+    for _ in range(2):
+        decode.reset(connector=True)
+        hits.append(decode.answer(prompt).cached)
+    assert hits == [0, 2 * BLOCK]
+
+
 def test_the_tier_runs_beside_nixl(start, node, new_prompt):
     transfer, prompt = printed(node, "prefill"), new_prompt(2 * BLOCK + 1)
     transfer["kv_connector_extra_config"]["connectors"][1] = ctxmem_tier(node.address)
