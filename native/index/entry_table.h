@@ -11,6 +11,7 @@
 #include <emmintrin.h>
 #endif
 
+#include "base/mutex.h"
 #include "base/stable_array.h"
 #include "index/entry.h"
 
@@ -63,8 +64,9 @@ class EntryTable {
   EntryTable(size_t max_entries, Rehash rehash);
 
   // Returns the first id that may have this hash and for which matches(id) holds, or kNoEntry.
+  // `matches` runs under the caller's locks, which the analysis cannot follow through a template.
   template <typename Matches>
-  EntryId find(uint64_t hash, Matches matches) const {
+  EntryId find(uint64_t hash, Matches matches) const NO_THREAD_SAFETY_ANALYSIS {
     const Page& page = page_of(hash);
     const Tag tag = tag_of(hash);
     size_t at = home(hash);
