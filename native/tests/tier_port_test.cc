@@ -118,7 +118,7 @@ TEST_F(TierPortTest, AWriterGetsNoMoreBlocksOnceAPurgeHasBegun) {
   const auto take_more = [&](uint64_t first_key, uint64_t count) {
     store.put(keys_from(first_key, 2));
     store.flush(port.last_ticket(), {});  // this makes them due
-    port.synced(port.take_sync({}));
+    if (const uint64_t ticket = port.take_sync({})) port.synced(ticket);
     return port.take_more_dirty(kGiB, 1000, count) != nullptr;
   };
   EXPECT_TRUE(take_more(1, purges));

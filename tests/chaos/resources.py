@@ -1,5 +1,6 @@
 """Nothing leaks, and nothing outgrows its bound."""
 
+import contextlib
 import statistics
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from tests.support import eventually
 
 # What the last third of a run may have beyond the middle third. The first is for warming up.
 SLACK = {"KiB of heap": 6144, "descriptors": 16, "mappings": 64}
+# A volume here has 64 segments. Each is open once to be read, and a few also to be written.
+MAX_OPEN_SEGMENTS = 80
 BUSY = ("pins", "dram_reserved_bytes", "loading_bytes", "dirty_bytes")
 
 
@@ -30,6 +33,17 @@ def check_at_rest(cluster, node):
     assert "Traceback" not in node.log(), node.log()
 
 
+def count_descriptors(process):
+    """Leaves out two kinds that come and go with the load, and checks their own bounds instead."""
+    targets = []
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(str(link.readlink()))
+    segments, rings = (sum(kind in each for each in targets) for kind in (".segment", "[io_uring]"))
+    assert segments <= MAX_OPEN_SEGMENTS and rings <= process.num_threads(), "promise 7"
+    return len(targets) - segments - rings
+
+
 class Footprints:
     def __init__(self, holders):
         self._samples = {holder: [] for holder in holders}
@@ -38,7 +52,7 @@ class Footprints:
         for holder, samples in self._samples.items():
             process = psutil.Process(holder.process.pid)
             mappings = Path(f"/proc/{process.pid}/maps").read_text().count("\n")
-            samples.append((heap.live_bytes(holder.heap) >> 10, process.num_fds(), mappings))
+            samples.append((heap.live_bytes(holder.heap) >> 10, count_descriptors(process), mappings))
 
     def check(self):
         grown = []

@@ -25,7 +25,7 @@ def simulated(path, *options):
 
 
 # The adaptive policy reads the clock, so its pauses have to be long enough to tell apart.
-@pytest.mark.parametrize(("policy", "scale"), [("lru", 1_000_000), ("adaptive", 1000)])
+@pytest.mark.parametrize(("policy", "scale"), [("lru", 1_000_000), ("adaptive", 400)])
 def test_live_and_simulated_hit_rates_agree(path, start_node, policy, scale):
     node = start_node(*DRAM, "--policy", policy)
     report, expected = (
