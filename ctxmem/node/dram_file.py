@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ctxmem import _native
-from ctxmem.node import systemd
+from ctxmem.node import memfd, systemd
 from ctxmem.node.config import Config, ConfigError
 from ctxmem.sizes import format_size
 
@@ -94,22 +94,20 @@ def _reuse(stored: int, new_store: NewStore) -> _native.Store:
 
 def _create_stored(dram: int, new_store: NewStore) -> _native.Store | None:
     """Returns None if the reserved huge pages hold only the arena, without header and records."""
-    flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
     # Records take 1% of the arena if blocks have 8 KiB, and less if they are larger.
-    if _has_huge_pages(needed := dram + dram // 100 + 3 * _HUGE_PAGE):
-        flags |= os.MFD_HUGETLB | os.MFD_HUGE_2MB
-    elif dram >= _HUGE_PAGE and _has_huge_pages(dram):
+    huge_pages = _has_huge_pages(needed := dram + dram // 100 + 3 * _HUGE_PAGE)
+    if not huge_pages and dram >= _HUGE_PAGE and _has_huge_pages(dram):
         # Ordinary pages beside an idle pool of that size could exhaust the machine's memory.
         log.warning(
             "DRAM will not outlive this process; for that, reserve %s of huge pages",
             format_size(needed),
         )
         return None
-    descriptor = os.memfd_create("ctxmem-dram", flags)
+    descriptor = memfd.create("ctxmem-dram", huge_pages=huge_pages)
     try:
         store = _reuse(descriptor, new_store)
         # The next node has to write to the file, so it cannot be sealed against writing.
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        memfd.forbid_shrinking(descriptor)
         systemd.store_descriptor(STORED_NAME, descriptor)
         return store
     finally:

@@ -21,10 +21,15 @@ def page(request):
 def test_an_arm_client_and_an_x86_client_share_blocks(
     start_node, tmp_path, page, transport, monkeypatch
 ):
-    trial = Trial(tmp_path / "trial")
-    node = start_node("--flash", f"{tmp_path}/flash:64MiB", config=trial.config(etcd=False))
-    for name, value in trial.env("tenants/alpha").items():
-        monkeypatch.setenv(name, value)
+    flags = "--flash", f"{tmp_path}/flash:64MiB"
+    if transport == "shm":
+        # A client with a token needs sock_diag for shared memory, which QEMU does not pass on.
+        node = start_node(*flags)
+    else:
+        trial = Trial(tmp_path / "trial")
+        node = start_node(*flags, config=trial.config(etcd=False))
+        for name, value in trial.env("tenants/alpha").items():
+            monkeypatch.setenv(name, value)
     assert client.visit(node.address, transport, "x86_64") == []
     command = [ARM / f"run-{page}", PYTHON, client.__file__, node.address, transport, "aarch64"]
     said = subprocess.check_output(command, text=True, timeout=WAIT_SECONDS)

@@ -10,6 +10,7 @@ import re
 import resource
 import signal
 import struct
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -212,12 +213,11 @@ def test_the_mapping_is_read_only_and_stays_out_of_children_and_dumps(connect, n
     keys = store(cache, 100)
     assert arena_mappings() == before
     assert_hits(cache, keys)
-    assert len(arena_mappings()) == len(before) + 1
-    for permissions, flags in arena_mappings():
-        assert permissions == "r--s" and {"dd", "dc"} <= set(flags.split())
+    [(permissions, flags)] = (Counter(arena_mappings()) - Counter(before)).elements()
+    assert permissions == "r--s" and {"dd", "dc"} <= set(flags.split())
 
     def in_the_child():
-        assert not arena_mappings()
+        assert (permissions, flags) not in arena_mappings()
         assert_hits(cache, keys)
         assert client.counters()["mapped_bytes"] == 100 * BLOCK
 
