@@ -94,7 +94,8 @@ def main(
 
     samples = command.sample(cases, runs, ONCE, measure)
     medians = command.medians(samples)
-    click.echo(f"\n{_table(medians)}\nMedian of {runs}, {cores} cores, load {load:.1f} at start.")
+    click.echo(f"\n{_table(medians)}\nMedian of {runs}, but one run of {', '.join(ONCE)}.")
+    click.echo(f"{cores} cores, load {load:.1f} at start.")
     if worked_out:
         click.echo(f"\n{worked_out}")
     if json_path:
