@@ -52,7 +52,9 @@ class Footprints:
         for holder, samples in self._samples.items():
             process = psutil.Process(holder.process.pid)
             mappings = Path(f"/proc/{process.pid}/maps").read_text().count("\n")
-            samples.append((heap.live_bytes(holder.heap) >> 10, count_descriptors(process), mappings))
+            samples.append(
+                (heap.live_bytes(holder.heap) >> 10, count_descriptors(process), mappings)
+            )
 
     def check(self):
         grown = []
