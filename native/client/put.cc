@@ -81,7 +81,12 @@ InflightPuts::Pools PutCall::place(const Peers& peers) {
 InflightPuts::Pools PutCall::place_chain(const Peers& peers) {
   std::vector<Key> asked = keys(0, std::min(sizes_.size(), wire::kMaxLookupKeys - 1));
   if (options_.parent) asked.insert(asked.begin(), *options_.parent);
-  const auto offers = collect_offers(peers, target_.space, asked, target_.deadline);
+  auto offers = collect_offers(peers, target_.space, asked, target_.deadline);
+  // A node that has failed this put may be connected again by now, and would be chosen again.
+  for (size_t node = 0; node < offers.size(); ++node) {
+    auto& info = offers[node].info;
+    if (info && std::ranges::count(failed_, peers[node].pool) > 0) info->open = false;
+  }
   placement::Choice choice = placement::for_chain(offers, asked, options_.replicas);
 
   PrefixCopier copier(target_.space, target_.deadline, durability_, [this] { return going(); });
@@ -98,7 +103,6 @@ InflightPuts::Pools PutCall::place_chain(const Peers& peers) {
       const auto holder = std::ranges::find_if(choice.holders, can_stand_in);
       if (holder != choice.holders.end()) node = *holder;
     }
-    if (std::ranges::count(failed_, peers[node].pool) > 0) continue;
     batch_for(peers[node].pool).add({0, sizes_.size()});
     pools.push_back(peers[node].pool);
   }

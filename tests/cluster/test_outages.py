@@ -36,6 +36,19 @@ def test_a_put_turns_to_another_node(trio, connect, transport):
     assert is_whole(open_cache(connect(trio[1])), keys)
 
 
+def test_a_put_does_not_choose_again_a_node_that_failed_it_and_is_back(trio, connect, transport):
+    put(open_cache(connect(trio[1])), new_keys(1))  # so that the other is the emptier
+    keys = new_keys(200)
+    with Relay(trio[0].address) as relay:
+        cache = open_cache(connect(relay, trio[1], transport=transport))
+        relay.hold(Type.PUT)
+        pending = cache.submit_put(keys, contents(keys, BLOCK))
+        relay.wait_for_a_held_frame()
+        relay.cut()
+        assert pending.result().ok.all()
+    assert is_whole(open_cache(connect(trio[1])), keys)
+
+
 def test_a_deadline_keeps_the_answers_of_the_other_nodes(trio, connect):
     keys = put(open_cache(connect(trio[0])), new_keys(5))
     cache = open_cache(connect(*trio, timeout=2))
