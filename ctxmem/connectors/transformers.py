@@ -20,7 +20,7 @@ import ctxmem
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.portable.checkpoint import describe
 from ctxmem.connectors.portable.keys import PortableChain
-from ctxmem.connectors.portable.model import Model
+from ctxmem.connectors.portable.model import Model, refuse
 from ctxmem.connectors.portable.pieces import Layer, Pieces
 from ctxmem.types.arguments import Keys
 from ctxmem.types.keys import salt_digest
@@ -65,7 +65,7 @@ class PrefixCache:
         if weights_id is not None and not portable:
             raise ctxmem.UsageError("weights_id names the weights of portable blocks only")
         if portable and torch.is_autocast_enabled(model.device.type):
-            raise ctxmem.UsageError("ctxmem's portable setting does not cover autocast")
+            refuse("autocast")
         self._portable = {state: describe(model, weights_id)} if portable else {}
         self._owns_client = isinstance(node, str)
         self.client = (

@@ -51,9 +51,8 @@ class Writer {
   // The room that the batch's admitted blocks need. If it has none, this settles it.
   std::optional<Need> need_of(TierPort& port, Batch& batch, const Admission& admission);
   // Writes the batch and settles it, or puts it back if it does not fit. Then it does the same with
-  // further batches that fit, for as long as TierPort::take_more_dirty() gives
-  // some, but only for a fraction of a second. If it throws, the batch that it was writing has been
-  // put back.
+  // further batches that fit, for as long as TierPort::take_more_dirty() gives some, but only for a
+  // fraction of a second. If it throws, the batch that it was writing has been put back.
   void write_behind(TierPort& port, Batch& batch, const Admission& admission, uint64_t purges,
                     size_t extent_bytes);
   // Writes payloads that are compressed already, and fills in the rows' offsets. They must fit.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ctxmem.connectors.portable.model import Model, checkpoint_config, config_file
+from ctxmem.connectors.portable.model import Model, checkpoint_config, config_file, refuse
 from ctxmem.connectors.weights import Source, model_id
 from ctxmem.errors import UsageError
 
@@ -18,7 +18,7 @@ def describe(model: Any, weights_id: str | None) -> Model:
     """Raises UsageError if the model is no longer what its checkpoint says."""
     config = model.config
     if getattr(config, "kv_lora_rank", None):
-        raise UsageError("ctxmem's portable setting does not cover MLA in transformers")
+        refuse("MLA in transformers")
     source = Source(model.name_or_path, getattr(config, "_commit_hash", None))
     folder = config_file(source).parent
     if weights_id is None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ctxmem.connectors.layouts import described
 from ctxmem.connectors.weights import Source
@@ -78,6 +78,10 @@ class Model:
             shard=f"heads={heads[0]}-{heads[-1]}/{self.kv_heads}",
             group=f"layers={layers[0]}-{layers[-1]}/{listed}",
         )
+
+
+def refuse(what: str) -> NoReturn:
+    raise UsageError(f"ctxmem's portable setting does not cover {what}")
 
 
 def config_file(source: Source) -> Path:

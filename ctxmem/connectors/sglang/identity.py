@@ -20,7 +20,7 @@ import ctxmem
 from ctxmem.connectors.layouts import described
 from ctxmem.connectors.loading import loaded_id
 from ctxmem.connectors.plugins import SGLANG_FILES, sglang_sources
-from ctxmem.connectors.portable.model import Model, checkpoint_config
+from ctxmem.connectors.portable.model import Model, checkpoint_config, refuse
 from ctxmem.connectors.sglang.pools import HostPool
 from ctxmem.connectors.weights import Source
 
@@ -128,9 +128,9 @@ class Identity:
         """`config` is the `ModelConfig`."""
         arguments = self._arguments
         if arguments["speculative_algorithm"]:
-            raise ctxmem.UsageError("ctxmem's portable setting does not cover a draft model")
+            refuse("a draft model")
         if envs.SGLANG_USE_HND_KVCACHE.get() or envs.SGLANG_AITER_KV_CACHE_LAYOUT.get() != "nhd":
-            raise ctxmem.UsageError("ctxmem's portable setting does not cover head-major GPU pages")
+            refuse("head-major GPU pages")
         checkpoint = checkpoint_config(sglang_sources(arguments.__getitem__)[0])
         overrides = json.loads(arguments["json_model_override_args"] or "{}")
         # "auto" may follow a quantized checkpoint, and not every backend applies the KV's scales.

@@ -1,12 +1,12 @@
 """SGLang's host pools as portable blocks."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
 import ctxmem
-from ctxmem.connectors.portable.model import Model
+from ctxmem.connectors.portable.model import Model, refuse
 from ctxmem.connectors.portable.pieces import Layer, Pieces
 
 # The axes of a buffer of keys, of values or of latents, in each layout: layer, page, token, head
@@ -29,11 +29,11 @@ def pieces_of(
     elif kind == "MLATokenToKVPoolHost" and pool.dtype.itemsize > 1:
         buffers, heads = (pool.kv_buffer,), 1
     else:
-        _refuse(f"a {kind} of {pool.dtype}")
+        refuse(f"a {kind} of {pool.dtype}")
     if pool.layout not in _AXES or pool.storage_format_tag:
-        _refuse(f"the layout {pool.layout} {pool.storage_format_tag or ''}".strip())
+        refuse(f"the layout {pool.layout} {pool.storage_format_tag or ''}".strip())
     if ranks.attn_cp_size * ranks.dcp_size > 1:
-        _refuse("context parallelism")
+        refuse("context parallelism")
     numbers = _layer_numbers(name, pool, config, ranks)
     sizes = {"l": len(numbers), "p": pool.page_num, "t": pool.page_size, "h": heads}
     views = [_by_layer(buffer, _AXES[pool.layout], sizes) for buffer in buffers]
@@ -52,7 +52,7 @@ def _layer_numbers(name: str, pool: Any, config: Any, ranks: Any) -> list[int]:
     }
     numbers = hybrid.get(name) or ()
     if len(numbers) != pool.layer_num or ranks.pp_size > 1:
-        _refuse(f"the pool {name}, whose layers it cannot tell")
+        refuse(f"the pool {name}, whose layers it cannot tell")
     return list(numbers)
 
 
@@ -60,7 +60,3 @@ def _by_layer(buffer: torch.Tensor, axes: str, sizes: dict[str, int]) -> torch.T
     """Returns a view of (layer, page, head, token, element)."""
     shaped = buffer.view([sizes.get(axis, buffer.shape[-1]) for axis in axes])
     return shaped.permute([axes.index(axis) for axis in "lphte"])
-
-
-def _refuse(what: str) -> NoReturn:
-    raise ctxmem.UsageError(f"ctxmem's portable setting does not cover {what}")

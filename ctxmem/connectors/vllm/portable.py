@@ -1,7 +1,7 @@
 """vLLM's pages as portable blocks. Only layouts that have been read in its source are accepted."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1 import kv_cache_interface as specs
 
 import ctxmem
-from ctxmem.connectors.portable.model import Model, checkpoint_config
+from ctxmem.connectors.portable.model import Model, checkpoint_config, refuse
 from ctxmem.connectors.portable.pieces import Layer, Pieces, Transfer
 from ctxmem.connectors.vllm.identity import Engine, digest
 from ctxmem.connectors.vllm.shard import Shard, scales_of
@@ -29,17 +29,17 @@ def check_portable(config: VllmConfig, kv_cache_config: Any) -> None:
     for group in kv_cache_config.kv_cache_groups:
         for spec in specs.iter_layer_specs(group.kv_cache_spec):
             if type(spec) not in _SPECS or spec.tokens_per_state != 1:
-                _refuse(f"a cache of type {type(spec).__name__}")
+                refuse(f"a cache of type {type(spec).__name__}")
             plain_fp8 = type(spec) is not specs.MLAAttentionSpec and (
                 spec.kv_quant_mode is specs.KVQuantMode.FP8_PER_TENSOR
             )
             if spec.kv_quant_mode and not plain_fp8:
-                _refuse(f"a cache that is quantized as {spec.kv_quant_mode.name}")
+                refuse(f"a cache that is quantized as {spec.kv_quant_mode.name}")
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
-        _refuse("context parallelism")
+        refuse("context parallelism")
     if draft_of(config):
-        _refuse("a draft model")
+        refuse("a draft model")
 
 
 class PortableShard(Shard):
@@ -78,7 +78,7 @@ def _layer(name: str, tensor: torch.Tensor, module: Any, group_spec: Any) -> Lay
     is_latent = type(spec) is specs.MLAAttentionSpec
     widths = [spec.head_size] if is_latent else [spec.head_size, spec.head_size_v]
     if tensor.shape[1:] != (spec.num_kv_heads, spec.block_size, sum(widths)):
-        _refuse(f"{backend} pages of the shape {tuple(tensor.shape[1:])}")
+        refuse(f"{backend} pages of the shape {tuple(tensor.shape[1:])}")
     if backend in (_LATENT if is_latent else _SIDE_BY_SIDE):
         views = tuple(tensor.split(widths, dim=-1))  # type: ignore[no-untyped-call]
     elif (backend, packing) == ("CPU_ATTN", "vec") and not spec.kv_quant_mode:
@@ -86,7 +86,7 @@ def _layer(name: str, tensor: torch.Tensor, module: Any, group_spec: Any) -> Lay
         keys, values = tensor.view(*tensor.shape[:2], 2, spec.block_size, -1).unbind(2)
         views = keys.view(*tensor.shape[:2], -1, spec.block_size).transpose(2, 3), values
     else:
-        _refuse(f"the page layout of {backend} {packing}".strip())
+        refuse(f"the page layout of {backend} {packing}".strip())
     scales = scales_of(module)
     return Layer(
         extract_layer_index(name), views, scales if scales != [1.0] * len(scales) else None
@@ -122,7 +122,3 @@ def _model(config: VllmConfig, engine: Engine) -> Model:
         kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
         settings=settings,
     )
-
-
-def _refuse(what: str) -> NoReturn:
-    raise ctxmem.UsageError(f"ctxmem's portable setting does not cover {what}")
