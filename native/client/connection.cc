@@ -58,6 +58,8 @@ void Connection::check_open() {
 }
 
 void Connection::send(ConstBytes frame, int descriptor) {
+  // A Unix socket delivers in order and loses nothing, so there the notice always arrives.
+  if (welcome_.version != 0 && transport_ != Transport::kShm) socket_.expect_answer();
   try {
     socket_.send(frame, {}, descriptor);
   } catch (const Broken&) {
@@ -283,9 +285,9 @@ wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, si
     stats_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
   } catch (const std::exception& error) {
-    if (is_eviction(error)) throw;
     // The node may only be frozen, and would then write to the caller's memory when it thaws.
     queue_pair_.reset();
+    if (is_eviction(error)) throw;
     if (transport_ == Transport::kShm && !AddressMap::instance().revoke(plan.direct())) {
       socket_.wait_for_hang_up();  // The call returns late, but no write follows it.
     }
@@ -323,9 +325,12 @@ wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const 
   }
   transport_ == Transport::kTcp ? wire::send(socket_, fill, payload) : wire::send(socket_, fill);
   if (answer_is_near) socket_.spin_for_input(Socket::kForReply);
-  if (fill.confirm) wire::receive<wire::Done>(socket_);
-  auto stored =
-      fill.confirm ? ask<wire::PutState>(wire::Commit{}) : wire::receive<wire::PutState>(socket_);
+  if (fill.confirm) {
+    wire::receive<wire::Done>(socket_);
+    wire::send(socket_, wire::Commit{});
+    socket_.spin_for_input(Socket::kForReply);
+  }
+  auto stored = wire::receive<wire::PutState>(socket_);
   expect_of_node(stored.statuses.size() == reserved.statuses.size());
   return stored;
 }

@@ -288,8 +288,12 @@ size_t Socket::try_receive_plain(std::span<iovec> targets) {
   message.msg_controllen = CMSG_LEN(sizeof(int));  // the kernel closes any beyond the first
   const ssize_t received = recvmsg(fd(), &message, MSG_CMSG_CLOEXEC);
   if (received == 0) throw Broken("connection closed");
+  if (received < 0 && errno == ECONNRESET && awaits_answer_) {
+    throw Refusal(Refusal::kEvicted, "the connection was reset before the node answered");
+  }
   if (received < 0 && errno != EAGAIN && errno != EINTR) throw_broken(errno);
   if (received < 0) return 0;
+  awaits_answer_ = false;
   const cmsghdr* header = CMSG_FIRSTHDR(&message);
   if (header != nullptr && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS &&
       header->cmsg_len == CMSG_LEN(sizeof(int))) {

@@ -67,6 +67,11 @@ class Socket {
   // The last descriptor that arrived, if any.
   Fd take_descriptor() { return std::move(descriptor_); }
 
+  // Says that a request is about to be sent. If the connection is then reset before the first byte
+  // of the answer, that is thrown as an eviction. The node answers a request that crosses an
+  // eviction with a reset, which can overtake the notice or take the place of a lost one.
+  void expect_answer() { awaits_answer_ = true; }
+
   // Whether a read would return at once, with data or with the end of the stream.
   bool readable() const;
   bool has_buffered() const {
@@ -107,6 +112,7 @@ class Socket {
   std::vector<std::byte> buffer_;
   size_t buffered_from_ = 0;
   size_t buffered_to_ = 0;
+  bool awaits_answer_ = false;
 };
 
 }  // namespace ctxmem

@@ -11,6 +11,7 @@ from tests.support.waiting import WAIT_SECONDS, eventually
 from tests.support.wire import MAGIC, Type, Wire
 
 _GETS = [Type.GET, Type.OPEN, Type.LEASE]
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Relay:
@@ -24,6 +25,7 @@ class Relay:
         self.edit_answer = lambda data, files: (data, files)  # sees all that the node sends
         self._held_starts = []
         self._released = threading.Event()
+        self._resetting = False
         self._holding = []  # for each held frame, the thread that relays the node's answers
         self._sockets = []
         tcp = socket.create_server(("127.0.0.1", 0))
@@ -71,6 +73,12 @@ class Relay:
         _shut(self._sockets)
         self.release()
 
+    def reset_held(self):
+        """Ends the TCP connections whose frames are held with a reset, and no word before it."""
+        self.wait_for_a_held_frame()
+        self._resetting = True
+        self.release()
+
     def _accept(self, listener, target):
         with contextlib.suppress(OSError):
             while True:
@@ -91,6 +99,10 @@ class Relay:
                 if any(start in data[:64] for start in self._held_starts):
                     self._holding.append(answers)
                     self._released.wait()
+                    if self._resetting:
+                        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                        client.close()
+                        break
                 _forward(node, data, files)
         _shut([node], socket.SHUT_WR)
 
