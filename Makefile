@@ -44,7 +44,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	bench-portable test-release test-all poc dist cluster cluster-stop cluster-tools
+	bench-portable test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -72,7 +72,7 @@ dist: packages ## Build wheels for x86-64 and aarch64 into dist/
 
 test: test-native test-python ## Run the native tests, then the Python tests
 
-test-all: test test-threads test-release test-chaos test-arm test-wheels test-hosts test-deploy \
+test-all: test test-devices test-threads test-release test-chaos test-arm test-wheels test-hosts test-deploy \
 	test-rdma test-systemd test-install test-engines
 test-all: ## Run every suite of tests, which takes over an hour
 
@@ -99,6 +99,10 @@ test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
 	@scripts/apt-install openssl
 	@scripts/conda-tool seaweedfs seaweedfs
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
+
+test-devices: build ## Run the GPU and RDMA code on stand-ins for CUDA and the verbs library
+	scripts/fake-verbs $(BIN)/pytest $(PARALLEL) tests/fabric tests/gpu \
+		--transport shm --transport tcp --transport rdma $(ARGS)
 
 test-hosts: build ## Run clusters with etcd across network namespaces, and partition them
 	@scripts/apt-install iproute2 nftables

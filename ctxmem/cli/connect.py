@@ -26,7 +26,10 @@ def _engine(command: _Command) -> click.Command:
         metavar="NAME",
         help="Stands for the weights. Engines with the same name share blocks.",
     )
-    return connect.command()(node_option(weights_option(json_option(command))))
+    packed_option = click.option(
+        "--packed", is_flag=True, help="Keep blocks compressed on the wire and in DRAM."
+    )
+    return connect.command()(node_option(weights_option(packed_option(json_option(command)))))
 
 
 _portable_option = click.option(
@@ -59,6 +62,7 @@ def _pool_size(text: str) -> int:
 def vllm(
     node: str,
     weights_id: str | None,
+    packed: bool,
     as_json: bool,
     tier: int | None,
     portable: bool,
@@ -67,7 +71,7 @@ def vllm(
     """Flags for `vllm serve`."""
     if tier and portable:
         raise click.UsageError("--portable needs the direct connector, so it excludes --tier")
-    settings = _settings(node, weights_id, portable)
+    settings = _settings(node, weights_id, packed, portable)
     transfer = _vllm_direct(settings) if tier is None else _vllm_tier(settings, tier)
     _show(as_json, args=["--kv-transfer-config", _compact(_beside_nixl(transfer, nixl))])
 
@@ -76,17 +80,17 @@ def vllm(
 @_portable_option
 @_nixl_option
 def dynamo(
-    node: str, weights_id: str | None, as_json: bool, portable: bool, nixl: str | None
+    node: str, weights_id: str | None, packed: bool, as_json: bool, portable: bool, nixl: str | None
 ) -> None:
     """Flags for a `python -m dynamo.vllm` worker."""
-    transfer = _beside_nixl(_vllm_direct(_settings(node, weights_id, portable)), nixl)
+    transfer = _beside_nixl(_vllm_direct(_settings(node, weights_id, packed, portable)), nixl)
     mode = ["--disaggregation-mode", nixl] if nixl else []
     _show(as_json, args=[*mode, "--kv-transfer-config", _compact(transfer)])
 
 
 @_engine
 @_portable_option
-def sglang(node: str, weights_id: str | None, as_json: bool, portable: bool) -> None:
+def sglang(node: str, weights_id: str | None, packed: bool, as_json: bool, portable: bool) -> None:
     """Flags for `sglang serve`."""
     extra = {
         "backend_name": "ctxmem",
@@ -94,7 +98,7 @@ def sglang(node: str, weights_id: str | None, as_json: bool, portable: bool) -> 
         "class_name": "CtxmemStorage",
         "interface_v1": 1,
         "hicache_storage_pass_prefix_keys": True,
-        **_settings(node, weights_id, portable),
+        **_settings(node, weights_id, packed, portable),
     }
     backend = ["--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
     _show(as_json, args=[*backend, "--hicache-storage-backend-extra-config", _compact(extra)])
@@ -102,9 +106,12 @@ def sglang(node: str, weights_id: str | None, as_json: bool, portable: bool) -> 
 
 @_engine
 @click.option("--l2", is_flag=True, help="Print the flag for `lmcache server` instead.")
-def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
+def lmcache(node: str, weights_id: str | None, packed: bool, as_json: bool, l2: bool) -> None:
     """Environment variables for an engine that runs LMCache."""
-    settings, module = _settings(node, weights_id), {"module_path": "ctxmem.connectors.lmcache"}
+    settings, module = (
+        _settings(node, weights_id, packed),
+        {"module_path": "ctxmem.connectors.lmcache"},
+    )
     if weights_id is None:
         click.echo(
             "Without --weights-id, chunks are shared only if the weights can be identified.",
@@ -126,10 +133,11 @@ def lmcache(node: str, weights_id: str | None, as_json: bool, l2: bool) -> None:
     _show(as_json, env=env)
 
 
-def _settings(node: str, weights_id: str | None, portable: bool = False) -> dict[str, object]:
+def _settings(
+    node: str, weights_id: str | None, packed: bool, portable: bool = False
+) -> dict[str, object]:
     settings: dict[str, object] = {"address": ",".join(split_addresses(node))}
-    if portable:
-        settings["portable"] = True
+    settings |= {name: True for name, on in (("portable", portable), ("packed", packed)) if on}
     files = {name: os.environ.get(variable_of(name)) for name in CREDENTIALS}
     settings |= {name: str(Path(file).absolute()) for name, file in files.items() if file}
     if weights_id == "":

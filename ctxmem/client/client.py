@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from ctxmem import _native
 from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device, split_addresses
-from ctxmem.client import cuda
 from ctxmem.client.connection import Connection, log
+from ctxmem.client.gpu.cuda import gpu_of
 from ctxmem.client.memory import Allocation, Registration, as_contiguous
 from ctxmem.client.namespace import Namespace
 from ctxmem.client.session import Session
 from ctxmem.credentials import Credentials, PathLike, Tls
 from ctxmem.errors import ConnectError, Error, UsageError
 from ctxmem.types.arguments import as_count, as_deadline, as_seconds, as_text
+from ctxmem.types.fabric import as_fabric
 from ctxmem.types.identity import Identity
 
 Buffer = TypeVar("Buffer")
@@ -41,13 +42,16 @@ def connect(
     rdma_devices: Sequence[str] = (),
     replicas: int = 1,
     read_ahead_bytes: int = _READ_AHEAD_BYTES,
+    packed: bool = False,
+    fabric: Mapping[str, int | bool] | None = None,
 ) -> "Client":
     """Connects to the nodes of a comma-separated list, and to the others in their cluster.
 
     `timeout` bounds the time without progress. Unless `required`, it is no error that no node
     answers: calls miss until one does. `token` and `tls` default to the CTXMEM_TOKEN* and
-    CTXMEM_TLS_* variables. `replicas` is the default of the client's namespaces.
+    CTXMEM_TLS_* variables. `replicas` and `packed` are the defaults of the client's namespaces.
     `read_ahead_bytes` bounds the memory for the later spans of blocks that a node cannot keep.
+    `fabric` holds the RDMA options in which this client differs from the nodes.
     """
     if not isinstance(transport, str) or transport not in TRANSPORTS:
         raise UsageError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
@@ -65,7 +69,15 @@ def connect(
         rdma_devices,
         replicas,
         read_ahead_bytes=read_ahead_bytes,
+        packed=_as_flag(packed),
+        fabric=fabric,
     )
+
+
+def _as_flag(packed: object) -> bool:
+    if not isinstance(packed, bool):
+        raise UsageError(f"packed must be True or False, not {packed!r}")
+    return packed
 
 
 def open_client(
@@ -80,6 +92,8 @@ def open_client(
     diagnostic: bool = False,
     read_ahead_bytes: int = _READ_AHEAD_BYTES,
     may_be_denied: bool = False,
+    packed: bool = False,
+    fabric: Mapping[str, int | bool] | None = None,
 ) -> "Client":
     """Without `follow`, the client leaves the other members of the cluster alone.
 
@@ -99,6 +113,7 @@ def open_client(
             follow=follow,
             diagnostic=diagnostic,
             read_ahead_bytes=read_ahead_bytes,
+            fabric=as_fabric(fabric),
         )
     except _native.Failure as error:
         raise ConnectError(f"cannot start the client's threads: {error}") from None
@@ -111,14 +126,14 @@ def open_client(
         level = logging.ERROR if denied else logging.WARNING
         log.log(level, "cannot connect to %s; calls miss until a node answers", reason)
     connection.relay_log()
-    return Client(connection, replicas)
+    return Client(connection, replicas, packed)
 
 
 class Client:
     """Made by `connect`. Thread-safe, and usable in a forked child."""
 
-    def __init__(self, connection: Connection, replicas: int) -> None:
-        self._connection, self._replicas = connection, replicas
+    def __init__(self, connection: Connection, replicas: int, packed: bool = False) -> None:
+        self._connection, self._replicas, self._packed = connection, replicas, packed
         self._registered: dict[tuple[int, int], Registration] = {}
 
     def __enter__(self) -> "Client":
@@ -152,14 +167,21 @@ class Client:
         group: str = "",
         *,
         replicas: int | None = None,
+        packed: bool | None = None,
     ) -> Namespace:
         """Clients share blocks only if they agree on every argument but `replicas`.
 
-        That is how many nodes keep what this one puts: 1 or 2.
+        That is how many nodes keep what this one puts: 1 or 2. The blocks of a `packed` namespace
+        are compressed by the client that puts them, and stay so until a client gets them.
         """
         identity = Identity(model, dtype, block_tokens, block_bytes, layout, shard, group)
         wanted = self._replicas if replicas is None else replicas
-        return Namespace(self._connection, identity, as_count(wanted, "replicas", 1, MAX_REPLICAS))
+        return Namespace(
+            self._connection,
+            identity,
+            as_count(wanted, "replicas", 1, MAX_REPLICAS),
+            self._packed if packed is None else _as_flag(packed),
+        )
 
     def session(self, name: str) -> Session:
         return Session(self._connection, name)
@@ -177,7 +199,7 @@ class Client:
 
     def register(self, buffer: Buffer) -> Buffer:
         """Lets RDMA reach the caller's memory without a copy, and holds it until `unregister`."""
-        if cuda.gpu_of(buffer):
+        if gpu_of(buffer) is not None:
             self._connection.gpu.register(buffer)
             return buffer
         native, array = self._connection.native, as_contiguous(buffer)
@@ -189,17 +211,17 @@ class Client:
 
     def unregister(self, buffer: Any) -> None:
         """No call may be using the buffer."""
-        if cuda.gpu_of(buffer):
+        if gpu_of(buffer) is not None:
             return self._connection.gpu.unregister(buffer)
         array = as_contiguous(buffer)
         if self._registered.pop((array.ctypes.data, array.nbytes), None) is None:
             raise UsageError("that buffer is not registered")
 
     def gpu_path(self, tensor: Any) -> str:
-        """How blocks reach that CUDA tensor now: `dma-buf`, `peermem` or `staged`."""
-        if not cuda.gpu_of(tensor):
+        """How blocks reach that CUDA tensor now: `dma-buf`, `peermem`, `mapped` or `staged`."""
+        if gpu_of(tensor) is None:
             raise UsageError("that is not a CUDA tensor")
-        return self._connection.gpu.path([tensor])
+        return self._connection.gpu.path(tensor)
 
     def flush(self, *, deadline: float | None = None) -> bool:
         """True once this client's finished puts are synced on the first persistent tier."""
@@ -211,7 +233,8 @@ class Client:
         """Totals that show which way the bytes went.
 
         `mapped_bytes` were copied straight from a node's DRAM, and `staged_bytes` took an extra
-        copy. `registrations` counts the RDMA registrations of the whole process.
+        copy. `registrations` counts the RDMA registrations of the whole process, and `gpu_errors`
+        the CUDA errors that have made blocks miss.
         """
         return self._connection.native.counters()
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ctxmem import _native
-from ctxmem.client.gpu import GpuTransfers
-from ctxmem.client.memory import Transfer
-from ctxmem.client.results import Call, Pending
+from ctxmem._native import Call
+from ctxmem.client.gpu.transfers import GpuTransfers
+from ctxmem.client.memory import Placement
+from ctxmem.client.results import Pending
 from ctxmem.errors import UsageError
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Connection:
         # The submitted calls are kept by process and thread, so that no lock is needed and a forked
         # child sees none of its parent's.
         self._submitted: dict[tuple[int, int], list[Call]] = {}
-        self.gpu = GpuTransfers(lambda: self.native)
+        self._gpu = GpuTransfers(native)
 
     @property
     def native(self) -> _native.Client:
@@ -31,16 +32,25 @@ class Connection:
             raise UsageError("the client is closed")
         return self._native
 
+    @property
+    def gpu(self) -> GpuTransfers:
+        if self._native is None:
+            raise UsageError("the client is closed")
+        return self._gpu
+
     def relay_log(self) -> None:
         native = self._native
         for level, text in native.take_log() if native else ():
             log.log(level, "%s", text.decode(errors="replace"))
 
-    def run(self, transfer: Transfer, deadline: float | None, wait: bool) -> Call:
-        if transfer.placement.gpu:
-            call = self.gpu.run(transfer, deadline, wait)
-        else:
-            call = transfer.start(slice(0, None), transfer.placement, deadline, wait)
+    def started(
+        self, call: Call, at: Placement, is_get: bool, deadline: float | None, wait: bool
+    ) -> Call:
+        """The native client has started a call on host memory, but only made one on a GPU's."""
+        if at.gpu is not None:
+            self.gpu.start(call, at.owner, is_get, deadline is not None)
+            if wait:
+                call.wait(None)
         self.relay_log()
         return call
 
@@ -54,7 +64,7 @@ class Connection:
         return Pending(call, finish)
 
     def close(self) -> None:
-        self.gpu.close()
+        self._gpu.close()
         self.relay_log()
         native, self._native = self._native, None
         if native is not None:

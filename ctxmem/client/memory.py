@@ -2,15 +2,14 @@
 
 import copy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ctxmem import _native
-from ctxmem.client import cuda
-from ctxmem.client.results import Call
+from ctxmem.client.gpu.cuda import gpu_of
 from ctxmem.errors import UsageError
 from ctxmem.types.arguments import as_integers
 
@@ -20,19 +19,10 @@ MAX_PARTS = 4096
 class Placement(NamedTuple):
     """Where a call's blocks lie."""
 
-    owner: Any  # keeps the memory alive; on a GPU, a uint8 tensor of pages for each part
+    owner: Any  # keeps the memory alive; on a GPU, it is the parts' tensors
     parts: NDArray[np.int64]  # a row for each: address, stride, bytes a page
     pages: NDArray[np.int64] | None
-    gpu: cuda.Gpu | None = None
-
-
-class Transfer(NamedTuple):
-    """A checked get or put. `start(blocks, placement, deadline, wait)` runs some of its blocks."""
-
-    start: Callable[[slice, Placement, float | None, bool], Call]
-    placement: Placement
-    blocks: int
-    writing: bool
+    gpu: int | None = None
 
 
 class Pages:
@@ -44,12 +34,13 @@ class Pages:
     def __init__(self, parts: Sequence[Any], index: ArrayLike | None = None) -> None:
         if not 1 <= len(parts) <= MAX_PARTS:
             raise UsageError(f"a block has between 1 and {MAX_PARTS} parts, not {len(parts)}")
-        self._gpu, *elsewhere = set(map(cuda.gpu_of, parts))
+        self._gpu, *elsewhere = set(map(gpu_of, parts))
         if elsewhere:
             raise UsageError("the parts must all be in host memory, or all on one GPU")
-        self._arrays = arrays = [(_gpu_pages if self._gpu else _host_pages)(p) for p in parts]
-        if self._gpu:
-            rows = [(t.data_ptr(), t.stride(0), t.shape[1]) for t in arrays]
+        on_gpu = self._gpu is not None
+        self._arrays = arrays = [(_gpu_pages if on_gpu else _host_pages)(p) for p in parts]
+        if on_gpu:
+            rows = [(t.data_ptr(), t.stride(0) * t.itemsize, t[:1].nbytes) for t in arrays]
         else:
             rows = [(a.ctypes.data, a.strides[0], a[:1].nbytes) for a in arrays]
         self._parts = np.array(rows, np.int64)
@@ -57,7 +48,7 @@ class Pages:
         self._block_bytes = int(self._parts[:, 2].sum())
         # Pages that overlap, as in a broadcast array, cannot each hold a block.
         self._writable = all(
-            (self._gpu or array.flags.writeable) and (len(array) < 2 or abs(stride) >= size)
+            (on_gpu or array.flags.writeable) and (len(array) < 2 or abs(stride) >= size)
             for array, (_, stride, size) in zip(arrays, rows, strict=True)
         )
         self._index = None if index is None else self._checked(index)
@@ -98,17 +89,17 @@ def _host_pages(part: Any) -> Any:
 def _gpu_pages(part: Any) -> Any:
     if not (part.ndim and part[:1].is_contiguous()):
         raise UsageError(_NOT_PAGES)
-    return cuda.byte_rows(part, len(part), part[:1].nbytes, part.stride(0) * part.itemsize)
+    return part.detach()
 
 
 def place(buffer: Any, blocks: int, block_bytes: int, last_size: int, writing: bool) -> Placement:
     if isinstance(buffer, Pages):
         return buffer._place(blocks, block_bytes, writing)
-    if cuda.gpu_of(buffer):
+    if (gpu := gpu_of(buffer)) is not None:
         if not buffer.is_contiguous() or buffer.nbytes < blocks * block_bytes:
             raise UsageError(f"{blocks} blocks need {blocks * block_bytes} contiguous bytes")
-        rows = cuda.byte_rows(buffer, blocks, block_bytes, block_bytes)
-        return Pages([rows])._place(blocks, block_bytes, writing)
+        parts = np.array([(buffer.data_ptr(), block_bytes, block_bytes)], np.int64)
+        return Placement([buffer.detach()], parts, None, gpu)
     array = as_contiguous(buffer)
     needed = (blocks - 1) * block_bytes + last_size if blocks else 0
     if array.nbytes < needed:

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Unpack
 
-from ctxmem._native import LookupKind
+from ctxmem._native import Call, LookupKind
 from ctxmem.client.connection import Connection
-from ctxmem.client.memory import Placement, Transfer, place
-from ctxmem.client.results import Call, Pending, Result, prefix_of, presence_of, result_of
+from ctxmem.client.memory import place
+from ctxmem.client.results import Pending, Result, prefix_of, presence_of, result_of
 from ctxmem.errors import UsageError
-from ctxmem.types import arguments
+from ctxmem.types import arguments, packing
 from ctxmem.types.arguments import Keys, as_deadline, as_keys, as_parent, as_span
 from ctxmem.types.identity import Identity
 from ctxmem.types.keys import Extra, chain_keys, salt_digest
@@ -40,9 +40,13 @@ class Namespace:
     lies at `i * block_bytes`, or a `Pages`.
     """
 
-    def __init__(self, connection: Connection, identity: Identity, replicas: int) -> None:
+    def __init__(
+        self, connection: Connection, identity: Identity, replicas: int, packed: bool
+    ) -> None:
         self._connection, self._replicas = connection, replicas
-        self._identity, self._space = identity, identity.encode()
+        self._packing = packing.format_of(identity.dtype) if packed else None
+        self._identity = packing.packed_identity(identity) if self._packing else identity
+        self._space = self._identity.encode()
         self.block_bytes = int(identity.block_bytes)
         self.block_tokens = int(identity.block_tokens)
         self._salt_by_first_key: OrderedDict[bytes, str] = OrderedDict()
@@ -148,22 +152,18 @@ class Namespace:
         checked = as_keys(keys)
         offset, size = (0, self.block_bytes) if span is None else as_span(span, self.block_bytes)
         placement = place(buffer, len(checked), size, size, writing=True)
-        if placement.gpu:
-            checked = checked.copy()
-
-        def start(blocks: slice, at: Placement, deadline: float | None, wait: bool) -> Call:
-            return self._connection.native.get(
-                self._space,
-                checked[blocks],
-                at,
-                length=size,
-                offset=offset,
-                deadline=deadline,
-                wait=wait,
-            )
-
-        transfer = Transfer(start, placement, len(checked), writing=True)
-        return self._connection.run(transfer, as_deadline(deadline), wait)
+        deadline = as_deadline(deadline)
+        call = self._connection.native.get(
+            self._space,
+            checked,
+            placement,
+            length=size,
+            offset=offset,
+            packing=self._packing,
+            deadline=deadline,
+            wait=wait,
+        )
+        return self._connection.started(call, placement, True, deadline, wait)
 
     def _put(
         self,
@@ -189,32 +189,27 @@ class Namespace:
             raise UsageError("unrelated keys (chain=False) have no parent")
         if salt is None:
             salt = self._salt_by_first_key.get(checked[:1].tobytes())
-        first_parent = None if parent is None else as_parent(parent).copy()
+        first_parent = None if parent is None else as_parent(parent)
         name = b"" if session is None else arguments.as_text(session, "session")
         digest = salt_digest(salt) if salt else b""
         seconds = 0.0 if ttl is None else arguments.as_seconds(ttl, "ttl")
         last_size = size if lengths is None or not len(checked) else int(lengths[-1])
         placement = place(buffer, len(checked), size, last_size, writing=False)
-        if placement.gpu:
-            checked = checked.copy()
-
-        def start(blocks: slice, at: Placement, deadline: float | None, wait: bool) -> Call:
-            first = blocks.start
-            return self._connection.native.put(
-                self._space,
-                checked[blocks],
-                at,
-                block_bytes=size,
-                sizes=None if lengths is None else lengths[blocks],
-                chain=bool(chain),
-                parent=checked[first - 1 : first] if first else first_parent,
-                session=name,
-                salt=digest,
-                ttl=seconds,
-                replicas=self._replicas,
-                deadline=deadline,
-                wait=wait,
-            )
-
-        transfer = Transfer(start, placement, len(checked), writing=False)
-        return self._connection.run(transfer, as_deadline(deadline), wait)
+        deadline = as_deadline(deadline)
+        call = self._connection.native.put(
+            self._space,
+            checked,
+            placement,
+            block_bytes=size,
+            sizes=lengths,
+            chain=bool(chain),
+            parent=first_parent,
+            session=name,
+            salt=digest,
+            ttl=seconds,
+            replicas=self._replicas,
+            packing=self._packing,
+            deadline=deadline,
+            wait=wait,
+        )
+        return self._connection.started(call, placement, False, deadline, wait)

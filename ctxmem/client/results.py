@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ctxmem._native import Call
 from ctxmem.errors import UsageError
 from ctxmem.types.arguments import as_deadline
 from ctxmem.types.status import Status
@@ -24,15 +25,6 @@ class Result:
     @property
     def ok(self) -> NDArray[np.bool_]:
         return np.logical_not(self.status)
-
-
-class Call(Protocol):
-    """A native call, or one that passes through a GPU's staging ring."""
-
-    def wait(self, timeout: float | None, /) -> bool: ...
-    def cancel(self) -> None: ...
-    def statuses(self) -> bytearray: ...
-    def sizes(self) -> bytearray: ...
 
 
 class Pending(Generic[T]):

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+)
 
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
@@ -22,6 +30,8 @@ class Settings(BaseModel):
     transport: Literal["auto", "shm", "rdma", "tcp"] = "auto"
     timeout: PositiveFloat = 2.0
     rdma_devices: tuple[str, ...] = ()
+    fabric: dict[str, StrictBool | StrictInt] = Field(default_factory=dict)
+    packed: bool = False
     ttl: PositiveFloat | None = None
     replicas: Literal[1, 2] = 1
     # Secrets are given as files, since an engine logs its settings. Any that are unset come from
@@ -58,5 +68,7 @@ class Settings(BaseModel):
             required=False,
             rdma_devices=self.rdma_devices,
             replicas=self.replicas,
+            packed=self.packed,
+            fabric=self.fabric,
             may_be_denied=self.on_denied == "miss",
         )

@@ -41,7 +41,8 @@ class PrefixCache:
     `node` is either an address, where the node need not be up yet, or a client, which the caller
     remains responsible for closing. Every call inspects the model afresh, so weights and adapters
     may change between calls. With `portable`, blocks are shared with other engines for as long as
-    the model stays as it is now. `weights_id` then stands for its weights.
+    the model stays as it is now. `weights_id` then stands for its weights. `packed` is for a
+    client that this object makes; one that is given has its own setting.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class PrefixCache:
         block_tokens: int = 64,
         portable: bool = False,
         weights_id: str | None = None,
+        packed: bool = False,
     ) -> None:
         if block_tokens < 1:
             raise ctxmem.UsageError(f"block_tokens must be positive, not {block_tokens}")
@@ -68,9 +70,11 @@ class PrefixCache:
             refuse("autocast")
         self._portable = {state: describe(model, weights_id)} if portable else {}
         self._owns_client = isinstance(node, str)
-        self.client = (
-            export(ctxmem.connect(node, required=False)) if isinstance(node, str) else node
-        )
+        if isinstance(node, str):
+            node = export(ctxmem.connect(node, required=False, packed=packed))
+        elif packed and not node._packed:
+            raise ctxmem.UsageError("give packed=True to ctxmem.connect, which made that client")
+        self.client = node
 
     def restore(self, token_ids: TokenIds, *, salt: str = "") -> DynamicCache:
         """Returns a cache that holds the longest stored prefix, and is empty after a miss."""

@@ -30,6 +30,7 @@ from ctxmem.node import machine, systemd, values
 from ctxmem.node.values import Address, Drive, Rdma
 from ctxmem.sizes import format_size
 from ctxmem.types.capacity import MAX_BLOCKS
+from ctxmem.types.fabric import Fabric
 from ctxmem.types.identity import DEFAULT_TENANT
 
 if sys.version_info >= (3, 11):
@@ -111,6 +112,7 @@ class Config(_Table):
     control_port: Port | None = None
     metrics_port: Port | None = None
     rdma: Annotated[Rdma, PlainValidator(values.as_rdma)] = "auto"
+    fabric: Annotated[Fabric, PlainValidator(values.as_fabric)] = Fabric()
     max_connections: int = Field(default=4096, ge=1, le=2**20)
     max_blocks: int | None = Field(default=None, ge=1, le=MAX_BLOCKS)
     stall_timeout: float = Field(default=10, ge=0.01, le=86400, allow_inf_nan=False)

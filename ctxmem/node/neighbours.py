@@ -14,6 +14,7 @@ from ctxmem.credentials import Credentials, Tls, read_tokens
 from ctxmem.errors import UsageError
 from ctxmem.node import certificates
 from ctxmem.node.config import Config
+from ctxmem.node.values import Rdma, filters_of
 from ctxmem.v1 import control_pb2 as pb
 
 PEER_TIMEOUT_SECONDS = 5.0
@@ -23,8 +24,8 @@ _LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class Neighbours:
     """The other nodes of the cluster. A node that runs alone has none."""
 
-    def __init__(self, config: Config, server: _native.Server) -> None:
-        self._server, self._etcd = server, Etcd(config.etcd)
+    def __init__(self, config: Config, server: _native.Server, rdma: Rdma) -> None:
+        self._server, self._etcd, self._rdma = server, Etcd(config.etcd), rdma
         self.configure(config)
         host, port = config.advertise or config.listen
         self._own = _LOOPBACKS.get(host, host), (config.advertise and port) or server.port
@@ -70,16 +71,14 @@ class Neighbours:
             raise UsageError("the node needs [peers] with a token_file to reach other nodes")
         file = config.peers and config.peers.token_file
         credentials = Credentials(read_tokens(file)[-1] if file else "", self.tls)
-        devices = [] if isinstance(config.rdma, str) else list(config.rdma)
-        if config.rdma == "off" or (config.tls and config.tls.rdma == "off"):
-            devices = [("", None, None)]  # no device has that name
         return _native.Client(
             [parse_address(address) for address in addresses],
             transport=TRANSPORTS[config.peer_transport],
             token=credentials.token,
             tls=credentials.native_tls(),
             timeout=PEER_TIMEOUT_SECONDS,
-            rdma_devices=devices,
+            rdma_devices=filters_of(self._rdma),
+            fabric=config.fabric,
             follow=follow,
         )
 

@@ -26,6 +26,7 @@ from ctxmem.node.neighbours import Neighbours
 from ctxmem.node.recovery import Recovery
 from ctxmem.node.rpc import RpcServer
 from ctxmem.node.status import Stats
+from ctxmem.node.values import filters_of
 from ctxmem.node.web import WebServer
 from ctxmem.sizes import format_size
 from ctxmem.tiers.cold import MAX_READERS, ColdTiers, Settings
@@ -54,6 +55,7 @@ class Node:
         self._limits = index_limit.limits_of(config, machine.memory_limit())
         self._tier_counters = Counters()
         self._moving = threading.Lock()  # held while blocks go to another node
+        self._started = threading.Event()
         self._certificates: Certificates | None = None
         self._info = NodeInfo(
             version=ctxmem.__version__,
@@ -66,11 +68,12 @@ class Node:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             host = ports.resolve(self._config.listen.host)
+            self._rdma = ipsec.allowed_rdma(self._config)
             self._store, self._dram_file = self._open_store()
             self._server = self._bind(host)
             self._access = Access(self._store, self._server, self._config)
             self._use_certificates(_certificates_of(self._config))
-            self._neighbours = Neighbours(self._config, self._server)
+            self._neighbours = Neighbours(self._config, self._server, self._rdma)
             self._port = self._store.tier_port()
             self._cold = self._open_cold_tiers(stack)
             self._peer = self._open_peer_tier(stack)
@@ -98,6 +101,7 @@ class Node:
             rpc = self._start_control_plane(host, stack)
             self._allow_connections()
             self._server.start(self._info.control_port, self._info.metrics_port)
+            self._started.set()
             self._join(stack)
             stack.enter_context(self._health.watching(threads, rpc.set_healthy))
             self._stack = stack.pop_all()
@@ -267,22 +271,17 @@ class Node:
         return server
 
     def _enable_rdma(self) -> None:
-        rdma = self._config.rdma
-        if rdma == "off":
+        if self._rdma == "off":
             return
-        if tls := self._config.tls:
-            if tls.rdma == "off":
-                return log.info("RDMA is off, since it would bypass TLS; see tls.rdma")
-            if tls.rdma == "ipsec":
-                ipsec.require_offload()
         try:
-            self._info.rdma = self._server.enable_rdma([] if rdma == "auto" else list(rdma))
+            self._server.enable_rdma(filters_of(self._rdma), self._config.fabric)
         except _native.Failure as error:
-            if rdma != "auto":
+            if self._config.rdma != "auto":
                 raise ConfigError(f"rdma: {error}") from error
             log.info("RDMA is off: %s", error)
         else:
-            log.info("RDMA is on: %s", self._info.rdma)
+            self._info.rdma = self._server.rdma_ports()
+            log.info("RDMA is on: %s", self._info.rdma or "no port is active yet")
 
     def _prepare_drain(self) -> Drain:
         return Drain(
@@ -330,7 +329,7 @@ class Node:
 
     @contextmanager
     def _housekeeping(self) -> Iterator[threading.Thread]:
-        stopping, rounds = threading.Event(), itertools.count()
+        stopping, rounds, started = threading.Event(), itertools.count(), self._started
         shortages = index_limit.ShortageLog(self._config)
 
         def run() -> None:
@@ -340,6 +339,8 @@ class Node:
                 self._store.sweep()
                 self._access.reread_tokens()
                 self._server.close_unauthorized()
+                if started.is_set():
+                    self._info.rdma = self._server.rdma_ports()
                 if self._cold:
                     self._cold.reload_keys()
                 self._forward_log()

@@ -8,13 +8,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctxmem import _native
-from ctxmem._native import Fabric
+from ctxmem._native import Distance, Fabric
+from ctxmem.client.gpu.cuda import PCI_DEVICES
 from ctxmem.sizes import format_size
 from ctxmem.types.findings import failed, ok, warning
 from ctxmem.v1.control_pb2 import Finding
 
 FULL_MTU = 4096
 _CAP_IPC_LOCK = 1 << 14
+_GPU_VENDORS = (0x10DE, 0x1002)  # NVIDIA and AMD
+_GPU_CLASSES = (0x03, 0x12)  # display controllers and accelerators
+_DISTANCES = {
+    Distance.SWITCH: "on its PCI switch",
+    Distance.SWITCHES: "across PCI switches",
+    Distance.HOST_BRIDGE: "across its host bridge",
+    Distance.NUMA_NODE: "in its NUMA node",
+    Distance.SYSTEM: "in another NUMA node or an unknown one",
+}
 
 
 class Gid(NamedTuple):
@@ -46,7 +56,28 @@ def check_rdma(arena_bytes: int | None, devices: Sequence[str] = ()) -> Iterator
         return
     yield from check_ports(gids, devices)
     if gids:
-        yield check_memlock(_lockable_bytes(), arena_bytes)
+        nics = {g.device for g in gids if g.active and (not devices or g.device in devices)}
+        yield check_memlock(_lockable_bytes(), arena_bytes, max(1, len(nics)))
+    if gids and arena_bytes is None:
+        yield from check_gpus(PCI_DEVICES)
+
+
+def check_gpus(pci_devices: Path) -> Iterator[Finding]:
+    """Tells which NICs a client uses for each GPU."""
+    for folder in sorted(pci_devices.glob("*")):
+        vendor, kind = (int((folder / name).read_text(), 16) for name in ("vendor", "class"))
+        if vendor not in _GPU_VENDORS or kind >> 16 not in _GPU_CLASSES:
+            continue
+        if not (ports := _native.nearest_ports(str(folder), [])):
+            continue
+        names, distance = ", ".join(f"{name}:{port}" for name, port, _ in ports), ports[0][2]
+        detail = f"{folder.name} uses {names}, {_DISTANCES[distance]}"
+        if distance is Distance.SYSTEM:
+            yield warning(
+                "GPU to NIC", detail, "give each NUMA node that has GPUs a NIC of its own"
+            )
+        else:
+            yield ok("GPU to NIC", detail)
 
 
 def check_ports(gids: Sequence[Gid], devices: Sequence[str] = ()) -> Iterator[Finding]:
@@ -91,15 +122,17 @@ def _check_port(port: str, gids: list[Gid]) -> Iterator[Finding]:
         )
 
 
-def check_memlock(limit: int | None, arena_bytes: int | None) -> Finding:
+def check_memlock(limit: int | None, arena_bytes: int | None, nics: int = 1) -> Finding:
+    """Each NIC's registration of the arena counts against the limit again."""
     if limit is None:
         return ok("memlock", "unlimited")
-    if arena_bytes is not None and limit >= 2 * arena_bytes:
+    if arena_bytes is not None and limit >= (nics + 1) * arena_bytes:
         return ok("memlock", format_size(limit))
-    verdict = failed if arena_bytes is not None and limit < arena_bytes else warning
+    verdict = failed if arena_bytes is not None and limit < nics * arena_bytes else warning
+    times = f", once for each of the {nics} NICs" if nics > 1 else ""
     return verdict(
         "memlock",
-        f"{format_size(limit)}, and RDMA locks all the memory that it reaches",
+        f"{format_size(limit)}, and RDMA locks all the memory that it reaches{times}",
         "set LimitMEMLOCK=infinity in the unit, `ulimit -l unlimited` in a shell, "
         "or `--ulimit memlock=-1` for a container",
     )

@@ -10,6 +10,7 @@ from ctxmem.addresses import parse_address, parse_rdma_device
 from ctxmem.durations import parse_duration
 from ctxmem.errors import UsageError
 from ctxmem.sizes import format_size, parse_size
+from ctxmem.types import fabric
 
 MIN_TIER = 16 << 20
 OBJECT_SCHEMES = ("s3", "gs", "az", "abfss", "file")
@@ -110,6 +111,20 @@ def as_rdma(value: object) -> Rdma:
         raise ValueError(f'{value!r} is not "auto", "off" or a list such as ["mlx5_0:1"]')
     try:
         return tuple(parse_rdma_device(device) for device in value)
+    except UsageError as error:
+        raise ValueError(str(error)) from error
+
+
+def filters_of(rdma: Rdma) -> list[tuple[str, int | None, int | None]]:
+    """The devices that native code may use. No filter allows all, and no device is named ""."""
+    if isinstance(rdma, str):
+        return [] if rdma == "auto" else [("", None, None)]
+    return list(rdma)
+
+
+def as_fabric(value: object) -> fabric.Fabric:
+    try:
+        return fabric.as_fabric(value)
     except UsageError as error:
         raise ValueError(str(error)) from error
 

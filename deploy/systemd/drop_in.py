@@ -1,14 +1,17 @@
 """drop_in.py CONFIG CREDENTIALS: makes a node's directories, and prints what its unit needs."""
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ctxmem.node import ipsec
 from ctxmem.node.config import CREDENTIALS, Config, ConfigError, load_config
 
 USER = "ctxmem"
+PYTHON = "/opt/ctxmem/current/bin/python"
 # The unit hides these, or gives the node empty ones of its own.
 HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 
@@ -50,6 +53,22 @@ def quoted(path: Path) -> str:
     return f'"-{str(path).replace("%", "%%")}"'
 
 
+def ipsec_check(config: Config) -> list[str]:
+    """Has systemd check the policies as root before each start, since the node cannot."""
+    if not config.tls or config.tls.rdma != "ipsec" or config.rdma == "off":
+        return []
+    # A rollback runs this script with a release that checks for itself.
+    if not (variable := getattr(ipsec, "CHECKED_DEVICES", None)):
+        return []
+    names = ipsec.protected_devices() if config.rdma == "auto" else [d[0] for d in config.rdma]
+    if not all(re.fullmatch(r"[\w.-]+", name) for name in names):
+        sys.exit(f"install: a unit cannot name the RDMA devices {names}")
+    return [
+        f"ExecStartPre=+{PYTHON} -I -m ctxmem.node.ipsec {' '.join(names)}",
+        f'Environment="{variable}={" ".join(names)}"',
+    ]
+
+
 def main(file: Path, credentials: Path) -> None:
     os.environ |= {"CREDENTIALS_DIRECTORY": str(credentials), "XDG_STATE_HOME": "/var/lib"}
     os.chdir("/")  # as the service
@@ -63,6 +82,8 @@ def main(file: Path, credentials: Path) -> None:
     if path := dram_file(config):
         print(f"ReadWritePaths={quoted(path.parent)}")
         print("RemoveIPC=no")  # systemd would delete the user's files in /dev/shm at each stop
+    for line in ipsec_check(config):
+        print(line)
     for name in CREDENTIALS:
         if (credentials / name).exists():
             print(f"LoadCredential={name}:{credentials / name}")

@@ -7,7 +7,21 @@
 #include <immintrin.h>
 #endif
 
+#include "base/ranges.h"
+
 namespace ctxmem {
+
+void Copier::scatter(std::span<const Bytes> sources, std::span<const Bytes> targets) {
+  RangeCursor from(sources);
+  RangeCursor to(targets);
+  const bool streaming = to.left() >= kStreamingBatch;
+  Copier copier;
+  while (to.left() > 0) {
+    const size_t size = std::min(to.front().size(), from.front().size());
+    const std::byte* const source = from.take_front(size).data();
+    copier.copy(to.take_front(size).data(), source, size, streaming, from.front().data());
+  }
+}
 
 #ifdef __x86_64__
 namespace {

@@ -20,6 +20,9 @@ class Copier {
   void copy(std::byte* to, const std::byte* from, size_t size, bool streaming,
             const std::byte* next = nullptr);
 
+  // Copies the sources, end to end, to the targets, which have as many bytes.
+  static void scatter(std::span<const Bytes> sources, std::span<const Bytes> targets);
+
   // Copies the sources, end to end, to a target that is read again at once and so should stay in
   // the cache.
   static void gather(std::byte* to, std::span<const Bytes> sources);

@@ -21,7 +21,9 @@ namespace {
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr int kHugePage2MiB = 21 << MAP_HUGE_SHIFT;
-constexpr int kPopulateRead = 22;  // Older C libraries lack MADV_POPULATE_READ.
+// Older C libraries lack MADV_POPULATE_READ and MADV_POPULATE_WRITE.
+constexpr int kPopulateRead = 22;
+constexpr int kPopulateForWriting = 23;
 
 }  // namespace
 
@@ -109,7 +111,11 @@ Mapping Mapping::prefaulted(size_t size) {
     const size_t rounded = round_up(size, kHugePageBytes);
     void* huge = mmap(nullptr, rounded, kReadWrite,
                       kAnonymous | MAP_HUGETLB | kHugePage2MiB | MAP_POPULATE, -1, 0);
-    if (huge != MAP_FAILED) return Mapping({static_cast<std::byte*>(huge), rounded});
+    if (huge != MAP_FAILED) {
+      Mapping mapping({static_cast<std::byte*>(huge), rounded});
+      // MAP_POPULATE is silent about a cgroup's limit, which the first access would meet as SIGBUS.
+      if (madvise(huge, rounded, kPopulateForWriting) == 0) return mapping;
+    }
   }
 
   Mapping mapping = reserve(size);

@@ -24,6 +24,10 @@ template <typename T>
 using Vector = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using PathFilters = std::vector<std::tuple<std::string, std::optional<int>, std::optional<int>>>;
 
+// The fields of rdma::FabricChoices.
+using FabricTuple =
+    std::tuple<std::optional<uint8_t>, std::optional<uint8_t>, std::optional<uint16_t>,
+               std::optional<uint8_t>, std::optional<bool>>;
 using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
 
 // Any contiguous buffer, as bytes. nb::ndarray would quietly copy one of another type or shape.
@@ -88,6 +92,10 @@ inline std::vector<rdma::PathFilter> filters_of(const PathFilters& tuples) {
   std::vector<rdma::PathFilter> filters;
   for (const auto& [device, port, gid_index] : tuples) filters.push_back({device, port, gid_index});
   return filters;
+}
+
+inline rdma::FabricChoices choices_of(const FabricTuple& fabric) {
+  return std::apply([](auto... fields) { return rdma::FabricChoices{fields...}; }, fabric);
 }
 
 // As bytes, since a line may quote a peer.

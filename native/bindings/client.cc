@@ -1,8 +1,6 @@
 // Trusts its arguments: ctxmem/client checks them first.
-#include "client/client.h"
+#include "bindings/client.h"
 
-#include "base/fork.h"
-#include "bindings/bindings.h"
 #include "client/get.h"
 #include "client/migrate.h"
 
@@ -11,15 +9,11 @@ namespace {
 
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
-using Deadline = std::optional<double>;
 using Parts = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using Packing = std::optional<codec::Format>;
 using Index = std::optional<Vector<int64_t>>;
 // The fields of ctxmem.client.memory.Placement. The last is the GPU, or None for host memory.
 using Placement = std::tuple<nb::object, Parts, Index, nb::object>;
-
-Steady::time_point after(Deadline seconds) {
-  return seconds ? Steady::now() + millis_of(*seconds) : Steady::time_point::max();
-}
 
 Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyArray& array,
                        Deadline deadline) {
@@ -27,95 +21,17 @@ Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyAr
   return {string_of(space), block_bytes, {keys.begin(), keys.end()}, after(deadline)};
 }
 
-Layout layout_of(const Placement& placement) {
+bool is_on_gpu(const Placement& placement) { return !std::get<3>(placement).is_none(); }
+
+Layout layout_of(const Placement& placement, Packing packing) {
   const auto& [owner, parts, index, gpu] = placement;
-  Layout layout{{}, vector_of(index), !gpu.is_none()};
+  Layout layout{{}, vector_of(index), is_on_gpu(placement), packing};
   for (size_t i = 0; i < parts.shape(0); ++i) {
     layout.parts.push_back(
         {static_cast<uintptr_t>(parts(i, 0)), parts(i, 1), static_cast<size_t>(parts(i, 2))});
   }
   return layout;
 }
-
-// Keeps the caller's buffer alive for as long as the call can touch it.
-class CallHandle {
- public:
-  CallHandle(std::shared_ptr<Call> call, nb::object buffer)
-      : call_(std::move(call)), buffer_(std::move(buffer)) {}
-  CallHandle(const CallHandle&) = delete;
-  CallHandle& operator=(const CallHandle&) = delete;
-  ~CallHandle() {
-    if (call_.inherited()) return;
-    call_.get()->cancel();
-    wait_for(*call_.get(), std::nullopt);
-  }
-
-  std::shared_ptr<Call> call() const {
-    if (call_.inherited()) throw std::runtime_error("the call belongs to the parent process");
-    return call_.get();
-  }
-  void cancel() const { call()->cancel(); }
-  bool wait(Deadline timeout) const { return wait_for(*call(), timeout); }
-  static bool wait_for(Call& running, Deadline timeout) {
-    if (running.wait_until({})) return true;
-    if (timeout == 0) return false;
-    const nb::gil_scoped_release released;
-    return running.wait_until(after(timeout));
-  }
-
- private:
-  ProcessLocal<Call> call_;
-  nb::object buffer_;
-};
-
-// Gives each process a Client of its own. Its state is guarded by the GIL.
-class ClientHandle {
- public:
-  explicit ClientHandle(ClientSettings settings)
-      : settings_(std::move(settings)), client_(std::make_shared<Client>(settings_)) {}
-
-  std::shared_ptr<Client> get() {
-    if (closed_) throw std::runtime_error("the client is closed");
-    if (client_.inherited()) client_.reset(std::make_shared<Client>(settings_));
-    return client_.get();
-  }
-
-  // This may hold the last reference to the client, whose destructor waits for threads, so the
-  // reference is dropped without the GIL too.
-  template <typename Work>
-  auto without_gil(Work work) {
-    std::shared_ptr<Client> held = get();
-    const nb::gil_scoped_release released;
-    const std::shared_ptr<Client> client = std::move(held);
-    return work(*client);
-  }
-
-  void close() {
-    std::shared_ptr<Client> last = client_.get();
-    closed_ = true;
-    client_.reset(nullptr);
-    const nb::gil_scoped_release released;
-    last.reset();
-  }
-
-  std::unique_ptr<CallHandle> start(const std::shared_ptr<Call>& call, nb::object buffer, bool wait,
-                                    std::shared_ptr<Outcomes> outcomes = nullptr) {
-    call->count_in(std::move(outcomes));
-    auto handle = std::make_unique<CallHandle>(call, std::move(buffer));
-    without_gil([&](Client& client) { wait ? client.run(call) : client.submit(call); });
-    return handle;
-  }
-
-  nb::list log() {
-    const auto client = client_.get();
-    return client ? take_log(client->cluster.stats().journal) : nb::list();
-  }
-
- private:
-  ClientSettings settings_;
-  ProcessLocal<Client> client_;
-  bool closed_ = false;
-};
 
 void bind_calls(nb::class_<ClientHandle>& client) {
   client
@@ -131,22 +47,22 @@ void bind_calls(nb::class_<ClientHandle>& client) {
       .def(
           "get",
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
-             const Placement& placement, uint32_t length, uint32_t offset, Deadline deadline,
-             bool wait) {
-            return self.start(
-                std::make_shared<GetCall>(target_of(space, length, keys, deadline),
-                                          layout_of(placement), offset, self.get()->read_ahead),
-                std::get<0>(placement), wait, self.get()->got);
+             const Placement& placement, uint32_t length, uint32_t offset, Packing packing,
+             Deadline deadline, bool wait) {
+            return self.start(std::make_shared<GetCall>(target_of(space, length, keys, deadline),
+                                                        layout_of(placement, packing), offset,
+                                                        self.get()->read_ahead),
+                              std::get<0>(placement), wait, self.get()->got, is_on_gpu(placement));
           },
           "space"_a, "keys"_a, "placement"_a, nb::kw_only(), "length"_a, "offset"_a = 0,
-          "deadline"_a = nb::none(), "wait"_a = true)
+          "packing"_a = nb::none(), "deadline"_a = nb::none(), "wait"_a = true)
       .def(
           "put",
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
              const Placement& placement, uint32_t block_bytes,
              const std::optional<Vector<uint32_t>>& sizes, bool chain,
              const std::optional<KeyArray>& parent, const nb::bytes& session, const nb::bytes& salt,
-             double ttl, size_t replicas, Deadline deadline, bool wait) {
+             double ttl, size_t replicas, Packing packing, Deadline deadline, bool wait) {
             PutCall::Options options{
                 {string_of(session), string_of(salt),
                  static_cast<uint64_t>(millis_of(ttl).count())},
@@ -156,13 +72,13 @@ void bind_calls(nb::class_<ClientHandle>& client) {
                 replicas};
             return self.start(
                 std::make_shared<PutCall>(target_of(space, block_bytes, keys, deadline),
-                                          layout_of(placement), std::move(options),
+                                          layout_of(placement, packing), std::move(options),
                                           self.get()->durability, self.get()->inflight_puts),
-                std::get<0>(placement), wait, self.get()->put);
+                std::get<0>(placement), wait, self.get()->put, is_on_gpu(placement));
           },
           "space"_a, "keys"_a, "placement"_a, nb::kw_only(), "block_bytes"_a, "sizes"_a.none(),
           "chain"_a, "parent"_a.none(), "session"_a, "salt"_a, "ttl"_a, "replicas"_a = 1,
-          "deadline"_a = nb::none(), "wait"_a = true)
+          "packing"_a = nb::none(), "deadline"_a = nb::none(), "wait"_a = true)
       .def("session_call",
            [](ClientHandle& self, const nb::bytes& session, uint8_t action, double seconds,
               Deadline deadline) {
@@ -262,6 +178,9 @@ void bind_client(nb::module_& module) {
   nb::class_<CallHandle>(module, "Call")
       .def("wait", &CallHandle::wait)
       .def("cancel", &CallHandle::cancel)
+      .def("fail", [](const CallHandle& self) { self.call()->cancel(Status::kUnavailable); })
+      .def("going", [](const CallHandle& self) { return self.call()->going(); })
+      .def("width", [](const CallHandle& self) { return self.call()->width(); })
       .def("statuses", [](const CallHandle& self) { return copy_of(self.call()->statuses()); })
       .def("sizes", [](const CallHandle& self) { return copy_of(self.call()->sizes()); });
 
@@ -271,13 +190,16 @@ void bind_client(nb::module_& module) {
           "__init__",
           [](ClientHandle* self, const Endpoints& endpoints, Transport transport,
              const std::string& token, const std::optional<Tls>& tls, double timeout,
-             const PathFilters& filters, bool follow, bool diagnostic, size_t read_ahead_bytes) {
-            new (self) ClientHandle({endpoints_of(endpoints), transport, token,
-                                     tls ? tls->context : nullptr, millis_of(timeout),
-                                     filters_of(filters), follow, diagnostic, read_ahead_bytes});
+             const PathFilters& filters, bool follow, bool diagnostic, size_t read_ahead_bytes,
+             const FabricTuple& fabric) {
+            new (self)
+                ClientHandle({endpoints_of(endpoints), transport, token,
+                              tls ? tls->context : nullptr, millis_of(timeout), filters_of(filters),
+                              follow, diagnostic, read_ahead_bytes, choices_of(fabric)});
           },
           "endpoints"_a, nb::kw_only(), "transport"_a, "token"_a, "tls"_a.none(), "timeout"_a,
-          "rdma_devices"_a, "follow"_a, "diagnostic"_a = false, "read_ahead_bytes"_a = 0)
+          "rdma_devices"_a, "follow"_a, "diagnostic"_a = false, "read_ahead_bytes"_a = 0,
+          "fabric"_a)
       .def("first_failure",
            [](ClientHandle& self) -> std::optional<std::pair<nb::bytes, bool>> {
              const auto failure =
@@ -309,6 +231,7 @@ void bind_client(nb::module_& module) {
              return std::map<std::string, uint64_t>{
                  {"staged_bytes", self.get()->cluster.stats().staged_bytes},
                  {"mapped_bytes", self.get()->cluster.stats().mapped_bytes},
+                 {"gpu_errors", self.get()->cluster.stats().gpu_errors},
                  {"read_ahead_bytes", self.get()->read_ahead->bytes()},
                  {"registrations", Region::registrations()}};
            })
@@ -323,6 +246,7 @@ void bind_client(nb::module_& module) {
       .def("take_log", &ClientHandle::log)
       .def("close", &ClientHandle::close);
   bind_calls(client);
+  bind_gpu(module, client);
 }
 
 }  // namespace ctxmem::python

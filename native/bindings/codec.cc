@@ -1,6 +1,7 @@
 #include "codec/codec.h"
 
 #include "bindings/bindings.h"
+#include "codec/packed_block.h"
 #include "codec/repack.h"
 #include "flash/compression.h"
 
@@ -58,6 +59,7 @@ void bind_codec(nb::module_& module) {
       .value("FP16", flash::Codec::kFp16)
       .value("LZ4", flash::Codec::kLz4)
       .value("ZSTD", flash::Codec::kZstd);
+  module.attr("PACKED_HEADER_BYTES") = packed::kHeaderBytes;
   module.def("repack", repack);
   module.def("require_codecs", flash::require_codecs);
   module.def("compress", run_on_block<flash::compress>);

@@ -1,6 +1,5 @@
-#include <malloc.h>
-
 // Trusts its arguments: ctxmem/tiers is its only caller.
+#include <malloc.h>
 #include <nanobind/stl/function.h>
 
 #include <system_error>

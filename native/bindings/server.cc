@@ -19,11 +19,25 @@ auto latencies(const Server& server) {
 
 nb::list rdma_paths() {
   nb::list list;
-  for (const rdma::Path& path : rdma::discover_paths()) {
+  const auto found = rdma::Ports({}).current();
+  for (const rdma::Path& path : found->paths) {
     list.append(nb::make_tuple(path.device, path.port, path.gid_index, path.fabric,
                                nb::bytes(path.gid.data(), path.gid.size()), path.mtu, path.active));
   }
   return list;
+}
+
+// The ports that a client would prefer for the GPU at that folder of sysfs, and how far they are.
+auto nearest_ports(const std::string& gpu, const PathFilters& filters) {
+  const rdma::Vantage vantage{{}, {rdma::Location::of_device(gpu)}};
+  std::vector<std::tuple<std::string, int, rdma::Distance>> ports;
+  for (const rdma::PortPair& pair :
+       rank_pairs(rdma::Ports(filters_of(filters)).current()->usable, std::nullopt, vantage)) {
+    if (pair.rank > 0) break;
+    ports.emplace_back(pair.local.device, pair.local.port,
+                       distance_between(pair.local.location, vantage.near));
+  }
+  return ports;
 }
 
 void restrict_to(
@@ -48,7 +62,14 @@ void bind_server(nb::module_& module) {
       .value("INFINIBAND", wire::Fabric::kInfiniBand)
       .value("ROCE_V1", wire::Fabric::kRoceV1)
       .value("ROCE_V2", wire::Fabric::kRoceV2);
+  nb::enum_<rdma::Distance>(module, "Distance")
+      .value("SWITCH", rdma::Distance::kSwitch)
+      .value("SWITCHES", rdma::Distance::kSwitches)
+      .value("HOST_BRIDGE", rdma::Distance::kHostBridge)
+      .value("NUMA_NODE", rdma::Distance::kNumaNode)
+      .value("SYSTEM", rdma::Distance::kSystem);
   module.def("rdma_paths", rdma_paths);
+  module.def("nearest_ports", nearest_ports);
 
   nb::class_<Server>(module, "Server")
       .def(
@@ -61,10 +82,12 @@ void bind_server(nb::module_& module) {
       .def_prop_ro("port", &Server::port)
       .def(
           "enable_rdma",
-          [](Server& server, const PathFilters& filters) {
-            return server.enable_rdma(filters_of(filters));
+          [](Server& server, const PathFilters& filters, const FabricTuple& fabric) {
+            server.enable_rdma(filters_of(filters),
+                               choices_of(fabric).over({.relaxed_ordering = true}));
           },
           WithoutGil())
+      .def("rdma_ports", &Server::rdma_ports)
       .def("set_tls", [](Server& server, const Tls& tls) { server.set_tls(tls.context); })
       .def("set_members",
            [](Server& server, const std::pair<std::string, uint16_t>& self,

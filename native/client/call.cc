@@ -27,6 +27,12 @@ void Call::NodeBatch::add(Range blocks) {
   }
 }
 
+void Call::NodeBatch::put_back(Range blocks) {
+  const MutexLock lock(mutex);
+  if (blocks.first == blocks.end) return;
+  ranges.insert(std::ranges::upper_bound(ranges, blocks.first, {}, &Range::first), blocks);
+}
+
 bool Call::NodeBatch::empty() {
   const MutexLock lock(mutex);
   return ranges.empty();
@@ -52,7 +58,7 @@ void Call::or_miss(const auto& step) {
   }
 }
 
-void Call::run(ClusterClient& cluster, const std::function<void()>& entered) {
+void Call::run(ClusterClient& cluster, const std::function<void()>& entered, GpuWorker* gpu) {
   size_t arrival = 0;
   {
     const MutexLock lock(mutex_);
@@ -64,21 +70,21 @@ void Call::run(ClusterClient& cluster, const std::function<void()>& entered) {
   std::call_once(planned_, [&] {
     if (going()) or_miss([&] { plan(cluster); });
   });
-  or_miss([&] { run_batches(arrival); });
+  or_miss([&] { run_batches(arrival, gpu); });
   {
     const MutexLock lock(mutex_);
     if (runners_ > 1) return static_cast<void>(--runners_);
     retrying_ = true;
   }
   Status for_the_rest = Status::kUnavailable;
-  or_miss([&] { for_the_rest = retry_failed(cluster); });
+  or_miss([&] { for_the_rest = retry_failed(cluster, gpu); });
   const MutexLock lock(mutex_);
   --runners_;
   finish(for_the_rest);
 }
 
 // The first thread to arrive goes through every batch, so the others need not get a connection.
-void Call::run_batches(size_t arrival) {
+void Call::run_batches(size_t arrival, GpuWorker* gpu) {
   using Need = ConnectionPool::Need;
   for (size_t i = 0; i < batches_.size(); ++i) {
     NodeBatch& batch = batches_[(arrival + i) % batches_.size()];
@@ -86,7 +92,13 @@ void Call::run_batches(size_t arrival) {
     bool had_connection = false;
     const auto work = [&](Connection& connection) {
       had_connection = true;
-      transfer(batch, connection);
+      try {
+        transfer(batch, connection, gpu);
+      } catch (const GpuError&) {
+        ++connection.stats().gpu_errors;
+        stop(Status::kUnavailable);  // Another node would fare no better.
+        throw;
+      }
     };
     const Status outcome = batch.pool->with_connection(
         target_.deadline, work, arrival == 0 ? Need::kRequired : Need::kOptional);
@@ -95,7 +107,7 @@ void Call::run_batches(size_t arrival) {
 }
 
 // Returns the status for the blocks that are left without one.
-Status Call::retry_failed(ClusterClient& cluster) {
+Status Call::retry_failed(ClusterClient& cluster, GpuWorker* gpu) {
   Status for_the_rest = Status::kUnavailable;
   while (!batches_.empty()) {
     std::deque<NodeBatch> ended;
@@ -105,7 +117,7 @@ Status Call::retry_failed(ClusterClient& cluster) {
       if (batch.stopped != Status::kOk) for_the_rest = batch.stopped;
     }
     if (going()) plan_again(cluster, ended);
-    run_batches(0);
+    run_batches(0, gpu);
   }
   going();
   return for_the_rest;
@@ -121,10 +133,10 @@ void Call::stop(Status why) {
   stopped_.compare_exchange_strong(running, why);
 }
 
-void Call::cancel() {
-  stop(Status::kCancelled);
+void Call::cancel(Status why) {
+  stop(why);
   const MutexLock lock(mutex_);
-  if (runners_ == 0 && !done_) finish(Status::kCancelled);
+  if (runners_ == 0 && !done_) finish(why);
 }
 
 void Call::finish(Status for_the_rest) {

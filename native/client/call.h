@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "client/cluster_client.h"
+#include "client/gpu_worker.h"
 
 namespace ctxmem {
 
@@ -28,12 +29,16 @@ class Call {
 
   // How many threads it can keep busy.
   virtual size_t width() const { return 1; }
-  // `entered` runs once the call cannot finish without this thread.
-  void run(ClusterClient& cluster, const std::function<void()>& entered = {});
+  // `entered` runs once the call cannot finish without this thread. If the caller's memory is on a
+  // GPU, each thread brings its `gpu`.
+  void run(ClusterClient& cluster, const std::function<void()>& entered = {},
+           GpuWorker* gpu = nullptr);
   // Has the final statuses added to `outcomes`. It must be called before the call runs.
   void count_in(std::shared_ptr<Outcomes> outcomes) { outcomes_ = std::move(outcomes); }
   // Starts no more windows. Those that are under way finish.
-  void cancel();
+  void cancel(Status why = Status::kCancelled);
+  // Whether it may still start windows.
+  bool going();
   // Returns whether the call is done.
   bool wait_until(Steady::time_point limit);
 
@@ -51,6 +56,7 @@ class Call {
   struct NodeBatch {
     explicit NodeBatch(std::shared_ptr<ConnectionPool> to) : pool(std::move(to)) {}
     void add(Range blocks) EXCLUDES(mutex);
+    void put_back(Range blocks) EXCLUDES(mutex);
     bool empty() EXCLUDES(mutex);
     // Takes blocks off the first range.
     void advance(size_t blocks) REQUIRES(mutex);
@@ -66,15 +72,14 @@ class Call {
   // Adds batches, or does the whole call.
   virtual void plan(ClusterClient& cluster) = 0;
   // Moves the batch's windows for as long as there are any and going(batch) holds. If the node
-  // evicts the connection, the window that did not start must stay in the batch.
-  virtual void transfer(NodeBatch& /*batch*/, Connection& /*connection*/) {}
+  // evicts the connection or its link fails, the unfinished window must stay in the batch.
+  virtual void transfer(NodeBatch& /*batch*/, Connection& /*connection*/, GpuWorker* /*gpu*/) {}
   // Adds batches for what the `ended` ones have left, if another node can do better.
   virtual void plan_again(ClusterClient& /*cluster*/, const std::deque<NodeBatch>& /*ended*/) {}
   // Runs once, as it becomes done.
   virtual void finishing() {}
 
   NodeBatch& batch_for(const std::shared_ptr<ConnectionPool>& pool);
-  bool going();
   bool going(const NodeBatch& batch) { return going() && batch.stopped == Status::kOk; }
   // Blocks that have no status yet will get this one.
   void stop(Status why);
@@ -87,8 +92,8 @@ class Call {
 
  private:
   void or_miss(const auto& step);
-  void run_batches(size_t arrival);
-  Status retry_failed(ClusterClient& cluster);
+  void run_batches(size_t arrival, GpuWorker* gpu);
+  Status retry_failed(ClusterClient& cluster, GpuWorker* gpu);
   void finish(Status for_the_rest) REQUIRES(mutex_);
 
   std::shared_ptr<Outcomes> outcomes_;

@@ -26,17 +26,41 @@ class Client {
 
   // Shares or registers memory now, so that no transfer has to.
   void announce(Bytes memory) {
-    const auto forever = Steady::time_point::max();
-    if (cluster.transport() == Transport::kAuto) return;
-    const auto peers = cluster.peers(forever);
-    for (const Peer& peer : *peers) {
-      if (peer.pool->view().transport == Transport::kTcp) continue;
-      peer.pool->with_connection(forever, [&](Connection& connection) {
+    for (const auto& pool : connected_pools()) {
+      if (const auto route = pool->route()) route->register_memory(memory);
+      if (pool->view().transport != Transport::kShm) continue;
+      pool->with_connection(Steady::time_point::max(), [&](Connection& connection) {
         for (size_t at = 0; at < memory.size(); at += wire::kMaxRegionBytes) {
           connection.reaches(address_of(&memory[at]));
         }
       });
     }
+  }
+
+  // Moves the connections to the NICs that are nearest to this GPU.
+  void add_gpu(const rdma::Location& gpu) {
+    cluster.context().add_gpu(gpu);
+    for (const auto& pool : connected_pools()) pool->improve_route();
+  }
+
+  // The path of that worker's GPU to each node. This maps their arenas, and probes the NICs.
+  std::vector<GpuWorker::Path> gpu_paths(GpuWorker& worker) {
+    std::vector<GpuWorker::Path> paths;
+    for (const auto& pool : connected_pools()) {
+      pool->with_connection(Steady::time_point::max(), [&](Connection& connection) {
+        paths.push_back(worker.path(connection));
+      });
+    }
+    return paths;
+  }
+
+  std::vector<std::shared_ptr<MappedArena>> mapped_arenas() {
+    std::vector<std::shared_ptr<MappedArena>> arenas;
+    for (const auto& pool : connected_pools()) {
+      const auto route = pool->route();
+      if (auto arena = route ? route->arena() : nullptr) arenas.push_back(std::move(arena));
+    }
+    return arenas;
   }
 
   ClusterClient cluster;
@@ -48,6 +72,15 @@ class Client {
   const std::shared_ptr<Outcomes> put = std::make_shared<Outcomes>();
 
  private:
+  std::vector<std::shared_ptr<ConnectionPool>> connected_pools() {
+    if (cluster.transport() == Transport::kAuto) return {};
+    const auto peers = cluster.peers(Steady::time_point::max());
+    std::vector<std::shared_ptr<ConnectionPool>> pools;
+    for (const Peer& peer : *peers) {
+      if (peer.pool->view().up) pools.push_back(peer.pool);
+    }
+    return pools;
+  }
   size_t width_of(const Call& call) { return std::min(call.width(), cluster.parallelism()); }
 
   // Two thread pools, so that a lookup never waits behind a transfer.

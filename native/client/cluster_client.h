@@ -40,6 +40,7 @@ class ClusterClient {
   Transport transport() const { return transport_; }
   size_t parallelism() const { return connections_; }
   Millis timeout() const { return context_.settings.timeout; }
+  ClientContext& context() { return context_; }
   ClientStats& stats() { return context_.stats; }
 
  private:

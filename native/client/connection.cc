@@ -1,5 +1,6 @@
 #include "client/connection.h"
 
+#include <numeric>
 #include <system_error>
 
 #include "base/copy.h"
@@ -12,8 +13,11 @@ constexpr size_t kBriefBytes = 256 * kKiB;
 constexpr size_t kPartBytes = kMiB;
 // A put was a tenth faster with parts of this size, which halve the round trips.
 constexpr size_t kPutPartBytes = 2 * kMiB;
+// Each block in a scratch region starts on a cache line.
+constexpr size_t kScratchAlignment = 64;
 
-// The CPU would fault on a GPU's addresses. This happens only if the route changes under a call.
+// The CPU would fault on a GPU's addresses. This happens only if they are unregistered under a
+// call.
 void require_reach(const Layout& layout, bool by_nic) {
   if (layout.on_gpu && !by_nic) throw Refusal(Refusal::kTransport, "no NIC reaches the GPU");
 }
@@ -29,6 +33,15 @@ void require_reach(const Layout& layout, bool by_nic) {
 }
 
 }  // namespace
+
+std::vector<uint32_t> wanted_sizes(const wire::PutState& reserved,
+                                   std::span<const uint32_t> sizes) {
+  std::vector<uint32_t> wanted(reserved.statuses.size());
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (reserved.statuses[i] == Status::kWanted) wanted[i] = sizes[i];
+  }
+  return wanted;
+}
 
 Connection::Connection(const Address& address, const Credentials& credentials,
                        const Timeouts& timeouts, ClientStats& stats, wire::Purpose purpose)
@@ -68,10 +81,14 @@ void Connection::send(ConstBytes frame, int descriptor) {
   }
 }
 
-void Connection::switch_to_rdma(std::shared_ptr<rdma::Device> device, const rdma::Path& path) {
-  device_ = std::move(device);
-  queue_pair_ = device_->create_queue_pair(path, rdma::Role::kTarget);
-  queue_pair_->connect(ask<wire::RdmaConnect>(queue_pair_->endpoint()));
+void Connection::switch_to_rdma(std::shared_ptr<const Link> link,
+                                const wire::FabricOptions& options) {
+  link_ = std::move(link);
+  ordering_ = rdma::ordering_of(options);
+  queue_pair_ = link_->device->create_queue_pair(link_->local, rdma::Role::kTarget, options);
+  wire::RdmaConnect ours = queue_pair_->endpoint();
+  ours.wanted_gid = link_->remote;
+  queue_pair_->connect(ask<wire::RdmaConnect>(ours));
   transport_ = Transport::kRdma;
 }
 
@@ -90,13 +107,27 @@ void Connection::prove_path() {
   }
 }
 
-std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& region) {
+bool Connection::probe(uintptr_t word) {
+  const Backing backing = AddressMap::instance().find(word);
+  auto target = backing.region ? expose(backing.region) : std::nullopt;
+  if (!target) return false;
+  target->address += backing.offset + (word - backing.begin);
+  target->length = sizeof(uint64_t);
+  ask<wire::Done>(wire::Probe{*target});
+  return true;
+}
+
+std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& region,
+                                                wire::Segment* flush) {
   if (transport_ == Transport::kRdma) {
     std::string refusal;
-    const auto rkey = region->rkey(device_, refusal);
+    const auto ordering = flush != nullptr ? ordering_ : rdma::Ordering::kStrict;
+    const auto keys = region->rkeys(link_->device, ordering, refusal);
     if (!refusal.empty()) stats_.journal.write(Journal::kWarning, refusal);
-    if (!rkey) return std::nullopt;
-    return wire::Segment{*rkey, 0, address_of(region->bytes().data())};
+    if (!keys) return std::nullopt;
+    const uintptr_t start = address_of(region->bytes().data());
+    if (flush != nullptr && keys->flush != keys->data) *flush = {keys->flush, 1, start};
+    return wire::Segment{keys->data, 0, start};
   }
   if (transport_ != Transport::kShm || !region->file()) return std::nullopt;
   if (!shared_.contains(region->number())) {
@@ -112,7 +143,15 @@ std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& r
 
 bool Connection::reaches(uintptr_t address) {
   const auto region = AddressMap::instance().find(address).region;
-  return region && expose(region);
+  wire::Segment flush{};
+  return region && expose(region, &flush);
+}
+
+bool Connection::reaches(std::span<const Bytes> ranges) {
+  wire::Segment flush{};
+  Plan plan = new_plan(false, flush);
+  for (const Bytes range : ranges) plan.add(0, 0, range);
+  return plan.staging_bytes() == 0;
 }
 
 void Connection::drop_dead_regions() {
@@ -123,7 +162,7 @@ void Connection::drop_dead_regions() {
   });
 }
 
-wire::Segment Connection::staging(size_t size) {
+const std::shared_ptr<Region>& Connection::scratch(size_t size) {
   if (!staging_ || staging_->bytes().size() < size) {
     try {
       staging_ = Region::shared(std::bit_ceil(size));
@@ -131,10 +170,16 @@ wire::Segment Connection::staging(size_t size) {
       throw Refusal(Refusal::kTransport, error.what());
     }
   }
-  const auto seen_at = expose(staging_);
+  return staging_;
+}
+
+wire::Segment Connection::expose_scratch(const std::shared_ptr<Region>& region) {
+  const auto seen_at = expose(region);
   if (!seen_at) throw Refusal(Refusal::kTransport, "cannot register a staging buffer");
   return *seen_at;
 }
+
+wire::Segment Connection::staging(size_t size) { return expose_scratch(scratch(size)); }
 
 void Connection::stage(Plan& plan, const Layout& layout) {
   if (plan.staging_bytes() == 0) return;
@@ -143,8 +188,8 @@ void Connection::stage(Plan& plan, const Layout& layout) {
   plan.stage_in(staging_->bytes(), seen_at);
 }
 
-Plan Connection::new_plan(bool whole_pages) {
-  return {[this](const auto& region) { return expose(region); }, whole_pages};
+Plan Connection::new_plan(bool whole_pages, wire::Segment& flush) {
+  return {[this, &flush](const auto& region) { return expose(region, &flush); }, whole_pages};
 }
 
 uint32_t Connection::timeout_ms() const {
@@ -154,8 +199,9 @@ uint32_t Connection::timeout_ms() const {
 }
 
 template <typename Reply>
-Reply Connection::receive_blocks(size_t asked, wire::Span span) {
-  if (asked * span.length <= kBriefBytes) socket_.spin_for_input(Socket::kForReply);
+Reply Connection::receive_blocks(size_t asked, wire::Span span, wire::SpanOf span_of) {
+  const uint32_t longest = wire::reply_bytes(span, span_of);
+  if (asked * longest <= kBriefBytes) socket_.spin_for_input(Socket::kForReply);
   wire::Frame frame = wire::receive_frame(socket_);
   crowded_ = frame.type == wire::Type::kCrowded;
   if (crowded_) frame = wire::receive_frame(socket_);
@@ -164,7 +210,7 @@ Reply Connection::receive_blocks(size_t asked, wire::Span span) {
   for (size_t i = 0; i < reply.sizes.size(); ++i) {
     // A short block may end before the span starts.
     const bool ok = reply.statuses[i] == Status::kOk;
-    expect_of_node(reply.sizes[i] <= (ok ? span.length : 0) &&
+    expect_of_node(reply.sizes[i] <= (ok ? longest : 0) &&
                    (reply.sizes[i] > 0 || !ok || span.offset > 0));
   }
   return reply;
@@ -211,7 +257,13 @@ wire::Segment Connection::send_in_parts(RangeCursor sources) {
 wire::Blocks Connection::get(wire::Get request, const Layout& layout, size_t first) {
   require_reach(layout, transport_ == Transport::kRdma);
   const size_t count = request.keys.size();
-  if (goes_by_lease(layout, first)) return get_by_lease(std::move(request), layout, first);
+  // Memory that the node reaches gets one copy in any case. The node makes that copy, which takes
+  // one round trip where a lease takes two, and needs no page tables in this process.
+  if (arena_slot_ && !reaches(address_of(layout.start(first))) && mapped_arena() != nullptr) {
+    return lease(std::move(request), [&](wire::Blocks& reply, std::span<const Bytes> payload) {
+      Copier::scatter(payload, layout.ranges(first, reply.sizes));
+    });
+  }
   const bool in_parts = goes_in_parts(layout, first, count * request.span.length);
   if (transport_ != Transport::kTcp && !in_parts) {
     return get_by_plan(std::move(request), layout, first);
@@ -222,23 +274,15 @@ wire::Blocks Connection::get(wire::Get request, const Layout& layout, size_t fir
   } else {
     send(wire::encode(request));
   }
-  auto reply = receive_blocks<wire::Blocks>(count, request.span);
+  auto reply = receive_blocks<wire::Blocks>(count, request.span, request.span_of);
   const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
   in_parts ? receive_in_parts(RangeCursor(targets)) : socket_.receive(targets);
   return reply;
 }
 
-// Memory that the node reaches gets one copy in any case. The node makes that copy, which takes one
-// round trip where a lease takes two, and needs no page tables in this process.
-bool Connection::goes_by_lease(const Layout& layout, size_t first) {
-  if (!arena_slot_ || reaches(address_of(layout.start(first)))) return false;
-  if (!arena_) map_arena();
-  return arena_ != nullptr;
-}
-
-void Connection::map_arena() {
-  arena_ = arena_slot_->find();
-  if (arena_) return;
+const MappedArena* Connection::mapped_arena() {
+  if (arena_slot_ && !arena_) arena_ = arena_slot_->find();
+  if (!arena_slot_ || arena_) return arena_.get();
   const auto place = ask<wire::Arena>(wire::Map{});
   try {
     arena_ = arena_slot_->map(socket_.take_descriptor(), place);
@@ -247,30 +291,60 @@ void Connection::map_arena() {
     stats_.journal.write(Journal::kWarning, std::string("cannot map the node's arena (") +
                                                 error.what() + "); gets take a second copy");
   }
+  return arena_.get();
 }
 
-// Only this thread writes to the caller's memory, so a failure leaves nothing to revoke.
-wire::Blocks Connection::get_by_lease(wire::Get request, const Layout& layout, size_t first) {
+// The node does not write to the caller's memory, so a failure leaves nothing to revoke.
+wire::Blocks Connection::lease(wire::Get request, const Consume& consume) {
   const size_t count = request.keys.size();
   send(wire::encode(wire::Lease{std::move(request.space), request.timeout_ms,
-                                std::move(request.keys), request.span}));
+                                std::move(request.keys), request.span, request.span_of}));
   socket_.spin_for_input(Socket::kForReply);  // The answer moves no payload, so it comes at once.
-  auto reply = receive_blocks<wire::Leased>(count, request.span);
-  const std::vector<Bytes> targets = layout.ranges(first, reply.sizes);
-  if (reply.extents.empty()) {
-    receive_in_parts(RangeCursor(targets));
-  } else {
-    arena_->copy(reply.extents, targets);
-    // Without this answer the blocks may have been replaced during the copy, so they are misses.
-    ask<wire::Done>(wire::Release{});
-    stats_.mapped_bytes += RangeCursor(targets).left();
+  auto leased = receive_blocks<wire::Leased>(count, request.span, request.span_of);
+  const size_t total = std::accumulate(leased.sizes.begin(), leased.sizes.end(), size_t{0});
+  wire::Blocks reply{std::move(leased.statuses), std::move(leased.sizes)};
+  if (leased.extents.empty()) {
+    std::vector<std::byte> received(total);
+    const std::array payload{Bytes(received)};
+    receive_in_parts(RangeCursor(payload));
+    consume(reply, payload);
+    return reply;
   }
-  return {std::move(reply.statuses), std::move(reply.sizes)};
+  consume(reply, arena_->ranges(leased.extents, total));
+  // Without this answer the blocks may have been replaced during the copy, so they are misses.
+  ask<wire::Done>(wire::Release{});
+  stats_.mapped_bytes += total;
+  return reply;
+}
+
+size_t Connection::scratch_bytes(const wire::Get& request) {
+  const uint32_t longest = wire::reply_bytes(request.span, request.span_of);
+  return request.keys.size() * round_up(longest, kScratchAlignment);
+}
+
+wire::Blocks Connection::receive(wire::Get request, const std::shared_ptr<Region>& scratch,
+                                 const Consume& consume) {
+  const size_t count = request.keys.size();
+  const size_t stride = scratch_bytes(request) / count;
+  if (transport_ != Transport::kTcp) {
+    const wire::Segment start = expose_scratch(scratch);
+    const uint32_t longest = wire::reply_bytes(request.span, request.span_of);
+    for (size_t i = 0; i < count; ++i) {
+      request.segments.push_back({start.handle, longest, start.address + i * stride});
+    }
+  }
+  send(wire::encode(request));
+  auto reply = receive_blocks<wire::Blocks>(count, request.span, request.span_of);
+  const auto payload = Layout::strided(scratch->bytes().data(), stride).ranges(0, reply.sizes);
+  if (transport_ == Transport::kTcp) socket_.receive(payload);
+  stats_.staged_bytes += RangeCursor(payload).left();
+  consume(reply, payload);
+  return reply;
 }
 
 wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, size_t first) {
   const size_t count = request.keys.size();
-  Plan plan = new_plan(transport_ == Transport::kShm);
+  Plan plan = new_plan(transport_ == Transport::kShm, request.flush);
   for (size_t block = 0; block < count; ++block) {
     size_t offset = 0;
     layout.for_each_range(first + block, request.span.length, [&](Bytes range) {
@@ -281,7 +355,7 @@ wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, si
   request.segments = plan.segments();
   try {
     send(wire::encode(request));
-    auto reply = receive_blocks<wire::Blocks>(count, request.span);
+    auto reply = receive_blocks<wire::Blocks>(count, request.span, request.span_of);
     stats_.staged_bytes += plan.copy_from_staging(reply.sizes);
     return reply;
   } catch (const std::exception& error) {
@@ -305,26 +379,46 @@ wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const 
                                 const Layout& layout, size_t first) {
   if (std::ranges::count(reserved.statuses, Status::kWanted) == 0) return reserved;
   require_reach(layout, transport_ == Transport::kRdma);
-  std::vector<uint32_t> wanted(sizes.begin(), sizes.begin() + std::ssize(reserved.statuses));
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    if (reserved.statuses[i] != Status::kWanted) wanted[i] = 0;
-  }
-  const std::vector<Bytes> payload = layout.ranges(first, wanted);
+  const std::vector<Bytes> payload = layout.ranges(first, wanted_sizes(reserved, sizes));
   // Staging is never used again after a failure, so a late read of it needs no confirmation.
   wire::Fill fill;
-  bool answer_is_near = false;
   if (const RangeCursor sources(payload); goes_in_parts(layout, first, sources.left())) {
     fill.segments = {send_in_parts(sources)};
-    answer_is_near = transport_ == Transport::kShm;
   } else if (transport_ != Transport::kTcp) {
-    Plan plan = new_plan(false);
+    wire::Segment flush{};
+    Plan plan = new_plan(false, flush);
     for (const Bytes range : payload) plan.add(0, 0, range);
     stage(plan, layout);
     stats_.staged_bytes += plan.copy_to_staging();
     fill = {!plan.direct().empty(), plan.segments()};
   }
+  return finish_fill(reserved, fill, payload);
+}
+
+wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const Bytes> blocks,
+                                const std::shared_ptr<Region>& scratch) {
+  std::vector<Bytes> payload;
+  for (size_t i = 0; i < reserved.statuses.size(); ++i) {
+    if (reserved.statuses[i] == Status::kWanted) payload.push_back(blocks[i]);
+  }
+  if (payload.empty()) return reserved;
+  wire::Fill fill;
+  if (transport_ != Transport::kTcp) {
+    const wire::Segment start = expose_scratch(scratch);
+    for (const Bytes block : payload) {
+      fill.segments.push_back({start.handle, static_cast<uint32_t>(block.size()),
+                               start.address + (block.data() - scratch->bytes().data())});
+    }
+  }
+  stats_.staged_bytes += RangeCursor(payload).left();
+  return finish_fill(reserved, fill, payload);
+}
+
+wire::PutState Connection::finish_fill(const wire::PutState& reserved, const wire::Fill& fill,
+                                       std::span<const Bytes> payload) {
   transport_ == Transport::kTcp ? wire::send(socket_, fill, payload) : wire::send(socket_, fill);
-  if (answer_is_near) socket_.spin_for_input(Socket::kForReply);
+  // The node's copy from staging takes about as long as falling asleep and waking again.
+  if (transport_ == Transport::kShm && !fill.confirm) socket_.spin_for_input(Socket::kForReply);
   if (fill.confirm) {
     wire::receive<wire::Done>(socket_);
     wire::send(socket_, wire::Commit{});

@@ -4,6 +4,7 @@ namespace ctxmem {
 namespace {
 
 constexpr size_t kMaxIdleConnections = 32;
+constexpr int kMaxFailedLinks = 4;  // in one call
 constexpr Millis kCloseWhenIdleFor{5000};
 constexpr Millis kRetryPause{200};
 constexpr Millis kMaintenancePause{1000};
@@ -42,7 +43,7 @@ Status ConnectionPool::with_connection(Steady::time_point deadline,
                                        const std::function<void(Connection&)>& work, Need need) {
   const auto began = Steady::now();
   // One stale route is forgiven, for a node that has restarted since the last call.
-  for (int stale = 0; stale < 2;) {
+  for (int stale = 0, failed_links = 0; stale < 2 && failed_links < kMaxFailedLinks;) {
     Loan loan = borrow(began, deadline, need);
     if (!loan.route) break;
     const Attempt outcome = use(loan, deadline, work, need);
@@ -51,6 +52,7 @@ Status ConnectionPool::with_connection(Steady::time_point deadline,
     if (outcome == Attempt::kOutOfTime) return Status::kDeadline;
     if (outcome == Attempt::kFailed) break;
     if (outcome == Attempt::kStale) ++stale;
+    if (outcome == Attempt::kLinkFailed) ++failed_links;
   }
   return Status::kUnavailable;
 }
@@ -60,10 +62,14 @@ Status ConnectionPool::with_connection(Steady::time_point deadline,
 ConnectionPool::Loan ConnectionPool::borrow(Steady::time_point began, Steady::time_point deadline,
                                             Need need) {
   const bool required = need == Need::kRequired;
+  std::vector<Idle> closed;
   const MutexLock lock(mutex_);
   for (;;) {
     if (required) wait_for_route(deadline);
     if (!route_) return {};
+    for (; !idle_.empty() && !route_->is_best(*idle_.back().connection); idle_.pop_back()) {
+      closed.push_back(std::move(idle_.back()));
+    }
     if (!idle_.empty()) {
       Loan loan{route_, std::move(idle_.back().connection)};
       idle_.pop_back();
@@ -109,6 +115,11 @@ ConnectionPool::Attempt ConnectionPool::use(Loan& loan, Steady::time_point deadl
       // Counting a new connection's eviction as a refusal bounds the number of attempts.
       return fresh ? Attempt::kRefused : Attempt::kEvicted;
     }
+    // The next connection proves its link first, and so finds out whether the fault is lasting.
+    if (started && is_path_failure(refusal) && loan.connection->link()) {
+      need = Need::kRequired;
+      return Attempt::kLinkFailed;
+    }
     if (!started && refusal.code() == Refusal::kLimit) {
       const MutexLock lock(mutex_);
       last_refusal_ = refusal.what();
@@ -128,9 +139,11 @@ ConnectionPool::Attempt ConnectionPool::use(Loan& loan, Steady::time_point deadl
 // A connection that is not kept closes with `loan`, after the lock is released.
 void ConnectionPool::give_back(Loan loan, Attempt outcome) {
   const auto now = Steady::now();
+  std::vector<Idle> closed;
   const MutexLock lock(mutex_);
   --lent_;
   given_back_.notify_all();
+  note_transport();
   if (outcome == Attempt::kDone) {
     refused_since_.reset();
     if (loan.route != route_ || idle_.size() >= kMaxIdleConnections) return;
@@ -143,10 +156,23 @@ void ConnectionPool::give_back(Loan loan, Attempt outcome) {
     if (loan.spare) return;
     next_main_ = now + pause_after_refusal();
     refused_since_ = refused_since_.value_or(now);
+  } else if (outcome == Attempt::kLinkFailed) {
+    const auto others = [&](const Idle& idle) {
+      return idle.connection->link() != loan.connection->link();
+    };
+    const auto same_link = std::ranges::stable_partition(idle_, others);
+    std::ranges::move(same_link, std::back_inserter(closed));
+    idle_.erase(same_link.begin(), same_link.end());
   } else if (outcome == Attempt::kOutOfTime) {
     suspect_ = true;
     changed_.notify_all();
   }
+}
+
+void ConnectionPool::note_transport() {
+  if (!route_ || route_->transport() == view_.transport) return;
+  view_.transport = route_->transport();
+  on_change_();
 }
 
 void ConnectionPool::wait_for_route(Steady::time_point deadline) {
@@ -195,6 +221,7 @@ void ConnectionPool::maintain() {
       route = route_;
     }
     if (!route) continue;
+    improve_route();
     check_connections(route);
     refresh_members();
     report_outcomes();
@@ -266,6 +293,19 @@ void ConnectionPool::reconnect() {
   if (changed) on_change_();
 }
 
+void ConnectionPool::improve_route() {
+  const auto current = route();
+  try {
+    if (current) current->improve();
+  } catch (const NodeFull&) {
+    return;  // The next round tries again.
+  } catch (const Broken& error) {
+    lose(current, error);
+  }
+  const MutexLock lock(mutex_);
+  note_transport();
+}
+
 // Notices a node that has died, whose arena would otherwise stay mapped and so stay allocated.
 // After a call has run into its deadline, it also tests whether the node still answers.
 void ConnectionPool::check_connections(const std::shared_ptr<Route>& route) {
@@ -290,7 +330,8 @@ void ConnectionPool::check_connections(const std::shared_ptr<Route>& route) {
 void ConnectionPool::tidy_idle(std::vector<Idle>& closed) {
   const auto unused_since = Steady::now() - kCloseWhenIdleFor;
   for (auto idle = idle_.begin(); idle != idle_.end();) {
-    bool keep = idle->since > unused_since || idle + 1 == idle_.end();
+    bool keep = (idle->since > unused_since || idle + 1 == idle_.end()) &&
+                route_->is_best(*idle->connection);
     try {
       // Nothing may wait under the lock, and nothing has to, since an idle socket has room.
       idle->connection->socket().timeouts = {Millis(0)};
@@ -341,6 +382,11 @@ void ConnectionPool::report_outcomes() {
     connection.ask<wire::Done>(report);
   };
   with_connection(deadline, send, Need::kOptional);
+}
+
+std::shared_ptr<Route> ConnectionPool::route() {
+  const MutexLock lock(mutex_);
+  return route_;
 }
 
 ConnectionPool::View ConnectionPool::view() {

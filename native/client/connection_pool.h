@@ -41,13 +41,18 @@ class ConnectionPool {
   ~ConnectionPool();
 
   // Lends `work` a connection. Returns kOk if it ran to its end, and else kUnavailable or
-  // kDeadline. If the node evicts the connection between two requests, `work` runs again on another
-  // one, so it must keep track of what it has done.
+  // kDeadline. If the node evicts the connection between two requests, or its RDMA link fails,
+  // `work` runs again on another one, so it must keep track of what it has done.
   Status with_connection(Steady::time_point deadline, const std::function<void(Connection&)>& work,
                          Need need = Need::kRequired) EXCLUDES(mutex_);
 
   // Has the node count these lookups, within a second or when it is back.
   void report(const OutcomeCounts& counts);
+
+  // Null while the node is down.
+  std::shared_ptr<Route> route();
+  // Has the route look for better links at once. It may take as long as a connection does.
+  void improve_route();
 
   View view();
   const wire::Endpoint& endpoint() const { return endpoint_; }
@@ -67,13 +72,21 @@ class ConnectionPool {
     std::unique_ptr<Connection> connection;  // null if the borrower is to open one
     bool spare = false;                      // the kind that it is to open
   };
-  // kRefused and kEvicted leave the route as it is. kStale says that it was lost before `work` ran.
-  enum class Attempt : uint8_t { kDone, kRefused, kEvicted, kStale, kFailed, kOutOfTime };
+  enum class Attempt : uint8_t {
+    kDone,
+    kRefused,
+    kEvicted,
+    kLinkFailed,
+    kStale,  // The route was lost before `work` ran.
+    kFailed,
+    kOutOfTime
+  };
 
   Loan borrow(Steady::time_point began, Steady::time_point deadline, Need need);
   Attempt use(Loan& loan, Steady::time_point deadline, const std::function<void(Connection&)>& work,
               Need& need);
   void give_back(Loan loan, Attempt outcome);
+  void note_transport() REQUIRES(mutex_);
   void wait_for_route(Steady::time_point deadline) REQUIRES(mutex_);
   void lose(const std::shared_ptr<Route>& route, const Broken& why) EXCLUDES(mutex_);
 

@@ -1,12 +1,20 @@
 #include "client/get.h"
 
 #include "base/copy.h"
+#include "client/packing.h"
 
 namespace ctxmem {
 namespace {
 
 // A node must keep this much of whole blocks in DRAM for one request that reads ahead.
 constexpr size_t kReadAheadWindowBytes = 4 * kMiB;
+
+wire::Blocks get_window(Connection& connection, wire::Get request, const Layout& layout,
+                        size_t first, GpuWorker* gpu) {
+  if (gpu != nullptr) return gpu->get(connection, std::move(request), layout, first);
+  return layout.packing ? get_packed(connection, std::move(request), layout, first)
+                        : connection.get(std::move(request), layout, first);
+}
 
 }  // namespace
 
@@ -15,7 +23,7 @@ GetCall::GetCall(Target target, Layout layout, uint32_t offset,
     : Transfer(std::move(target), std::move(layout)), span_{offset, target_.block_bytes} {
   if (!read_ahead) return;
   if (!read_ahead->empty()) read_ahead->forget_idle(Steady::now());
-  wire::Reader(std::as_bytes(std::span(target_.space)))(block_end_);
+  block_end_ = whole_block_bytes(target_.space, layout_.packing.has_value());
   // The CPU cannot copy into a GPU's memory.
   if (span_.length < block_end_ && !layout_.on_gpu) read_ahead_ = std::move(read_ahead);
 }
@@ -71,8 +79,9 @@ void GetCall::assign(size_t window) {
   }
 }
 
-void GetCall::transfer(NodeBatch& batch, Connection& connection) {
-  const size_t window = blocks_per_window(connection.welcome().connections);
+void GetCall::transfer(NodeBatch& batch, Connection& connection, GpuWorker* gpu) {
+  size_t window = blocks_per_window(connection.welcome().connections);
+  if (gpu != nullptr) window = gpu->window(connection, span_.length, window);
   for (size_t first = 0, end = 0; going(batch);) {
     if (first == end) {
       const MutexLock lock(batch.mutex);
@@ -90,24 +99,25 @@ void GetCall::transfer(NodeBatch& batch, Connection& connection) {
           continue;
         }
       }
-      first += get_some(connection, {first, end});
+      first += get_some(connection, {first, end}, gpu);
     } catch (const Refusal& refusal) {
       while (first < end && statuses_[first] != kPending) ++first;
-      if (is_eviction(refusal) && first < end) batch.add({first, end});
+      if (is_repeatable(refusal)) batch.put_back({first, end});
       throw;
     }
   }
 }
 
-size_t GetCall::get_some(Connection& connection, Range blocks) {
+size_t GetCall::get_some(Connection& connection, Range blocks, GpuWorker* gpu) {
   size_t count = blocks.end - blocks.first;
   if (read_ahead_ && !read_ahead_->empty()) {
     count = read_ahead_->count_lacking(source_of(connection), keys_in(blocks), span_);
     if (count == 0) return 0;
   }
   const uint32_t timeout_ms = skip_cold_ ? 0 : connection.timeout_ms();
-  const wire::Blocks reply = connection.get(
-      {target_.space, timeout_ms, keys(blocks.first, count), {}, span_}, layout_, blocks.first);
+  const wire::Blocks reply =
+      get_window(connection, {target_.space, timeout_ms, keys(blocks.first, count), {}, span_},
+                 layout_, blocks.first, gpu);
   std::ranges::copy(reply.statuses, &statuses_[blocks.first]);
   std::ranges::copy(reply.sizes, &sizes_[blocks.first]);
   if (std::ranges::count(reply.statuses, Status::kBusy) > 0) skip_cold_ = true;
@@ -151,12 +161,13 @@ size_t GetCall::read_ahead(Connection& connection, Range blocks, uint32_t offset
   const ReadAhead::Buffer buffer = read_ahead_->allocate(count, rest.length);
   if (!buffer) return 0;
 
-  const Layout layout{{{address_of(buffer.get()), rest.length, rest.length}}, {}};
+  const Layout layout = Layout::strided(buffer.get(), rest.length, layout_.packing);
   size_t done = 0;
   while (done < count && !skip_cold_ && going()) {
-    const wire::Blocks reply = connection.get(
+    const wire::Blocks reply = get_window(
+        connection,
         {target_.space, connection.timeout_ms(), keys(blocks.first + done, count - done), {}, rest},
-        layout, done);
+        layout, done, nullptr);
     for (size_t i = 0; i < reply.statuses.size(); ++i, ++done) {
       if (reply.statuses[i] == Status::kBusy) skip_cold_ = true;
       if (reply.statuses[i] != Status::kOk) continue;

@@ -18,7 +18,7 @@ class GetCall final : public Transfer {
  private:
   void plan(ClusterClient& cluster) override;
   void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
-  void transfer(NodeBatch& batch, Connection& connection) override;
+  void transfer(NodeBatch& batch, Connection& connection, GpuWorker* gpu) override;
   // A finished call may outlive its client, and a pool must not.
   void finishing() override {
     peers_.reset();
@@ -27,7 +27,7 @@ class GetCall final : public Transfer {
   void assign(size_t window);
 
   // These three work on the front of `blocks`, and return how many they have dealt with.
-  size_t get_some(Connection& connection, Range blocks);
+  size_t get_some(Connection& connection, Range blocks, GpuWorker* gpu);
   size_t take_read_ahead(Connection& connection, Range blocks);
   size_t read_ahead(Connection& connection, Range blocks, uint32_t offset);
   std::vector<uint64_t> versions(Connection& connection, Keys keys) const;

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
-#include "base/bytes.h"
+#include "codec/kernel.h"
 
 namespace ctxmem {
 
@@ -17,7 +18,16 @@ struct Layout {
 
   std::vector<Part> parts;
   std::vector<int64_t> index;  // empty: 0, 1, 2, ...
-  bool on_gpu = false;         // only a NIC may touch it
+  bool on_gpu = false;         // The CPU must not touch it.
+  // Set if the node holds these blocks packed. Puts encode them in this format.
+  std::optional<codec::Format> packing = {};
+
+  // Blocks that lie one after another in host memory.
+  static Layout strided(const std::byte* start, size_t block_bytes,
+                        std::optional<codec::Format> packing = {}) {
+    const Part whole{address_of(start), static_cast<int64_t>(block_bytes), block_bytes};
+    return {{whole}, {}, false, packing};
+  }
 
   // Calls visit(Bytes) on each range of the block's first `size` bytes.
   template <typename Visit>

@@ -3,9 +3,6 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include "base/copy.h"
-#include "base/ranges.h"
-
 namespace ctxmem {
 
 MappedArena::MappedArena(const Fd& file, const wire::Arena& place) {
@@ -32,48 +29,34 @@ MappedArena::MappedArena(const Fd& file, const wire::Arena& place) {
   for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP}) {
     if (madvise(at, length, advice) != 0) throw_errno("madvise");
   }
+  pages_ = {at, length};
   arena_ = {at + (place.offset - start), place.size};
 }
 
-void MappedArena::copy(std::span<const wire::Extent> extents,
-                       std::span<const Bytes> targets) const {
-  const size_t total = RangeCursor(targets).left();
-  size_t unmatched = total;
+std::vector<Bytes> MappedArena::ranges(std::span<const wire::Extent> extents, size_t total) const {
+  std::vector<Bytes> ranges;
+  ranges.reserve(extents.size());
   for (const auto [offset, length] : extents) {
-    if (length == 0 || length > unmatched || offset > arena_.size() ||
+    if (length == 0 || length > total || offset > arena_.size() ||
         length > arena_.size() - offset) {
       throw Broken("the node named bytes outside its arena, or too many");
     }
-    unmatched -= length;
+    total -= length;
+    ranges.push_back(arena_.subspan(offset, length));
   }
-  if (unmatched > 0) throw Broken("the node named too few bytes of its arena");
-
-  Copier copier;
-  const bool streaming = total >= Copier::kStreamingBatch;
-  Bytes to;
-  auto next_target = targets.begin();
-  for (size_t i = 0; i < extents.size(); ++i) {
-    const std::byte* following = i + 1 < extents.size() ? &arena_[extents[i + 1].offset] : nullptr;
-    for (ConstBytes from = arena_.subspan(extents[i].offset, extents[i].length); !from.empty();) {
-      while (to.empty()) to = *next_target++;
-      const size_t size = std::min(to.size(), from.size());
-      copier.copy(to.data(), from.data(), size, streaming,
-                  size == from.size() ? following : nullptr);
-      to = to.subspan(size);
-      from = from.subspan(size);
-    }
-  }
+  if (total > 0) throw Broken("the node named too few bytes of its arena");
+  return ranges;
 }
 
-std::shared_ptr<const MappedArena> ArenaSlot::find() {
+std::shared_ptr<MappedArena> ArenaSlot::find() {
   const MutexLock lock(mutex_);
   return arena_.lock();
 }
 
-std::shared_ptr<const MappedArena> ArenaSlot::map(const Fd& file, const wire::Arena& place) {
+std::shared_ptr<MappedArena> ArenaSlot::map(const Fd& file, const wire::Arena& place) {
   const MutexLock lock(mutex_);
   auto arena = arena_.lock();
-  if (!arena) arena_ = arena = std::make_shared<const MappedArena>(file, place);
+  if (!arena) arena_ = arena = std::make_shared<MappedArena>(file, place);
   return arena;
 }
 

@@ -51,42 +51,59 @@ std::shared_ptr<Region> Region::shared(size_t size) {
   return region;
 }
 
-std::optional<uint32_t> Region::rkey(const std::shared_ptr<rdma::Device>& device,
-                                     std::string& refusal) {
+std::optional<Region::Keys> Region::rkeys(const std::shared_ptr<rdma::Device>& device,
+                                          rdma::Ordering ordering, std::string& refusal) {
   const MutexLock lock(mutex_);
-  std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
-  auto known = std::ranges::find(registered_, device, [](auto& r) { return r.device.lock(); });
+  forget_closed_devices_locked();
+  auto known = std::ranges::find_if(registered_, [&](const Registered& candidate) {
+    return candidate.device.lock() == device && candidate.ordering == ordering;
+  });
   if (known == registered_.end()) {
-    known = registered_.insert(known, {device, std::nullopt});
+    known = registered_.insert(known, {device, ordering});
     try {
-      register_on(*device, *known);
+      Reach reach = Reach::kNone;
+      std::vector made{register_on(*device, bytes_, ordering, reach)};
+      if (ordering == rdma::Ordering::kRelaxed) {
+        const Bytes first_page = bytes_.first(std::min(bytes_.size(), page_size()));
+        made.push_back(register_on(*device, first_page, rdma::Ordering::kStrict, reach));
+      }
+      *known = {device, ordering, std::move(made), reach};
       ++registrations_;
     } catch (const Refusal& error) {
       refusal = error.what();
     }
   }
-  const auto& registration = known->registration;
-  return registration ? std::optional(registration->rkey) : std::nullopt;
+  if (known->registrations.empty()) return std::nullopt;
+  return Keys{known->registrations.front().rkey, known->registrations.back().rkey};
 }
 
-void Region::register_on(rdma::Device& device, Registered& outcome) const {
+rdma::Registration Region::register_on(rdma::Device& device, Bytes bytes, rdma::Ordering ordering,
+                                       Reach& reach) const {
   if (dma_buf_) {
     try {
-      const uint64_t offset = address_of(bytes_.data()) - dma_buf_->address;
-      outcome.registration = device.register_dma_buf(bytes_, dma_buf_->file.get(), offset);
-      outcome.reach = Reach::kByDmaBuf;
-      return;
+      const uint64_t offset = address_of(bytes.data()) - dma_buf_->address;
+      reach = Reach::kByDmaBuf;
+      return device.register_dma_buf(bytes, dma_buf_->file.get(), offset, ordering);
     } catch (const Refusal&) {
-      outcome.reach = Reach::kNone;  // a peer-memory driver may still take the address
+      reach = Reach::kNone;  // a peer-memory driver may still take the address
     }
   }
-  outcome.registration = device.register_memory(bytes_, rdma::Role::kTarget);
-  outcome.reach = Reach::kByAddress;
+  reach = Reach::kByAddress;
+  return device.register_memory(bytes, rdma::Role::kTarget, ordering);
+}
+
+void Region::forget_closed_devices() {
+  const MutexLock lock(mutex_);
+  forget_closed_devices_locked();
+}
+
+void Region::forget_closed_devices_locked() {
+  std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
 }
 
 Reach Region::reach() {
   const MutexLock lock(mutex_);
-  std::erase_if(registered_, [](const Registered& known) { return known.device.expired(); });
+  forget_closed_devices_locked();
   if (registered_.empty()) return Reach::kUnasked;
   return std::ranges::min(registered_, {}, &Registered::reach).reach;
 }
@@ -119,6 +136,15 @@ void AddressMap::after_fork_in_child() {
 Backing AddressMap::find(uintptr_t address) {
   const MutexLock lock(mutex_);
   return find_locked(address);
+}
+
+std::vector<std::shared_ptr<Region>> AddressMap::regions_in(uintptr_t begin, uintptr_t end) {
+  std::vector<std::shared_ptr<Region>> regions;
+  const MutexLock lock(mutex_);
+  for (auto at = by_end_.upper_bound(begin); at != by_end_.end() && at->second.begin < end; ++at) {
+    if (at->second.region) regions.push_back(at->second.region);
+  }
+  return regions;
 }
 
 Backing AddressMap::find_locked(uintptr_t address) const {

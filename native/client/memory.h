@@ -33,8 +33,15 @@ class Region {
   uint32_t number() const { return number_; }
   Bytes bytes() const { return bytes_; }
   const Fd& file() const { return file_; }
+  struct Keys {
+    uint32_t data;
+    uint32_t flush;  // covers at least the first byte, and is strictly ordered
+  };
   // Registers the region on first use. Returns nothing if the device refuses.
-  std::optional<uint32_t> rkey(const std::shared_ptr<rdma::Device>& device, std::string& refusal);
+  std::optional<Keys> rkeys(const std::shared_ptr<rdma::Device>& device, rdma::Ordering ordering,
+                            std::string& refusal);
+  // Ends the registrations with devices that have failed, which they would keep open.
+  void forget_closed_devices();
   Reach reach();
 
   static uint64_t registrations() { return registrations_; }
@@ -42,10 +49,14 @@ class Region {
  private:
   struct Registered {
     std::weak_ptr<rdma::Device> device;
-    std::optional<rdma::Registration> registration;
+    rdma::Ordering ordering;
+    // The whole region first. If that is relaxed, a strict one of the first page follows.
+    std::vector<rdma::Registration> registrations = {};
     Reach reach = Reach::kNone;
   };
-  void register_on(rdma::Device& device, Registered& outcome) const;
+  rdma::Registration register_on(rdma::Device& device, Bytes bytes, rdma::Ordering ordering,
+                                 Reach& reach) const;
+  void forget_closed_devices_locked() REQUIRES(mutex_);
 
   static inline std::atomic<uint64_t> registrations_ = 0;
 
@@ -75,6 +86,8 @@ class AddressMap {
 
   // The backing that holds `address`, or the gap that does.
   Backing find(uintptr_t address);
+  // The regions that back any of that range.
+  std::vector<std::shared_ptr<Region>> regions_in(uintptr_t begin, uintptr_t end);
 
   // Takes these whole pages, with their contents, away from a node that may still write to them.
   // Returns false if the system has not allowed that.

@@ -90,7 +90,7 @@ bool PrefixCopier::read(ConnectionPool& from, const std::vector<Key>& keys,
                         std::span<const uint32_t> sizes) {
   if (!buffer_) {
     buffer_ = std::make_unique_for_overwrite<std::byte[]>(window_ * block_bytes_);
-    layout_.parts = {{address_of(buffer_.get()), block_bytes_, block_bytes_}};
+    layout_ = Layout::strided(buffer_.get(), block_bytes_);
   }
   size_t done = 0;
   from.with_connection(deadline_, [&](Connection& connection) {

@@ -1,5 +1,7 @@
 #include "client/put.h"
 
+#include "client/packing.h"
+
 namespace ctxmem {
 
 void InflightPuts::begin(const Name& name, std::shared_future<Pools> pools) {
@@ -145,32 +147,57 @@ wire::Put PutCall::request(Connection& connection, size_t first, size_t count) c
   return put;
 }
 
-void PutCall::transfer(NodeBatch& batch, Connection& connection) {
-  const size_t window = blocks_per_window(connection.welcome().connections);
-  for (;;) {
-    size_t first = 0;
-    wire::PutState state;
-    {
-      // Windows are reserved in order, or a chain's later part could evict its earlier one.
-      const MutexLock lock(batch.mutex);
-      if (batch.ranges.empty() || !going(batch)) return;
-      first = batch.ranges.front().first;
-      const size_t count = std::min(window, batch.ranges.front().end - first);
-      try {
-        state = connection.reserve(request(connection, first, count));
-      } catch (const Broken& error) {
-        // The batch stops before the lock passes on, or each thread would wait out its own timeout.
-        if (!is_eviction(error)) batch.stopped = Status::kUnavailable;
-        throw;
+// Windows are reserved in order, or a chain's later part could evict its earlier one. A packed
+// window is encoded first, since the node must be told its sizes.
+std::optional<PutCall::Window> PutCall::reserve_window(NodeBatch& batch, Connection& connection,
+                                                       GpuWorker* gpu) {
+  const MutexLock lock(batch.mutex);
+  if (batch.ranges.empty() || !going(batch)) return std::nullopt;
+  Window window{batch.ranges.front().first};
+  const size_t count = std::min(blocks_per_window(connection.welcome().connections),
+                                batch.ranges.front().end - window.first);
+  wire::Put put = request(connection, window.first, count);
+  if (layout_.packing) {
+    window.packed =
+        gpu != nullptr
+            ? pack_blocks(connection, gpu->gather(layout_, window.first, put.sizes), 0, put.sizes)
+            : pack_blocks(connection, layout_, window.first, put.sizes);
+    std::ranges::transform(window.packed, put.sizes.begin(), &Bytes::size);
+  }
+  try {
+    window.state = connection.reserve(put);
+  } catch (const Broken& error) {
+    // The batch stops before the lock passes on, or each thread would wait out its own timeout.
+    if (!is_eviction(error)) batch.stopped = Status::kUnavailable;
+    throw;
+  }
+  batch.advance(window.state.statuses.size());
+  if (std::ranges::count(window.state.statuses, Status::kBusy) > 0) batch.stopped = Status::kBusy;
+  return window;
+}
+
+wire::PutState PutCall::fill(const Window& window, Connection& connection, GpuWorker* gpu) const {
+  if (layout_.packing) return connection.fill(window.state, window.packed, connection.scratch(0));
+  const auto sizes = std::span(sizes_).subspan(window.first);
+  return gpu != nullptr ? gpu->fill(connection, window.state, sizes, layout_, window.first)
+                        : connection.fill(window.state, sizes, layout_, window.first);
+}
+
+void PutCall::transfer(NodeBatch& batch, Connection& connection, GpuWorker* gpu) {
+  if (gpu != nullptr && connection.link()) gpu->path(connection);
+  while (const auto window = reserve_window(batch, connection, gpu)) {
+    try {
+      const wire::PutState state = fill(*window, connection, gpu);
+      if (std::ranges::count(state.statuses, Status::kOk) > 0) {
+        durability_.note_put(*batch.pool, connection.welcome().boot_id, state.receipt);
       }
-      batch.advance(state.statuses.size());
-      if (std::ranges::count(state.statuses, Status::kBusy) > 0) batch.stopped = Status::kBusy;
+      settle(window->first, state.statuses);
+    } catch (const Refusal& refusal) {
+      if (is_path_failure(refusal)) {
+        batch.put_back({window->first, window->first + window->state.statuses.size()});
+      }
+      throw;
     }
-    state = connection.fill(state, std::span(sizes_).subspan(first), layout_, first);
-    if (std::ranges::count(state.statuses, Status::kOk) > 0) {
-      durability_.note_put(*batch.pool, connection.welcome().boot_id, state.receipt);
-    }
-    settle(first, state.statuses);
   }
 }
 

@@ -40,12 +40,19 @@ class PutCall final : public Transfer {
  private:
   void plan(ClusterClient& cluster) override;
   void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
-  void transfer(NodeBatch& batch, Connection& connection) override;
+  void transfer(NodeBatch& batch, Connection& connection, GpuWorker* gpu) override;
   void finishing() override;
   InflightPuts::Pools follow_parent_put(Millis timeout);
   InflightPuts::Pools place(const Peers& peers);
   InflightPuts::Pools place_chain(const Peers& peers);
   void place_unrelated(const Peers& peers);
+  struct Window {
+    size_t first = 0;
+    std::vector<Bytes> packed = {};  // its blocks in the connection's scratch region, if packed
+    wire::PutState state = {};
+  };
+  std::optional<Window> reserve_window(NodeBatch& batch, Connection& connection, GpuWorker* gpu);
+  wire::PutState fill(const Window& window, Connection& connection, GpuWorker* gpu) const;
   wire::Put request(Connection& connection, size_t first, size_t count) const;
   void settle(size_t first, std::span<const Status> statuses);
 

@@ -28,7 +28,7 @@ class Inventor : public FuzzedDataProvider {
   void operator()(Fields&... fields) {
     (invent(fields), ...);
   }
-  void trailing(auto& field) { invent(field); }
+  void trailing(auto&... fields) { (invent(fields), ...); }
 
   // Appends a frame of one of the types, which may be damaged, or else bytes of no form.
   template <typename... Messages>

@@ -38,8 +38,8 @@ class Mover {
   Mover& operator=(const Mover&) = delete;
   virtual ~Mover() = default;
 
-  // On return, the bytes are in place and visible to the client.
-  virtual void push(std::span<const Move> moves) = 0;
+  // On return, the bytes are in place and visible to the client. `flush` is that of a GET.
+  virtual void push(std::span<const Move> moves, const wire::Segment& flush) = 0;
   virtual void pull(std::span<const Move> moves) = 0;
   // Writes `value` to the client's 8 bytes, which proves the path.
   virtual void probe(const wire::Segment& target, uint64_t value) = 0;

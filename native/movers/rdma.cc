@@ -6,12 +6,13 @@
 
 namespace ctxmem::rdma {
 
-RdmaMover::RdmaMover(Device& device, std::unique_ptr<QueuePair> queue_pair,
-                     std::span<const Registration> arena, const Socket& peer, Counters& counters)
-    : arena_(arena),
+RdmaMover::RdmaMover(std::shared_ptr<const Nic> nic, std::unique_ptr<QueuePair> queue_pair,
+                     const Socket& peer, Counters& counters)
+    : nic_(std::move(nic)),
       peer_(peer),
       counters_(counters),
-      scratch_registration_(device.register_memory(scratch_.bytes(), Role::kInitiator)),
+      scratch_registration_(
+          nic_->device->register_memory(scratch_.bytes(), Role::kInitiator, Ordering::kStrict)),
       queue_pair_(std::move(queue_pair)) {}
 
 RdmaMover::Plan RdmaMover::plan(std::span<const Move> moves, bool write) const {
@@ -20,10 +21,10 @@ RdmaMover::Plan RdmaMover::plan(std::span<const Move> moves, bool write) const {
   uint32_t length = 0;  // of the last request
   for (auto [local, rkey, address] : moves) {
     while (!local.empty()) {
-      const auto region = std::ranges::partition_point(arena_, [at = local.data()](const auto& r) {
-        return r.bytes.data() + r.bytes.size() <= at;
-      });
-      check(region != arena_.end() && region->bytes.data() <= local.data());
+      const auto region = std::ranges::partition_point(
+          nic_->arena,
+          [at = local.data()](const auto& r) { return r.bytes.data() + r.bytes.size() <= at; });
+      check(region != nic_->arena.end() && region->bytes.data() <= local.data());
       const Request* last = plan.requests.empty() ? nullptr : &plan.requests.back();
       if (last == nullptr || last->rkey != rkey || last->address + length != address ||
           last->count == limits.scatters || length == limits.message) {
@@ -45,12 +46,14 @@ RdmaMover::Plan RdmaMover::plan(std::span<const Move> moves, bool write) const {
   return plan;
 }
 
-void RdmaMover::run(Plan plan) {
+void RdmaMover::run(Plan plan, const wire::Segment& flush) {
   if (plan.requests.empty()) return;
   // A WRITE completes when the peer's NIC has it, which may be before it is in memory, and our
-  // reply takes another path. A READ behind it completes only after the WRITEs are placed.
+  // reply takes another path. A READ behind it completes only after the WRITEs are placed, provided
+  // that it reads strictly ordered memory. A client whose memory is not names some that is.
   if (const Request last = plan.requests.back(); last.write) {
-    plan.requests.push_back({false, last.rkey, last.address, plan.scatters.size(), 1});
+    const auto read = flush.length > 0 ? flush : wire::Segment{last.rkey, 1, last.address};
+    plan.requests.push_back({false, read.handle, read.address, plan.scatters.size(), 1});
     plan.scatters.push_back({scratch_.data() + sizeof(uint64_t), 1, scratch_registration_.lkey});
   }
   // If this throws, the queue pair dies here, before the caller's memory can be used again.
@@ -79,55 +82,6 @@ void RdmaMover::probe(const wire::Segment& target, uint64_t value) {
   std::memcpy(scratch_.data(), &value, sizeof value);
   run({{{true, target.handle, target.address, 0, 1}},
        {{scratch_.data(), sizeof value, scratch_registration_.lkey}}});
-}
-
-Nics::Nics(Bytes arena, std::vector<PathFilter> filters) : filters_(std::move(filters)) {
-  for (const Path& path : usable_paths(discover_paths(), filters_)) {
-    if (nics_.contains(path.device)) continue;
-    Nic& nic = nics_[path.device];
-    nic.device = Device::open(path.device);
-    for (const Bytes region : split_region(arena, nic.device->max_region())) {
-      nic.arena.push_back(nic.device->register_memory(region, Role::kInitiator));
-    }
-  }
-  for (const PathFilter& filter : filters_) {
-    if (!nics_.contains(filter.device)) {
-      throw Refusal(Refusal::kTransport,
-                    "RDMA device " + filter.device + " has no such active port");
-    }
-  }
-  if (nics_.empty()) throw Refusal(Refusal::kTransport, "no active RDMA port");
-}
-
-// The paths are read again for each connection, because addresses come and go.
-std::vector<Path> Nics::paths() const {
-  std::vector<Path> paths = usable_paths(discover_paths(), filters_);
-  std::erase_if(paths, [&](const Path& path) { return !nics_.contains(path.device); });
-  return paths;
-}
-
-std::unique_ptr<Mover> Nics::accept(const wire::RdmaConnect& theirs, const Socket& peer,
-                                    wire::RdmaConnect& ours) {
-  const std::vector<Path> nearest = paths_towards(paths(), theirs.fabric, theirs.gid);
-  if (nearest.empty()) {
-    throw Refusal(Refusal::kTransport,
-                  "the node has no RDMA port of the client's kind; it has " + describe());
-  }
-  const Path& path = nearest[turn_++ % nearest.size()];
-  const Nic& nic = nics_.at(path.device);
-  auto queue_pair = nic.device->create_queue_pair(path, Role::kInitiator);
-  queue_pair->connect(theirs);
-  ours = queue_pair->endpoint();
-  return std::make_unique<RdmaMover>(*nic.device, std::move(queue_pair), nic.arena, peer,
-                                     counters_);
-}
-
-std::string Nics::describe() const {
-  std::string text;
-  for (const auto& rank : rank_paths(paths(), {})) {
-    for (const Path& path : rank) text += (text.empty() ? "" : ", ") + path.describe();
-  }
-  return text;
 }
 
 }  // namespace ctxmem::rdma

@@ -47,14 +47,39 @@ std::map<int, std::vector<Path>> best_of_each_port(std::vector<Path> paths, Cost
   return groups;
 }
 
+// The source address is known to reach the node, so its kind is preferred on every RoCE port.
+auto address_cost(const std::vector<Path>& usable, const Gid& source) {
+  const auto proven = std::ranges::find_if(
+      usable, [&](const Path& p) { return p.fabric == Fabric::kRoceV2 && p.gid == source; });
+  const int preferred = proven != usable.end() ? rank(*proven) : -1;
+  return [preferred](const Path& path) { return rank(path) == preferred ? 1 : 2 * rank(path); };
+}
+
+// The ports that can talk to `peer`, in groups from the nearest address to the farthest.
+std::map<int, std::vector<Path>> ports_towards(std::vector<Path> paths, Fabric fabric,
+                                               const Gid& peer) {
+  std::erase_if(paths, [&](const Path& path) {
+    return path.fabric != fabric || is_ipv4(path.gid) != is_ipv4(peer) ||
+           is_link_local(path.gid) != is_link_local(peer);
+  });
+  // On a rail-optimised fabric the longest prefix is the client's rail. Bits beyond the usual
+  // subnet say nothing, and would send every client of a flat fabric to one NIC.
+  const int subnet_bits = is_ipv4(peer) ? 120 : 64;
+  return best_of_each_port(
+      paths, [&](const Path& path) { return -std::min(subnet_bits, common_bits(path.gid, peer)); });
+}
+
 }  // namespace
 
-std::string Path::describe() const {
+std::string text_of(const Gid& gid) {
   std::array<char, INET6_ADDRSTRLEN> text{};
-  inet_ntop(AF_INET6, gid.data(), text.data(), text.size());
+  return inet_ntop(AF_INET6, gid.data(), text.data(), text.size());
+}
+
+std::string Path::describe() const {
   constexpr std::array kFabrics{"InfiniBand", "RoCE v1", "RoCE v2"};
   return device + ":" + std::to_string(port) + ":" + std::to_string(gid_index) + " (" +
-         kFabrics.at(static_cast<size_t>(fabric)) + ", " + text.data() + ", MTU " +
+         kFabrics.at(static_cast<size_t>(fabric)) + ", " + text_of(gid) + ", MTU " +
          std::to_string(mtu) + ")";
 }
 
@@ -74,33 +99,52 @@ std::vector<Path> usable_paths(const std::vector<Path>& found,
   return usable;
 }
 
-std::vector<std::vector<Path>> rank_paths(const std::vector<Path>& usable, const Gid& source) {
-  const auto is_source = [&](const Path& p) {
-    return p.fabric == Fabric::kRoceV2 && p.gid == source;
-  };
-  // The source address is known to reach the node, so its kind goes first on the other ports too.
-  const auto proven = std::ranges::find_if(usable, is_source);
+std::vector<Path> best_paths(const std::vector<Path>& usable, const Gid& source) {
   std::vector<Path> paths = usable;
-  std::ranges::stable_partition(paths, is_source);
-  const auto cost = [&](const Path& path) {
-    return proven != usable.end() && rank(path) == rank(*proven) ? -1 : rank(path);
-  };
-  std::vector<std::vector<Path>> ranks;
-  for (auto& group : best_of_each_port(paths, cost)) ranks.push_back(std::move(group.second));
-  return ranks;
+  std::ranges::stable_partition(paths, [&](const Path& path) { return path.gid == source; });
+  std::vector<Path> best;
+  for (const auto& [cost, group] : best_of_each_port(paths, address_cost(usable, source))) {
+    std::ranges::copy(group, std::back_inserter(best));
+  }
+  return best;
+}
+
+std::vector<PortPair> rank_pairs(const std::vector<Path>& usable,
+                                 const std::optional<std::vector<wire::Port>>& remote,
+                                 const Vantage& vantage) {
+  std::vector<Path> theirs;
+  for (const wire::Port& port : remote.value_or(std::vector<wire::Port>{})) {
+    theirs.push_back({.device = {}, .port = port.number, .fabric = port.fabric, .gid = port.gid});
+  }
+  int fastest = 0;
+  for (const Path& path : usable) fastest = std::max(fastest, path.gbps);
+  const auto cost_of_address = address_cost(usable, vantage.source);
+
+  std::map<std::tuple<bool, int, Distance, int>, std::vector<PortPair>> by_cost;
+  for (const Path& local : best_paths(usable, vantage.source)) {
+    const auto add = [&](const Gid& gid, int remoteness) {
+      by_cost[{2 * local.gbps < fastest, cost_of_address(local),
+               distance_between(local.location, vantage.near), remoteness}]
+          .push_back({local, gid, remoteness == 0, 0});
+    };
+    if (!remote) add({}, 0);
+    int remoteness = 0;
+    for (const auto& [cost, group] : ports_towards(theirs, local.fabric, local.gid)) {
+      for (const Path& port : group) add(port.gid, remoteness);
+      remoteness = 1;
+    }
+  }
+  std::vector<PortPair> pairs;
+  int rank = 0;
+  for (auto& [cost, group] : by_cost) {
+    for (PortPair& pair : group) pairs.emplace_back(std::move(pair)).rank = rank;
+    ++rank;
+  }
+  return pairs;
 }
 
 std::vector<Path> paths_towards(const std::vector<Path>& usable, Fabric fabric, const Gid& peer) {
-  std::vector<Path> paths = usable;
-  std::erase_if(paths, [&](const Path& path) {
-    return path.fabric != fabric || is_ipv4(path.gid) != is_ipv4(peer) ||
-           is_link_local(path.gid) != is_link_local(peer);
-  });
-  // On a rail-optimised fabric the longest prefix is the client's rail. Bits beyond the usual
-  // subnet say nothing, and would send every client of a flat fabric to one NIC.
-  const int subnet_bits = is_ipv4(peer) ? 120 : 64;
-  const auto groups = best_of_each_port(
-      paths, [&](const Path& path) { return -std::min(subnet_bits, common_bits(path.gid, peer)); });
+  const auto groups = ports_towards(usable, fabric, peer);
   return groups.empty() ? std::vector<Path>{} : groups.begin()->second;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "movers/topology.h"
 #include "wire/messages.h"
 
 namespace ctxmem::rdma {
@@ -20,9 +21,15 @@ struct Path {
   uint16_t mtu = 1024;
   uint32_t max_message = kGiB;
   bool active = true;
+  bool needs_grh = false;  // whether InfiniBand packets must carry a global route header
+  int gbps = 0;
+  Location location = {};
 
+  bool operator==(const Path&) const = default;
   std::string describe() const;
 };
+
+std::string text_of(const wire::Gid& gid);
 
 // What the user asked for: DEVICE[:PORT[:GID_INDEX]].
 struct PathFilter {
@@ -31,15 +38,52 @@ struct PathFilter {
   std::optional<int> gid_index;
 };
 
+// The fabric's options, as far as the user has set them.
+struct FabricChoices {
+  std::optional<uint8_t> traffic_class;
+  std::optional<uint8_t> service_level;
+  std::optional<uint16_t> partition_key;
+  std::optional<uint8_t> ack_timeout;
+  std::optional<bool> relaxed_ordering;
+
+  wire::FabricOptions over(const wire::FabricOptions& defaults) const {
+    return {traffic_class.value_or(defaults.traffic_class),
+            service_level.value_or(defaults.service_level),
+            partition_key.value_or(defaults.partition_key),
+            ack_timeout.value_or(defaults.ack_timeout),
+            relaxed_ordering.value_or(defaults.relaxed_ordering)};
+  }
+};
+
 // Every active path that the filters allow; all of them if there are no filters.
 std::vector<Path> usable_paths(const std::vector<Path>& found,
                                const std::vector<PathFilter>& filters);
 
-// A client's choice, one path a port, in ranks from best to worst. Connections are spread over
-// the first rank that works. `source` is the address from which the client reaches the node.
-std::vector<std::vector<Path>> rank_paths(const std::vector<Path>& usable, const wire::Gid& source);
+// A port of the client's and one of the node's, which may or may not reach each other.
+struct PortPair {
+  Path local;
+  wire::Gid remote;  // zero if the node does not list its ports, and chooses for itself
+  bool same_subnet;  // whether no other port of the node's has an address nearer to the local one
+  int rank;          // Lower is better. Connections are spread over the best rank that works.
+};
 
-// The node's choice for a client's end: the paths nearest to it, one a port. Empty if none fits.
+// What a client ranks its ports by.
+struct Vantage {
+  wire::Gid source{};          // the address from which it reaches the node by TCP
+  std::vector<Location> near;  // its GPUs, or else the process itself
+};
+
+// Each of the client's ports with each of the node's, best first. A port is ranked by its speed,
+// then by its kind of address, and then by its distance.
+std::vector<PortPair> rank_pairs(const std::vector<Path>& usable,
+                                 const std::optional<std::vector<wire::Port>>& remote,
+                                 const Vantage& vantage);
+
+// One path for each port, with its best address.
+std::vector<Path> best_paths(const std::vector<Path>& usable, const wire::Gid& source = {});
+
+// The node's choice for a client that names no port: the paths nearest to it, one a port. Empty if
+// none fits.
 std::vector<Path> paths_towards(const std::vector<Path>& usable, wire::Fabric fabric,
                                 const wire::Gid& peer);
 

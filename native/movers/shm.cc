@@ -81,7 +81,7 @@ void ShmMover::copy(std::span<const Move> moves, bool to_client) const {
 
 void ShmMover::probe(const wire::Segment& target, uint64_t value) {
   const Move move{std::as_writable_bytes(std::span(&value, 1)), target.handle, target.address};
-  push({&move, 1});
+  push({&move, 1}, {});
 }
 
 }  // namespace ctxmem

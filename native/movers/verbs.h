@@ -57,9 +57,18 @@ class QueuePair {
 // Who may reach into whose memory: only the node initiates, and only the client is a target.
 enum class Role : uint8_t { kInitiator, kTarget };
 
+// With relaxed ordering, PCIe may reorder a NIC's writes to the memory, and let a read pass them.
+enum class Ordering : uint8_t { kStrict, kRelaxed };
+
+inline Ordering ordering_of(const wire::FabricOptions& options) {
+  return options.relaxed_ordering ? Ordering::kRelaxed : Ordering::kStrict;
+}
+
 // An open device with its protection domain. Thread-safe.
 class Device {
  public:
+  // The devices that have reliable connections.
+  static std::vector<std::string> names();
   static std::shared_ptr<Device> open(const std::string& name);
 
   Device() = default;
@@ -67,14 +76,16 @@ class Device {
   Device& operator=(const Device&) = delete;
   virtual ~Device() = default;
 
+  // Every GID of every port, read afresh. Nothing once the device has been reset or removed; it
+  // must then be opened again.
+  virtual std::optional<std::vector<Path>> paths() = 0;
   virtual uint64_t max_region() const = 0;
-  virtual Registration register_memory(Bytes bytes, Role role) = 0;
+  virtual Registration register_memory(Bytes bytes, Role role, Ordering ordering) = 0;
   // Registers a dma-buf as a target. `bytes` lie at `offset` in it, and keep their addresses.
-  virtual Registration register_dma_buf(Bytes bytes, int file, uint64_t offset) = 0;
-  virtual std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role) = 0;
+  virtual Registration register_dma_buf(Bytes bytes, int file, uint64_t offset,
+                                        Ordering ordering) = 0;
+  virtual std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role,
+                                                       const wire::FabricOptions& options) = 0;
 };
-
-// Every GID of every port of this host, read afresh.
-std::vector<Path> discover_paths();
 
 }  // namespace ctxmem::rdma

@@ -13,6 +13,6 @@ std::shared_ptr<Device> Device::open(const std::string& /*name*/) {
   throw Refusal(Refusal::kTransport, kNotBuilt);
 }
 
-std::vector<Path> discover_paths() { throw Refusal(Refusal::kTransport, kNotBuilt); }
+std::vector<std::string> Device::names() { throw Refusal(Refusal::kTransport, kNotBuilt); }
 
 }  // namespace ctxmem::rdma

@@ -1,6 +1,8 @@
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/resource.h>
 
+#include <fstream>
 #include <system_error>
 
 #include "movers/verbs_library.h"
@@ -27,10 +29,13 @@ Library load_library() {
   load(verbs.close_device, "ibv_close_device");
   load(verbs.query_device, "ibv_query_device");
   load(verbs.query_port, "ibv_query_port");
-  load(verbs.query_gid, "_ibv_query_gid_ex");
+  load(verbs.query_gid_table, "_ibv_query_gid_table");
+  load(verbs.query_pkey, "ibv_query_pkey");
+  load(verbs.get_async_event, "ibv_get_async_event");
+  load(verbs.ack_async_event, "ibv_ack_async_event");
   load(verbs.alloc_pd, "ibv_alloc_pd");
   load(verbs.dealloc_pd, "ibv_dealloc_pd");
-  load(verbs.reg_mr, "ibv_reg_mr");
+  load(verbs.reg_mr, "ibv_reg_mr_iova2");
   load(verbs.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   load(verbs.dereg_mr, "ibv_dereg_mr");
   load(verbs.create_comp_channel, "ibv_create_comp_channel");
@@ -65,23 +70,74 @@ class DeviceList {
   std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list_;
 };
 
+unsigned access_of(Role role, Ordering ordering) {
+  return IBV_ACCESS_LOCAL_WRITE |
+         (role == Role::kTarget ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : 0) |
+         (ordering == Ordering::kRelaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
+}
+
+wire::Fabric fabric_of(const ibv_gid_entry& entry) {
+  if (entry.gid_type == IBV_GID_TYPE_IB) return wire::Fabric::kInfiniBand;
+  return entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? wire::Fabric::kRoceV1 : wire::Fabric::kRoceV2;
+}
+
 class VerbsDevice final : public Device {
  public:
-  explicit VerbsDevice(ibv_device* device) {
+  explicit VerbsDevice(ibv_device* device)
+      : name_(device->name),
+        sysfs_(device->ibdev_path),
+        location_(Location::of_device(sysfs_ / "device")) {
     const Library& verbs = Library::get();
     auto context = own(verbs.open_device(device), verbs.close_device, "cannot open the device");
     auto pd = own(verbs.alloc_pd(context.get()), verbs.dealloc_pd, "cannot make a domain");
     ibv_device_attr limits{};
     if (const int error = verbs.query_device(context.get(), &limits)) fail("device query", error);
-    domain_ = std::make_shared<Domain>(Domain{std::move(context), std::move(pd), limits});
+    fcntl(context->async_fd, F_SETFL, O_NONBLOCK);
+    domain_.reset(new Domain{std::move(context), std::move(pd), limits});
+  }
+
+  std::optional<std::vector<Path>> paths() override {
+    const Library& verbs = Library::get();
+    ibv_context* const context = domain_->context.get();
+    if (has_failed()) return std::nullopt;
+    std::vector<ibv_port_attr> ports;
+    size_t addresses = 0;
+    for (int number = 1; number <= domain_->limits.phys_port_cnt; ++number) {
+      ibv_port_attr& port = ports.emplace_back(zeroed<ibv_port_attr>());
+      if (verbs.query_port(context, static_cast<uint8_t>(number), &port) != 0) return std::nullopt;
+      addresses += port.gid_tbl_len;
+    }
+    std::vector<ibv_gid_entry> table(addresses);
+    const ssize_t count =
+        verbs.query_gid_table(context, table.data(), table.size(), 0, sizeof(ibv_gid_entry));
+    if (count < 0) return std::nullopt;
+    std::vector<Path> paths;
+    for (const ibv_gid_entry& entry : std::span(table).first(count)) {
+      const ibv_port_attr& port = ports.at(entry.port_num - 1);
+      paths.push_back({
+          .device = name_,
+          .port = static_cast<uint8_t>(entry.port_num),
+          .gid_index = static_cast<int>(entry.gid_index),
+          .fabric = fabric_of(entry),
+          .gid = std::bit_cast<wire::Gid>(entry.gid),
+          .lid = port.lid,
+          .mtu = static_cast<uint16_t>(128 << port.active_mtu),
+          .max_message = port.max_msg_sz,
+          .active = port.state == IBV_PORT_ACTIVE,
+          .needs_grh = (port.flags & IBV_QPF_GRH_REQUIRED) != 0,
+          .location = location_,
+      });
+      std::ifstream(sysfs_ / "ports" / std::to_string(entry.port_num) / "rate") >>
+          paths.back().gbps;
+    }
+    return paths;
   }
 
   uint64_t max_region() const override { return domain_->limits.max_mr_size; }
 
-  Registration register_memory(Bytes bytes, Role role) override {
-    const int remote = role == Role::kTarget ? IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE : 0;
+  Registration register_memory(Bytes bytes, Role role, Ordering ordering) override {
     ibv_mr* region = Library::get().reg_mr(domain_->pd.get(), bytes.data(), bytes.size(),
-                                           IBV_ACCESS_LOCAL_WRITE | remote);
+                                           address_of(bytes.data()), access_of(role, ordering));
     if (region == nullptr) {
       const int error = errno;
       std::string what = "cannot register " + std::to_string(bytes.size()) + " bytes";
@@ -95,19 +151,32 @@ class VerbsDevice final : public Device {
     return adopt(bytes, region);
   }
 
-  Registration register_dma_buf(Bytes bytes, int file, uint64_t offset) override {
+  Registration register_dma_buf(Bytes bytes, int file, uint64_t offset,
+                                Ordering ordering) override {
     ibv_mr* region = Library::get().reg_dmabuf_mr(
         domain_->pd.get(), offset, bytes.size(), address_of(bytes.data()), file,
-        IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE);
+        static_cast<int>(access_of(Role::kTarget, ordering)));
     if (region == nullptr) fail("cannot register a dma-buf", errno);
     return adopt(bytes, region);
   }
 
-  std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role) override {
-    return make_queue_pair(domain_, path, role);
+  std::unique_ptr<QueuePair> create_queue_pair(const Path& path, Role role,
+                                               const wire::FabricOptions& options) override {
+    return make_queue_pair(domain_, path, role, options);
   }
 
  private:
+  // Reads the pending events, which would otherwise pile up in the kernel. The others tell nothing
+  // that a failed request or a port's state does not.
+  bool has_failed() {
+    auto event = zeroed<ibv_async_event>();
+    while (Library::get().get_async_event(domain_->context.get(), &event) == 0) {
+      if (event.event_type == IBV_EVENT_DEVICE_FATAL) failed_ = true;
+      Library::get().ack_async_event(&event);
+    }
+    return failed_;
+  }
+
   Registration adopt(Bytes bytes, ibv_mr* region) const {
     return {bytes, region->lkey, region->rkey,
             std::shared_ptr<ibv_mr>(region, [domain = domain_](ibv_mr* registered) {
@@ -115,31 +184,12 @@ class VerbsDevice final : public Device {
             })};
   }
 
+  const std::string name_;
+  const std::filesystem::path sysfs_;
+  const Location location_;
   std::shared_ptr<Domain> domain_;
+  std::atomic<bool> failed_ = false;
 };
-
-void add_paths(ibv_context* context, uint8_t port, std::vector<Path>& out) {
-  const Library& verbs = Library::get();
-  auto facts = zeroed<ibv_port_attr>();
-  if (verbs.query_port(context, port, &facts) != 0) return;
-  for (int index = 0; index < facts.gid_tbl_len; ++index) {
-    ibv_gid_entry entry{};
-    if (verbs.query_gid(context, port, index, &entry, 0, sizeof entry) != 0) continue;
-    out.push_back({
-        .device = context->device->name,
-        .port = port,
-        .gid_index = index,
-        .fabric = entry.gid_type == IBV_GID_TYPE_IB        ? wire::Fabric::kInfiniBand
-                  : entry.gid_type == IBV_GID_TYPE_ROCE_V1 ? wire::Fabric::kRoceV1
-                                                           : wire::Fabric::kRoceV2,
-        .gid = std::bit_cast<wire::Gid>(entry.gid),
-        .lid = facts.lid,
-        .mtu = static_cast<uint16_t>(128 << facts.active_mtu),
-        .max_message = facts.max_msg_sz,
-        .active = facts.state == IBV_PORT_ACTIVE,
-    });
-  }
-}
 
 }  // namespace
 
@@ -161,21 +211,14 @@ std::shared_ptr<Device> Device::open(const std::string& name) {
   fail(name, ENODEV);
 }
 
-std::vector<Path> discover_paths() {
-  const Library& verbs = Library::get();
+std::vector<std::string> Device::names() {
   const DeviceList list;
-  std::vector<Path> paths;
-  for (ibv_device* device : list.devices()) {
+  std::vector<std::string> names;
+  for (const ibv_device* device : list.devices()) {
     // iWARP connects only through rdma_cm, and EFA has no reliable connections.
-    if (device->transport_type != IBV_TRANSPORT_IB) continue;
-    const Owned<ibv_context> context(verbs.open_device(device), verbs.close_device);
-    ibv_device_attr facts{};
-    if (!context || verbs.query_device(context.get(), &facts) != 0) continue;
-    for (int port = 1; port <= facts.phys_port_cnt; ++port) {
-      add_paths(context.get(), static_cast<uint8_t>(port), paths);
-    }
+    if (device->transport_type == IBV_TRANSPORT_IB) names.emplace_back(device->name);
   }
-  return paths;
+  return names;
 }
 
 }  // namespace ctxmem::rdma

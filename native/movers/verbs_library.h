@@ -2,6 +2,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -21,10 +22,13 @@ struct Library {
   decltype(&ibv_close_device) close_device;
   decltype(&ibv_query_device) query_device;
   int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*);
-  decltype(&_ibv_query_gid_ex) query_gid;
+  decltype(&_ibv_query_gid_table) query_gid_table;
+  decltype(&ibv_query_pkey) query_pkey;
+  decltype(&ibv_get_async_event) get_async_event;
+  decltype(&ibv_ack_async_event) ack_async_event;
   decltype(&ibv_alloc_pd) alloc_pd;
   decltype(&ibv_dealloc_pd) dealloc_pd;
-  ibv_mr* (*reg_mr)(ibv_pd*, void*, size_t, int);
+  decltype(&ibv_reg_mr_iova2) reg_mr;
   decltype(&ibv_reg_dmabuf_mr) reg_dmabuf_mr;
   decltype(&ibv_dereg_mr) dereg_mr;
   decltype(&ibv_create_comp_channel) create_comp_channel;
@@ -63,9 +67,10 @@ struct Domain {
   Owned<ibv_context> context;
   Owned<ibv_pd> pd;
   ibv_device_attr limits;
+  std::atomic<unsigned> queues_made = 0;
 };
 
 std::unique_ptr<QueuePair> make_queue_pair(std::shared_ptr<Domain> domain, const Path& path,
-                                           Role role);
+                                           Role role, const wire::FabricOptions& options);
 
 }  // namespace ctxmem::rdma

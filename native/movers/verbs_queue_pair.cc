@@ -1,3 +1,5 @@
+#include <arpa/inet.h>
+
 #include <algorithm>
 
 #include "movers/verbs_library.h"
@@ -9,8 +11,9 @@ constexpr int kMaxDepth = 256;
 constexpr int kMaxScatters = 16;
 constexpr int kMaxReads = 16;
 constexpr uint32_t kPsnMask = 0xffffff;
-// A dead peer fails a request in about half a second. (Soft-RoCE takes 7 retries to mean for ever.)
-constexpr uint8_t kAckTimeout = 14;
+constexpr uint16_t kPartitionMask = 0x7fff;  // The top bit of a key tells only the membership.
+// With the default ACK timeout, a dead peer fails a request in about half a second. (Soft-RoCE
+// takes 7 retries to mean for ever.)
 constexpr uint8_t kRetries = 6;
 
 // The NIC must not go on writing to memory that is in use again. Destroying fails with EIO once the
@@ -25,21 +28,24 @@ int destroy_or_stop(ibv_qp* queue_pair) {
 
 class VerbsQueuePair final : public QueuePair {
  public:
-  VerbsQueuePair(std::shared_ptr<Domain> domain, Path path, Role role)
+  VerbsQueuePair(std::shared_ptr<Domain> domain, Path path, Role role,
+                 const wire::FabricOptions& options)
       : domain_(std::move(domain)),
         path_(std::move(path)),
         role_(role),
+        options_(options),
         limits_(limits_of(domain_->limits, path_, role)),
         channel_(own(verbs_.create_comp_channel(domain_->context.get()),
                      verbs_.destroy_comp_channel, "cannot make a completion channel")),
         // After an error every request completes, signalled or not.
         completions_(own(verbs_.create_cq(domain_->context.get(), static_cast<int>(limits_.depth),
-                                          nullptr, channel_.get(), 0),
+                                          nullptr, channel_.get(), next_vector()),
                          verbs_.destroy_cq, "cannot make a completion queue")),
         queue_pair_(create()) {
     auto state = zeroed<ibv_qp_attr>();
     state.qp_state = IBV_QPS_INIT;
     state.port_num = path_.port;
+    state.pkey_index = partition_index();
     if (role == Role::kTarget) {
       state.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
     }
@@ -74,17 +80,19 @@ class VerbsQueuePair final : public QueuePair {
     state.min_rnr_timer = 12;
     state.ah_attr.port_num = path_.port;
     state.ah_attr.dlid = peer.lid;
-    if (path_.fabric != wire::Fabric::kInfiniBand || peer.lid == 0) {
+    state.ah_attr.sl = options_.service_level;
+    if (path_.fabric != wire::Fabric::kInfiniBand || path_.needs_grh || peer.lid == 0) {
       state.ah_attr.is_global = 1;
       state.ah_attr.grh.dgid = std::bit_cast<ibv_gid>(peer.gid);
       state.ah_attr.grh.sgid_index = static_cast<uint8_t>(path_.gid_index);
       state.ah_attr.grh.hop_limit = 64;
+      state.ah_attr.grh.traffic_class = options_.traffic_class;
     }
     modify(state, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
                       IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
 
     state.qp_state = IBV_QPS_RTS;
-    state.timeout = kAckTimeout;
+    state.timeout = options_.ack_timeout;
     state.retry_cnt = state.rnr_retry = kRetries;
     state.sq_psn = first_psn_;
     state.max_rd_atomic = role_ == Role::kInitiator ? reads : 1;
@@ -142,6 +150,22 @@ class VerbsQueuePair final : public QueuePair {
             path.max_message};
   }
 
+  // Spreads the interrupts of the queues over the cores.
+  int next_vector() const {
+    const auto vectors = static_cast<unsigned>(std::max(1, domain_->context->num_comp_vectors));
+    return static_cast<int>(domain_->queues_made++ % vectors);
+  }
+
+  uint16_t partition_index() const {
+    if (options_.partition_key == 0) return 0;
+    for (uint16_t index = 0; index < domain_->limits.max_pkeys; ++index) {
+      __be16 key = 0;
+      if (verbs_.query_pkey(domain_->context.get(), path_.port, index, &key) != 0) break;
+      if (((ntohs(key) ^ options_.partition_key) & kPartitionMask) == 0) return index;
+    }
+    fail(path_.describe() + " is not in the partition of partition_key", ENOENT);
+  }
+
   Owned<ibv_qp> create() const {
     auto shape = zeroed<ibv_qp_init_attr>();
     shape.qp_type = IBV_QPT_RC;
@@ -174,6 +198,7 @@ class VerbsQueuePair final : public QueuePair {
   std::shared_ptr<Domain> domain_;
   Path path_;
   Role role_;
+  wire::FabricOptions options_;
   Limits limits_;
   // The first packet number is random, since anyone who can guess it can forge packets.
   uint32_t first_psn_ = static_cast<uint32_t>(random_u64()) & kPsnMask;
@@ -185,8 +210,8 @@ class VerbsQueuePair final : public QueuePair {
 }  // namespace
 
 std::unique_ptr<QueuePair> make_queue_pair(std::shared_ptr<Domain> domain, const Path& path,
-                                           Role role) {
-  return std::make_unique<VerbsQueuePair>(std::move(domain), path, role);
+                                           Role role, const wire::FabricOptions& options) {
+  return std::make_unique<VerbsQueuePair>(std::move(domain), path, role, options);
 }
 
 }  // namespace ctxmem::rdma

@@ -17,6 +17,7 @@ wire::Welcome new_identity() {
   wire::Welcome welcome;
   welcome.boot_id = random_u64();
   welcome.shm_socket = "ctxmem-" + std::to_string(welcome.boot_id);
+  welcome.extended = true;
   return welcome;
 }
 
@@ -34,10 +35,12 @@ Server::Server(Store& store, const Settings& settings)
   if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stop_signal_.get(), &event) != 0) throw_errno("epoll");
 }
 
-std::string Server::enable_rdma(const std::vector<rdma::PathFilter>& filters) {
-  services_.nics = std::make_unique<rdma::Nics>(services_.store.memory(), filters);
+void Server::enable_rdma(const std::vector<rdma::PathFilter>& filters,
+                         const wire::FabricOptions& options) {
+  services_.nics =
+      std::make_unique<rdma::Nics>(services_.store.memory(), filters, options, journal());
   services_.welcome.rdma = true;
-  return services_.nics->describe();
+  services_.welcome.fabric = options;
 }
 
 void Server::start(uint16_t control_port, uint16_t metrics_port) {

@@ -28,8 +28,11 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server() { stop(); }
 
-  // Describes the RDMA ports that it uses, or throws Refusal. It must come before start().
-  std::string enable_rdma(const std::vector<rdma::PathFilter>& filters);
+  // Throws Refusal if it cannot. It must come before start().
+  void enable_rdma(const std::vector<rdma::PathFilter>& filters,
+                   const wire::FabricOptions& options);
+  // Describes the RDMA ports that work now.
+  std::string rdma_ports() const { return services_.nics ? services_.nics->describe() : ""; }
   void start(uint16_t control_port, uint16_t metrics_port);
   // Ends every connection, and returns when no request is running.
   void stop();

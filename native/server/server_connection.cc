@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "codec/packed_block.h"
+
 namespace ctxmem {
 namespace {
 
@@ -25,13 +27,17 @@ uint32_t block_bytes_of(const auto& request) {
   return block_bytes;
 }
 
-// How many bytes of each block a get asks for.
+// The most bytes of each block that a get returns.
 uint32_t wanted_bytes(const auto& request) {
   const uint32_t block_bytes = block_bytes_of(request);
   const uint32_t length = request.span.length > 0 ? request.span.length : block_bytes;
   require(uint64_t{request.span.offset} + length <= block_bytes, Refusal::kMalformed,
           "a span ends past block_bytes");
-  return length;
+  if (request.span_of == wire::SpanOf::kStored) return length;
+  require(request.span_of == wire::SpanOf::kUnpacked && request.span.length > 0 &&
+              uint64_t{request.span.offset} + length + packed::kHeaderBytes <= block_bytes,
+          Refusal::kMalformed, "a span does not lie in a packed block's contents");
+  return wire::reply_bytes(request.span, request.span_of);
 }
 
 template <typename T>
@@ -235,6 +241,7 @@ void ServerConnection::greet() {
   welcome.shm_proof = principal_->proof;
   welcome.reaches_blocks = principal_->role != Grant::Role::kOperator;
   welcome.members = services_.members.get();
+  if (services_.nics && !local) welcome.ports = services_.nics->ports();
   wire::send(socket_, welcome);
 }
 
@@ -260,6 +267,9 @@ void ServerConnection::trace(const wire::Trace& request) {
 Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
   brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
   Portion portion{request.span.offset, request.span.length};
+  if (request.span_of == wire::SpanOf::kUnpacked) {
+    portion.unpacked_bytes = block_bytes_of(request) - packed::kHeaderBytes;
+  }
   // A block that is read by layers saves its tokens only once, and one that another node reads
   // saves none.
   if (portion.offset == 0 && principal_->role != Grant::Role::kNode) {
@@ -285,7 +295,7 @@ void ServerConnection::get(const wire::Get& request) {
     for (const Bytes piece : lease->pieces(i)) remote.pair(piece, moves);
     remote.skip(stride - reply.sizes[i]);
   }
-  mover_->push(moves);
+  mover_->push(moves, request.flush);
   lease.reset();
   wire::send(socket_, reply);
 }
@@ -301,7 +311,7 @@ void ServerConnection::open(const wire::Open& request) {
 
 void ServerConnection::push_parts(const Lease& lease) {
   for (RangeCursor payload(lease.all_pieces()); payload.left() > 0;) {
-    mover().push(next_part(payload, next_step()));
+    mover().push(next_part(payload, next_step()), {});
     wire::send(socket_, wire::Done{});
   }
 }

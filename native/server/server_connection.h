@@ -6,7 +6,7 @@
 #include "base/journal.h"
 #include "base/mutex.h"
 #include "base/ranges.h"
-#include "movers/rdma.h"
+#include "movers/rdma_nics.h"
 #include "movers/shm.h"
 #include "server/authenticator.h"
 #include "server/latency.h"
@@ -42,9 +42,9 @@ struct Services {
   Replaceable<std::shared_ptr<const TlsContext>> tls;  // null without TLS
   Replaceable<wire::Members> members;
   Replaceable<std::set<std::string>> dram_readers;  // tenants that may map the arena as any user
-  std::unique_ptr<rdma::Nics> nics;                 // null without RDMA
   SharedFiles files;
   Journal journal;
+  std::unique_ptr<rdma::Nics> nics;  // null without RDMA
   struct {
     Latency lookup, get, put, flush;
   } latencies;

@@ -1,6 +1,7 @@
 #include "store/lease.h"
 
 #include "base/ranges.h"
+#include "codec/packed_block.h"
 #include "store/store.h"
 
 namespace ctxmem {
@@ -10,14 +11,20 @@ void Lease::Release::operator()(Claims* claims) const {
   owned->store->release(*owned);
 }
 
-void Lease::narrow(uint32_t offset, uint32_t length) {
+void Lease::narrow(const Portion& portion) {
   std::vector<Bytes> kept;
   std::vector<size_t> first_kept{0};
   for (size_t i = 0; i < count(); ++i) {
-    RangeCursor block(pieces(i));
-    block.take(std::min(offset, sizes_[i]));
-    sizes_[i] = std::min(length, static_cast<uint32_t>(block.left()));
-    std::ranges::copy(block.take(sizes_[i]), std::back_inserter(kept));
+    std::vector<Bytes> part;
+    if (portion.unpacked_bytes > 0) {
+      part = packed::excerpt_of(pieces(i), {portion.offset, portion.length});
+    } else {
+      RangeCursor block(pieces(i));
+      block.skip(std::min(portion.offset, sizes_[i]));
+      part = block.take(std::min<size_t>(portion.length, block.left()));
+    }
+    sizes_[i] = static_cast<uint32_t>(RangeCursor(part).left());
+    std::ranges::copy(part, std::back_inserter(kept));
     first_kept.push_back(kept.size());
   }
   pieces_ = std::move(kept);

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "index/entry.h"
+#include "types/block.h"
 
 namespace ctxmem {
 
@@ -27,7 +28,7 @@ class Lease {
   // Whether a get of spans had to load blocks that will probably be evicted before their next span.
   bool crowded() const { return crowded_; }
   // From now on, sizes and pieces cover only that part of each block.
-  void narrow(uint32_t offset, uint32_t length);
+  void narrow(const Portion& portion);
 
  protected:
   Lease() = default;

@@ -37,9 +37,8 @@ struct Store::Get {
 };
 
 void Store::add_hit(Get& get, Arena::Run run, uint32_t size) {
-  const uint32_t rest = size - std::min(size, get.portion.offset);
   ++get.hits;
-  get.hit_bytes += get.portion.length > 0 ? std::min(rest, get.portion.length) : rest;
+  get.hit_bytes += get.portion.bytes_of(size);
   catalog_.arena.locate(run, size, get.lease.pieces_);
   get.lease.add(Status::kOk, size);
 }
@@ -271,7 +270,7 @@ Lease Store::read(std::string_view space, Keys keys, Millis timeout, const Porti
   if (lease.count() < keys.size()) read_cold(get, timeout);
   if (lease.claims_ && lease.claims_->pinned.empty()) lease.claims_.reset();
   if (logs_lookups_) log_failed_read(log, space, keys, lease.statuses());
-  if (portion.length > 0) lease.narrow(portion.offset, portion.length);
+  if (portion.length > 0) lease.narrow(portion);
   return lease;
 }
 

@@ -11,38 +11,44 @@
 namespace ctxmem::rdma {
 
 // A NIC that is as late as the verbs allow: it reads and writes nothing before a chain is awaited,
-// and a WRITE stays out of the client's memory until a READ follows it.
+// and a WRITE stays out of the client's memory until a READ of strictly ordered memory follows it.
 class FakeNic final : public Device {
  public:
   FakeNic(Bytes arena, uint64_t region_bytes, QueuePair::Limits limits)
       : limits_(limits), max_region_(region_bytes) {
     for (const Bytes region : split_region(arena, region_bytes)) {
-      arena_.push_back(register_memory(region, Role::kInitiator));
+      arena_.push_back(register_memory(region, Role::kInitiator, Ordering::kStrict));
     }
   }
 
   std::unique_ptr<RdmaMover> connect() {
-    return std::make_unique<RdmaMover>(*this, create_queue_pair({}, Role::kInitiator), arena_,
-                                       sockets_.near, counters);
+    const std::shared_ptr<Device> unowned(this, [](Device*) {});
+    return std::make_unique<RdmaMover>(std::make_shared<const Nic>(Nic{unowned, arena_}),
+                                       create_queue_pair({}, Role::kInitiator, {}), sockets_.near,
+                                       counters);
   }
 
+  std::optional<std::vector<Path>> paths() override { return std::vector<Path>{}; }
   uint64_t max_region() const override { return max_region_; }
-  Registration register_dma_buf(Bytes /*bytes*/, int /*file*/, uint64_t /*offset*/) override {
+  Registration register_dma_buf(Bytes /*bytes*/, int /*file*/, uint64_t /*offset*/,
+                                Ordering /*ordering*/) override {
     throw Refusal(Refusal::kTransport, "no dma-buf");
   }
-  Registration register_memory(Bytes bytes, Role /*role*/) override {
+  Registration register_memory(Bytes bytes, Role /*role*/, Ordering ordering) override {
     regions_.push_back(bytes);
+    orderings_.push_back(ordering);
     const auto key = static_cast<uint32_t>(regions_.size() - 1);
     return {bytes, key, key, nullptr};
   }
-  std::unique_ptr<QueuePair> create_queue_pair(const Path& /*path*/, Role /*role*/) override {
+  std::unique_ptr<QueuePair> create_queue_pair(const Path& /*path*/, Role /*role*/,
+                                               const wire::FabricOptions& /*options*/) override {
     return std::make_unique<Pair>(*this);
   }
 
   // Client memory, as the wire names it.
-  wire::Segment expose(Bytes bytes) {
-    return {register_memory(bytes, Role::kTarget).rkey, static_cast<uint32_t>(bytes.size()),
-            address_of(bytes.data())};
+  wire::Segment expose(Bytes bytes, Ordering ordering = Ordering::kStrict) {
+    return {register_memory(bytes, Role::kTarget, ordering).rkey,
+            static_cast<uint32_t>(bytes.size()), address_of(bytes.data())};
   }
 
   Counters counters;
@@ -90,7 +96,7 @@ class FakeNic final : public Device {
     }
 
     void execute(const Work& work) {
-      if (!work.request.write) {
+      if (!work.request.write && nic_.orderings_.at(work.request.rkey) == Ordering::kStrict) {
         for (const auto& [to, bytes] : std::exchange(unplaced_, {})) std::ranges::copy(bytes, to);
       }
       uint64_t length = 0;
@@ -124,6 +130,7 @@ class FakeNic final : public Device {
   QueuePair::Limits limits_;
   uint64_t max_region_;
   std::vector<Bytes> regions_;
+  std::vector<Ordering> orderings_;
   std::vector<Registration> arena_;
   SocketPair sockets_;
 };

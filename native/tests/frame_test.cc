@@ -117,6 +117,24 @@ TEST(Frames, EveryTruncationIsRefused) {
   }
 }
 
+TEST(Frames, TrailingFieldsFollowThoseOfTheFirstRelease) {
+  const auto added = [](const auto& before, const auto& after) {
+    const auto bytes = encode(after);
+    const Frame frame{after.kType, {bytes.begin() + sizeof(Header), bytes.end()}};
+    EXPECT_EQ(encode(frame.template as<std::decay_t<decltype(after)>>()), bytes);
+    return std::vector(bytes.begin() + std::ssize(encode(before)), bytes.end());
+  };
+  EXPECT_EQ(added(Get{}, Get{"", 0, {}, {}, {}, SpanOf::kStored, {1, 2, 3}}),
+            unhex("00000000 01000000 02000000 0300000000000000"));
+  EXPECT_EQ(added(Lease{}, Lease{"", 0, {}, {}, SpanOf::kUnpacked}), unhex("01000000"));
+  Welcome welcome;
+  welcome.extended = true;
+  welcome.fabric = {106, 3, 0x8001, 18, true};
+  welcome.ports = {{1, Fabric::kRoceV2, {9}}};
+  EXPECT_EQ(added(Welcome{}, welcome),
+            unhex("00 01 6a 03 0180 12 01 01000000 01 02 0900000000000000 0000000000000000"));
+}
+
 TEST(Frames, OnlyTheGreetingMayGrow) {
   for (const Sample& sample : samples()) {
     Frame frame = sample.frame();

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/copy.h"
 #include "tests/support.h"
 
 namespace ctxmem {
@@ -30,23 +31,22 @@ TEST_F(MappedArenaTest, ExtentsAndTargetsNeedNotEndTogether) {
   }
   std::vector<std::byte> received(expected.size());
   const Bytes all(received);
-  MappedArena(file_, kPlace)
-      .copy(extents,
-            std::array{all.first(30), all.subspan(30, 0), all.subspan(30, 400), all.subspan(430)});
+  const MappedArena mapped(file_, kPlace);
+  Copier::scatter(
+      mapped.ranges(extents, all.size()),
+      std::array{all.first(30), all.subspan(30, 0), all.subspan(30, 400), all.subspan(430)});
   EXPECT_EQ(received, expected);
 }
 
 TEST_F(MappedArenaTest, OneWrongExtentStopsTheWholeCopy) {
   const MappedArena mapped(file_, kPlace);
-  std::vector<std::byte> target(20);
   for (const wire::Extent wrong : {wire::Extent{kPlace.size - 9, 10},
                                    {UINT64_MAX - 4, 10},
                                    {0, UINT64_MAX},
                                    {0, 9},
                                    {0, 11}}) {
     const std::array<wire::Extent, 2> extents{{{0, 10}, wrong}};
-    EXPECT_THROW(mapped.copy(extents, std::array{Bytes(target)}), Broken);
-    EXPECT_EQ(target, std::vector<std::byte>(20));
+    EXPECT_THROW(mapped.ranges(extents, 20), Broken);
   }
 }
 

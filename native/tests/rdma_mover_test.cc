@@ -51,7 +51,7 @@ TEST(RdmaMover, MovesExactBytesWithinAnyLimits) {
     const bool push = seed % 2 == 0;
     const auto expected = gather(push ? locals : remotes);
     const auto moves = pair_up(locals, segments);
-    push ? nic.connect()->push(moves) : nic.connect()->pull(moves);
+    push ? nic.connect()->push(moves, {}) : nic.connect()->pull(moves);
     EXPECT_TRUE(gather(locals) == expected && gather(remotes) == expected);
     EXPECT_LE(nic.most_in_flight, limits.depth);
     EXPECT_EQ(nic.counters.bytes, total);
@@ -66,8 +66,8 @@ TEST(RdmaMover, ManyBlocksCostOneDoorbell) {
   for (size_t i = 0; i < 64; ++i) blocks.push_back(Bytes(arena).subspan(200 * i, 100));
   const auto moves = pair_up(blocks, std::array{nic.expose(client)});
   const auto mover = nic.connect();
-  mover->push({});
-  mover->push(moves);
+  mover->push({}, {});
+  mover->push(moves, {});
   EXPECT_EQ(nic.counters.doorbells, 1U);
   EXPECT_EQ(nic.counters.requests, 64U / 16 + 1) << "the WRITEs, and a READ behind them";
   mover->pull(moves);
@@ -81,6 +81,18 @@ TEST(RdmaMover, KeepsTheQueueFull) {
   FakeNic nic(arena, kGiB, {8, 1, 10});
   nic.connect()->pull(pair_up(std::array{Bytes(arena)}, std::array{nic.expose(client)}));
   EXPECT_EQ(nic.most_in_flight, 8U);
+}
+
+TEST(RdmaMover, RelaxedMemoryIsFlushedThroughAStrictRegistration) {
+  std::vector<std::byte> arena = payload_of(1, 100);
+  std::vector<std::byte> client(100);
+  FakeNic nic(arena, kGiB, kRoomy);
+  const auto moves =
+      pair_up(std::array{Bytes(arena)}, std::array{nic.expose(client, Ordering::kRelaxed)});
+  nic.connect()->push(moves, {});
+  EXPECT_NE(client, arena);
+  nic.connect()->push(moves, nic.expose(Bytes(client).first(1)));
+  EXPECT_EQ(client, arena);
 }
 
 TEST(RdmaMover, AProbeIsInPlaceOnReturn) {
@@ -126,7 +138,7 @@ TEST(RdmaMover, ATinyStoreInConstantReuseGivesExactBytesOrAMiss) {
         mover->pull(pair_up(reservation.all_pieces(), segments));
         store.commit(reservation);
       } else if (const Lease lease = store.read(kSpace, keys); lease.statuses()[0] == Status::kOk) {
-        mover->push(pair_up(lease.all_pieces(), segments));
+        mover->push(pair_up(lease.all_pieces(), segments), {});
         ASSERT_EQ(std::memcmp(client.data(), payload.data(), payload.size()), 0);
         ++hits;
       }

@@ -33,8 +33,18 @@ Names names(const std::vector<Path>& paths) {
   return list;
 }
 
+// The client's ports in their ranks, for a node that does not list its own.
+std::vector<Names> ranks_of(const std::vector<Path>& paths, const Vantage& vantage) {
+  std::vector<Names> ranks;
+  for (const PortPair& pair : rank_pairs(paths, std::nullopt, vantage)) {
+    ranks.resize(pair.rank + 1);
+    ranks.back().push_back(names({pair.local})[0]);
+  }
+  return ranks;
+}
+
 Names first_choice(const std::vector<Path>& paths, const std::string& source) {
-  return names(rank_paths(paths, gid(source)).at(0));
+  return ranks_of(paths, {gid(source), {}}).at(0);
 }
 
 std::vector<Path> eight_rails() {
@@ -83,10 +93,45 @@ TEST(RdmaPaths, InfiniBandComesFirstAndRoceV1Last) {
   add_roce(paths, "bare", {});
   add_roce(paths, "roce", {"10.0.0.5"});
   paths.push_back({"ib", 1, 0, Fabric::kInfiniBand, gid("fe80::2:c903:0:1"), 7});
-  std::vector<Names> ranks;
-  for (const auto& rank : rank_paths(paths, {})) ranks.push_back(names(rank));
-  EXPECT_EQ(ranks, (std::vector<Names>{{"ib:0"}, {"roce:3"}, {"bare:1"}, {"old:0"}}));
+  EXPECT_EQ(ranks_of(paths, {gid("10.0.0.5"), {}}),
+            (std::vector<Names>{{"ib:0"}, {"roce:3"}, {"bare:1"}, {"old:0"}}));
   EXPECT_EQ(names(paths_towards(paths, Fabric::kInfiniBand, gid("fe80::9"))), Names{"ib:0"});
+}
+
+TEST(RdmaPaths, ASlowManagementPortComesLastEvenIfItReachesTheNode) {
+  const std::vector<Path> paths{{.device = "management", .gid = gid("192.0.2.1"), .gbps = 25},
+                                {.device = "data", .gid = gid("2001:db8::5"), .gbps = 400}};
+  EXPECT_EQ(ranks_of(paths, {gid("192.0.2.1"), {}}),
+            (std::vector<Names>{{"data:0"}, {"management:0"}}));
+}
+
+TEST(RdmaPaths, PortsAreRankedByTheirDistanceFromTheGpu) {
+  const auto at = [](const char* device, const char* bridges, int numa_node) {
+    return Path{.device = device, .gid = gid("10.0.0.1"), .location = {bridges, numa_node}};
+  };
+  const std::vector<Path> paths{at("far", "pci0000:80/r/nic", 1), at("numa", "pci0000:40/r/nic", 0),
+                                at("bridge", "pci0000:10/r2/nic", 0),
+                                at("switches", "pci0000:10/r/up/d3/up/d/nic", 0),
+                                at("switch", "pci0000:10/r/up/d2/nic", 0)};
+  EXPECT_EQ(
+      ranks_of(paths, {{}, {{"pci0000:10/r/up/d1/gpu", 0}}}),
+      (std::vector<Names>{{"switch:0"}, {"switches:0"}, {"bridge:0"}, {"numa:0"}, {"far:0"}}));
+  EXPECT_EQ(ranks_of(paths, {{}, {{"", 1}}}).at(0), Names{"far:0"});
+  EXPECT_EQ(ranks_of(paths, {{}, {Location{}}}).size(), 1U);
+}
+
+TEST(RdmaPaths, EachPortIsPairedWithItsOwnRailFirst) {
+  std::vector<Path> paths;
+  add_roce(paths, "a", {"10.1.0.5"});
+  const std::vector<wire::Port> node{{0, Fabric::kRoceV2, gid("10.0.0.9")},
+                                     {1, Fabric::kRoceV2, gid("10.1.0.9")},
+                                     {2, Fabric::kInfiniBand, gid("fe80::9")}};
+  const std::vector<PortPair> pairs = rank_pairs(paths, node, {});
+  ASSERT_EQ(pairs.size(), 2U);
+  EXPECT_EQ(std::tuple(pairs[0].remote, pairs[0].same_subnet, pairs[0].rank),
+            std::tuple(node[1].gid, true, 0));
+  EXPECT_EQ(std::tuple(pairs[1].remote, pairs[1].same_subnet, pairs[1].rank),
+            std::tuple(node[0].gid, false, 1));
 }
 
 TEST(RdmaPaths, FiltersNarrowTheChoiceToActivePorts) {

@@ -1,6 +1,7 @@
 // The vocabulary that the store, the wire and the client share.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <compare>
 #include <optional>
@@ -90,9 +91,19 @@ struct Portion {
   uint32_t offset = 0;
   uint32_t length = 0;  // 0: the whole block
   uint32_t tokens = 0;  // the prefill tokens that each hit saves, for metrics
+  // If it is not 0, the blocks are packed and the range counts bytes of their contents, of which a
+  // whole block has this many.
+  uint32_t unpacked_bytes = 0;
 
-  bool ends_before(uint32_t block_size) const {
-    return length > 0 && uint64_t{offset} + length < block_size;
+  // What the read takes of a block. For a packed one this is an estimate.
+  uint32_t bytes_of(uint32_t stored_bytes) const {
+    if (unpacked_bytes > 0) return uint64_t{stored_bytes} * length / unpacked_bytes;
+    const uint32_t rest = stored_bytes - std::min(stored_bytes, offset);
+    return length > 0 ? std::min(rest, length) : rest;
+  }
+  bool ends_before(uint32_t stored_bytes) const {
+    return length > 0 &&
+           uint64_t{offset} + length < (unpacked_bytes > 0 ? unpacked_bytes : stored_bytes);
   }
 };
 

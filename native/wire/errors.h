@@ -61,4 +61,15 @@ inline bool is_eviction(const std::exception& error) {
   return refusal != nullptr && refusal->code() == Refusal::kEvicted;
 }
 
+// Whether RDMA or shared memory has failed, while the node itself has answered.
+inline bool is_path_failure(const std::exception& error) {
+  const auto* refusal = dynamic_cast<const Refusal*>(&error);
+  return refusal != nullptr && refusal->code() == Refusal::kTransport;
+}
+
+// Whether the request may succeed on another connection to the same node.
+inline bool is_repeatable(const std::exception& error) {
+  return is_eviction(error) || is_path_failure(error);
+}
+
 }  // namespace ctxmem

@@ -68,7 +68,8 @@ struct Header {
 };
 
 template <typename T>
-concept Plain = std::has_unique_object_representations_v<T> && !std::is_same_v<T, bool>;
+concept Plain = std::has_unique_object_representations_v<T> && !std::is_same_v<T, bool> &&
+                !requires { T::kComposite; };
 
 // A part of a message with fields of its own.
 template <typename T>
@@ -82,10 +83,13 @@ class Writer {
   void operator()(const Fields&... fields) {
     (write(fields), ...);
   }
-  // The last field of HELLO or WELCOME, which the first release lacks. It is left out when zero.
-  template <typename T>
-  void trailing(const T& field) {
-    if (field != T{}) write(field);
+  // A message's last fields, which the first release lacks. Those at the end that have their
+  // default values are left out.
+  template <typename First, typename... Rest>
+  void trailing(const First& first, const Rest&... rest) {
+    if (first == First{} && ((rest == Rest{}) && ...)) return;
+    write(first);
+    if constexpr (sizeof...(rest) > 0) trailing(rest...);
   }
   std::vector<std::byte> bytes;
 
@@ -124,9 +128,7 @@ class Reader {
   void operator()(Fields&... fields) {
     (read(fields), ...);
   }
-  void trailing(auto& field) {
-    if (!finished()) read(field);
-  }
+  void trailing(auto&... fields) { ((finished() ? void() : read(fields)), ...); }
   bool finished() const { return left_.empty(); }
   ConstBytes rest() const { return left_; }
   void skip_text() {

@@ -1,5 +1,7 @@
 #include "wire/messages.h"
 
+#include "codec/packed_block.h"
+
 namespace ctxmem::wire {
 
 Namespace Namespace::decode(std::string_view space) {
@@ -39,6 +41,11 @@ uint32_t Namespace::tokens_saved() const {
     if (shard.find_first_not_of('0', start) < slash) return 0;
   }
   return group.empty() || group == "kv" || group.starts_with("full") ? block_tokens : 0;
+}
+
+uint32_t reply_bytes(Span span, SpanOf span_of) {
+  if (span_of == SpanOf::kStored) return span.length;
+  return static_cast<uint32_t>(packed::max_excerpt_bytes({span.offset, span.length}));
 }
 
 std::string Namespace::encode() const {

@@ -16,16 +16,43 @@ constexpr size_t kMaxMembers = 256;
 constexpr size_t kMaxRegions = 4096;
 constexpr size_t kMaxRegionBytes = kGiB;
 constexpr size_t kMaxExtents = 65536;
+constexpr size_t kMaxPorts = 256;
 
 // A range of the client's memory. shm: a region's number and an offset. RDMA: rkey and address.
 struct Segment {
   uint32_t handle;
   uint32_t length;
   uint64_t address;
+
+  bool operator==(const Segment&) const = default;
 };
 
 enum class Fabric : uint8_t { kInfiniBand = 0, kRoceV1 = 1, kRoceV2 = 2 };
 using Gid = std::array<uint8_t, 16>;
+
+// One address of one of a node's RDMA ports. Addresses of the same port have the same number.
+struct Port {
+  uint8_t number;
+  Fabric fabric;
+  Gid gid;
+
+  bool operator==(const Port&) const = default;
+};
+
+// How one end sets up its queue pairs and registrations.
+struct FabricOptions {
+  static constexpr bool kComposite = true;
+  uint8_t traffic_class = 0;
+  uint8_t service_level = 0;
+  uint16_t partition_key = 0;  // 0: the first in the port's table
+  uint8_t ack_timeout = 14;    // 4.096 us times 2 to this power
+  bool relaxed_ordering = false;
+
+  bool operator==(const FabricOptions&) const = default;
+  static void fields(auto& m, auto& io) {
+    io(m.traffic_class, m.service_level, m.partition_key, m.ack_timeout, m.relaxed_ordering);
+  }
+};
 
 // The decoded form of the `space` field.
 struct Namespace {
@@ -74,8 +101,7 @@ struct Hello {
   bool reads_ahead = false;  // whether the node may send CROWDED
   static void fields(auto& m, auto& io) {
     io(m.oldest_version, m.newest_version, m.token);
-    io.trailing(m.purpose);
-    if (m.purpose != Purpose::kUnstated) io.trailing(m.reads_ahead);
+    io.trailing(m.purpose, m.reads_ahead);
   }
 };
 
@@ -116,10 +142,14 @@ struct Welcome {
   bool reaches_blocks = false;
   Members members;
   bool offers_arena = false;  // whether this connection may send MAP and LEASE
+  // Whether the node knows the frames and trailing fields that the first release lacks.
+  bool extended = false;
+  FabricOptions fabric = {};
+  std::vector<Port> ports = {};
   static void fields(auto& m, auto& io) {
     io(m.version, m.boot_id, m.connections, m.control_port, m.metrics_port, m.rdma, m.shm_socket,
        m.shm_ticket, m.shm_proof, m.reaches_blocks, m.members);
-    io.trailing(m.offers_arena);
+    io.trailing(m.offers_arena, m.extended, m.fabric, m.ports);
   }
 };
 
@@ -209,6 +239,12 @@ struct Span {
   uint32_t length = 0;
 };
 
+// What the span of a get counts.
+enum class SpanOf : uint32_t {
+  kStored = 0,
+  kUnpacked = 1,  // The blocks are packed, and the node sends the excerpts that hold the span.
+};
+
 struct Get {
   static constexpr Type kType = Type::kGet;
   std::string space;
@@ -216,7 +252,12 @@ struct Get {
   std::vector<Key> keys;
   std::vector<Segment> segments;
   Span span = {};
-  static void fields(auto& m, auto& io) { io(m.space, m.timeout_ms, m.keys, m.segments, m.span); }
+  SpanOf span_of = SpanOf::kStored;
+  Segment flush = {};  // what the node reads after its RDMA writes, if not the last of them
+  static void fields(auto& m, auto& io) {
+    io(m.space, m.timeout_ms, m.keys, m.segments, m.span);
+    io.trailing(m.span_of, m.flush);
+  }
 };
 
 // A get that only pins its blocks. Further frames move the bytes, or end the lease.
@@ -227,10 +268,17 @@ struct PinningGet {
   uint32_t timeout_ms = 0;
   std::vector<Key> keys;
   Span span = {};
-  static void fields(auto& m, auto& io) { io(m.space, m.timeout_ms, m.keys, m.span); }
+  SpanOf span_of = SpanOf::kStored;
+  static void fields(auto& m, auto& io) {
+    io(m.space, m.timeout_ms, m.keys, m.span);
+    io.trailing(m.span_of);
+  }
 };
 using Open = PinningGet<Type::kOpen>;
 using Lease = PinningGet<Type::kLease>;
+
+// The most bytes of each block that a get with a span can return.
+uint32_t reply_bytes(Span span, SpanOf span_of);
 
 // Where the arena lies in the file whose descriptor comes with this frame.
 struct Arena {
@@ -365,8 +413,10 @@ struct RdmaConnect {
   uint16_t mtu = 0;
   uint8_t max_reads = 0;
   uint32_t max_message = 0;
+  Gid wanted_gid = {};  // the address of the node's that the client asks for; zero: any
   static void fields(auto& m, auto& io) {
     io(m.fabric, m.gid, m.lid, m.queue_pair, m.first_psn, m.mtu, m.max_reads, m.max_message);
+    io.trailing(m.wanted_gid);
   }
 };
 

@@ -128,6 +128,6 @@ def test_a_declared_ipsec_offload_is_checked_against_the_kernel(network, tmp_pat
     script = (
         "import struct; from ctxmem.node import ipsec\n"
         "offload = struct.pack('=HHiB3x', 12, 28, 2, 4)\n"
-        "print(ipsec.is_offloaded([policy + offload for policy in ipsec.read_policies()]))"
+        "print(ipsec.offloading_interfaces([each + offload for each in ipsec.read_policies()]))"
     )
-    assert run(*command, "-c", script) == "True\n"
+    assert run(*command, "-c", script) == "{2}\n"

@@ -17,6 +17,7 @@ import pytest
 import ctxmem
 from ctxmem.cluster.authority import Authority
 from ctxmem.node import ipsec
+from ctxmem.node.config import Config
 from ctxmem.types.identity import Identity
 from tests.support import WAIT_SECONDS, assert_blocks, eventually, new_keys, run_cli, wire
 from tests.support.conversations import ask, is_whole, open_cache, put
@@ -235,15 +236,50 @@ def test_init_keeps_secrets_private_and_overwrites_nothing(trial):
     assert (done.returncode, "is not empty" in done.stderr) == (1, True)
 
 
-def policy(direction, protocol=socket.IPPROTO_ESP, optional=0, offload=4):
+def policy(direction, protocol=socket.IPPROTO_ESP, optional=0, offload=4, interface=2):
     """As the kernel dumps one; tests/hosts checks the layout against the kernel itself."""
     template = struct.pack("=HH20xB29xB13x", 68, 5, protocol, optional)
     return (
-        struct.pack("=160xBB6x", direction, 0) + template + struct.pack("=HH4xB3x", 12, 28, offload)
+        struct.pack("=160xBB6x", direction, 0)
+        + template
+        + struct.pack("=HHiB3x", 12, 28, interface, offload)
     )
 
 
 def test_ipsec_counts_only_if_the_nic_must_encrypt_both_ways():
-    assert ipsec.is_offloaded([policy(0), policy(1)])
-    for weaker in (policy(0), policy(1, offload=0), policy(1, optional=1), policy(1, protocol=51)):
-        assert not ipsec.is_offloaded([policy(0), weaker])
+    assert ipsec.offloading_interfaces([policy(0), policy(1)]) == {2}
+    for weaker in ({"offload": 0}, {"optional": 1}, {"protocol": 51}, {"interface": 3}):
+        assert not ipsec.offloading_interfaces([policy(0), policy(1, **weaker)])
+    assert not ipsec.offloading_interfaces([policy(0), policy(0)])
+
+
+@pytest.fixture
+def two_nics(tmp_path, monkeypatch):
+    """The policies cover the first one's interface. Returns what a node with `rdma` may use."""
+    for number in (2, 3):
+        folder = tmp_path / f"nic{number}" / "ports" / "1" / "gid_attrs" / "ndevs"
+        folder.mkdir(parents=True)
+        (folder / "0").write_text(f"eth{number}\n")
+    monkeypatch.setattr(ipsec, "RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr(socket, "if_nametoindex", lambda name: int(name[-1]))
+    monkeypatch.setattr(ipsec, "read_policies", lambda: [policy(0), policy(1)])
+    tls = {"cert": "node.pem", "key": "node.key", "rdma": "ipsec"}
+    return lambda rdma: ipsec.allowed_rdma(Config.model_validate({"tls": tls, "rdma": rdma}))
+
+
+def test_rdma_is_limited_to_the_nics_that_must_encrypt(two_nics):
+    assert two_nics("auto") == two_nics(["nic2"]) == (("nic2", None, None),)
+    with pytest.raises(ctxmem.Error, match="nic3 has no ESP policy"):
+        two_nics(["nic2", "nic3"])
+
+
+def test_rdma_stays_off_if_nobody_has_checked_the_policies(two_nics, monkeypatch):
+    def unprivileged():
+        raise PermissionError
+
+    monkeypatch.setattr(ipsec, "read_policies", unprivileged)
+    assert two_nics("auto") == two_nics(["nic2"]) == "off"
+    monkeypatch.setenv(ipsec.CHECKED_DEVICES, "nic2")
+    assert two_nics("auto") == (("nic2", None, None),)
+    with pytest.raises(ctxmem.Error, match="nic3 has no ESP policy"):
+        two_nics(["nic3"])

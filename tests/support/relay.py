@@ -15,9 +15,12 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Relay:
-    """Carries the TCP socket and the Unix socket, so every transport works through it."""
+    """Carries the TCP socket and the Unix socket, so every transport works through it.
 
-    def __init__(self, address):
+    A node behind a `remote` one seems to be on another host.
+    """
+
+    def __init__(self, address, remote=False):
         with Wire(address) as wire:
             self._theirs = wire.greet().shm_socket
             node = wire.socket.getpeername()
@@ -29,7 +32,8 @@ class Relay:
         self._holding = []  # for each held frame, the thread that relays the node's answers
         self._sockets = []
         tcp = socket.create_server(("127.0.0.1", 0))
-        local = socket.create_server(b"\0" + self._ours, family=socket.AF_UNIX)
+        name = b"\0" + self._ours + b"-elsewhere" * remote
+        local = socket.create_server(name, family=socket.AF_UNIX)
         self.address = f"127.0.0.1:{tcp.getsockname()[1]}"
         self._listeners = [tcp, local]
         self._acceptors = [
@@ -57,6 +61,9 @@ class Relay:
 
     def wait_for_a_held_frame(self):
         eventually(lambda: self._holding)
+
+    def let_others_pass(self):
+        self._held_starts = []
 
     def release(self):
         self._held_starts = []

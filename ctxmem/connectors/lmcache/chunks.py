@@ -46,7 +46,9 @@ class Chunks:
 
     def __init__(self, client: ctxmem.Client, model: str, layout: str, ttl: float | None) -> None:
         self._client, self._model, self._layout, self._ttl = client, model, layout, ttl
-        self._forms = self._namespace("forms", _FORM_BYTES)
+        self._forms = client.namespace(
+            model, "", 1, _FORM_BYTES, layout, group="forms", packed=False
+        )
 
     def put(self, names: Sequence[Name], chunks: Sequence[Any], *, chain: bool) -> list[bool]:
         """Stores the chunks. Set `chain` if each is useless without the one before it."""
@@ -85,13 +87,13 @@ class Chunks:
 
     def exist(self, names: Sequence[Name]) -> list[bool]:
         """Checks for both blocks of each chunk, since its form can outlive its data."""
-        by_class: dict[int, dict[int, Keys]] = {}
+        by_class: dict[tuple[str, int], dict[int, Keys]] = {}
         for index, form in enumerate(self.forms(names)):
             if form:
-                by_class.setdefault(_size_class(form), {})[index] = _data_key(names[index], form)
+                by_class.setdefault(self._class_of(form), {})[index] = _data_key(names[index], form)
         found = np.zeros(len(names), np.bool_)
-        for size, keys in by_class.items():
-            data = self._namespace("data", size)
+        for (dtype, size), keys in by_class.items():
+            data = self._namespace(dtype, size)
             found[list(keys)] = data.exists(np.concatenate(list(keys.values())))
         return [bool(one) for one in found]
 
@@ -111,10 +113,14 @@ class Chunks:
         return [loaded.get(index, False) for index in range(len(names))]
 
     def _data(self, form: Form) -> ctxmem.Namespace:
-        return self._namespace("data", _size_class(form))
+        return self._namespace(*self._class_of(form))
 
-    def _namespace(self, group: str, block_bytes: int) -> ctxmem.Namespace:
-        return self._client.namespace(self._model, "", 1, block_bytes, self._layout, group=group)
+    def _class_of(self, form: Form) -> tuple[str, int]:
+        """The dtype chooses the codec. Unpacked chunks have always been stored without one."""
+        return form.dtypes[0] if self._client._packed else "", _size_class(form)
+
+    def _namespace(self, dtype: str, size: int) -> ctxmem.Namespace:
+        return self._client.namespace(self._model, dtype, 1, size, self._layout, group="data")
 
 
 def _size_class(form: Form) -> int:

@@ -150,6 +150,12 @@ class CtxmemConnector(KVConnectorBase_V1, SupportsHMA, Ours):
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         self._worker.register(kv_caches)
 
+    def unregister_kv_caches(self) -> None:
+        self._worker.sleep()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.wake()
+
     def get_handshake_metadata(self) -> Handshake:
         return self._worker.handshake()
 

@@ -1,13 +1,18 @@
 """The worker's half of the direct connector: it moves blocks between vLLM's pages and the node."""
 
+import itertools
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorTransferResults,
+)
 
+from ctxmem.client.gpu.driver import whole_storage
 from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.groups import Kind
 from ctxmem.connectors.vllm.identity import Engine
@@ -29,6 +34,9 @@ class Worker:
         self._updates = Updates()
         self._steps = Steps()
         self._shards: dict[int, Shard] = {}
+        self._storages: list[torch.Tensor] = []
+        self._registered: list[torch.Tensor] = []
+        self._may_register = False
         self._due_saves: list[Save] = []
         self._saves: dict[int, Transfer] = {}
         self._loads: dict[str, list[Transfer]] = {}
@@ -44,11 +52,27 @@ class Worker:
         for number, group, tensors in group_tensors(self._kv_cache_config, kv_caches):
             self._shards[number] = kind(self._client, self._config, self._engine, group, tensors)
             owners += tensors
-        # Sleep mode remaps these addresses to other memory, and a NIC would keep using the old.
-        if not self._config.model_config.enable_sleep_mode:
-            for tensor in (kv_caches[name] for name in owners):
-                whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-                self._client.register(whole.set_(tensor.untyped_storage()))
+        storages = {
+            kv_caches[name].untyped_storage().data_ptr(): kv_caches[name] for name in owners
+        }
+        self._storages = [whole_storage(tensor) for tensor in storages.values()]
+        # Sleeping gives these addresses other memory, while a NIC would keep using the old. So they
+        # are registered only if this vLLM says when that happens, or never sleeps.
+        model = self._config.model_config
+        may_sleep = model.enable_sleep_mode or getattr(model, "enable_cumem_allocator", False)
+        self._may_register = hasattr(KVConnectorBase_V1, "unregister_kv_caches") or not may_sleep
+        self.wake()
+
+    def sleep(self) -> None:
+        """Ends every use of the pages, which are about to be unmapped."""
+        for transfer in [*self._saves.values(), *itertools.chain(*self._loads.values())]:
+            transfer.failures()
+        while self._registered:
+            self._client.unregister(self._registered.pop())
+
+    def wake(self) -> None:
+        if self._may_register and not self._registered:
+            self._registered = [self._client.register(storage) for storage in self._storages]
 
     def handshake(self) -> Handshake:
         return Handshake(

@@ -156,6 +156,7 @@ class MarkingWorker(CPUWorker):
         if stop < len(request.tokens):
             return []
         spoiled = parallel_state.get_tp_group().all_reduce(torch.tensor([1.0 - request.intact]))
+        spoiled = parallel_state.get_pcp_group().all_reduce(spoiled)
         request.tokens.append(SPOILED if spoiled else INTACT)
         return request.tokens[-1:]
 

@@ -14,6 +14,7 @@ CASES = {
     "deepseek_v41": ("deepseek_v41", {}),
     "ring": ("ring", {}),
     "context-parallel": ("latent", SPLIT),
+    "prefill-context-parallel": ("latent", {"prefill_context_parallel_size": 2, **WORKERS}),
 }
 
 

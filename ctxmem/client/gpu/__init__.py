@@ -1,0 +1,1 @@
+"""Gets and puts on CUDA tensors. Nothing here imports torch unless the caller has."""
