@@ -44,7 +44,8 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	bench-portable test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
+	bench-portable bench-packed gpu-kit test-gpu-kit \
+	test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -70,10 +71,18 @@ dist: packages ## Build wheels for x86-64 and aarch64 into dist/
 		scripts/build-wheel $$arch $$python || exit; done; done
 	@ls dist
 
+gpu-kit: packages ## Build dist/gpu-kit, whose script checks ctxmem on a GPU machine with no network
+	scripts/gpu-kit 3.12
+
+test-gpu-kit: $(VENV)/.requirements ## Build the GPU kit for this Python, and dry-run it with no network
+	@scripts/apt-install iproute2
+	scripts/gpu-kit $$($(BIN)/python -c 'import sys; print("%d.%d" % min(sys.version_info[:2], (3, 12)))')
+	$(OWN_LOOPBACK) $(BIN)/python dist/gpu-kit/run --dry-run
+
 test: test-native test-python ## Run the native tests, then the Python tests
 
 test-all: test test-devices test-threads test-release test-chaos test-arm test-wheels test-hosts test-deploy \
-	test-rdma test-systemd test-install test-engines
+	test-rdma test-systemd test-install test-gpu-kit test-engines
 test-all: ## Run every suite of tests, which takes over an hour
 
 test-native: packages ## Run the C++ tests under ASan and UBSan
@@ -237,6 +246,10 @@ bench-record: build ## Measure what `ctxmem record` adds to a first token
 
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)
+
+bench-packed: build $(VENV)/.bench ## Measure packed blocks beside plain ones, a slow link and Mooncake
+	@scripts/apt-install iproute2
+	$(BIN)/python -m bench.packed $(ARGS)
 
 bench-gpu: build ## On a GPU, measure copies beside pinned ones, and a reload beside a prefill
 	$(BIN)/python -m bench.gpu

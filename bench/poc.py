@@ -94,11 +94,11 @@ def play(case: str, plan: Plan, out: Path) -> dict[str, float]:
     with ExitStack() as stack:
         if node := node_for(case, plan, stack) if case != CASES[0] else None:
             printed = subprocess.check_output(
-                [CTXMEM, "connect", "vllm", "--node", node.address, "--json"]
+                [*CTXMEM, "connect", "vllm", "--node", node.address, "--json"]
             )
             flags += json.loads(printed)["args"]
         port = stack.enter_context(serving(out / f"{case}.log", *flags))
-        command = [CTXMEM, "replay", *plan.replay_flags, f"--engine=http://127.0.0.1:{port}"]
+        command = [*CTXMEM, "replay", *plan.replay_flags, f"--engine=http://127.0.0.1:{port}"]
         if subprocess.run([*command, f"--out={out / case}.json"], check=False).returncode:
             raise click.ClickException(f"that run is not whole; see {out / case}.log")
         return node.counters() if node else {}
@@ -144,7 +144,7 @@ def main(
     counters = {case: play(case, plan, out) for case in CASES}
     saved = [out / f"{case}.json" for case in CASES]
     click.echo()
-    subprocess.run([CTXMEM, "compare", *saved, "--html", out / "report.html"], check=True)
+    subprocess.run([*CTXMEM, "compare", *saved, "--html", out / "report.html"], check=True)
     runs = [read_run(file) for file in saved]
     workload.print_report([], [verdicts(runs[0], runs[2]), load_times(counters)])
     plot = waits_chart(runs).replace("<svg", '<svg xmlns="http://www.w3.org/2000/svg"', 1)

@@ -9,9 +9,10 @@ import click
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
+import ctxmem
 from bench import command, markdown
+from bench.gpu import await_pinned_arena
 from bench.stores.node import start_node
-from ctxmem.connectors.transformers import PrefixCache
 
 # The shape of Llama 3.1 8B. Speed does not depend on the weights, so they are random.
 GEOMETRY: dict[str, Any] = {
@@ -36,7 +37,42 @@ def first_token(
     return time.perf_counter() - began, cache
 
 
-def compare(model: Any, store: PrefixCache, tokens: int, runs: int) -> list[str]:
+class PagedStore:
+    """Moves a model's KV straight between its device and the node, as an engine's connector does."""
+
+    def __init__(self, client: ctxmem.Client, config: Any, device: torch.device) -> None:
+        self._client, self._config, self._device = client, config, device
+        block_bytes = config.num_hidden_layers * LAYER_BYTES_A_TOKEN * BLOCK_TOKENS
+        self._cache = client.namespace("bench", "bfloat16", BLOCK_TOKENS, block_bytes)
+
+    def save(self, prompt: torch.Tensor, computed: Any) -> None:
+        keys = self._cache.keys(prompt[0, :-1].cpu())
+        tensors = [t.contiguous() for layer in computed.layers for t in (layer.keys, layer.values)]
+        self._cache.put(keys, _pages(tensors, len(keys)))
+
+    def restore(self, prompt: torch.Tensor) -> DynamicCache:
+        keys, config = self._cache.keys(prompt[0, :-1].cpu()), self._config
+        found, cache = self._cache.lookup(keys), DynamicCache(config=config)
+        shape = (1, config.num_key_value_heads, found * BLOCK_TOKENS, config.head_dim)
+        tensors = [
+            torch.empty(shape, dtype=torch.bfloat16, device=self._device)
+            for _ in range(2 * config.num_hidden_layers)
+        ]
+        if not found or not self._cache.get(keys[:found], _pages(tensors, found)).ok.all():
+            raise click.ClickException("blocks were lost")
+        layer: Any
+        for layer, key, value in zip(cache.layers, tensors[::2], tensors[1::2], strict=True):
+            layer.lazy_initialization(key, value)
+            layer.keys, layer.values = key, value
+        return cache
+
+
+def _pages(tensors: Sequence[torch.Tensor], blocks: int) -> ctxmem.Pages:
+    heads = (head[: blocks * BLOCK_TOKENS] for tensor in tensors for head in tensor[0])
+    return ctxmem.Pages([head.view(blocks, -1) for head in heads])
+
+
+def compare(model: Any, store: PagedStore, tokens: int, runs: int) -> list[str]:
     prompt = torch.randint(GEOMETRY["vocab_size"], (1, tokens), device=model.device)
     stored = (tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
@@ -72,7 +108,7 @@ def compare(model: Any, store: PrefixCache, tokens: int, runs: int) -> list[str]
 @click.option("--layers", type=click.IntRange(1), default=32, show_default=True)
 @command.runs_option
 def main(tokens: Sequence[int], layers: int, runs: int) -> None:
-    """Time both through the transformers connector, on a GPU if there is one.
+    """Time both with transformers, on a GPU if there is one.
 
     The defaults need about 50 GiB on the GPU and 45 GiB on the host. Give a CPU fewer of each.
     """
@@ -82,10 +118,9 @@ def main(tokens: Sequence[int], layers: int, runs: int) -> None:
         build: Callable[..., Any] = AutoModelForCausalLM.from_config
         model = build(config, dtype=torch.bfloat16).eval()
     dram = sum(tokens) * layers * LAYER_BYTES_A_TOKEN * 9 // 8
-    with (
-        start_node(dram) as node,
-        PrefixCache(model, node.address, block_tokens=BLOCK_TOKENS) as store,
-    ):
+    with start_node(dram) as node, ctxmem.connect(node.address, timeout=30) as client:
+        await_pinned_arena(client, client.register(torch.empty(1, device=model.device)))
+        store = PagedStore(client, config, model.device)
         rows = [compare(model, store, length, runs) for length in tokens]
     click.echo(markdown.table(["Tokens", "Prefill, s", "Reload, s", "Sooner by"], rows))
     click.echo(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {layers} layers.")

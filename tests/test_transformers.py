@@ -353,3 +353,11 @@ def test_portable_blocks_are_those_of_the_checkpoint(checkpoint, node):
         open_store(model)
     with open_store(model, weights_id="tuned") as store:
         assert store.restore(tokens).get_seq_length() == 0
+
+
+def test_packed_blocks(node, tokens):
+    model = build(hidden_size=256).to(torch.bfloat16)
+    with PrefixCache(model, node.address, block_tokens=BLOCK, packed=True) as store:
+        assert store.save(tokens, computed := prefill(model, tokens)) == 4 * BLOCK
+        assert_prefix(store.restore(tokens), computed, 4 * BLOCK)
+    assert node.counters()["bytes"] < 4 * BLOCK * 2 * 2 * 128 * 2 / 1.2

@@ -54,7 +54,7 @@ def _list_all(node: Node) -> Stats:
     """Runs `ctxmem ls --all`, and watches its memory and the node's after each page."""
     before, began = node.process.memory_info().rss, time.perf_counter()
     listed = node_peak = own_peak = 0
-    argv = [CTXMEM, "ls", "--all", "--json", "--node", node.address]
+    argv = [*CTXMEM, "ls", "--all", "--json", "--node", node.address]
     with psutil.Popen(argv, stdout=subprocess.PIPE) as ls:
         for page in ls.stdout:
             listed += page.count(b'"session-')

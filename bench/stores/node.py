@@ -7,11 +7,10 @@ import functools
 import http.client
 import json
 import subprocess
-import sysconfig
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,7 +21,7 @@ from ctxmem.cli.remote import call
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.workload.speed import MIB, MeasurementError
 
-CTXMEM = str(Path(sysconfig.get_path("scripts")) / "ctxmem")
+CTXMEM = [sys.executable, "-m", "ctxmem"]
 POLL_SECONDS, STATUS_SECONDS = 0.1, 60
 
 
@@ -64,7 +63,7 @@ class Node:
         return str(self._status()["metrics_url"])
 
     def _status(self) -> Any:
-        report = subprocess.check_output([CTXMEM, "status", "--node", self.address, "--json"])
+        report = subprocess.check_output([*CTXMEM, "status", "--node", self.address, "--json"])
         return next(one for one in json.loads(report)["nodes"] if one["address"] == self.address)
 
 
@@ -76,7 +75,7 @@ def start_node(
     wrapper: Sequence[str] = (),
     await_drives: bool = True,
 ) -> Iterator[Node]:
-    argv = [*wrapper, CTXMEM, "serve", "--listen", f"{host}:0", "--dram", f"{dram // MIB}MiB"]
+    argv = [*wrapper, *CTXMEM, "serve", "--listen", f"{host}:0", "--dram", f"{dram // MIB}MiB"]
     with subprocess.Popen([*argv, *options], stdout=subprocess.PIPE, text=True) as process:
         try:
             ready = next((line for line in process.stdout or () if "ready on" in line), None)

@@ -12,6 +12,7 @@ from ctxmem.cli.options import json_option
 from ctxmem.cli.progress import progress
 from ctxmem.cli.workload import Options, refuse
 from ctxmem.types.capacity import LIVE_SHARE
+from ctxmem.types.packing import usual_ratio
 from ctxmem.workload.plan import report
 from ctxmem.workload.plan.config import ConfigFile
 from ctxmem.workload.plan.estimates import Assumptions, make_plan
@@ -78,13 +79,14 @@ def plan(config: Path | None, as_json: bool, **options: Any) -> None:
     shape = _shape(config, options)
     token_bytes = shape.stored_token_bytes(options["checkpoint_tokens"])
     traffic, findings = None, None
+    packing = usual_ratio(shape.kv_dtype) if options["packed"] else 1
     if not options["drive_size"]:
         refuse(["drives"], "needs --drive-size")
     if options["paths"] or options["generate"]:
-        traffic, findings = _from_trace(token_bytes, options)
+        traffic, findings = _from_trace(token_bytes, packing, options)
         block_tokens = findings.facts.block_tokens
     else:
-        traffic = _from_rate(token_bytes, options)
+        traffic = _from_rate(token_bytes, packing, options)
         block_tokens = options["block_tokens"] or _ENGINE_BLOCK_TOKENS
     assumptions = Assumptions(
         checkpoint_tokens=options["checkpoint_tokens"],
@@ -115,11 +117,13 @@ def _shape(config: Path | None, options: Options) -> Shape:
     return Shape("full attention, of the size given", options["token_bytes"])
 
 
-def _from_rate(token_bytes: float, options: Options) -> Traffic | None:
+def _from_rate(token_bytes: float, packing: float, options: Options) -> Traffic | None:
     for_traces = [name for name in workload.TRACE_OPTIONS if name != "block_tokens"]
     refuse([*for_traces, "dram", "flash"], "needs --trace or --generate")
     if options["token_rate"] and options["ttl"]:
-        return steady_traffic(token_bytes, *(options[name] for name in _STEADY_OPTIONS))
+        return steady_traffic(
+            token_bytes, *(options[name] for name in _STEADY_OPTIONS), packing=packing
+        )
     refuse(_STEADY_OPTIONS, "takes effect only with both --token-rate and --ttl")
     if not (options["write_rate"] and options["drive_size"]):
         reason = "needs traffic, or both --write-rate and --drive-size"
@@ -127,7 +131,9 @@ def _from_rate(token_bytes: float, options: Options) -> Traffic | None:
     return None
 
 
-def _from_trace(token_bytes: float, options: Options) -> tuple[Traffic, TraceFindings]:
+def _from_trace(
+    token_bytes: float, packing: float, options: Options
+) -> tuple[Traffic, TraceFindings]:
     refuse(_STEADY_OPTIONS, "is for a steady load, not for a trace")
     engines = workload.engines_from(options)
     trace, source = workload.load_trace(options["paths"], options)
@@ -139,6 +145,6 @@ def _from_trace(token_bytes: float, options: Options) -> tuple[Traffic, TraceFin
         return count
 
     dram, flash = blocks("dram", 1), blocks("flash", LIVE_SHARE)
-    setup = Setup(dram, flash, options["policy"], options["hints"], engines)
+    setup = Setup(dram, flash, options["policy"], options["hints"], engines, packing)
     with progress("Simulating sizes", None) as advance:
         return trace_traffic(trace, source, token_bytes, setup, advance)

@@ -17,6 +17,7 @@ from ctxmem.cli.progress import progress
 from ctxmem.cli.remote import call, node_status, warn_of
 from ctxmem.cli.replay_engine import ENGINE_ONLY, engine_options, replay_on_engine
 from ctxmem.cli.workload import Options, refuse
+from ctxmem.types.packing import usual_ratio
 from ctxmem.v1 import control_pb2 as pb
 from ctxmem.workload.replay import live, page, report, simulation
 from ctxmem.workload.replay.outcome import Outcome, Setup
@@ -28,7 +29,14 @@ LIVE_BLOCK_BYTES = 4096
 HITS = "lookup_hit_blocks_total"
 SIMULATED_TOKEN_BYTES = 128 << 10  # an 8B model with GQA, in bfloat16
 
-_SIMULATED_ONLY = ("capacity_blocks", "flash_blocks", "policy", "link_bandwidth", "flash_bandwidth")
+_SIMULATED_ONLY = (
+    "capacity_blocks",
+    "flash_blocks",
+    "policy",
+    "packed",
+    "link_bandwidth",
+    "flash_bandwidth",
+)
 _LIVE_ONLY = ("node", "transport", "time_scale")
 _NOT_FOR_ENGINES = ("simulate", "node", "transport", "block_bytes", "engines", "hbm_blocks")
 _GRANULE = 64  # a node rounds each block up to a multiple of this
@@ -105,15 +113,17 @@ def _simulated(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, O
         options["policy"],
         options["hints"],
         workload.engines_from(options),
+        usual_ratio("bfloat16") if options["packed"] else 1,
     )
     trace, source = workload.load_trace(paths, options)
     with progress("Simulating", len(trace)) as advance:
         outcome = simulation.simulate(trace, setup, advance)
     block_bytes = options["block_bytes"] or SIMULATED_TOKEN_BYTES * trace.block_tokens
     bandwidths = workload.bandwidths_from(options)
-    seconds = bandwidths.load_seconds(outcome, block_bytes)
+    seconds = bandwidths.load_seconds(outcome, block_bytes / setup.packing)
     summary = summarise(trace, source, setup, outcome, seconds, block_bytes, bandwidths)
-    return trace, setup, outcome, summary
+    gain = simulation.gain_from_packing(trace, setup, outcome)
+    return trace, setup, outcome, dataclasses.replace(summary, gain_from_packing=gain)
 
 
 def _live(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:

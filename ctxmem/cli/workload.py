@@ -69,6 +69,7 @@ _OPTIONS = [
         default=POLICIES[0],
         help="The eviction policy of a simulated node.",
     ),
+    click.option("--packed", is_flag=True, help="Simulate a packed namespace."),
     click.option("--hints", is_flag=True, help="Tell the node why each turn ended."),
     click.option(
         "--engines", type=click.IntRange(1, 1024), default=1, help="Engines in front of the node."

@@ -45,8 +45,8 @@ class Namespace:
     ) -> None:
         self._connection, self._replicas = connection, replicas
         self._packing = packing.format_of(identity.dtype) if packed else None
-        self._identity = packing.packed_identity(identity) if self._packing else identity
-        self._space = self._identity.encode()
+        self._identity = identity
+        self._space = (packing.packed_identity(identity) if self._packing else identity).encode()
         self.block_bytes = int(identity.block_bytes)
         self.block_tokens = int(identity.block_tokens)
         self._salt_by_first_key: OrderedDict[bytes, str] = OrderedDict()

@@ -27,3 +27,10 @@ def packed_identity(identity: Identity) -> Identity:
         dtype=PREFIX + identity.dtype,
         block_bytes=identity.block_bytes + PACKED_HEADER_BYTES,
     )
+
+
+def usual_ratio(dtype: str) -> float:
+    """By how much real KV shrinks; docs/performance.md has the measurement."""
+    if re.search("32|int", dtype):
+        return 1.0
+    return {FloatFormat.BF16: 1.40, FloatFormat.FP16: 1.11, None: 1.0}[format_of(dtype)]

@@ -64,7 +64,9 @@ Links::Pointer Links::next(bool untried) {
 Links::Pointer Links::due() {
   const auto now = Steady::now();
   const MutexLock lock(mutex_);
-  const auto turn = [](const Entry& entry) { return std::pair(!entry.same_subnet, entry.retry_at); };
+  const auto turn = [](const Entry& entry) {
+    return std::pair(!entry.same_subnet, entry.retry_at);
+  };
   const Entry* first = nullptr;
   for (const Entry& entry : entries_) {
     if (entry.state == State::kWorking || entry.rank > best_rank_ || entry.retry_at > now) continue;

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ctxmem
+from ctxmem.types.packing import packed_identity
 from tests.client.common import BLOCK, KINDS, MIB, memory, statuses
 from tests.support import POISON, new_keys
 from tests.support.kv import like_kv
@@ -17,7 +18,7 @@ def packed_cache(client, block_bytes=BLOCK, dtype="bfloat16", model=None):
 
 def raw_view(client, cache):
     """The same namespace as a client that does not unpack would have to name it."""
-    return client.namespace(**vars(cache._identity))
+    return client.namespace(**vars(packed_identity(cache._identity)))
 
 
 def stored_sizes(client, cache, keys):

@@ -20,6 +20,7 @@ from tests.support.conversations import (
     open_cache,
     put,
 )
+from tests.support.kv import like_kv
 
 
 def test_listing_locating_and_sessions_cover_the_list(trio, cache, connect):
@@ -135,3 +136,18 @@ def test_a_drain_with_nowhere_to_go_leaves_the_node_open(trio, connect):
     assert done.returncode == 1
     assert "name them with --to" in done.stderr
     put(open_cache(connect(trio[0])), new_keys(1))
+
+
+def test_packed_blocks_survive_replicas_and_a_drain(trio, connect):
+    cache = connect(*trio, replicas=2, packed=True).namespace("m", "bfloat16", 4, BLOCK)
+    chains, blocks = [new_keys(5) for _ in range(6)], like_kv(0, (6, 5, BLOCK))
+    for keys, data in zip(chains, blocks, strict=True):
+        assert cache.put(keys, data).ok.all()
+    assert sum(held_bytes(trio)) < 2 * blocks.size / 1.3
+    ask("drain", "--node", trio[0].address, "--to", joined(trio[1:]))
+    survivor, got = (
+        connect(trio[1], packed=True).namespace("m", "bfloat16", 4, BLOCK),
+        np.zeros_like(blocks),
+    )
+    assert all(survivor.get(keys, out).ok.all() for keys, out in zip(chains, got, strict=True))
+    assert np.array_equal(got, blocks)

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import ctxmem
+from tests.client import test_packed
 from tests.hosts.etcd import EtcdProcess
 from tests.hosts.network import Network, run
 from tests.release.builds import CURRENT, RELEASED
@@ -135,3 +137,8 @@ def test_the_ticket_of_a_released_client_on_another_host_is_worthless(network, s
             answer = run(*host.wrapper, sys.executable, "-c", show)
         victim.result()
     assert "does not know that token" in answer
+
+
+def test_packed_blocks_on_a_released_node(start_node, transport):
+    with ctxmem.connect(start_node(python=RELEASED.python).address, transport) as client:
+        test_packed.test_spans_pages_and_short_blocks(client)

@@ -5,6 +5,7 @@ import pytest
 
 import ctxmem
 from tests.support import WAIT_SECONDS, contents, new_keys
+from tests.support.kv import like_kv
 from tests.tiers.support import BLOCK, MIB, namespace
 
 LAYERS = 16
@@ -99,3 +100,16 @@ def test_what_was_read_ahead_is_not_served_once_it_is_purged_or_replaced(rig):
     assert result.ok[:replaced].all()
     assert not result.ok[replaced:].any()
     assert (buffer[:replaced] == 7).all()
+
+
+def test_packed_blocks_are_read_from_flash_about_once(rig, transport):
+    count = 4 * DRAM_BLOCKS
+    keys, blocks = new_keys(count), like_kv(0, (count, LAYERS, SPAN))
+    with connect(rig, transport=transport) as client:
+        cache = client.namespace("packed", "bfloat16", 4, BLOCK, packed=True)
+        assert cache.put(keys, blocks).ok.all() and client.flush()
+        before = rig["flash_read_bytes_total"]
+        for layer in range(LAYERS):
+            result, buffer = get_layer(cache, keys, layer)
+            assert result.ok.all() and np.array_equal(buffer, blocks[:, layer])
+    assert 0 < rig.at_rest()["flash_read_bytes_total"] - before < 1.6 * blocks.size / 1.3

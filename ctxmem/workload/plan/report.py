@@ -13,7 +13,7 @@ from ctxmem.workload.plan.traffic import (
     TraceFindings,
     Traffic,
 )
-from ctxmem.workload.replay.report import describe_engines, describe_trace
+from ctxmem.workload.replay.report import describe_engines, describe_packing, describe_trace
 from ctxmem.workload.tables import Table, decimal_size, duration, number, percent
 
 
@@ -62,7 +62,9 @@ def _hit_rates(trace: TraceFindings) -> list[Table]:
         "Together": trace.hit_rate,
         "If nothing were evicted": trace.ideal_hit_rate,
     }
-    parts = [Table(["Blocks", "Hit rate"], [[name, percent(rate)] for name, rate in rates.items()])]
+    rows = [[name, percent(rate)] for name, rate in rates.items()]
+    packing = describe_packing(trace.setup.packing, trace.gain_from_packing)
+    parts = [Table(["Blocks", "Hit rate"], rows, packing.strip())]
     if trace.sizes_tried:
         rows = [[decimal_size(t.capacity_bytes), percent(t.hit_rate)] for t in trace.sizes_tried]
         note = (

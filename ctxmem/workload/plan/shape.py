@@ -34,6 +34,7 @@ class Shape:
     window_bytes: int = 0  # per token, in the layers that attend to the last `window_tokens`
     window_tokens: int = 0
     state_bytes: int = 0  # all recurrent layers' state, at one position
+    kv_dtype: str = "bfloat16"
 
     @property
     def token_bytes(self) -> int:
@@ -87,6 +88,7 @@ def shape_of(config: ConfigFile, kv_dtype: str | None) -> Shape:
         layers[WINDOW] * layer_bytes,
         window,
         layers[STATE] * state,
+        kv_dtype,
     )
 
 

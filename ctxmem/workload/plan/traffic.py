@@ -8,7 +8,7 @@ import numpy as np
 
 from ctxmem.errors import UsageError
 from ctxmem.workload.replay.outcome import Advance, Outcome, Setup
-from ctxmem.workload.replay.simulation import simulate
+from ctxmem.workload.replay.simulation import gain_from_packing, simulate
 from ctxmem.workload.replay.summary import TraceFacts, facts_of
 from ctxmem.workload.traces.trace import Counts, Trace
 
@@ -64,15 +64,22 @@ class TraceFindings:
     ratio_before: Ratios | None
     ratio_after_hbm: Ratios | None
     ratio_after: Ratios | None
+    gain_from_packing: float | None
 
 
 def steady_traffic(
-    token_bytes: float, token_rate: float, ttl: float, dram_ttl: float, hit_rate: float
+    token_bytes: float,
+    token_rate: float,
+    ttl: float,
+    dram_ttl: float,
+    hit_rate: float,
+    packing: float,
 ) -> Traffic:
     """Models a steady `token_rate` of new tokens, each written to flash and kept for `ttl`."""
     written = token_bytes * token_rate
     hits = token_rate * hit_rate / (1 - hit_rate)
-    return Traffic(written * min(dram_ttl, ttl), written * ttl, hits, hits * token_bytes, written)
+    dram, read = written * min(dram_ttl, ttl) / packing, hits * token_bytes / packing
+    return Traffic(dram, written * ttl, hits, read, written)
 
 
 def trace_traffic(
@@ -104,10 +111,10 @@ def trace_traffic(
         dram_bytes=setup.dram_blocks * block_bytes,
         flash_bytes=setup.flash_blocks * block_bytes,
         hit_tokens_per_s=mean_rate(outcome.node_hits) / token_bytes,
-        read_bytes_per_s=mean_rate(outcome.node_hits),
+        read_bytes_per_s=mean_rate(outcome.node_hits) / setup.packing,
         write_bytes_per_s=mean_rate(written),
         flash_read_bytes_per_s=mean_rate(outcome.flash_hits),
-        peak_read_bytes_per_s=peak_rate(outcome.node_hits),
+        peak_read_bytes_per_s=peak_rate(outcome.node_hits) / setup.packing,
         peak_write_bytes_per_s=peak_rate(written),
     )
     tried = [SizeTried(size * block_bytes, rate) for size, rate in sorted(search.hit_rates.items())]
@@ -155,6 +162,7 @@ def _findings(
         ratio_before=_ratios(trace.input_tokens, trace.output_tokens),
         ratio_after_hbm=_ratios(trace.recomputed_tokens(outcome.hbm_hits), trace.output_tokens),
         ratio_after=_ratios(trace.recomputed_tokens(outcome.hits), trace.output_tokens),
+        gain_from_packing=gain_from_packing(trace, setup, outcome),
     )
 
 

@@ -35,11 +35,16 @@ class Setup:
     policy: str | None = "adaptive"  # None for a live node, which has its own
     hints: bool = False
     engines: Engines = Engines()
+    packing: float = 1.0  # how many packed blocks take the DRAM and the link of one plain block
+
+    @property
+    def held_in_dram(self) -> int:
+        return int(self.dram_blocks * self.packing)
 
     @property
     def capacity_blocks(self) -> int:
         """Flash keeps a copy of what DRAM holds, so the two do not add up."""
-        return max(self.dram_blocks, self.flash_blocks)
+        return max(self.held_in_dram, self.flash_blocks)
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,12 @@ def describe_engines(engines: Engines) -> str:
     )
 
 
+def describe_packing(ratio: float, gain: float | None) -> str:
+    if gain is None:
+        return ""
+    return f" Packing by {ratio:g}x adds {100 * gain:.2f} points of hits in the same DRAM."
+
+
 def introduction(summary: Summary) -> list[str]:
     setup = summary.setup
     node = f"{setup.dram_blocks:,} blocks of DRAM"
@@ -63,6 +69,7 @@ def _hits(summary: Summary) -> Table:
             f" HBM alone hits {percent(summary.hbm_alone_hit_rate)}, so the node gains "
             f"{100 * summary.gain_over_hbm:.2f} points."
         )
+    note += describe_packing(summary.setup.packing, summary.gain_from_packing)
     return Table(["Blocks", "Count", "Share"], rows, note)
 
 

@@ -58,7 +58,7 @@ def simulate(trace: Trace, setup: Setup, advance: Advance = lambda requests: Non
     simulator = _native.Simulator(
         trace.parent,
         setup.policy or POLICIES[0],
-        setup.dram_blocks,
+        setup.held_in_dram,
         setup.flash_blocks,
         setup.engines.count,
         setup.engines.hbm_blocks,
@@ -80,6 +80,16 @@ def hit_rate(trace: Trace, setup: Setup) -> float:
     return trace.share(simulate(trace, setup).hits)
 
 
+def gain_from_packing(trace: Trace, setup: Setup, outcome: Outcome) -> float | None:
+    """The share of all blocks that hit in DRAM only because they are packed."""
+    if setup.packing == 1:
+        return None
+    plain = simulate(trace, replace(setup, packing=1))
+    return trace.share(outcome.hits - outcome.flash_hits) - trace.share(
+        plain.hits - plain.flash_hits
+    )
+
+
 def optimal_hit_rate(trace: Trace, setup: Setup) -> float:
     """Returns the hit rate of an offline-optimal cache the size of the node plus all HBM."""
     capacity = setup.capacity_blocks + setup.engines.count * setup.engines.hbm_blocks
@@ -95,7 +105,7 @@ def capacity_curve(trace: Trace, setup: Setup, advance: Advance) -> list[CurvePo
     capacities = sorted({max(largest >> step, 1) for step in range(CURVE_POINTS)})
 
     def point(capacity: int) -> CurvePoint:
-        sized = replace(setup, dram_blocks=capacity, flash_blocks=0)
+        sized = replace(setup, dram_blocks=capacity, flash_blocks=0, packing=1)
         adaptive, lru = (hit_rate(trace, replace(sized, policy=policy)) for policy in POLICIES)
         optimum = optimal_hit_rate(trace, sized)
         advance(1)

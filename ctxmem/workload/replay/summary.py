@@ -86,6 +86,7 @@ class Summary:
     modelled: Bandwidths | None  # for a simulation
     live: LiveFacts | None
     costliest_sessions: list[SessionCost]
+    gain_from_packing: float | None = None
 
 
 def facts_of(trace: Trace, source: str) -> TraceFacts:

@@ -140,3 +140,11 @@ def test_a_load_that_lmcache_gives_up_on_returns_its_memory(start_engine, monkey
     eventually(lambda: engine.chunks_in_use() == 4)  # The load may yet write to them.
     given_up.set()
     eventually(lambda: engine.chunks_in_use() == 0)
+
+
+@pytest.mark.brief
+def test_packed_chunks(start_engine):
+    writer, reader, plain = (start_engine(*flags) for flags in (["--packed"], ["--packed"], []))
+    store(writer, PROMPT)
+    assert reader.cache.lookup(PROMPT) == reader.retrieve(PROMPT) == len(PROMPT)
+    assert plain.cache.lookup(PROMPT) == 0

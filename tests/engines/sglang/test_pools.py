@@ -153,3 +153,22 @@ def test_slots_that_are_not_whole_pages_are_refused(backend):
     pool = host_pool()
     with pytest.raises(ctxmem.UsageError, match="whole pages"):
         backend(pool).batch_set_v1(KEYS[:1], slots(pool, [0]) + 1)
+
+
+@pytest.mark.brief
+def test_packed_pages(backend):
+    source, target = host_pool("mha", "layer_first"), host_pool("mha", "layer_first")
+    for tensor in buffers(source):
+        tensor.normal_()
+    writer, reader = (backend(pool, settings={"packed": True}) for pool in (source, target))
+    assert writer.batch_set_v1(KEYS[:2], slots(source, [0, 1])) == [True] * 2
+    assert reader.batch_get_v1(KEYS[:2], slots(target, [0, 1])) == [True] * 2
+    assert torch.equal(all_pages(target)[:2], all_pages(source)[:2])
+    # The host pool is filled straight from the node's arena.
+    counters = reader._client.counters()
+    assert (
+        counters["staged_bytes"]
+        == 0
+        < counters["mapped_bytes"]
+        < all_pages(source)[:2].numel() / 1.3
+    )

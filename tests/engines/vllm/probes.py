@@ -104,6 +104,14 @@ def portable_page_types(_):
     return sorted({type(pages).__name__ for pages in shard._pieces._pages})
 
 
+def tell_connector(_, hook):
+    """As a GPU's worker does around a sleep. Returns how many buffers are then registered."""
+    from vllm.distributed.kv_transfer import get_kv_transfer_group
+
+    getattr(get_kv_transfer_group(), hook)()
+    return len(get_kv_transfer_group()._worker._client._registered)
+
+
 def remove_adapter(driver, number):
     assert driver.llm.remove_lora(number)
 
@@ -252,6 +260,13 @@ def schedule_ahead(_):
         config.scheduler_config.async_scheduling = True
 
     CpuPlatform.check_and_update_config = staticmethod(keeping_it_on)
+
+
+def allow_v2_features(_):
+    """For the marking worker, which calls the V2 runner's hooks where a CPU has the V1 runner."""
+    from vllm.config import VllmConfig
+
+    VllmConfig._validate_v1_model_runner = lambda _: None
 
 
 def split_mamba_prefills(_):

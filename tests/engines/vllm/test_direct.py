@@ -57,6 +57,14 @@ def test_the_loaded_bytes_decide_the_answer(cached, uncached, node, new_prompt):
     assert reply.tokens != uncached.answer(prompt).tokens
 
 
+def test_pages_are_not_registered_during_a_sleep(cached, new_prompt):
+    for hook, registered in (("unregister_kv_caches", False), ("restore_kv_caches", True)):
+        for _ in range(2):
+            assert bool(cached.engine.call("probes.tell_connector", hook)) == registered
+    prompt = new_prompt(BLOCK + 1)
+    assert (cached.hit(prompt), cached.hit(prompt)) == (0, BLOCK)
+
+
 def test_eight_conversations_at_once(cached, new_prompt):
     system = new_prompt(2 * BLOCK + 9)
     cached.converse([system + new_prompt(5 + 13 * i) for i in range(8)], new_prompt, BLOCK)

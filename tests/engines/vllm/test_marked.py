@@ -9,12 +9,16 @@ from tests.engines.vllm.tiering import WORKERS
 INTACT, SPOILED = 5, 6
 PAGE = 256
 SPLIT = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2, **WORKERS}
+SPLIT_PREFILL = WORKERS | {
+    "prefill_context_parallel_size": 2,
+    "prepare": [*WORKERS["prepare"], "probes.allow_v2_features"],
+}
 CASES = {
     "deepseek_v4": ("deepseek_v4", {}),
     "deepseek_v41": ("deepseek_v41", {}),
     "ring": ("ring", {}),
     "context-parallel": ("latent", SPLIT),
-    "prefill-context-parallel": ("latent", {"prefill_context_parallel_size": 2, **WORKERS}),
+    "prefill-context-parallel": ("latent", SPLIT_PREFILL),
 }
 
 
