@@ -37,7 +37,7 @@ def rate(size: int, work: Callable[[int], object]) -> float:
 
 @contextlib.contextmanager
 def decode_loop() -> Iterator[None]:
-    """Keeps the GPU and the interpreter as busy as an engine that decodes, on a stream of its own."""
+    """Keeps the GPU and the interpreter as busy as a decoding engine, on a stream of its own."""
     stopping, width = threading.Event(), 8192 if DEVICE == "cuda" else 256
 
     def decode() -> None:

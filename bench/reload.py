@@ -38,7 +38,7 @@ def first_token(
 
 
 class PagedStore:
-    """Moves a model's KV straight between its device and the node, as an engine's connector does."""
+    """Moves a model's KV straight between its device and the node, as a connector does."""
 
     def __init__(self, client: ctxmem.Client, config: Any, device: torch.device) -> None:
         self._client, self._config, self._device = client, config, device

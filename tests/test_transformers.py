@@ -358,6 +358,7 @@ def test_portable_blocks_are_those_of_the_checkpoint(checkpoint, node):
 def test_packed_blocks(node, tokens):
     model = build(hidden_size=256).to(torch.bfloat16)
     with PrefixCache(model, node.address, block_tokens=BLOCK, packed=True) as store:
-        assert store.save(tokens, computed := prefill(model, tokens)) == 4 * BLOCK
+        computed = prefill(model, tokens)
+        assert store.save(tokens, computed) == 4 * BLOCK
         assert_prefix(store.restore(tokens), computed, 4 * BLOCK)
     assert node.counters()["bytes"] < 4 * BLOCK * 2 * 2 * 128 * 2 / 1.2

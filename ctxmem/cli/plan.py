@@ -121,9 +121,8 @@ def _from_rate(token_bytes: float, packing: float, options: Options) -> Traffic 
     for_traces = [name for name in workload.TRACE_OPTIONS if name != "block_tokens"]
     refuse([*for_traces, "dram", "flash"], "needs --trace or --generate")
     if options["token_rate"] and options["ttl"]:
-        return steady_traffic(
-            token_bytes, *(options[name] for name in _STEADY_OPTIONS), packing=packing
-        )
+        steady = {name: options[name] for name in _STEADY_OPTIONS}
+        return steady_traffic(token_bytes, packing=packing, **steady)
     refuse(_STEADY_OPTIONS, "takes effect only with both --token-rate and --ttl")
     if not (options["write_rate"] and options["drive_size"]):
         reason = "needs traffic, or both --write-rate and --drive-size"

@@ -132,20 +132,22 @@ def test_a_request_that_crosses_an_eviction_is_sent_again(connect, start_node, d
 
 @pytest.mark.parametrize("step", [Type.LOOKUP, Type.GET, Type.PUT], ids=lambda t: t.name)
 def test_a_reset_that_overtakes_the_eviction_costs_nothing(start_node, transport, caplog, step):
-    with Relay(start_small(start_node, 4).address) as relay:
-        with ctxmem.connect(relay.address, "tcp" if transport == "shm" else transport) as client:
-            cache, buffer = new_cache(client), client.alloc(2 * BLOCK)
-            keys, more = store(cache, 2), new_keys(2)
-            relay.hold(step)
-            pending = {
-                Type.LOOKUP: lambda: cache.submit_lookup(keys),
-                Type.GET: lambda: cache.submit_get(keys, buffer),
-                Type.PUT: lambda: cache.submit_put(more, contents(more, BLOCK)),
-            }[step]()
-            relay.reset_held()
-            result = pending.result()
-            assert result == 2 if step == Type.LOOKUP else result.ok.all()
-            assert_hits(cache, more if step == Type.PUT else keys)
+    with (
+        Relay(start_small(start_node, 4).address) as relay,
+        ctxmem.connect(relay.address, "tcp" if transport == "shm" else transport) as client,
+    ):
+        cache, buffer = new_cache(client), client.alloc(2 * BLOCK)
+        keys, more = store(cache, 2), new_keys(2)
+        relay.hold(step)
+        pending = {
+            Type.LOOKUP: lambda: cache.submit_lookup(keys),
+            Type.GET: lambda: cache.submit_get(keys, buffer),
+            Type.PUT: lambda: cache.submit_put(more, contents(more, BLOCK)),
+        }[step]()
+        relay.reset_held()
+        result = pending.result()
+        assert result == 2 if step == Type.LOOKUP else result.ok.all()
+        assert_hits(cache, more if step == Type.PUT else keys)
     assert "lost the node" not in caplog.text
 
 

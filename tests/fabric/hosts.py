@@ -21,7 +21,7 @@ class Nic:
 
     def calls(self, kind):
         """The arguments of each such call that any process has made on this NIC."""
-        lines = (line.split() for line in Path(os.environ["FAKE_FABRIC"], "log").open())
+        lines = map(str.split, Path(os.environ["FAKE_FABRIC"], "log").read_text().splitlines())
         return [
             {name: int(value) for name, value in (word.split("=") for word in words[2:])}
             for words in lines

@@ -113,7 +113,7 @@ class StandIn:
         return plain(tensor).numpy().copy()
 
     def later(self, tensor, values):
-        """Queues a slow kernel and then a write on the current stream. Returns what ends the kernel."""
+        """Queues a slow kernel, then a write, on the current stream. Returns what ends it."""
         ended = threading.Event()
         self._current_stream().enqueue(ended.wait)
         self._current_stream().enqueue(lambda: plain(tensor).copy_(torch.from_numpy(values)))

@@ -46,6 +46,22 @@ def test_a_steady_load_gives_sizes_rates_and_costs():
     assert figures(*MB_TOKENS, *load, *prices[:2])["monthly_cost"]["net_saving"] is None
 
 
+def test_a_packed_namespace_needs_less_dram_and_link_but_the_same_flash():
+    load = [*MB_TOKENS, "--token-rate", 1000, "--ttl", "1d"]
+    plain, packed = figures(*load)["traffic"], figures(*load, "--packed")["traffic"]
+    for name, ratio in {"dram_bytes": 1.41, "read_bytes_per_s": 1.41, "flash_bytes": 1}.items():
+        assert plain[name] / packed[name] == pytest.approx(ratio)
+
+
+def test_packed_dram_holds_more_of_a_trace(tmp_path):
+    trace = ["--trace", write_lines(tmp_path / "t.jsonl", agent_sessions(24, 30)), "--simulate"]
+
+    def hits(blocks, *more):
+        return figures("replay", *trace[1:], "--capacity-blocks", blocks, *more)["hit_rate"]
+
+    assert hits(200) < hits(200, "--packed") == hits(282)
+
+
 def test_it_says_when_the_index_limits_capacity():
     drives = ["--write-rate", "1GB/s", "--drives", 8, "--drive-size", "15TB"]
     small = ["plan", "--token-bytes", "1KB", *drives]
