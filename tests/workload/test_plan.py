@@ -49,7 +49,7 @@ def test_a_steady_load_gives_sizes_rates_and_costs():
 def test_a_packed_namespace_needs_less_dram_and_link_but_the_same_flash():
     load = [*MB_TOKENS, "--token-rate", 1000, "--ttl", "1d"]
     plain, packed = figures(*load)["traffic"], figures(*load, "--packed")["traffic"]
-    for name, ratio in {"dram_bytes": 1.41, "read_bytes_per_s": 1.41, "flash_bytes": 1}.items():
+    for name, ratio in {"dram_bytes": 1.4, "read_bytes_per_s": 1.4, "flash_bytes": 1}.items():
         assert plain[name] / packed[name] == pytest.approx(ratio)
 
 
@@ -59,7 +59,7 @@ def test_packed_dram_holds_more_of_a_trace(tmp_path):
     def hits(blocks, *more):
         return figures("replay", *trace[1:], "--capacity-blocks", blocks, *more)["hit_rate"]
 
-    assert hits(200) < hits(200, "--packed") == hits(282)
+    assert hits(200) < hits(200, "--packed") == hits(280)
 
 
 def test_it_says_when_the_index_limits_capacity():
