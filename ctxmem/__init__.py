@@ -5,6 +5,7 @@ from importlib.metadata import version
 from ctxmem.client.client import Client, connect
 from ctxmem.client.memory import Pages
 from ctxmem.client.namespace import Namespace
+from ctxmem.client.prefixes import Prefix
 from ctxmem.client.results import Pending, Result
 from ctxmem.client.session import Session
 from ctxmem.credentials import Tls
@@ -19,6 +20,7 @@ __all__ = [
     "Namespace",
     "Pages",
     "Pending",
+    "Prefix",
     "Result",
     "Session",
     "Status",

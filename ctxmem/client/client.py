@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ctxmem import _native
 from ctxmem.addresses import DEFAULT_ADDRESS, parse_address, parse_rdma_device, split_addresses
@@ -14,6 +14,7 @@ from ctxmem.client.connection import Connection, log
 from ctxmem.client.gpu.cuda import gpu_of
 from ctxmem.client.memory import Allocation, Registration, as_contiguous
 from ctxmem.client.namespace import Namespace
+from ctxmem.client.prefixes import Prefix, PrefixFinder
 from ctxmem.client.session import Session
 from ctxmem.credentials import Credentials, PathLike, Tls
 from ctxmem.errors import ConnectError, Error, UsageError
@@ -135,6 +136,10 @@ class Client:
     def __init__(self, connection: Connection, replicas: int, packed: bool = False) -> None:
         self._connection, self._replicas, self._packed = connection, replicas, packed
         self._registered: dict[tuple[int, int], Registration] = {}
+        self._prefixes = PrefixFinder(
+            lambda *question: connection.native.list_spaces(*question),
+            lambda *question: connection.native.find_prefix(*question),
+        )
 
     def __enter__(self) -> "Client":
         return self
@@ -182,6 +187,27 @@ class Client:
             as_count(wanted, "replicas", 1, MAX_REPLICAS),
             self._packed if packed is None else _as_flag(packed),
         )
+
+    def find_prefix(
+        self,
+        model: str,
+        token_ids: ArrayLike | None = None,
+        *,
+        keys: ArrayLike | None = None,
+        salt: str = "",
+        prefetch: bool = False,
+        deadline: float | None = None,
+    ) -> Prefix:
+        """For routers: how much of a prompt is stored, and on which nodes and tiers.
+
+        `model` may lack its organisation and its revision. The call is no use of the blocks, and no
+        node logs it. With `prefetch`, the nodes start loading the prefix into DRAM.
+        """
+        prefix = self._prefixes.find(
+            model, token_ids, keys, salt, bool(prefetch), as_deadline(deadline)
+        )
+        self._connection.relay_log()
+        return prefix
 
     def session(self, name: str) -> Session:
         return Session(self._connection, name)

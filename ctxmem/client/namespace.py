@@ -141,8 +141,9 @@ class Namespace:
     def _lookup(
         self, keys: ArrayLike, kind: LookupKind, deadline: float | None, wait: bool
     ) -> Call:
-        native = self._connection.native
-        call = native.lookup(self._space, as_keys(keys), kind, as_deadline(deadline), wait)
+        call = self._connection.native.lookup(
+            self._space, as_keys(keys), kind, as_deadline(deadline), wait, self._replicas
+        )
         self._connection.relay_log()
         return call
 

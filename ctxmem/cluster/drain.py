@@ -129,13 +129,20 @@ class Drain:
 
     def _batches(self, goal: MigrationGoal) -> Iterator[tuple[bytes, Keys]]:
         """Chains go by their leaves and one at a time, so that each finds a node of its own."""
-        by_chain, start = goal == MigrationGoal.REPLACE, 1
-        while start:
-            spaces, start = self._store.scan_page(start, by_chain)
-            for space, roots, others in spaces:
-                for joined, step in ((roots, BATCH_KEYS), (others, 1 if by_chain else BATCH_KEYS)):
-                    keys = np.frombuffer(joined, np.uint8).reshape(-1, KEY_BYTES)
-                    for first in range(0, len(keys), step):
-                        if self._cancelled.is_set():
-                            return
-                        yield space, keys[first : first + step]
+        by_chain = goal == MigrationGoal.REPLACE
+        for space, keys, are_roots in scan(self._store, leaves_only=by_chain):
+            step = 1 if by_chain and not are_roots else BATCH_KEYS
+            for first in range(0, len(keys), step):
+                if self._cancelled.is_set():
+                    return
+                yield space, keys[first : first + step]
+
+
+def scan(store: _native.Store, leaves_only: bool) -> Iterator[tuple[bytes, Keys, bool]]:
+    """Yields a namespace, some of its stored keys, and whether those have no parent."""
+    start = 1
+    while start:
+        spaces, start = store.scan_page(start, leaves_only)
+        for space, roots, others in spaces:
+            for joined, are_roots in ((roots, True), (others, False)):
+                yield space, np.frombuffer(joined, np.uint8).reshape(-1, KEY_BYTES), are_roots

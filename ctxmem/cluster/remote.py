@@ -1,7 +1,7 @@
 """Calling a node's control plane, given only the address that its clients use."""
 
 import ssl
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -18,11 +18,14 @@ from ctxmem.v1 import control_pb2 as pb
 GREETING_SECONDS = 2.0
 # The gRPC metadata key that lists members which the node need not ask; `*` means all of them.
 SKIP = "ctxmem-skip"
+# The key that names the node that is meant, since another may have taken over its gRPC port.
+MEANT_FOR = "ctxmem-node"
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Control"].full_name
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # the data path takes no proxy either
     ("grpc.max_receive_message_length", 64 << 20),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would wait out an old one's back-off
 ]
 _CALLER_ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: UsageError,
@@ -31,6 +34,10 @@ _CALLER_ERRORS = {
 }
 
 Reply = TypeVar("Reply", bound=Message)
+
+
+class UnreachableError(ConnectError):
+    """The gRPC channel has no connection to the node."""
 
 
 class Remote:
@@ -46,8 +53,9 @@ class Remote:
             welcome = _native.greet(self.host, port, credentials.token, tls, timeout)
         except _native.Failure as error:
             raise ConnectError(f"cannot connect to {address}: {error}") from error
-        self._control = format_address(self.host, welcome.control_port)
-        self.name = welcome.name.decode(errors="replace") or address
+        self.control = format_address(self.host, welcome.control_port)
+        self.cluster_name = welcome.name.decode(errors="replace")
+        self.name = self.cluster_name or address
         self.members = {member.decode(errors="replace") for member in welcome.members}
 
     def call(
@@ -58,31 +66,48 @@ class Remote:
         timeout: float,
         skip: Collection[str] = (),
     ) -> Reply:
-        with self._channel() as channel:
-            stub = channel.unary_unary(
-                f"/{_SERVICE}/{method}", type(request).SerializeToString, reply.FromString
-            )
-            try:
-                answer: Reply = stub(request, timeout=timeout, metadata=tuple(self._metadata(skip)))
-            except grpc.RpcError as error:
-                if error.code() in _CALLER_ERRORS:
-                    raise _CALLER_ERRORS[error.code()](error.details()) from error
-                raise ConnectError(
-                    f"{method} failed on the node's gRPC port, {self._control}: {error.details()}"
-                ) from error
-        return answer
+        with self.open_channel() as channel:
+            token = self._credentials.token
+            return invoke(channel, self, token, method, request, reply, timeout, skip)
 
-    def _metadata(self, skip: Collection[str]) -> Iterable[tuple[str, str]]:
-        if self._credentials.token:
-            yield "authorization", f"Bearer {self._credentials.token}"
-        if skip:
-            yield SKIP, quote(",".join(skip), safe=",:[]*")
-
-    def _channel(self) -> grpc.Channel:
-        target = f"dns:///{quote(self._control, safe='[]:')}"
+    def open_channel(self) -> grpc.Channel:
+        target = f"dns:///{quote(self.control, safe='[]:')}"
         if (tls := self._credentials.tls) is None:
             return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         return grpc.secure_channel(target, _channel_credentials(tls), _CHANNEL_OPTIONS)
+
+
+def invoke(
+    channel: grpc.Channel,
+    remote: Remote,
+    token: str,
+    method: str,
+    request: Message,
+    reply: type[Reply],
+    timeout: float,
+    skip: Collection[str],
+) -> Reply:
+    stub = channel.unary_unary(
+        f"/{_SERVICE}/{method}", type(request).SerializeToString, reply.FromString
+    )
+    metadata = {
+        "authorization": token and f"Bearer {token}",
+        SKIP: quote(",".join(skip), safe=",:[]*"),
+        MEANT_FOR: quote(remote.cluster_name),
+    }
+    try:
+        sent = tuple((name, value) for name, value in metadata.items() if value)
+        answer: Reply = stub(request, timeout=timeout, metadata=sent)
+    except grpc.RpcError as error:
+        if error.code() in _CALLER_ERRORS:
+            raise _CALLER_ERRORS[error.code()](error.details()) from error
+        lost = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+        raise (UnreachableError if lost else ConnectError)(
+            f"{method} failed on the node's gRPC port, {remote.control}: {error.details()}"
+        ) from error
+    except ValueError as error:  # Another thread has closed the channel.
+        raise UnreachableError(f"{method} failed on {remote.control}: {error}") from error
+    return answer
 
 
 def _channel_credentials(tls: Tls) -> grpc.ChannelCredentials:

@@ -28,6 +28,7 @@ class Caller(NamedTuple):
     role: Role
     tenant: str = ""
     forwarded: bool = False  # whether another node has passed the call on
+    peer: str = ""  # where the call has come from, as gRPC names it
 
     @property
     def scope(self) -> str:
@@ -76,17 +77,18 @@ class Access:
             self._server.set_dram_readers([tenant_suffix(name) for name in config.dram_readers])
             self._admit(callers)
 
-    def reread_tokens(self) -> None:
-        """A token that has left its file, or whose file has gone, is revoked."""
+    def reread_tokens(self) -> bool:
+        """Returns whether a file has changed. A token that is no longer in one is revoked."""
         with self._lock:
             if (stamps := _stamps(self._config)) == self._stamps:
-                return
+                return False
             self._stamps = stamps
             callers, problems = _callers(self._config)
             self._admit(callers)
         log.info("read the token files again")
         for problem in problems:
             log.warning("%s", problem)
+        return True
 
     def _admit(self, callers: dict[bytes, Caller]) -> None:
         self._callers, config = callers, self._config

@@ -132,6 +132,7 @@ class Config(_Table):
     cluster: Name = "default"
     advertise: Annotated[Address, PlainValidator(values.as_advertised)] | None = None
     lease: int = Field(default=5, ge=2, le=3600)
+    repair_rate: Annotated[int, PlainValidator(values.as_rate), Field(default="100MB/s")]
     demote_to: Annotated[Address, PlainValidator(values.as_peer)] | None = None
     peer_transport: Literal["auto", "shm", "rdma", "tcp"] = "auto"
     tenants: dict[Name, Tenant] = Field(default_factory=dict, max_length=MAX_TENANTS)

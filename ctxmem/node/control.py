@@ -8,9 +8,11 @@ import numpy as np
 from ctxmem import _native
 from ctxmem._native import SessionAction
 from ctxmem.addresses import format_address, parse_address
+from ctxmem.client.prefixes import PrefixFinder
 from ctxmem.cluster.drain import Drain
 from ctxmem.cluster.gather import MAX_LISTED, lookup_response
 from ctxmem.cluster.pages import PageToken
+from ctxmem.cluster.repair import Repair
 from ctxmem.errors import DeniedError, UsageError
 from ctxmem.index.selectors import FIELDS, Selector, identity_of
 from ctxmem.node.access import Access, Caller
@@ -27,6 +29,7 @@ from ctxmem.v1 import control_pb2 as pb
 MAX_LOOKUP_KEYS = 131_072
 MAX_LOCATE_KEYS = 1024
 MAX_TURNS = 1000
+SEARCH_SECONDS = 2.0
 PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
 
 _GROUP_TOTALS = ("blocks", "bytes", "dram_blocks", "flash_blocks", "object_blocks", "peer_blocks")
@@ -47,12 +50,14 @@ class Control:
         access: Access,
         neighbours: Neighbours,
         drain: Drain,
+        repair: Repair,
         diagnosis: Diagnosis,
         info: pb.NodeInfo,
     ) -> None:
         self._store, self._inventory, self._figures, self._info = store, inventory, figures, info
         self._access, self._neighbours, self._drain = access, neighbours, drain
         self._node, self._diagnosis = neighbours.address, diagnosis
+        self._repair, self._prefixes = repair, _prefix_finder(store, neighbours)
 
     def GetNodeInfo(self, request: pb.GetNodeInfoRequest, caller: Caller) -> pb.NodeInfo:
         return self._info
@@ -86,6 +91,23 @@ class Control:
         space, keys = _space(request.identity, caller), _keys(request.keys, MAX_LOOKUP_KEYS)
         present = np.frombuffer(self._store.presence(space, keys, _native.Query.CHAIN), bool)
         return lookup_response(int.from_bytes(np.packbits(present, bitorder="little"), "little"))
+
+    def FindPrefix(self, request: pb.FindPrefixRequest, caller: Caller) -> pb.FindPrefixResponse:
+        """Unlike the other calls, this one answers for the whole cluster by itself."""
+        joined, ids = request.keys, request.token_ids
+        prefix = self._prefixes.find(
+            request.model,
+            np.fromiter(ids, np.uint32, len(ids)) if ids or not joined else None,
+            _keys(joined, MAX_LOOKUP_KEYS) if joined else None,
+            request.salt,
+            request.prefetch,
+            SEARCH_SECONDS,
+            tenant_suffix(caller.tenant),
+        )
+        response = pb.FindPrefixResponse(tokens=prefix.tokens)
+        for node, tokens in prefix.holders.items():
+            response.holders.add(node=node or self._node, tokens=tokens)
+        return response
 
     def Prefetch(self, request: pb.PrefetchRequest, caller: Caller) -> pb.PrefetchResponse:
         by_keys = request.HasField("identity")
@@ -181,7 +203,7 @@ class Control:
                 membership.purges.add(request)
         if self._neighbours.clustered:
             failures = [f"{self._node}, {failure}" for failure in failures]
-        moving = self._drain.closed or bool(self._neighbours.backing)
+        moving = self._drain.closed or self._repair.copying or bool(self._neighbours.backing)
         return pb.PurgeResponse(blocks=blocks, failures=failures, moving=moving)
 
     def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.NodeStatus:
@@ -227,13 +249,14 @@ class Control:
                 identity=_identity(space),
                 end=end,
                 asked_blocks=asked,
+                first_block=first,
                 found_blocks=found,
                 reason=reason if found < asked else "",
                 late_blocks=late,
                 lost_blocks=lost,
                 node=self._node,
             )
-            for space, unix_ms, end, asked, found, late, lost, reason in rows[-MAX_TURNS:]
+            for space, unix_ms, end, asked, first, found, late, lost, reason in rows[-MAX_TURNS:]
         ]
         return pb.ListTurnsResponse(turns=turns)
 
@@ -254,6 +277,18 @@ class Control:
         if unlisted and named not in self._inventory.tenants():
             raise UsageError(f"there is no tenant {named!r} on {self._node}")
         return named or caller.scope
+
+
+def _prefix_finder(store: _native.Store, neighbours: Neighbours) -> PrefixFinder:
+    if neighbours.clustered:
+        return PrefixFinder(
+            lambda *question: neighbours.pool_client().list_spaces(*question),
+            lambda *question: neighbours.pool_client().find_prefix(*question),
+        )
+    return PrefixFinder(
+        lambda model, tenant, _: _native.list_spaces(store, model, tenant),
+        lambda space, keys, prefetch, _: _native.find_prefix(store, space, keys, prefetch),
+    )
 
 
 def selector_of(message: pb.Selector, tenant: str) -> Selector:

@@ -10,7 +10,6 @@ from typing import Any
 from google.protobuf.message import Message
 
 from ctxmem.cluster import gather
-from ctxmem.cluster.remote import Remote
 from ctxmem.credentials import Credentials
 from ctxmem.errors import DeniedError, Error
 from ctxmem.node.access import Caller, Role
@@ -25,7 +24,7 @@ QUICK_SECONDS, WALK_SECONDS = 2, 50
 PURGE_SLACK_SECONDS = 30
 
 _WATCHERS = Role.TENANT | Role.MONITOR | Role.ADMIN
-_QUICK = ("Lookup", "Prefetch", "Pin", "Demote", "Release", "Hint")
+_QUICK = ("Lookup", "FindPrefix", "Prefetch", "Pin", "Demote", "Release", "Hint")
 _WHO_MAY = {
     **dict.fromkeys(("GetNodeInfo", "GetStatus", "GetClusterStatus"), _WATCHERS),
     **dict.fromkeys(
@@ -43,6 +42,7 @@ class BusyError(Error):
 class Dispatcher:
     def __init__(self, control: Control, neighbours: Neighbours) -> None:
         self._control, self._neighbours = control, neighbours
+        self.address = neighbours.address
         self._lock = threading.Lock()
         self._gatherings: Counter[str] = Counter()  # by tenant; the operators' is empty
 
@@ -74,7 +74,9 @@ class Dispatcher:
             timeout = (request.wait_seconds or PURGE_WAIT_SECONDS) + PURGE_SLACK_SECONDS
 
         def ask(address: str) -> Any:
-            return Remote(address, credentials).call(method, request, type(own), timeout, ["*"])
+            return neighbours.channels.call(
+                address, credentials, method, request, type(own), timeout, greet_first=not quick
+            )
 
         with self._gathering(caller.scope):
             replies, missed = gather.ask_each([a for a in others if a not in unasked], ask)

@@ -71,6 +71,8 @@ _DESCRIPTIONS = {
     "evicted_connections_total": "Idle connections closed to make room for new ones.",
     "refused_connections_total": "Connections that a client needed and found no room for.",
     "workers": "Threads that serve connections.",
+    "search_requests_total": "Requests that ask where blocks are, or would go.",
+    "repaired_bytes_total": "Bytes copied to other nodes, to replace replicas that were lost.",
     "protocol_errors_total": "Refused requests.",
     "denied_clients_total": "Connections refused for their token or their TLS.",
     "stalled_clients_total": "Clients dropped after stall_timeout.",

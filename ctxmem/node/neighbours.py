@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.client.client import TRANSPORTS
+from ctxmem.cluster.channels import Channels
 from ctxmem.cluster.etcd import Etcd
 from ctxmem.cluster.membership import Membership, View
 from ctxmem.cluster.purge_log import PurgeLog
@@ -26,6 +28,9 @@ class Neighbours:
 
     def __init__(self, config: Config, server: _native.Server, rdma: Rdma) -> None:
         self._server, self._etcd, self._rdma = server, Etcd(config.etcd), rdma
+        self.channels = Channels()
+        self._lock = threading.Lock()
+        self._pool_client: _native.Client | None = None
         self.configure(config)
         host, port = config.advertise or config.listen
         self._own = _LOOPBACKS.get(host, host), (config.advertise and port) or server.port
@@ -42,6 +47,24 @@ class Neighbours:
         https = certificates.https_client(etcd_tls or Tls()) if config.etcd else None
         self._config, self.tls = config, tls
         self._etcd.tls = https
+        self.renew_pool_client()
+
+    def pool_client(self) -> _native.Client:
+        """A client of the whole cluster, which is made when it is first needed."""
+        with self._lock:
+            if self._pool_client is None:
+                self._pool_client = self.connect([self.address], follow=True)
+            return self._pool_client
+
+    def renew_pool_client(self) -> None:
+        """For new credentials. The old client ends when the last call on it does."""
+        with self._lock:
+            self._pool_client = None
+
+    def close(self) -> None:
+        self.channels.keep_only(())
+        if self._pool_client:
+            self._pool_client.close()
 
     def look_around(
         self,
@@ -86,6 +109,7 @@ class Neighbours:
         members = sorted({*view.members, self.backing} - {""})
         self.others = [member for member in members if member != self.address]
         self.absent = [address for address in view.absent if address not in members]
+        self.channels.keep_only({*members, *self.absent})
         if self.clustered:
             backing = parse_address(self.backing) if self.backing else ("", 0)
             addresses = [parse_address(one) for one in members]

@@ -13,6 +13,7 @@ import ctxmem
 from ctxmem import _native
 from ctxmem.addresses import format_address
 from ctxmem.cluster.drain import Drain
+from ctxmem.cluster.repair import Repair
 from ctxmem.node import dram_file, index_limit, ipsec, machine, ports
 from ctxmem.node.access import Access
 from ctxmem.node.certificates import Certificates, as_client
@@ -91,6 +92,7 @@ class Node:
                 self._apply_missed_purge, self._inventory.is_empty, self._dram_file
             )
             self._drain = self._prepare_drain()
+            self._repair = self._prepare_repair()
             self._health = Health(self._server, lambda: self._drain.closed)
             threads = [stack.enter_context(self._housekeeping())]
             if recovery:
@@ -103,6 +105,9 @@ class Node:
             self._server.start(self._info.control_port, self._info.metrics_port)
             self._started.set()
             self._join(stack)
+            stack.callback(self._neighbours.close)
+            if self._neighbours.membership:
+                threads.append(stack.enter_context(self._repair.running()))
             stack.enter_context(self._health.watching(threads, rpc.set_healthy))
             self._stack = stack.pop_all()
         return self
@@ -153,6 +158,7 @@ class Node:
             counters["peer_failing"] = int(not self._peer.online)
         if membership := self._neighbours.membership:
             counters["cluster_members"], counters["cluster_absent"] = map(len, membership.view)
+            counters["repaired_bytes_total"] = self._repair.copied_bytes
             counters["etcd_failing"] = int(membership.problem is not None)
         return counters
 
@@ -292,6 +298,18 @@ class Node:
             self._moving,
         )
 
+    def _prepare_repair(self) -> Repair:
+        neighbours = self._neighbours
+        return Repair(
+            self._store,
+            self._server.replicated_spaces,
+            lambda: neighbours.others,
+            lambda: neighbours.connect([neighbours.address], follow=True),
+            self._moving,
+            self._config.repair_rate,
+            self._config.lease,
+        )
+
     def _start_control_plane(self, host: str, stack: ExitStack) -> RpcServer:
         config, info = self._config, self._info
         neighbours, drain = self._neighbours, self._drain
@@ -314,7 +332,15 @@ class Node:
             web.serve, host, "metrics_port", config.metrics_port, metrics_port
         )
         control = Control(
-            self._store, self._inventory, figures, self._access, neighbours, drain, diagnosis, info
+            self._store,
+            self._inventory,
+            figures,
+            self._access,
+            neighbours,
+            drain,
+            self._repair,
+            diagnosis,
+            info,
         )
         rpc.start(Dispatcher(control, neighbours), self._access)
         log.info(
@@ -337,7 +363,8 @@ class Node:
                 if next(rounds) % ROUNDS_PER_INDEX_CHECK == 0:
                     shortages.note(self._block_counters())
                 self._store.sweep()
-                self._access.reread_tokens()
+                if self._access.reread_tokens():
+                    self._neighbours.renew_pool_client()
                 self._server.close_unauthorized()
                 if started.is_set():
                     self._info.rdma = self._server.rdma_ports()

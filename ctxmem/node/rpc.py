@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ctxmem.addresses import format_address
-from ctxmem.cluster.remote import SKIP
+from ctxmem.cluster.remote import MEANT_FOR, SKIP
 from ctxmem.errors import DeniedError, UsageError
 from ctxmem.node import ports
 from ctxmem.node.access import Access
@@ -91,10 +91,13 @@ def _handler(
         authorization = metadata.get("authorization", "")
         if (caller := access.identify(authorization)) is None:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "the node needs a token that it knows")
+        if unquote(metadata.get(MEANT_FOR, "")) not in ("", dispatcher.address):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "another node has this port now")
         token = authorization.partition(" ")[2].strip()
         skip = unquote(metadata.get(SKIP, "")).split(",")
         try:
             request = request_type.FromString(data)
+            caller = caller._replace(peer=context.peer())
             return dispatcher.answer(method.name, request, caller, token, skip).SerializeToString()
         except DeniedError as error:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))

@@ -33,6 +33,15 @@ def as_size(value: object) -> int:
     return parse_size(str(value))
 
 
+def as_rate(value: object) -> int:
+    text = str(value).strip()
+    if re.search("b(it)?(/s|ps)$", text) and not text.islower():
+        raise ValueError(f"{text!r} may mean bits; give bytes a second, as in 100MB/s")
+    if not (rate := parse_size(text.removesuffix("/s"))):
+        raise ValueError("it must be more than 0")
+    return rate
+
+
 def as_size_or_none(value: object) -> int | None:
     return None if value is None else as_size(value)
 

@@ -115,6 +115,42 @@ class DrainResponse(_message.Message):
     state: DrainResponse.State
     def __init__(self, state: _Optional[_Union[DrainResponse.State, str]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., chains: _Optional[int] = ..., chains_done: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
+class FindPrefixRequest(_message.Message):
+    __slots__ = ["keys", "model", "prefetch", "salt", "token_ids"]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PREFETCH_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    model: str
+    prefetch: bool
+    salt: str
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, model: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., salt: _Optional[str] = ..., keys: _Optional[bytes] = ..., prefetch: bool = ...) -> None: ...
+
+class FindPrefixResponse(_message.Message):
+    __slots__ = ["holders", "tokens"]
+    class Holder(_message.Message):
+        __slots__ = ["node", "tokens"]
+        class TokensEntry(_message.Message):
+            __slots__ = ["key", "value"]
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        NODE_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_FIELD_NUMBER: _ClassVar[int]
+        node: str
+        tokens: _containers.ScalarMap[str, int]
+        def __init__(self, node: _Optional[str] = ..., tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    holders: _containers.RepeatedCompositeFieldContainer[FindPrefixResponse.Holder]
+    tokens: int
+    def __init__(self, tokens: _Optional[int] = ..., holders: _Optional[_Iterable[_Union[FindPrefixResponse.Holder, _Mapping]]] = ...) -> None: ...
+
 class Finding(_message.Message):
     __slots__ = ["check", "detail", "node", "remedy", "verdict"]
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -487,9 +523,10 @@ class TierUsage(_message.Message):
     def __init__(self, blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ["asked_blocks", "end", "found_blocks", "identity", "late_blocks", "lost_blocks", "node", "reason", "unix_ms"]
+    __slots__ = ["asked_blocks", "end", "first_block", "found_blocks", "identity", "late_blocks", "lost_blocks", "node", "reason", "unix_ms"]
     ASKED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
     FOUND_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
     LATE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +536,7 @@ class Turn(_message.Message):
     UNIX_MS_FIELD_NUMBER: _ClassVar[int]
     asked_blocks: int
     end: int
+    first_block: int
     found_blocks: int
     identity: Identity
     late_blocks: int
@@ -506,4 +544,4 @@ class Turn(_message.Message):
     node: str
     reason: str
     unix_ms: int
-    def __init__(self, unix_ms: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., end: _Optional[int] = ..., asked_blocks: _Optional[int] = ..., found_blocks: _Optional[int] = ..., reason: _Optional[str] = ..., late_blocks: _Optional[int] = ..., lost_blocks: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
+    def __init__(self, unix_ms: _Optional[int] = ..., identity: _Optional[_Union[Identity, _Mapping]] = ..., end: _Optional[int] = ..., asked_blocks: _Optional[int] = ..., found_blocks: _Optional[int] = ..., reason: _Optional[str] = ..., late_blocks: _Optional[int] = ..., lost_blocks: _Optional[int] = ..., node: _Optional[str] = ..., first_block: _Optional[int] = ...) -> None: ...

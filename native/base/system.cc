@@ -105,6 +105,15 @@ Mapping Mapping::reserve(size_t size, size_t alignment) {
   return Mapping({start, size});
 }
 
+Mapping Mapping::on_demand(size_t size) {
+  Mapping mapping = reserve(size);
+  if (mprotect(mapping.data(), mapping.size(), kReadWrite) != 0) {
+    throw_errno("cannot allocate " + std::to_string(size) + " bytes");
+  }
+  madvise(mapping.data(), mapping.size(), MADV_NOHUGEPAGE);
+  return mapping;
+}
+
 Mapping Mapping::prefaulted(size_t size) {
   // Reserved huge pages are scarce, so a range smaller than one does not take any.
   if (size >= kHugePageBytes) {

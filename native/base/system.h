@@ -64,6 +64,8 @@ class Mapping {
 
   // The range is inaccessible until map_file fills it.
   static Mapping reserve(size_t size, size_t alignment = kHugePageBytes);
+  // Private memory whose pages come as they are written.
+  static Mapping on_demand(size_t size);
   // Private memory with every page present, in huge pages where the kernel has them.
   static Mapping prefaulted(size_t size);
 

@@ -38,12 +38,12 @@ void bind_calls(nb::class_<ClientHandle>& client) {
       .def(
           "lookup",
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
-             LookupCall::Kind kind, Deadline deadline, bool wait) {
+             LookupCall::Kind kind, Deadline deadline, bool wait, size_t replicas) {
             return self.start(
-                std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), kind), nb::none(),
+                std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), kind, replicas), nb::none(),
                 wait, kind == LookupCall::Kind::kPeek ? nullptr : self.get()->looked_up);
           },
-          "space"_a, "keys"_a, "kind"_a, "deadline"_a = nb::none(), "wait"_a = true)
+          "space"_a, "keys"_a, "kind"_a, "deadline"_a = nb::none(), "wait"_a = true, "replicas"_a = 1)
       .def(
           "get",
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
@@ -118,6 +118,7 @@ void bind_client_enums(nb::module_& module) {
       .value("SURVEY", LookupCall::Kind::kSurvey);
   nb::enum_<MigrateCall::Goal>(module, "MigrationGoal")
       .value("CHECK", MigrateCall::Goal::kCheck)
+      .value("REPAIR", MigrateCall::Goal::kRepair)
       .value("COMPLETE", MigrateCall::Goal::kComplete)
       .value("REPLACE", MigrateCall::Goal::kReplace);
 }
@@ -235,6 +236,7 @@ void bind_client(nb::module_& module) {
                  {"read_ahead_bytes", self.get()->read_ahead->bytes()},
                  {"registrations", Region::registrations()}};
            })
+      .def("copied_bytes", [](ClientHandle& self) { return self.get()->cluster.stats().copied_bytes.load(); })
       .def("outcomes",
            [](ClientHandle& self) {
              const auto client = self.get();
@@ -247,6 +249,7 @@ void bind_client(nb::module_& module) {
       .def("close", &ClientHandle::close);
   bind_calls(client);
   bind_gpu(module, client);
+  bind_routing(module, client);
 }
 
 }  // namespace ctxmem::python

@@ -97,5 +97,6 @@ class ClientHandle {
 };
 
 void bind_gpu(nb::module_& module, nb::class_<ClientHandle>& client);
+void bind_routing(nb::module_& module, nb::class_<ClientHandle>& client);
 
 }  // namespace ctxmem::python

@@ -108,6 +108,12 @@ void bind_server(nb::module_& module) {
           "check_liveness",
           [](Server& server, double timeout) { return server.check_liveness(millis_of(timeout)); },
           WithoutGil())
+      .def("replicated_spaces",
+           [](const Server& server) {
+             nb::list spaces;
+             for (const std::string& space : server.replicated_spaces()) spaces.append(bytes_of(space));
+             return spaces;
+           })
       .def("latencies", latencies)
       .def("start", &Server::start)
       .def("stop", &Server::stop, WithoutGil())

@@ -2,6 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "simulate/optimum.h"
+#include "simulate/pool_simulator.h"
 
 namespace ctxmem::python {
 namespace {
@@ -19,6 +20,23 @@ std::vector<Simulator::Outcome> play_all(Simulator& simulator, const Requests& r
   return outcomes;
 }
 
+// Returns PoolSimulator::Outcome for each request.
+nb::bytearray simulate_pool(const Vector<int32_t>& parents, const Vector<int64_t>& times_ms,
+                            const Vector<int32_t>& leaves, size_t nodes, size_t blocks_per_node,
+                            uint32_t block_tokens) {
+  std::vector<PoolSimulator::Outcome> outcomes;
+  {
+    const nb::gil_scoped_release released;
+    const Forest forest(span_of(parents));
+    PoolSimulator simulator({nodes, blocks_per_node, block_tokens});
+    for (size_t i = 0; i < std::min(times_ms.size(), leaves.size()); ++i) {
+      const std::vector<Key> keys = forest.keys_to(leaves(i));
+      outcomes.push_back(keys.empty() ? PoolSimulator::Outcome{} : simulator.play(times_ms(i), keys));
+    }
+  }
+  return copy_of(outcomes);
+}
+
 }  // namespace
 
 void bind_simulator(nb::module_& module) {
@@ -33,6 +51,7 @@ void bind_simulator(nb::module_& module) {
         return copy_of(play_all(simulator, rows));
       });
 
+  module.def("simulate_pool", simulate_pool);
   module.def("optimum",
              [](const Vector<int32_t>& parents, const Vector<int32_t>& leaves, uint64_t capacity) {
                const nb::gil_scoped_release released;

@@ -97,7 +97,7 @@ nb::list turns(Store& store, const std::string& tenant, const std::string& sessi
   }();
   nb::list list;
   for (const auto& [space, turn] : found) {
-    list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.found,
+    list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.first, turn.found,
                                turn.late, turn.lost,
                                kOutcomeNames[static_cast<size_t>(turn.next)]));
   }

@@ -118,7 +118,10 @@ void ClusterClient::publish() {
     if (view.up && !boots.insert(view.boot_id).second) continue;
     const wire::Endpoint& self = view.members.self;
     peers->push_back({pool, self.host.empty() ? pool->endpoint() : self, view.members.backing});
+    peers->back().name_hash = hash_text(peers->back().name.text());
     if (view.up) {
+      peers->back().id = view.boot_id;
+      peers->back().first_release = !view.extended;
       peers->back().others_absent = view.members.absent > 0;
       backings.insert(view.members.backing);
       transports.insert(view.transport);
@@ -159,6 +162,9 @@ void detail::ask_from(std::span<const Peer> peers, size_t at, ConstBytes request
   if (at == peers.size()) return;
   bool others_asked = false;
   peers[at].pool->with_connection(deadline, [&](Connection& connection) {
+    wire::Header header{};
+    std::memcpy(&header, request.data(), sizeof header);
+    if (header.type >= wire::Type::kResolve && !connection.welcome().extended) return;
     Socket& socket = connection.socket();
     connection.send(request);
     if (at + 1 < peers.size() && !others_asked) {

@@ -3,14 +3,18 @@
 #include <optional>
 
 #include "client/connection_pool.h"
+#include "routing/location_cache.h"
 
 namespace ctxmem {
 
 // A node, as a call sees it.
 struct Peer {
   std::shared_ptr<ConnectionPool> pool;
-  wire::Endpoint name;  // the same for every client, if the node is in a cluster
-  wire::Endpoint backing;
+  wire::Endpoint name = {};  // the same for every client, if the node is in a cluster
+  wire::Endpoint backing = {};
+  uint64_t name_hash = 0;
+  NodeId id = 0;               // 0 while it is down
+  bool first_release = false;  // whether it is up, and knows nothing of the directory
   bool behind = false;  // Whether a pool node demotes to this node. Calls prefer that pool node.
   bool others_absent = false;
 };
@@ -42,6 +46,8 @@ class ClusterClient {
   Millis timeout() const { return context_.settings.timeout; }
   ClientContext& context() { return context_; }
   ClientStats& stats() { return context_.stats; }
+
+  LocationCache locations;
 
  private:
   void track_membership();
@@ -78,8 +84,8 @@ void ask_from(std::span<const Peer> peers, size_t at, ConstBytes request,
 
 }  // namespace detail
 
-// One round trip to all nodes at once, on this thread. A reply is missing if its node failed, or
-// if `fits` refuses it.
+// One round trip to all nodes at once, on this thread. A reply is missing if its node failed or is
+// too old for the request, or if `fits` refuses it.
 template <typename Reply, typename Request, typename Fits>
 std::vector<std::optional<Reply>> ask_all(std::span<const Peer> peers, const Request& request,
                                           Steady::time_point deadline, Fits fits) {

@@ -17,6 +17,7 @@ struct ClientStats {
   std::atomic<uint64_t> staged_bytes = 0;
   std::atomic<uint64_t> mapped_bytes = 0;
   std::atomic<uint64_t> gpu_errors = 0;
+  std::atomic<uint64_t> copied_bytes = 0;  // from one node to another
 };
 
 inline void expect_of_node(bool condition) {

@@ -274,6 +274,7 @@ void ConnectionPool::reconnect() {
     context_.stats.journal.write(
         Journal::kInfo, "connected to " + endpoint_.text() + " over " + route->explanation());
     view_.boot_id = route->welcome().boot_id;
+    view_.extended = route->welcome().extended;
     view_.members = route->welcome().members;
     view_.transport = route->transport();
     view_.connections =

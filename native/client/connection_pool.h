@@ -24,6 +24,7 @@ class ConnectionPool {
     bool denied = false;
     // The rest is from the last time that the node answered.
     uint64_t boot_id = 0;
+    bool extended = false;
     wire::Members members;
     Transport transport = Transport::kAuto;
     size_t connections = 1;

@@ -2,6 +2,7 @@
 
 #include "base/copy.h"
 #include "client/packing.h"
+#include "client/remote_pool.h"
 
 namespace ctxmem {
 namespace {
@@ -31,10 +32,38 @@ GetCall::GetCall(Target target, Layout layout, uint32_t offset,
 void GetCall::plan(ClusterClient& cluster) {
   peers_ = cluster.peers(target_.deadline);
   if (peers_->size() == 1) return batch_for(peers_->front().pool).add({0, sizes_.size()});
+  const size_t window = blocks_per_window(cluster.parallelism());
+  if (follow_location(cluster) && assign(window)) return;
+  ask_every_node();
+  assign(window);
+}
+
+bool GetCall::follow_location(ClusterClient& cluster) {
+  const auto location = cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
+  if (!location) return false;
+  untried_.resize(peers_->size());
+  for (const auto [node, first, end] : location->holders) {
+    const Peer* peer = peer_with(*peers_, node);
+    if (peer == nullptr || first >= sizes_.size()) continue;
+    std::vector<bool>& held = untried_[peer - peers_->data()];
+    held.resize(sizes_.size());
+    std::fill(held.begin() + first, held.begin() + std::min<ptrdiff_t>(end, std::ssize(held)), true);
+  }
+  located_ = untried_;
+  return true;
+}
+
+// What has failed on one node is not tried there again.
+void GetCall::ask_every_node() {
+  const PresenceByNode tried = std::exchange(located_, {});
   untried_ = peek_all(*peers_, target_.space, target_.keys, target_.deadline);
   if (std::ranges::all_of(untried_, &std::vector<bool>::empty)) return;
-  std::ranges::fill(statuses_, Status::kMissing);
-  assign(blocks_per_window(cluster.parallelism()));
+  std::ranges::replace(statuses_, kPending, Status::kMissing);
+  for (size_t node = 0; node < tried.size(); ++node) {
+    for (size_t i = 0; i < std::min(tried[node].size(), untried_[node].size()); ++i) {
+      if (tried[node][i]) untried_[node][i] = false;
+    }
+  }
 }
 
 void GetCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) {
@@ -42,25 +71,32 @@ void GetCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& en
     const auto batch = std::ranges::find(ended, (*peers_)[node].pool, &NodeBatch::pool);
     if (batch != ended.end() && batch->stopped != Status::kOk) untried_[node].clear();
   }
-  assign(blocks_per_window(cluster.parallelism()));
+  const size_t window = blocks_per_window(cluster.parallelism());
+  const auto lacking = [](Status status) { return status != Status::kOk && status != Status::kBusy; };
+  if (assign(window) || located_.empty() || std::ranges::none_of(statuses_, lacking)) return;
+  ask_every_node();
+  assign(window);
 }
 
 // Gives each block that has not arrived to a node that has it and has not been tried for it.
-void GetCall::assign(size_t window) {
+// Returns whether there was any.
+bool GetCall::assign(size_t window) {
   static std::atomic<size_t> turn = 0;
-  std::vector<std::pair<bool, ptrdiff_t>> preference;
-  preference.reserve(untried_.size());
+  std::vector<size_t> holders;
+  std::vector<std::pair<bool, ptrdiff_t>> preference(untried_.size());
   for (size_t node = 0; node < untried_.size(); ++node) {
-    preference.emplace_back(!(*peers_)[node].behind, std::ranges::count(untried_[node], true));
+    preference[node] = {!(*peers_)[node].behind, std::ranges::count(untried_[node], true)};
+    if (preference[node].second > 0) holders.push_back(node);
   }
   const auto open = [&](size_t node, size_t block) {
     return block < untried_[node].size() && untried_[node][block] &&
            statuses_[block] != Status::kOk && statuses_[block] != Status::kBusy;
   };
   std::vector<size_t> best;
-  for (size_t block = 0, next = turn++; !untried_.empty() && block < statuses_.size();) {
+  bool any = false;
+  for (size_t block = 0, next = turn++; !holders.empty() && block < statuses_.size();) {
     best.clear();
-    for (size_t node = 0; node < untried_.size(); ++node) {
+    for (const size_t node : holders) {
       if (!open(node, block) || (!best.empty() && preference[node] < preference[best[0]])) continue;
       if (!best.empty() && preference[best[0]] < preference[node]) best.clear();
       best.push_back(node);
@@ -71,12 +107,15 @@ void GetCall::assign(size_t window) {
     }
     const size_t node = best[next++ % best.size()];
     NodeBatch& batch = batch_for((*peers_)[node].pool);
-    for (const size_t end = block + window; block < end && open(node, block); ++block) {
-      batch.add({block, block + 1});
+    const size_t first = block;
+    for (; block < first + window && open(node, block); ++block) {
       untried_[node][block] = false;
       statuses_[block] = kPending;
     }
+    batch.add({first, block});
+    any = true;
   }
+  return any;
 }
 
 void GetCall::transfer(NodeBatch& batch, Connection& connection, GpuWorker* gpu) {

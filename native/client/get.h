@@ -5,8 +5,8 @@
 
 namespace ctxmem {
 
-// Reads blocks. With several nodes it first asks which node has which block, since another process
-// may have made the lookup. It spreads the windows over the nodes that have the most blocks, and
+// Reads blocks. With several nodes it goes where a lookup has found them, and asks every node which
+// it has only if that fails. It spreads the windows over the nodes that have the most blocks, and
 // asks another node for the blocks that one fails to deliver.
 class GetCall final : public Transfer {
  public:
@@ -24,7 +24,9 @@ class GetCall final : public Transfer {
     peers_.reset();
     read_ahead_.reset();
   }
-  void assign(size_t window);
+  bool follow_location(ClusterClient& cluster);
+  void ask_every_node();
+  bool assign(size_t window);
 
   // These three work on the front of `blocks`, and return how many they have dealt with.
   size_t get_some(Connection& connection, Range blocks, GpuWorker* gpu);
@@ -45,6 +47,7 @@ class GetCall final : public Transfer {
   std::atomic<uint64_t> crowded_node_ = 0;
   std::shared_ptr<const Peers> peers_;
   PresenceByNode untried_;
+  PresenceByNode located_;  // what the location has promised, until every node is asked
   // Once a cold tier has been too slow, further windows take only the blocks that are in DRAM.
   std::atomic<bool> skip_cold_ = false;
 };

@@ -12,7 +12,8 @@ constexpr size_t kPackedWindowBytes = 16 * kMiB;
 
 uint32_t whole_block_bytes(const std::string& space, bool packed) {
   uint32_t stored = 0;
-  wire::Reader(std::as_bytes(std::span(space)))(stored);
+  wire::Reader reader(std::as_bytes(std::span(space)));
+  reader(stored);
   return stored - (packed ? packed::kHeaderBytes : 0);
 }
 

@@ -1,18 +1,9 @@
 #include "client/prefix_copier.h"
 
-#include "base/hash.h"
-
 namespace ctxmem {
 namespace {
 
 constexpr size_t kCopyWindowBytes = 8 * kMiB;
-
-uint64_t hash_of(const wire::Endpoint& name) {
-  uint64_t hash = 0;
-  for (const char c : name.text())
-    hash = fold_multiply(hash + static_cast<uint8_t>(c), kGoldenRatio);
-  return hash;
-}
 
 }  // namespace
 
@@ -25,7 +16,7 @@ std::vector<placement::Offer> collect_offers(std::span<const Peer> peers, const 
   std::vector<placement::Offer> offers;
   offers.reserve(peers.size());
   for (size_t node = 0; node < peers.size(); ++node) {
-    offers.push_back({hash_of(peers[node].name), peers[node].behind, std::move(replies[node])});
+    offers.push_back({peers[node].name_hash, peers[node].behind, std::move(replies[node])});
   }
   return offers;
 }
@@ -117,6 +108,9 @@ bool PrefixCopier::write(ConnectionPool& to, wire::Put put) {
       const auto stored = std::ranges::count(state.statuses, Status::kOk);
       if (stored > 0) durability_.note_put(to, connection.welcome().boot_id, state.receipt);
       if (stored < count) return;
+      for (const uint32_t size : std::span(put.sizes).first(count)) {
+        connection.stats().copied_bytes += size;
+      }
       if (count > 0) put.parent = {put.keys[count - 1]};
       put.keys.erase(put.keys.begin(), put.keys.begin() + count);
       put.sizes.erase(put.sizes.begin(), put.sizes.begin() + count);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "client/durability.h"
-#include "client/placement.h"
+#include "routing/placement.h"
 
 namespace ctxmem {
 

@@ -1,6 +1,7 @@
 #include "client/put.h"
 
 #include "client/packing.h"
+#include "client/remote_pool.h"
 
 namespace ctxmem {
 
@@ -44,8 +45,23 @@ void PutCall::plan(ClusterClient& cluster) {
   InflightPuts::Pools pools;
   if (peers->size() == 1) {
     batch_for(peers->front().pool).add({0, sizes_.size()});
-  } else if (pools = follow_parent_put(cluster.timeout()); pools.empty()) {
-    pools = place(*peers);
+  } else {
+    const InflightPuts::Pools ahead = wait_for_parent_put(cluster.timeout());
+    if (options_.chain && RemotePool::can_search(*peers, sizes_.size() + 1)) {
+      std::optional<ChainLocation> location = cached_location(cluster, *peers);
+      if (location) pools = follow(*location, *peers);
+      if (pools.empty() && ahead.empty() && (location = search(cluster, *peers))) {
+        pools = follow(*location, *peers);
+      }
+    }
+    for (const auto& before : pools.empty() ? ahead : InflightPuts::Pools()) {
+      if (const auto pool = before.lock()) {
+        batch_for(pool).add({0, sizes_.size()});
+        pools.push_back(pool);
+      }
+    }
+    if (pools.empty()) pools = place(*peers);
+    if (all_stored_) pools.clear();
   }
   if (going_to_) std::exchange(going_to_, {})->set_value(pools);
 }
@@ -55,21 +71,81 @@ void PutCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& en
   const auto failed = [](const NodeBatch& batch) { return batch.stopped != Status::kOk; };
   const bool left = std::ranges::any_of(
       statuses_, [](Status status) { return status == kPending || status == Status::kBusy; });
-  if (!left || !failed_.empty() || std::ranges::none_of(ended, failed)) return;
-  for (const NodeBatch& batch : ended) failed_.push_back(batch.pool);
+  if (!failed_.empty() || std::ranges::none_of(ended, failed)) return;
+  cluster.locations.forget(RemotePool::owner_of(target_.space), target_.keys);
+  if (!left && options_.replicas == 1) return;
+  for (const NodeBatch& batch : ended) {
+    if (failed(batch)) failed_.push_back(batch.pool);
+  }
   if (const auto peers = cluster.peers(target_.deadline); peers->size() > 1) place(*peers);
 }
 
-InflightPuts::Pools PutCall::follow_parent_put(Millis timeout) {
+// Returns the nodes that the put of this one's parent goes to, if it is still under way.
+InflightPuts::Pools PutCall::wait_for_parent_put(Millis timeout) {
   const auto limit = std::min(target_.deadline, Steady::now() + timeout);
   if (!parent_put_ || parent_put_->wait_until(limit) != std::future_status::ready) return {};
-  InflightPuts::Pools pools;
-  for (const auto& ahead : parent_put_->get()) {
-    if (const auto pool = ahead.lock()) {
-      batch_for(pool).add({0, sizes_.size()});
-      pools.push_back(pool);
-    }
+  return parent_put_->get();
+}
+
+std::optional<ChainLocation> PutCall::cached_location(ClusterClient& cluster, const Peers& peers) {
+  auto placed = cluster.locations.for_put(RemotePool::owner_of(target_.space), options_.parent,
+                                          target_.keys, options_.replicas, options_.label);
+  if (!placed) return std::nullopt;
+  if (!placed->to_advertise.empty()) {
+    RemotePool pool(peers, target_.space, target_.deadline);
+    advertise(pool, placed->to_advertise, placed->first_new, placed->nodes);
   }
+  return std::move(placed->location);
+}
+
+// For a put that no lookup of this client's has gone before.
+std::optional<ChainLocation> PutCall::search(ClusterClient& cluster, const Peers& peers) {
+  std::vector<Key> chain = target_.keys;
+  if (options_.parent) chain.insert(chain.begin(), *options_.parent);
+  RemotePool pool(peers, target_.space, target_.deadline);
+  Search::Request request = pool.request(chain);
+  request.replicas = options_.replicas;
+  request.intent = Intent::kPeek;
+  request.from_start = !options_.parent;
+  Search search(pool, request);
+  // A parent that is still being written is no hit, but the put must go where it goes.
+  if (options_.parent && search.prefix() == 0) return std::nullopt;
+  ChainLocation location = search.plan();
+  cluster.locations.add(pool.owner(), chain, location, options_.replicas, request.from_start);
+  search.announce(location);
+  return cached_location(cluster, peers);
+}
+
+// Returns the nodes of the last block. It adds no batch, and returns none, if a node has gone or
+// cannot be given the prefix.
+InflightPuts::Pools PutCall::follow(const ChainLocation& location, const Peers& peers) {
+  const size_t count = sizes_.size();
+  const auto gone = [&](const ChainLocation::Extent& target) {
+    return target.first < count && peer_with(peers, target.node) == nullptr;
+  };
+  if (std::ranges::any_of(location.targets, gone)) return {};
+
+  const size_t depth = std::min<size_t>(location.depth, count);
+  const auto last_stored = depth > 0 ? target_.keys[depth - 1] : options_.parent;
+  PrefixCopier copier(target_.space, target_.deadline, durability_, [this] { return going(); });
+  for (const NodeId receiver : location.receivers) {
+    const Peer* to = peer_with(peers, receiver);
+    const auto supplies = [&](NodeId supplier) {
+      const Peer* from = peer_with(peers, supplier);
+      return from != nullptr && copier.copy(*from->pool, *to->pool, {*last_stored});
+    };
+    if (to != nullptr && last_stored && std::ranges::none_of(location.suppliers, supplies)) return {};
+  }
+
+  if (options_.label.salt.empty()) options_.label.salt = location.salt;
+  InflightPuts::Pools pools;
+  for (const auto [node, first, end] : location.targets) {
+    if (first >= count) continue;
+    const auto& pool = peer_with(peers, node)->pool;
+    batch_for(pool).add({first, std::min<size_t>(end, count)});
+    if (end >= count) pools.push_back(pool);
+  }
+  all_stored_ = location.depth >= count;
   return pools;
 }
 
@@ -108,9 +184,8 @@ InflightPuts::Pools PutCall::place_chain(const Peers& peers) {
     batch_for(peers[node].pool).add({0, sizes_.size()});
     pools.push_back(peers[node].pool);
   }
-  // If every block of this put is stored already, the next put may start a new branch, and so must
-  // choose its own nodes.
-  return choice.depth < asked.size() ? pools : InflightPuts::Pools{};
+  all_stored_ = choice.depth == asked.size();
+  return pools;
 }
 
 // Each key goes to the nodes that have it, and then to the best others.
@@ -142,6 +217,7 @@ wire::Put PutCall::request(Connection& connection, size_t first, size_t count) c
                 {},
                 keys(first, count),
                 {&sizes_[first], &sizes_[first] + count}};
+  put.replicated = options_.replicas > 1 && connection.welcome().extended;
   const auto parent = first > 0 ? target_.keys[first - 1] : options_.parent;
   if (options_.chain && parent) put.parent = {*parent};
   return put;

@@ -42,7 +42,10 @@ class PutCall final : public Transfer {
   void plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& ended) override;
   void transfer(NodeBatch& batch, Connection& connection, GpuWorker* gpu) override;
   void finishing() override;
-  InflightPuts::Pools follow_parent_put(Millis timeout);
+  InflightPuts::Pools wait_for_parent_put(Millis timeout);
+  std::optional<ChainLocation> cached_location(ClusterClient& cluster, const Peers& peers);
+  std::optional<ChainLocation> search(ClusterClient& cluster, const Peers& peers);
+  InflightPuts::Pools follow(const ChainLocation& location, const Peers& peers);
   InflightPuts::Pools place(const Peers& peers);
   InflightPuts::Pools place_chain(const Peers& peers);
   void place_unrelated(const Peers& peers);
@@ -61,6 +64,9 @@ class PutCall final : public Transfer {
   std::shared_ptr<InflightPuts> inflight_puts_;
   std::optional<std::shared_future<InflightPuts::Pools>> parent_put_;
   std::optional<std::promise<InflightPuts::Pools>> going_to_;  // until it is planned
+  // If every block of this put is stored already, the next put may start a new branch, and so must
+  // choose its own nodes.
+  bool all_stored_ = false;
   std::vector<std::shared_ptr<ConnectionPool>> failed_;
   Mutex settling_;  // Threads that write to two replicas settle the same statuses.
 };

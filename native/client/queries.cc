@@ -1,5 +1,7 @@
 #include "client/queries.h"
 
+#include "client/remote_pool.h"
+
 namespace ctxmem {
 namespace {
 
@@ -14,6 +16,9 @@ auto ask_presence(std::span<const Peer> peers, const auto& query, Steady::time_p
 void LookupCall::plan(ClusterClient& cluster) {
   const auto peers = cluster.peers(target_.deadline);
   const bool alone = peers->size() == 1 && !peers->front().others_absent;
+  const bool chain = kind_ == Kind::kSurvey || (kind_ == Kind::kPrefix && !alone);
+  if (chain && RemotePool::can_search(*peers, statuses_.size())) return search(cluster, *peers);
+  if (kind_ == Kind::kPeek && all_at_location(cluster, *peers)) return;
   for (size_t first = 0; first < statuses_.size() && going(); first += wire::kMaxLookupKeys) {
     const size_t count = std::min(wire::kMaxLookupKeys, statuses_.size() - first);
     const auto answers = std::span(statuses_).subspan(first, count);
@@ -36,6 +41,65 @@ void LookupCall::plan(ClusterClient& cluster) {
   if (kind_ == Kind::kSurvey && miss != statuses_.end()) {
     mark_if_awaited(*peers, miss - statuses_.begin());
   }
+}
+
+void LookupCall::search(ClusterClient& cluster, const Peers& peers) {
+  RemotePool pool(peers, target_.space, target_.deadline);
+  Search::Request request = pool.request(target_.keys);
+  request.replicas = replicas_;
+  Search search(pool, request);
+  if (peers.size() > 1) {
+    ChainLocation location = search.plan();
+    cluster.locations.add(pool.owner(), target_.keys, location, replicas_, true);
+    search.announce(location);
+  }
+
+  const auto& found = search.found();
+  const auto best = std::ranges::max_element(found, {}, [](const std::optional<Found>& one) {
+    return one ? std::ranges::count_if(one->outcomes, is_hit) : -1;
+  });
+  if (!*best) {
+    OutcomeCounts lost;
+    lost[LookupOutcome::kNodeDown] = statuses_.size();
+    return peers.front().pool->report(lost);
+  }
+  std::vector<LookupOutcome> outcomes = search.outcomes();
+  const bool absent = search.asked_all() && std::ranges::any_of(peers, &Peer::others_absent);
+  if (absent || !search.all_answered()) {
+    std::ranges::replace(outcomes, LookupOutcome::kNeverStored, LookupOutcome::kNodeDown);
+  }
+  settle(outcomes, statuses_, peers[best - found.begin()]);
+  const auto rest = std::span(statuses_).subspan(search.prefix());
+  if (kind_ == Kind::kPrefix) std::ranges::fill(rest, Status::kMissing);
+  if (kind_ == Kind::kSurvey && search.awaited()) rest.front() = Status::kBusy;
+}
+
+// Only a block that is found settles the question, since another client may have put it elsewhere.
+bool LookupCall::all_at_location(ClusterClient& cluster, const Peers& peers) {
+  if (peers.size() <= Search::kSmallPool) return false;
+  const auto location = cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
+  if (!location) return false;
+  Peers holders;
+  for (const NodeId id : location->nodes()) {
+    if (const Peer* peer = peer_with(peers, id)) holders.push_back(*peer);
+  }
+  if (peek(holders, target_.keys, statuses_) &&
+      std::ranges::count(statuses_, Status::kMissing) == 0) {
+    return true;
+  }
+  std::ranges::fill(statuses_, kPending);
+  return false;
+}
+
+// No node knows the joined result, so it is reported to the node with the most hits, which counts it.
+void LookupCall::settle(std::span<const LookupOutcome> outcomes, std::span<Status> answers,
+                        const Peer& best) {
+  std::ranges::transform(outcomes, answers.begin(), status_of);
+  if (kind_ == Kind::kSurvey) {
+    std::ranges::transform(outcomes, sizes_.begin() + (answers.data() - statuses_.data()),
+                           [](LookupOutcome outcome) { return static_cast<uint32_t>(outcome); });
+  }
+  best.pool->report(OutcomeCounts::of(outcomes, kind_ == Kind::kPrefix));
 }
 
 // A put that has ended since the first question counts too, so that the caller asks again.
@@ -67,8 +131,7 @@ bool LookupCall::ask_one(const Peers& peers, std::vector<Key> keys, std::span<St
   return true;
 }
 
-// A chain that grew while its node was down lies on two nodes, so their answers are joined. No node
-// knows the joined result, so it is reported to the node with the most hits, which counts it.
+// A chain may lie on several nodes, so their answers are joined.
 bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::span<Status> answers) {
   const bool prefix = kind_ == Kind::kPrefix;
   const auto replies = ask_all<wire::LookupOutcomes>(
@@ -88,12 +151,7 @@ bool LookupCall::ask_several(const Peers& peers, std::vector<Key> keys, std::spa
     if (hits > best.first) best = {hits, &peers[node]};
   }
   if (best.second == nullptr) return false;
-  std::ranges::transform(outcomes, answers.begin(), status_of);
-  if (kind_ == Kind::kSurvey) {
-    std::ranges::transform(outcomes, sizes_.begin() + (answers.data() - statuses_.data()),
-                           [](LookupOutcome outcome) { return static_cast<uint32_t>(outcome); });
-  }
-  best.second->pool->report(OutcomeCounts::of(outcomes, prefix));
+  settle(outcomes, answers, *best.second);
   return true;
 }
 
@@ -108,9 +166,15 @@ bool LookupCall::peek(const Peers& peers, const std::vector<Key>& keys, std::spa
 }
 
 void SessionCall::plan(ClusterClient& cluster) {
-  for (const auto& reply :
-       ask_all<wire::SessionResult>(*cluster.peers(target_.deadline), request_, target_.deadline,
-                                    [](auto&) { return true; })) {
+  Peers peers = *cluster.peers(target_.deadline);
+  // A hint is about the turn that has just been put, so other nodes have no use for it.
+  if (request_.action >= SessionAction::kToolCall && peers.size() > Search::kSmallPool) {
+    const std::vector<NodeId> nodes = cluster.locations.nodes_of(request_.session);
+    const auto elsewhere = [&](const Peer& peer) { return std::ranges::count(nodes, peer.id) == 0; };
+    if (!std::ranges::all_of(peers, elsewhere)) std::erase_if(peers, elsewhere);
+  }
+  for (const auto& reply : ask_all<wire::SessionResult>(peers, request_, target_.deadline,
+                                                        [](auto&) { return true; })) {
     if (!reply) continue;
     if (statuses_[0] == kPending || reply->status != Status::kOk) statuses_[0] = reply->status;
     sizes_[0] += reply->blocks;

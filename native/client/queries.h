@@ -1,11 +1,11 @@
-// The calls that move no payload. Each asks every node.
+// The calls that move no payload.
 #pragma once
 
 #include "client/call.h"
 
 namespace ctxmem {
 
-// Finds out which keys are stored.
+// Finds out which keys are stored. For a chain, it leaves its ChainLocation with the client.
 class LookupCall final : public Call {
  public:
   enum class Kind : uint8_t {
@@ -17,10 +17,14 @@ class LookupCall final : public Call {
     kSurvey,
   };
 
-  LookupCall(Target target, Kind kind) : Call(std::move(target)), kind_(kind) {}
+  LookupCall(Target target, Kind kind, size_t replicas = 1)
+      : Call(std::move(target)), kind_(kind), replicas_(replicas) {}
 
  private:
   void plan(ClusterClient& cluster) override;
+  void search(ClusterClient& cluster, const Peers& peers);
+  bool all_at_location(ClusterClient& cluster, const Peers& peers);
+  void settle(std::span<const LookupOutcome> outcomes, std::span<Status> answers, const Peer& best);
   void mark_if_awaited(const Peers& peers, size_t key);
   // Each of these returns false if no node has answered.
   bool ask_one(const Peers& peers, std::vector<Key> keys, std::span<Status> answers);
@@ -28,6 +32,7 @@ class LookupCall final : public Call {
   bool peek(const Peers& peers, const std::vector<Key>& keys, std::span<Status> answers);
 
   Kind kind_;
+  size_t replicas_;
 };
 
 // Acts on a session. It has one status, whose size is the number of blocks that it acted on.

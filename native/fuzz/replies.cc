@@ -36,7 +36,7 @@ static void ask_something(Connection& connection, uint8_t choice) {
       [&]<typename... Replies>(Replies...) {
         (..., (frame.type == Replies::kType ? void(frame.as<Replies>()) : void()));
       }(Prefix{}, Presence{}, LookupOutcomes{}, wire::PlacementInfo{}, Lineage{}, Members{},
-        Flushed{}, SessionResult{});
+        Flushed{}, SessionResult{}, wire::Holders{}, wire::Found{}, Spaces{});
   }
 }
 
@@ -60,7 +60,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
     input.add_frame<Blocks, wire::Arena, Leased, PutState, Done, Prefix, Presence, LookupOutcomes,
-                    wire::PlacementInfo, Lineage, Members, Flushed, SessionResult, Error>(stream);
+                    wire::PlacementInfo, Lineage, Members, Flushed, SessionResult, wire::Holders, wire::Found, Spaces, Error>(stream);
   }
 
   const Address address = loopback(local).local_address();

@@ -194,6 +194,7 @@ void Server::accept_from(Socket& listener) {
 
 Store::Counters Server::counters() {
   Store::Counters counters = connections_.counters();
+  counters["search_requests_total"] = services_.searches;
   counters["protocol_errors_total"] = services_.refusals;
   counters["denied_clients_total"] = services_.denials;
   counters["stalled_clients_total"] = services_.stalls;

@@ -50,6 +50,7 @@ class Server {
   // Whether a worker wakes and reaches the store within `timeout`, as it must for a request.
   bool check_liveness(Millis timeout);
 
+  std::vector<std::string> replicated_spaces() const { return services_.replicated.all(); }
   const auto& latencies() const { return services_.latencies; }
   uint16_t port() const { return tcp_.local_address().port(); }
   Store::Counters counters();

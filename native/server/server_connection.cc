@@ -13,10 +13,6 @@ constexpr uint32_t kMaxTimeoutMs = 30'000;
 constexpr size_t kBriefBytes = 256 * kKiB;
 constexpr size_t kSaltBytes = 16;
 
-void require(bool condition, Refusal::Code code, const char* message) {
-  if (!condition) throw Refusal(code, message);
-}
-
 Millis timeout_of(const auto& request) {
   return Millis(std::min(request.timeout_ms, kMaxTimeoutMs));
 }
@@ -114,20 +110,6 @@ bool ServerConnection::serve() {
   return false;
 }
 
-// The one place where a request's namespace becomes its tenant's.
-template <typename Request>
-Request ServerConnection::checked(const wire::Frame& frame, size_t max_keys) {
-  auto request = frame.as<Request>();
-  require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
-  if (principal_->role == Grant::Role::kNode) {
-    wire::Namespace::decode(wire::Namespace::without_tenant(request.space));
-  } else {
-    wire::Namespace::decode(request.space);
-    request.space += principal_->tenant;
-  }
-  return request;
-}
-
 void ServerConnection::dispatch(const wire::Frame& frame) {
   require(!principal_->revoked, Refusal::kDenied, "the token has been revoked");
   if (frame.type == Type::kRoster) {
@@ -137,41 +119,15 @@ void ServerConnection::dispatch(const wire::Frame& frame) {
   require(principal_->role != Grant::Role::kOperator, Refusal::kDenied,
           "an operator's token reaches no blocks");
   require(!greeting_only_, Refusal::kMalformed, "the connection was opened only to greet");
+  if (answer_query(frame)) return;
   Store& store = services_.store;
   switch (frame.type) {
-    case Type::kLookup: {
-      const Latency::Timer timer(services_.latencies.lookup);
-      const auto query = checked<wire::Lookup>(frame, wire::kMaxLookupKeys);
-      const auto count = static_cast<uint32_t>(store.lookup(query.space, query.keys));
-      return wire::send(socket_, wire::Prefix{count});
-    }
-    case Type::kSeek: {
-      const Latency::Timer timer(services_.latencies.lookup);
-      const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
-      const auto kind = query.prefix ? Store::Query::kChain : Store::Query::kEach;
-      return wire::send(socket_,
-                        wire::LookupOutcomes{store.presence(query.space, query.keys, kind)});
-    }
     case Type::kOutcomeReport:
       store.count_lookups(principal_->tenant, frame.as<wire::OutcomeReport>().counts);
       return wire::send(socket_, wire::Done{});
-    case Type::kExists: {
-      const Latency::Timer timer(services_.latencies.lookup);
-      const auto query = checked<wire::Exists>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::Presence{store.exists(query.space, query.keys)});
-    }
-    case Type::kPeek: {
-      const auto query = checked<wire::Peek>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_, wire::Presence{store.peek(query.space, query.keys)});
-    }
     case Type::kValidate: {
       const auto query = checked<wire::Validate>(frame, wire::kMaxTransferKeys);
       return wire::send(socket_, wire::Versions{store.versions(query.space, query.keys)});
-    }
-    case Type::kPlace: {
-      const auto query = checked<wire::Place>(frame, wire::kMaxLookupKeys);
-      return wire::send(socket_,
-                        wire::PlacementInfo{store.placement_info(query.space, query.keys)});
     }
     case Type::kTrace:
       return trace(checked<wire::Trace>(frame, wire::kMaxTransferKeys));
@@ -373,6 +329,7 @@ void ServerConnection::put(const wire::Put& request) {
           Refusal::kMalformed, "a salt digest is 16 bytes long");
   brief_ = request.keys.size() * block_bytes <= kBriefBytes;
 
+  if (request.replicated) services_.replicated.note(request.space);
   const auto parent = request.parent.empty() ? std::nullopt : std::optional(request.parent[0]);
   Reservation reservation = services_.store.reserve(
       {request.space, request.label, request.chain, parent, request.keys, request.sizes},

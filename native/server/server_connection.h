@@ -8,7 +8,9 @@
 #include "base/ranges.h"
 #include "movers/rdma_nics.h"
 #include "movers/shm.h"
+#include "routing/directory.h"
 #include "server/authenticator.h"
+#include "server/replicated_spaces.h"
 #include "server/latency.h"
 #include "store/store.h"
 
@@ -34,10 +36,15 @@ class Replaceable {
 
 // What all of a node's connections share.
 struct Services {
+  static constexpr size_t kBlocksPerHint = 32;
+  static constexpr size_t kLeastHints = 16384;
+
   Services(Store& served, wire::Welcome identity) : store(served), welcome(std::move(identity)) {}
 
   Store& store;
   wire::Welcome welcome;
+  Directory directory{std::max(kLeastHints, store.max_blocks() / kBlocksPerHint)};
+  ReplicatedSpaces replicated;
   Authenticator authenticator;
   Replaceable<std::shared_ptr<const TlsContext>> tls;  // null without TLS
   Replaceable<wire::Members> members;
@@ -48,6 +55,7 @@ struct Services {
   struct {
     Latency lookup, get, put, flush;
   } latencies;
+  std::atomic<uint64_t> searches = 0;  // requests that ask where blocks are, or would go
   std::atomic<uint64_t> refusals = 0;
   std::atomic<uint64_t> denials = 0;
   std::atomic<uint64_t> stalls = 0;
@@ -83,6 +91,8 @@ class ServerConnection {
   std::string new_ticket(bool over_tls, wire::Purpose purpose) const;
   template <typename Request>
   Request checked(const wire::Frame& frame, size_t max_keys);
+  bool answer_query(const wire::Frame& frame);
+  wire::Spaces spaces_of(const wire::ListSpaces& request);
   void trace(const wire::Trace& request);
   Lease read(const auto& request, wire::Blocks& reply);
   void open(const wire::Open& request);
@@ -111,5 +121,30 @@ class ServerConnection {
   bool reads_ahead_ = false;
   std::unique_ptr<Mover> mover_;  // null over TCP
 };
+
+// The tenant's namespaces of that model that hold blocks.
+wire::Spaces model_spaces(Store& store, std::string_view model, std::string_view tenant);
+
+inline void require(bool condition, Refusal::Code code, const char* message) {
+  if (!condition) throw Refusal(code, message);
+}
+
+// The one place where a request's namespace becomes its tenant's.
+template <typename Request>
+Request ServerConnection::checked(const wire::Frame& frame, size_t max_keys) {
+  auto request = frame.as<Request>();
+  if constexpr (requires { request.marks; }) {
+    require(request.marks.size() <= max_keys, Refusal::kLimit, "too many marks in one frame");
+  } else {
+    require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
+  }
+  if (principal_->role == Grant::Role::kNode) {
+    wire::Namespace::decode(wire::Namespace::without_tenant(request.space));
+  } else {
+    wire::Namespace::decode(request.space);
+    request.space += principal_->tenant;
+  }
+  return request;
+}
 
 }  // namespace ctxmem

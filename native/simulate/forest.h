@@ -1,9 +1,12 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
 #include <vector>
+
+#include "types/block.h"
 
 namespace ctxmem {
 
@@ -25,6 +28,15 @@ class Forest {
   void walk_to_root(int64_t leaf, Visit visit) const {
     if (leaf < -1 || leaf >= std::ssize(parents_)) throw std::invalid_argument("no such block");
     for (; leaf >= 0; leaf = parents_[leaf]) visit(leaf);
+  }
+
+  std::vector<Key> keys_to(int64_t leaf) const {
+    std::vector<Key> keys;
+    walk_to_root(leaf, [&](int64_t block) {
+      keys.push_back(std::bit_cast<Key>(std::array<int64_t, 2>{block, 0}));
+    });
+    std::ranges::reverse(keys);
+    return keys;
   }
 
  private:

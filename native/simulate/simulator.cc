@@ -55,11 +55,7 @@ Simulator::Outcome Simulator::play(const Request& request) {
     throw std::invalid_argument("no such engine");
   }
   advance(request.time_ms);
-  keys_.clear();
-  forest_.walk_to_root(request.leaf, [&](int64_t block) {
-    keys_.push_back(std::bit_cast<Key>(std::array<int64_t, 2>{block, 0}));
-  });
-  std::ranges::reverse(keys_);
+  keys_ = forest_.keys_to(request.leaf);
 
   Outcome outcome;
   size_t held = 0;

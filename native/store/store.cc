@@ -20,6 +20,7 @@ Store::Store(const Settings& settings, Clock clock)
     : core_({settings.capacity, settings.max_blocks, settings.max_name_bytes, settings.retention,
              settings.tenant_of, settings.ghost_entries, settings.dram_fd},
             settings.pin_quota, std::move(clock)),
+      max_blocks_(settings.max_blocks),
       prefetch_on_lookup_(settings.prefetch_on_lookup),
       verify_duplicates_(settings.verify_duplicates),
       logs_lookups_(settings.ghost_entries > 0),

@@ -37,6 +37,7 @@ class Store {
   enum class Query : uint8_t {
     kPrefix,  // uses the leading run of hits, and may give up soon after the first miss
     kChain,   // the same, but reports on every key, since other nodes may have the missing ones
+    kSegments,  // as kChain, but uses every hit, since other nodes may have the keys before it
     kEach,    // unrelated keys; uses every hit
     kPeek,    // uses nothing
   };
@@ -73,6 +74,7 @@ class Store {
   TierPort& tier_port() { return port_; }
   Recovery& recovery() { return recovery_; }
   const ArenaFile& arena_file() const { return catalog_.arena.file(); }
+  size_t max_blocks() const { return max_blocks_; }
   Bytes memory() const { return catalog_.arena.memory(); }
   void allow(const std::map<std::string, Allowance>& tenants);
   // A closed store answers puts with kBusy.
@@ -110,6 +112,7 @@ class Store {
   // Ends the pins of that tenant, or of all, on that session, or on all.
   void unpin(const std::optional<std::string>& tenant, const std::optional<std::string>& session);
 
+  Found find(std::string_view space, Keys keys, Intent intent);
   PlacementInfo placement_info(std::string_view space, Keys keys);
   // Of these blocks and their ancestors, heads first, at most `most` from the `first` on.
   std::vector<BlockRun> lineage(std::string_view space, Keys keys, size_t first, size_t most);
@@ -155,7 +158,7 @@ class Store {
   bool any_stored(std::string_view space, Keys keys);
   void scan(std::string_view space, Keys keys, Query query, ChainId chain, Scan& out);
   void log_lookup(LookupLog& log, std::string_view space, Keys keys,
-                  std::span<const LookupOutcome> outcomes, size_t found);
+                  std::span<const LookupOutcome> outcomes, size_t found, Query query);
   void log_failed_read(LookupLog& log, std::string_view space, Keys keys,
                        std::span<const Status> statuses);
   bool is_ancestor(std::string_view space, const Key& wanted, Key from, size_t most_steps);
@@ -197,6 +200,7 @@ class Store {
   Catalog& catalog_ = core_.catalog;
   TierPort port_{core_};
   Recovery recovery_{*this, core_};
+  const size_t max_blocks_;
   const bool prefetch_on_lookup_;
   const bool verify_duplicates_;
   const bool logs_lookups_;

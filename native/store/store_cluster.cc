@@ -5,8 +5,35 @@ namespace ctxmem {
 namespace {
 
 constexpr EntryId kEntriesPerScanPage = 16384;
+constexpr uint32_t kMostAncestorsCounted = 16384;  // under one hold of the lock
 
 }  // namespace
+
+Found Store::find(std::string_view space, Keys keys, Intent intent) {
+  Found found{presence(space, keys, intent == Intent::kUse ? Query::kSegments : Query::kPeek)};
+  const auto& outcomes = found.outcomes;
+  const size_t end = std::find_if(outcomes.rbegin(), outcomes.rend(), is_hit).base() - outcomes.begin();
+  if (intent == Intent::kPrefetch) prefetch(space, keys.first(end));
+
+  const size_t last = std::max<size_t>(end, 1) - 1;
+  const PlacementInfo info =
+      placement_info(space, keys.subspan(last, std::min(keys.size(), end + 1) - last));
+  if (end < keys.size() && info.statuses.back() != Status::kMissing) found.awaited = end;
+  std::tie(found.branches, found.prefix_bytes, found.used, found.room, found.open) =
+      std::tie(info.branches, info.prefix_bytes, info.used, info.room, info.open);
+  if (end == 0) return found;
+
+  const ReadLock lock(core_.lock);
+  const Index& index = catalog_.index;
+  if (const Entry& entry = index[index.find(space, keys[last])]; entry.stored()) {
+    found.salt = index.label_of(entry).salt;
+  }
+  for (EntryId id = index[index.find(space, keys[0])].parent();
+       index[id].stored() && found.ancestors < kMostAncestorsCounted; id = index[id].parent()) {
+    ++found.ancestors;
+  }
+  return found;
+}
 
 PlacementInfo Store::placement_info(std::string_view space, Keys keys) {
   PlacementInfo info;

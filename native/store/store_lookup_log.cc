@@ -10,16 +10,30 @@ constexpr size_t kRecentTurns = 64;
 }  // namespace
 
 void Store::log_lookup(LookupLog& log, std::string_view space, Keys keys,
-                       std::span<const LookupOutcome> outcomes, size_t found) {
+                       std::span<const LookupOutcome> outcomes, size_t found, Query query) {
   const uint64_t now = core_.clock();
   log.note_interest(space, {keys.size(), found, now});
   if (!logs_lookups_ || keys.empty()) return;
-  const size_t prefix = leading_hits(outcomes);
+  size_t first = 0;
+  size_t prefix = leading_hits(outcomes);
+  // Keys that this node has never had are taken to lie on others, as far as it has later ones.
+  while (query == Query::kSegments) {
+    const auto rest = outcomes.subspan(prefix);
+    const size_t next = std::ranges::find_if(rest, [](LookupOutcome outcome) {
+                          return outcome != LookupOutcome::kNeverStored;
+                        }) -
+                        outcomes.begin();
+    const size_t hits = leading_hits(outcomes.subspan(next));
+    if (hits == 0) break;
+    if (prefix == 0) first = next;
+    prefix = next + hits;
+  }
   log.note_lookup({.time_ms = now,
                    .stamp = catalog_.ghosts.stamp_of(space),
-                   .end = LookupLog::mark_of(keys.back()),
+                   .end = mark_of(keys.back()),
                    .last_found = keys[std::max<size_t>(prefix, 1) - 1],
                    .asked = static_cast<uint32_t>(keys.size()),
+                   .first = static_cast<uint32_t>(first),
                    .found = static_cast<uint32_t>(prefix),
                    .next = outcomes[std::min(prefix, keys.size() - 1)]});
 }

@@ -19,7 +19,7 @@ std::vector<Status> statuses_of(std::span<const LookupOutcome> outcomes) {
 struct Store::Scan {
   std::vector<LookupOutcome> outcomes;
   UseBatch uses;
-  size_t prefix = 0;  // the number of leading hits
+  size_t prefix = 0;  // the keys before the first that a put is to bring
   size_t used = 0;
   std::vector<EntryRef> to_prefetch{};
   std::vector<EntryId> expired{};
@@ -41,7 +41,7 @@ bool Store::any_stored(std::string_view space, Keys keys) {
                                   Scan& out) {
   const uint64_t now = core_.clock();
   const uint64_t stamp = catalog_.ghosts.stamp_of(space);
-  const bool chained = query == Query::kPrefix || query == Query::kChain;
+  const bool chained = query != Query::kEach && query != Query::kPeek;
   // These are not kept in `out` meanwhile, so that they can stay in registers.
   const std::span<LookupOutcome> outcomes = out.outcomes;
   size_t prefix = 0;
@@ -52,17 +52,17 @@ bool Store::any_stored(std::string_view space, Keys keys) {
   const bool prefetches = prefetch_on_lookup_ && !catalog_.segments.empty();
   PrefetchBudget budget(prefetches ? catalog_.arena.capacity() : 0);
   find_each(lock, out.uses, space, keys, [&](size_t i, EntryId id) READS_INDEX {
-    if (id == kNoEntry && chained && gap >= kLongestGap) return query == Query::kChain;
+    if (id == kNoEntry && chained && gap >= kLongestGap) return query != Query::kPrefix;
     Entry& entry = catalog_.index[id];
     const LookupOutcome outcome = outcomes[i] = catalog_.outcome_of(entry, stamp, keys[i], now);
     gap = outcome == LookupOutcome::kNeverStored ? gap + 1 : 0;
     if (outcome == LookupOutcome::kExpired && entry.stored()) out.expired.push_back(id);
-    const bool leading = prefix == i;
+    const bool leading = prefix == i || query == Query::kSegments;
     if (!is_hit(outcome) || query == Query::kPeek || (chained && !leading)) return true;
     entry.chain.update(chain);
     out.uses.add(id, entry, now);
     ++used;
-    prefix += leading ? 1 : 0;
+    prefix = leading ? i + 1 : prefix;
     if (leading && budget.wants(catalog_.index, entry)) {
       out.to_prefetch.emplace_back(catalog_.index, id);
     }
@@ -81,8 +81,8 @@ std::vector<LookupOutcome> Store::presence(std::string_view space, Keys keys, Qu
   }
 
   const Chains::Request request = catalog_.chains.recognise(space, keys);
-  const bool known =
-      any_stored(space, query == Query::kEach || keys.empty() ? keys : keys.first(1));
+  const bool by_head = (query == Query::kPrefix || query == Query::kChain) && !keys.empty();
+  const bool known = any_stored(space, by_head ? keys.first(1) : keys);
   ChainId chain = kNoChain;
   {
     const PolicyLock lock(core_.lock);
@@ -104,7 +104,7 @@ std::vector<LookupOutcome> Store::presence(std::string_view space, Keys keys, Qu
     log = &account_of(space).lookup_log;
   }
   expire(found.expired);
-  log_lookup(*log, space, keys, found.outcomes, found.used);
+  log_lookup(*log, space, keys, found.outcomes, found.used, query);
   return std::move(found.outcomes);
 }
 

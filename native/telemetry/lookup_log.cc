@@ -1,19 +1,11 @@
 #include "telemetry/lookup_log.h"
 
-#include <cstring>
-
 namespace ctxmem {
 namespace {
 
 constexpr size_t kMaxInterests = 256;
 
 }  // namespace
-
-uint64_t LookupLog::mark_of(const Key& key) {
-  std::array<uint64_t, 2> halves{};
-  std::memcpy(halves.data(), key.data(), sizeof halves);
-  return halves[0] ^ fold_multiply(halves[1], kGoldenRatio);
-}
 
 void LookupLog::note_lookup(Turn turn) {
   const MutexLock lock(mutex_);

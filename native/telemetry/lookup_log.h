@@ -7,7 +7,7 @@
 #include "base/hash.h"
 #include "base/mutex.h"
 #include "base/system.h"
-#include "types/block.h"
+#include "routing/marks.h"
 
 namespace ctxmem {
 
@@ -34,13 +34,12 @@ class LookupLog {
     uint64_t session = 0;  // a hash, so that no name outlives a purge; 0: not known
     Key last_found{};
     uint32_t asked = 0;
-    uint32_t found = 0;  // the length of the stored prefix
+    uint32_t first = 0;  // The keys before this one were left to other nodes.
+    uint32_t found = 0;  // the length of the stored prefix, if those have them
     uint32_t late = 0;   // of those, in the gets that followed
     uint32_t lost = 0;
     LookupOutcome next = LookupOutcome::kDram;  // of the first block that is missing
   };
-
-  static uint64_t mark_of(const Key& key);
 
   // An engine asks again while a request queues, and once for each rank: the last answer stands.
   void note_lookup(Turn turn) EXCLUDES(mutex_);

@@ -123,6 +123,25 @@ struct PlacementInfo {
   bool open = true;  // false while the node is draining or drained
 };
 
+// What a search for a chain does to the blocks that it finds. The values travel on the wire.
+enum class Intent : uint8_t { kUse = 0, kPeek = 1, kPrefetch = 2 };
+
+// What one node has of a chain, and what a client needs to know to place the rest.
+struct Found {
+  static constexpr uint32_t kNone = UINT32_MAX;
+
+  std::vector<LookupOutcome> outcomes;
+  uint32_t awaited = kNone;  // the key after the node's last hit, if a put is writing it
+  uint32_t ancestors = 0;    // of the first key, on this node
+  // These three are about the node's last hit, and the rest are as in PlacementInfo.
+  std::string salt = {};
+  uint32_t branches = 0;
+  uint64_t prefix_bytes = 0;
+  uint64_t used = 0;
+  uint64_t room = 0;
+  bool open = true;
+};
+
 // A run of stored blocks that can be copied to another node with one put.
 struct BlockRun {
   Label label;

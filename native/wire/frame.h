@@ -59,6 +59,13 @@ enum class Type : uint16_t {
   kValidate = 39,
   kVersions = 40,
   kCrowded = 41,
+  kResolve = 42,
+  kHolders = 43,
+  kAdvertise = 44,
+  kFind = 45,
+  kFound = 46,
+  kListSpaces = 47,
+  kSpaces = 48,
 };
 
 struct Header {

@@ -43,6 +43,11 @@ uint32_t Namespace::tokens_saved() const {
   return group.empty() || group == "kv" || group.starts_with("full") ? block_tokens : 0;
 }
 
+bool Namespace::is_of(std::string_view name) const {
+  const std::string_view bare = std::string_view(model).substr(0, model.rfind('@'));
+  return name == model || name == bare || name == bare.substr(bare.rfind('/') + 1);
+}
+
 uint32_t reply_bytes(Span span, SpanOf span_of) {
   if (span_of == SpanOf::kStored) return span.length;
   return static_cast<uint32_t>(packed::max_excerpt_bytes({span.offset, span.length}));

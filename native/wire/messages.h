@@ -1,7 +1,7 @@
 // The messages of protocol version 1. docs/protocol.md says what each field means.
 #pragma once
 
-#include "types/block.h"
+#include "routing/marks.h"
 #include "wire/frame.h"
 
 namespace ctxmem::wire {
@@ -56,6 +56,7 @@ struct FabricOptions {
 
 // The decoded form of the `space` field.
 struct Namespace {
+  static constexpr bool kComposite = true;
   uint32_t block_bytes = 0;
   uint32_t block_tokens = 0;
   std::string model, dtype, layout, shard, group;
@@ -66,6 +67,8 @@ struct Namespace {
   // The tokens that a hit saves. An engine spreads a token over several namespaces, so only the one
   // of rank 0 and full attention gives block_tokens, and the others give 0.
   uint32_t tokens_saved() const;
+  // Whether `name` is the model's, with or without its revision or its organisation.
+  bool is_of(std::string_view name) const;
   // Inside a node, and between nodes, the tenant's name follows the encoding. Throws Refusal.
   static std::string_view tenant_in(std::string_view space);
   static std::string_view without_tenant(std::string_view space) {
@@ -211,6 +214,57 @@ struct PlacementInfo : ctxmem::PlacementInfo {
   }
 };
 
+struct Resolve {
+  static constexpr Type kType = Type::kResolve;
+  std::string space;
+  std::vector<Mark> marks;
+  std::vector<uint16_t> tips;
+  static void fields(auto& m, auto& io) { io(m.space, m.marks, m.tips); }
+};
+
+struct Holders : ctxmem::Holders {
+  static constexpr Type kType = Type::kHolders;
+  static void fields(auto& m, auto& io) { io(m.mark, m.nodes); }
+};
+
+struct Advertise {
+  static constexpr Type kType = Type::kAdvertise;
+  std::string space;
+  std::vector<Mark> marks;
+  std::vector<NodeTag> nodes;
+  static void fields(auto& m, auto& io) { io(m.space, m.marks, m.nodes); }
+};
+
+struct Find {
+  static constexpr Type kType = Type::kFind;
+  std::string space;
+  std::vector<Key> keys;
+  Intent intent = Intent::kUse;
+  static void fields(auto& m, auto& io) { io(m.space, m.keys, m.intent); }
+};
+
+struct Found : ctxmem::Found {
+  static constexpr Type kType = Type::kFound;
+  static void fields(auto& m, auto& io) {
+    io(m.outcomes, m.awaited, m.ancestors, m.salt, m.branches, m.prefix_bytes, m.used, m.room,
+       m.open);
+  }
+};
+
+struct ListSpaces {
+  static constexpr Type kType = Type::kListSpaces;
+  std::string model;
+  std::string tenant;  // only between nodes
+  static void fields(auto& m, auto& io) { io(m.model, m.tenant); }
+};
+
+struct Spaces {
+  static constexpr Type kType = Type::kSpaces;
+  static constexpr size_t kMost = 512;
+  std::vector<Namespace> spaces;
+  static void fields(auto& m, auto& io) { io(m.spaces); }
+};
+
 struct Trace {
   static constexpr Type kType = Type::kTrace;
   std::string space;
@@ -327,9 +381,11 @@ struct Put {
   std::vector<Key> parent;  // none or one
   std::vector<Key> keys;
   std::vector<uint32_t> sizes;
+  bool replicated = false;  // whether the client keeps this namespace on two nodes
   static void fields(auto& m, auto& io) {
     io(m.space, m.timeout_ms, m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent,
        m.keys, m.sizes);
+    io.trailing(m.replicated);
   }
 };
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ctxmem.client.gpu.transfers import error_log
 from tests.client.common import assert_hits, new_cache, statuses, store
 from tests.support import POISON, contents, eventually, new_keys
 from tests.support.relay import Relay
@@ -13,7 +14,8 @@ BLOCK = 8192
 
 
 @pytest.mark.parametrize("failing", ["launch", "pin"])
-def test_a_cuda_error_is_a_counted_miss(stand_in, connect, shared_node, failing, caplog):
+def test_a_cuda_error_is_a_counted_miss(stand_in, connect, shared_node, failing, caplog, monkeypatch):
+    monkeypatch.setattr(error_log, "filters", [])  # An earlier test may have logged the same line.
     client = connect(shared_node)
     cache, buffer = new_cache(client, BLOCK), stand_in.poisoned(2, BLOCK)
     keys, more = store(cache, 2), new_keys(2)

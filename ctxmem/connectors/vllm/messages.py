@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from ctxmem.client.locations import Locations
 from ctxmem.connectors.vllm.identity import Identity
 from ctxmem.types.arguments import Keys
 from ctxmem.types.identity import Identity as NamespaceIdentity
@@ -39,6 +40,7 @@ class Blocks(NamedTuple):
     group: int
     keys: Keys
     pages: list[int]
+    locations: Locations | None = None  # where the scheduler's lookup says that they are, or go
 
 
 class Load(NamedTuple):

@@ -63,7 +63,8 @@ class PortableShard(Shard):
         self._replicas = heads * ranks.world_size // model.kv_heads
         self._replica = ranks.rank_in_group % self._replicas
         self._pieces = Pieces(client, model, layers, first_head)
-        self.portable_identities = [each._identity for each in self._pieces.namespaces]
+        self.namespaces = self._pieces.namespaces
+        self.portable_identities = [each._identity for each in self.namespaces]
 
     def submit_get(self, keys: Keys, pages: list[int]) -> Transfer:
         return self._pieces.submit_get(keys, pages)

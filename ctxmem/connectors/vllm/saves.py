@@ -8,6 +8,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
+from ctxmem.client import locations
 from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.groups import Group, Kind
 from ctxmem.connectors.vllm.messages import Blocks, Report, Save
@@ -127,11 +128,17 @@ class Saves:
         if chained:  # a chained put may have no gaps; the node skips blocks that it has
             wanted = list(range(wanted[0], wanted[-1] + 1))
         keys, blocks = tracked.keys(group, wanted[-1] + 1), [table[index] for index in wanted]
+        parent = keys[wanted[0] - 1].copy() if chained and wanted[0] else None
+        # Windows and states may lie on any node, so their session's hints must go to all.
+        alone = all(each.kind is Kind.FULL for each in self._groups)
+        places = locations.for_put(
+            group.shards if chained else (), keys[wanted], parent, tracked.session if alone else None
+        )
         save = Save(
             next(self._numbers),
             tracked.adapter,
-            Blocks(group.number, keys[wanted], [block.block_id for block in blocks]),
-            parent=keys[wanted[0] - 1].copy() if chained and wanted[0] else None,
+            Blocks(group.number, keys[wanted], [block.block_id for block in blocks], places),
+            parent=parent,
             salt=tracked.request.cache_salt,
             session=tracked.session,
         )

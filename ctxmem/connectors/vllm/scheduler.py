@@ -11,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import RequestStatus
 
 import ctxmem
+from ctxmem.client import locations
 from ctxmem.connectors.engines import log_start
 from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.admissions import Admissions
@@ -127,7 +128,8 @@ class Scheduler:
             span = group.needed(tracked.local_tokens, tracked.local_tokens + external_tokens)
             pages = [block.block_id for block in table[span.start : span.stop]]
             keys = tracked.keys(group, span.stop)[span.start :]
-            load.blocks.append(Blocks(group.number, keys, pages))
+            found = locations.for_get(group.shards, keys)
+            load.blocks.append(Blocks(group.number, keys, pages, found))
             self.counts["requested_blocks"] += len(pages)
         self._loads.append(load)
 

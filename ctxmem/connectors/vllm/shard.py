@@ -47,6 +47,7 @@ class Shard:
         self.identity = identify(config, engine, group, tensors)
         self.portable_identities: list[NamespaceIdentity] = []
         self.cache = self.identity.namespace(client)
+        self.namespaces = [self.cache]  # that its transfers use
 
     def submit_get(self, keys: Keys, pages: list[int]) -> Transfer:
         return self.cache.submit_get(keys, self._pages.select(pages))

@@ -12,11 +12,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
 )
 
+from ctxmem.client import locations
 from ctxmem.client.gpu.driver import whole_storage
 from ctxmem.connectors.meter import Meter
 from ctxmem.connectors.vllm.groups import Kind
 from ctxmem.connectors.vllm.identity import Engine
-from ctxmem.connectors.vllm.messages import Adapter, Handshake, Load, Report, Save, Step
+from ctxmem.connectors.vllm.messages import Adapter, Blocks, Handshake, Load, Report, Save, Step
 from ctxmem.connectors.vllm.options import Options
 from ctxmem.connectors.vllm.portable import PortableShard
 from ctxmem.connectors.vllm.shard import Shard, group_tensors
@@ -90,6 +91,8 @@ class Worker:
             self._report.updated_after = self._updates.reviews
 
     def start_loads(self, loads: list[Load]) -> None:
+        for blocks in itertools.chain(*(load.blocks for load in loads)):
+            self._adopt_locations(blocks)
         if self._options.layerwise:
             self._start_layer_loads(loads)
             return
@@ -113,6 +116,7 @@ class Worker:
             if shard is None or not shard.writes(save.number):
                 self._report.ended_saves[save.number] += 1
                 continue
+            self._adopt_locations(save.blocks)
             put = partial(
                 shard.submit_put,
                 save.blocks.keys,
@@ -127,6 +131,10 @@ class Worker:
             if not allowed:
                 self.meter.drop("save", len(save.blocks.pages))
             self._saves[save.number] = Transfer(save.blocks, put if allowed else None)
+
+    def _adopt_locations(self, blocks: Blocks) -> None:
+        if blocks.locations and (shard := self._shards.get(blocks.group)):
+            locations.adopt(shard.namespaces, blocks.keys, blocks.locations)
 
     def finished_loads(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         self._steps.end()

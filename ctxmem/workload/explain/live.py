@@ -61,11 +61,23 @@ def _joined(own: Sequence[Turn], all_views: Sequence[Turn]) -> list[Turn]:
             continue
         taken[turn.end].append(turn)
         others = [view for view in views[turn.end] if _is_other_view(view, turn)]
-        best = max([turn, *others], key=lambda t: (t.found_blocks, t.reason != NEVER_STORED))
-        turns.append(Turn())
-        turns[-1].CopyFrom(best)
+        turns.append(_longest_prefix([turn, *others]))
         turns[-1].unix_ms = turn.unix_ms
     return turns
+
+
+def _longest_prefix(views: Sequence[Turn]) -> Turn:
+    """A node's segment counts only if other nodes had every block before it."""
+    best = Turn()
+    best.CopyFrom(views[0])
+    best.found_blocks = best.late_blocks = best.lost_blocks = 0
+    best.reason = NEVER_STORED
+    for view in sorted(views, key=lambda view: view.first_block):
+        reach, known = view.found_blocks, view.reason != NEVER_STORED
+        is_better = (reach, known) > (best.found_blocks, best.reason != NEVER_STORED)
+        if view.first_block <= best.found_blocks and is_better:
+            best.CopyFrom(view)
+    return best
 
 
 def _is_other_view(view: Turn, turn: Turn) -> bool:

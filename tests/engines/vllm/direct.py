@@ -7,7 +7,7 @@ import pytest
 import ctxmem
 from ctxmem.cli.output import as_plain
 from ctxmem.cli.remote import call
-from ctxmem.connectors.portable.keys import PortableChain
+from ctxmem.types.portable_keys import PortableChain
 from ctxmem.v1 import control_pb2 as pb
 
 DOOMED = "doomed"

@@ -2,7 +2,7 @@
 
 import ctxmem
 from ctxmem.cli.output import as_plain
-from ctxmem.connectors.portable.keys import PortableChain
+from ctxmem.types.portable_keys import PortableChain
 from tests.engines.vllm.direct import holdings, purge
 
 PORTABLE = {"portable": True}

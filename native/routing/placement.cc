@@ -1,4 +1,4 @@
-#include "client/placement.h"
+#include "routing/placement.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,50 @@
+// Which keys of a chain stand for it in the directory, and which node keeps their hints.
+// docs/protocol.md specifies all of this, since clients must agree on it.
+#pragma once
+
+#include <bit>
+
+#include "base/hash.h"
+#include "types/block.h"
+
+namespace ctxmem {
+
+using Mark = uint64_t;     // stands for a key
+using NodeId = uint64_t;   // a node's boot id, which is the same under all of its names
+using NodeTag = uint32_t;  // stands for a NodeId in a hint
+
+constexpr size_t kMaxHintNodes = 8;
+constexpr size_t kMaxMarks = 512;  // in one request
+
+// The directory's answer. It has no nodes if no mark had a hint.
+struct Holders {
+  uint16_t mark = 0;  // which of the request's
+  std::vector<NodeTag> nodes;
+};
+
+inline Mark mark_of(const Key& key) {
+  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(key);
+  return halves[0] ^ fold_multiply(halves[1], kGoldenRatio);
+}
+std::vector<Mark> marks_of(Keys keys);
+
+inline NodeTag tag_of(NodeId node) { return static_cast<NodeTag>(node) | 1; }
+
+namespace marks {
+
+// The position of the key that chooses the directory's node for a chain of this length: the last of
+// 0, 256, 1024, 4096 and so on. Chains that share a system prompt thus part ways as they grow.
+size_t anchor_of(size_t length);
+
+// The positions that a lookup asks about, deepest first and the anchor last. They are dense near the
+// chain's end and sparse far from it, so they include a tip of any shorter length of the chain.
+std::vector<size_t> samples(size_t length, size_t anchor);
+
+// The few of those positions that get hints, deepest first.
+std::vector<size_t> tips(size_t length, size_t anchor);
+
+// Of all nodes, the one with the highest score keeps the hints of chains with that anchor.
+uint64_t score(NodeId node, Mark anchor);
+
+}  // namespace marks
+}  // namespace ctxmem
