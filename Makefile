@@ -179,6 +179,7 @@ test-deploy: build cluster-tools ## Check `make cluster`, the dashboard, the ale
 	@scripts/apt-install iproute2 openssl systemd
 	@scripts/apt-unpack prometheus
 	@scripts/conda-tool compose docker-compose
+	@scripts/conda-tool helm kubernetes-helm
 	@scripts/conda-tool kubernetes kubernetes-server kubernetes-client
 	$(OWN_LOOPBACK) $(BIN)/pytest tests/deploy $(ARGS)
 

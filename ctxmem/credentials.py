@@ -14,23 +14,30 @@ from ctxmem.files import read_small
 PathLike = str | os.PathLike[str]
 
 MAX_TOKEN_FILE_BYTES = 1 << 16
+_TLS_FIELDS = ("ca", "cert", "key", "server_name")
 _TOKEN = re.compile(r"[ -~]{1,1024}")
+_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 
 @dataclass(frozen=True)
 class Tls:
     """PEM files. Without `ca`, the system's authorities are trusted.
 
-    `cert` and `key` are for a node that demands a client's certificate.
+    `cert` and `key` are for a node that demands a client's certificate. With `server_name`, every
+    node's certificate must have that name, and need not have the node's own.
     """
 
     ca: PathLike | None = None
     cert: PathLike | None = None
     key: PathLike | None = None
+    server_name: str | None = None
 
     def __post_init__(self) -> None:
-        if not all(isinstance(file, str | os.PathLike | None) for file in vars(self).values()):
+        files, name = (self.ca, self.cert, self.key), self.server_name
+        if not all(isinstance(file, str | os.PathLike | None) for file in files):
             raise UsageError("a TLS setting is the path of a PEM file")
+        if name is not None and not (isinstance(name, str) and _HOST_NAME.fullmatch(name)):
+            raise UsageError(f"a TLS server name is a host name, without a port, not {name!r}")
         if (self.cert is None) != (self.key is None):
             raise UsageError("a TLS certificate and its key go together")
 
@@ -39,9 +46,9 @@ class Tls:
             # Check only the size here. OpenSSL reports an unreadable file better, with its role.
             with contextlib.suppress(OSError):
                 read_small(file)
-        files = (os.fsencode(file or "") for file in (self.ca, self.cert, self.key))
+        ca, cert, key = (os.fsencode(file or "") for file in (self.ca, self.cert, self.key))
         try:
-            return _native.Tls(for_node, *files)
+            return _native.Tls(for_node, ca, cert, key, self.server_name or "")
         except _native.Failure as error:
             raise UsageError(str(error)) from None
 
@@ -90,13 +97,13 @@ def _token(token: object) -> str:
 
 def _tls(tls: object) -> Tls | None:
     if tls is None:
-        files = [os.environ.get(f"CTXMEM_TLS_{name}") or None for name in ("CA", "CERT", "KEY")]
-        return Tls(*files) if any(files) else None
+        given = {name: os.environ.get(f"CTXMEM_TLS_{name.upper()}") or None for name in _TLS_FIELDS}
+        return Tls(**given) if any(given.values()) else None
     if isinstance(tls, bool):
         return Tls() if tls else None
     if isinstance(tls, str | os.PathLike):
         return Tls(tls)
-    if isinstance(tls, Mapping) and tls.keys() <= {"ca", "cert", "key"}:
+    if isinstance(tls, Mapping) and tls.keys() <= set(_TLS_FIELDS):
         return Tls(**tls)
     if isinstance(tls, Tls):
         return tls

@@ -42,7 +42,7 @@ class RateLimit(logging.Filter):
                     if site.logger == record.name:
                         site.logged_at.clear()
                 return True
-            now, text = self._clock(), record.getMessage()
+            now, text = self._clock(), record.getMessage() + getattr(record, "subject", "")
             where = record.pathname, record.lineno, getattr(record, "kind", "")
             site = self._sites.setdefault(where, _CallSite(record.name))
             site.logged_at = {
@@ -69,6 +69,8 @@ class Logfmt(logging.Formatter):
             "part": record.name.removeprefix("ctxmem."),
             "msg": _quoted(record.getMessage()),
         }
+        for name, value in getattr(record, "fields", {}).items():
+            fields[name] = _quoted(value) if isinstance(value, str) else str(value)
         if suppressed := getattr(record, "suppressed", 0):
             fields["suppressed"] = str(suppressed)
         if record.exc_info:

@@ -11,6 +11,7 @@ from ctxmem.text import printable
 # Each command is the function of that name in the module of that name, with `-` as `_`.
 COMMANDS = (
     "bench",
+    "cluster",
     "compare",
     "completion",
     "connect",

@@ -1,5 +1,6 @@
-"""`ctxmem connect`: prints an engine's flags. It imports no engine and contacts no node."""
+"""`ctxmem connect`: prints an engine's flags. It imports no engine."""
 
+import functools
 import json
 import os
 import shlex
@@ -8,16 +9,25 @@ from pathlib import Path
 
 import click
 
+import ctxmem
 from ctxmem.addresses import split_addresses
 from ctxmem.cli.options import CREDENTIALS, json_option, node_option, variable_of
+from ctxmem.client.client import open_client
+from ctxmem.credentials import Credentials
 from ctxmem.sizes import parse_size
+from ctxmem.text import printable
+
+CHECK_SECONDS = 2.0
 
 _Command = Callable[..., None]
 
 
 @click.group()
 def connect() -> None:
-    """Print the flags that make an engine use a node, quoted for a shell."""
+    """Print the flags that make an engine use a node, quoted for a shell.
+
+    It also tries the node with the token, and warns if an engine on this host could not use it.
+    """
 
 
 def _engine(command: _Command) -> click.Command:
@@ -29,7 +39,23 @@ def _engine(command: _Command) -> click.Command:
     packed_option = click.option(
         "--packed", is_flag=True, help="Keep blocks compressed on the wire and in DRAM."
     )
-    return connect.command()(node_option(weights_option(packed_option(json_option(command)))))
+    check_option = click.option("--no-check", is_flag=True, help="Do not contact the node.")
+
+    @functools.wraps(command)
+    def checked(node: str, no_check: bool, **options: object) -> None:
+        command(node, **options)
+        for address in () if no_check else split_addresses(node):
+            _check(address)
+
+    with_options = weights_option(packed_option(check_option(json_option(checked))))
+    return connect.command()(node_option(with_options))
+
+
+def _check(address: str) -> None:
+    try:
+        open_client(address, "tcp", Credentials.of(), CHECK_SECONDS, follow=False).close()
+    except ctxmem.Error as error:
+        click.echo(printable(f"Warning: {error}"), err=True)
 
 
 _portable_option = click.option(
@@ -138,8 +164,9 @@ def _settings(
 ) -> dict[str, object]:
     settings: dict[str, object] = {"address": ",".join(split_addresses(node))}
     settings |= {name: True for name, on in (("portable", portable), ("packed", packed)) if on}
-    files = {name: os.environ.get(variable_of(name)) for name in CREDENTIALS}
-    settings |= {name: str(Path(file).absolute()) for name, file in files.items() if file}
+    for name in CREDENTIALS:
+        if value := os.environ.get(variable_of(name)):
+            settings[name] = value if name.endswith("name") else str(Path(value).absolute())
     if weights_id == "":
         raise click.BadParameter("it must not be empty", param_hint="--weights-id")
     return settings if weights_id is None else {**settings, "weights_id": weights_id}

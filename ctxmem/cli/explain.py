@@ -97,6 +97,7 @@ def _live(node: str, session: str, tenant: str) -> list[Explained]:
         raise click.ClickException(
             "no node remembers a lookup of that session; its puts must name it, "
             "as vLLM's do with ctxmem_session in kv_transfer_params"
+            + ("" if tenant else ". With the admin token, name its tenant with --tenant")
         )
     views = ask(pb.ListTurnsRequest(ends=[turn.end for turn in own.turns], tenant=tenant))
     return list(live.explain(own.turns, views.turns))

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ctxmem.addresses import format_address, split_addresses
-from ctxmem.cluster.trial import Trial
+from ctxmem.cluster.trial import Trial, write_files
 from ctxmem.node import values
 
 _NODES = "127.0.0.1:7420,127.0.0.1:7430,127.0.0.1:7440"
@@ -45,11 +45,7 @@ def init(directory: Path, nodes: list[str], tenants: list[str], etcd: str, mutua
         directory.mkdir(parents=True, exist_ok=True)
         if any(directory.iterdir()):
             raise click.ClickException(f"{directory} is not empty; its keys would be lost")
-        for name, text in Trial(directory, nodes, tenants, etcd, mutual).files().items():
-            file = directory / name
-            file.parent.mkdir(exist_ok=True)
-            file.touch(0o600 if file.suffix in (".key", ".token") else 0o644, exist_ok=False)
-            file.write_text(text, encoding="utf-8")
+        write_files(directory, Trial(directory, nodes, tenants, etcd, mutual).files())
     except OSError as error:
         raise click.ClickException(f"cannot write {error.filename}: {error.strerror}") from error
 

@@ -1,7 +1,7 @@
 """`ctxmem ls`: the blocks in a cluster, by model and session."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import click
 
@@ -9,6 +9,7 @@ from ctxmem.cli.options import json_option, node_option, selector_options, selec
 from ctxmem.cli.output import as_plain, print_table, where_columns
 from ctxmem.cli.remote import WALK_SECONDS, call, warn_of
 from ctxmem.sizes import format_size
+from ctxmem.types.differences import are_rivals, differing
 from ctxmem.v1 import control_pb2 as pb
 
 
@@ -53,13 +54,30 @@ def _pages(node: str, request: pb.ListBlocksRequest) -> Iterator[pb.ListBlocksRe
 
 
 def _print(page: pb.ListBlocksResponse) -> None:
-    where = where_columns(page.groups)
+    where, variants = where_columns(page.groups), _variants(page.groups)
     print_table(
-        [*map(str.title, where), "Model", "Type", "Session"],
+        [*map(str.title, where), "Model", "Type", "Session", *["Differs in"] * bool(variants)],
         ["Blocks", "Size", "DRAM", "Flash", "Object"],
         [
             [*(getattr(g, name) for name in where), g.identity.model, g.identity.dtype, g.session,
+             *[variants.get(_name_of(g), "")] * bool(variants),
              g.blocks, format_size(g.bytes), g.dram_blocks, g.flash_blocks, g.object_blocks]
             for g in page.groups
         ],
     )  # fmt: skip
+
+
+def _name_of(group: pb.BlockGroup) -> tuple[str, bytes]:
+    return group.tenant, group.identity.SerializeToString()
+
+
+def _variants(groups: Iterable[pb.BlockGroup]) -> dict[tuple[str, bytes], str]:
+    """For each namespace that has a rival, its settings that differ from the nearest one's."""
+    identities = {_name_of(group): group.identity for group in groups}
+    variants = {}
+    for name, ours in identities.items():
+        same_tenant = (theirs for other, theirs in identities.items() if other[0] == name[0])
+        if rivals := [differing(ours, one) for one in same_tenant if are_rivals(ours, one)]:
+            nearest = min(rivals, key=len).items()
+            variants[name] = ", ".join(f"{field}={value}" for field, (value, _) in nearest)
+    return variants

@@ -29,6 +29,7 @@ CREDENTIALS = {
     "tls_ca": "The authority of the node's certificate; it switches TLS on.",
     "tls_cert": "A certificate to show to a node with mutual TLS.",
     "tls_key": "That certificate's key.",
+    "tls_server_name": "The name in every node's certificate, if not the node's own.",
 }
 
 
@@ -45,7 +46,7 @@ def credential_options(command: Callable[..., None]) -> Callable[..., None]:
     for name, help_text in reversed(CREDENTIALS.items()):
         command = click.option(
             f"--{name.replace('_', '-')}",
-            metavar="FILE",
+            metavar="NAME" if name.endswith("name") else "FILE",
             expose_value=False,
             callback=_export,
             help=f"{help_text}  [env: {variable_of(name)}]",

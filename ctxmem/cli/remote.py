@@ -32,7 +32,7 @@ def call(
     answer.
     """
     if "missed" not in reply.DESCRIPTOR.fields_by_name:
-        if len(split_addresses(addresses)) > 1:
+        if len(split_addresses(addresses)) > 1 and method != "Forget":  # That goes to etcd.
             raise UsageError("--node must name one node here")
         return _greet(addresses)[0][0].call(method, request, reply, timeout)
     answers, missed = _ask_all(addresses, method, request, reply, timeout)

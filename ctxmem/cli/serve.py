@@ -13,6 +13,7 @@ from ctxmem.addresses import DEFAULT_ADDRESS
 from ctxmem.errors import Error
 from ctxmem.node import systemd
 from ctxmem.node.signals import Signals
+from ctxmem.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -55,15 +56,18 @@ log = logging.getLogger(__name__)
     is_flag=True,
     help="Allow listening beyond loopback, although the node has no authentication.",
 )
-def serve(file: Path | None, **flags: object) -> None:
+@click.option("--check", is_flag=True, help="Validate the settings and exit, changing nothing.")
+def serve(file: Path | None, check: bool, **flags: object) -> None:
     """Run a node until SIGTERM or SIGINT. SIGHUP reloads tenants, tokens and certificates."""
+    given = {name: value for name, value in flags.items() if value not in (False, ())}
+    if check:
+        return _check(file, given)
     _start_logging()
     signals = Signals()
 
     from ctxmem.node.config import load_config
     from ctxmem.node.node import Node
 
-    given = {name: value for name, value in flags.items() if value not in (False, ())}
     with Node(load_config(file, **given)) as node:
         serving = f"STATUS=Serving on {node.address}"
         signals.started()
@@ -84,6 +88,15 @@ def serve(file: Path | None, **flags: object) -> None:
         extension = f"EXTEND_TIMEOUT_USEC={node.stop_seconds * 1e6:.0f}"
         systemd.notify("STOPPING=1", "STATUS=Writing out DRAM", extension)
     log.info("stopped")
+
+
+def _check(file: Path | None, flags: dict[str, object]) -> None:
+    from ctxmem.node import preflight
+    from ctxmem.node.config import load_config
+
+    for lack in preflight.check(load_config(file, True, **flags)):
+        click.echo(printable(f"Warning: {lack}"), err=True)
+    click.echo("The settings are valid.")
 
 
 def _start_logging() -> None:

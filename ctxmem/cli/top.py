@@ -1,10 +1,15 @@
 """`ctxmem top`: a live view of a cluster."""
 
+import contextlib
 import json
+import os
+import select
 import sys
+import termios
 import time
+import tty
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
@@ -46,20 +51,40 @@ View = dict[str, Any]
 def top(node: str, interval: float, once: bool, as_json: bool) -> None:
     """Watch the nodes, their tiers, the hit rate, the throughput and the largest sessions.
 
-    Ctrl-C ends it. With --json it prints one view.
+    Press q or Ctrl-C to end it. With --json it prints one view.
     """
-    views = _views(node, interval)
     if once or as_json or not sys.stdout.isatty():
-        if problem := (view := next(views)).get("problem"):
+        if problem := (view := next(_views(node, interval, time.sleep))).get("problem"):
             raise click.ClickException(problem)
         return click.echo(json.dumps(view, indent=2)) if as_json else _print(view)
-    first = next(views)  # a wrong address is an error, and a later outage is a line in the view
-    try:
-        with Live(_render(first), screen=True, auto_refresh=False) as live:
+    with contextlib.suppress(KeyboardInterrupt), _keyboard() as wait:
+        views = _views(node, interval, wait)
+        # A wrong address is an error, and a later outage is a line in the view.
+        with Live(_render(next(views)), screen=True, auto_refresh=False) as live:
             for view in views:
                 live.update(_render(view), refresh=True)
-    except KeyboardInterrupt:
+
+
+@contextlib.contextmanager
+def _keyboard() -> Iterator[Callable[[float], None]]:
+    """Gives a way to wait, which q interrupts as Ctrl-C does."""
+
+    def wait(seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while select.select([sys.stdin], [], [], max(0.0, until - time.monotonic()))[0]:
+            typed = os.read(sys.stdin.fileno(), 64)
+            if not typed or b"q" in typed.lower():
+                raise KeyboardInterrupt
+
+    if not sys.stdin.isatty():
+        yield time.sleep
         return
+    before = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin, termios.TCSANOW)
+    try:
+        yield wait
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
 
 
 def _print(view: View) -> None:
@@ -68,13 +93,14 @@ def _print(view: View) -> None:
     console.print(_render(view))
 
 
-def _views(addresses: str, interval: float) -> Iterator[View]:
+def _views(addresses: str, interval: float, wait: Callable[[float], None]) -> Iterator[View]:
     before, began = node_status(addresses), time.monotonic()
     sessions, next_listing = None, 0.0
     while True:
-        time.sleep(interval)
+        wait(interval)
         try:
-            after, now = node_status(addresses), time.monotonic()
+            addresses, after = _status_from_any(addresses, before)
+            now = time.monotonic()
             if now >= next_listing:
                 sessions = _largest_sessions(addresses)
                 next_listing = now + (time.monotonic() - now) / LISTING_SHARE
@@ -83,6 +109,17 @@ def _views(addresses: str, interval: float) -> Iterator[View]:
             continue
         yield activity(before, after, now - began) | {"sessions": sessions}
         before, began = after, now
+
+
+def _status_from_any(addresses: str, last: View) -> tuple[str, View]:
+    """Turns to another node of the last view if need be. Returns whom to ask from now on."""
+    try:
+        return addresses, node_status(addresses)
+    except ctxmem.ConnectError:
+        for node in last["nodes"] if len(last["nodes"]) > 1 else ():
+            with contextlib.suppress(ctxmem.ConnectError):
+                return node["address"], node_status(node["address"])
+        raise
 
 
 def _largest_sessions(addresses: str) -> list[View] | None:
@@ -108,9 +145,10 @@ def _render(view: View) -> Group:
     asked = view["asked_blocks"]
     hit_rate = f"Hit rate {_share(view['hit_rate'])} of {asked:,} blocks"
     saved = f"{view['saved_tokens_per_s']:,.0f} tokens/s saved"
+    ever = _share(view["hit_rate_since_start"])
     away = [printable(f"{one['node']}: {one['cause']}") for one in view["missed"]]
     return Group(
-        Text(f"{hit_rate}, {saved}", "bold"),
+        Text(f"{hit_rate}, {saved}; {ever} since the nodes started", "bold"),
         Text(f"Hits    {_shares(view['hits'], asked)}"),
         Text(f"Misses  {_shares(view['misses'], asked)}"),
         Text(

@@ -14,6 +14,7 @@ from ctxmem.client.connection import Connection, log
 from ctxmem.client.gpu.cuda import gpu_of
 from ctxmem.client.memory import Allocation, Registration, as_contiguous
 from ctxmem.client.namespace import Namespace
+from ctxmem.client.ports import wrong_port
 from ctxmem.client.prefixes import Prefix, PrefixFinder
 from ctxmem.client.session import Session
 from ctxmem.credentials import Credentials, PathLike, Tls
@@ -121,6 +122,8 @@ def open_client(
     connection = Connection(native)
     if failure := native.first_failure():
         reason, denied = failure[0].decode(errors="replace"), failure[1]
+        if len(endpoints) == 1 and (mix_up := wrong_port(*endpoints[0], credentials.tls, reason)):
+            reason = f"{address.strip()}: {mix_up}"
         if required or (denied and not may_be_denied):
             connection.close()
             raise ConnectError(f"cannot connect to {reason}")

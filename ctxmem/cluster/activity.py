@@ -21,7 +21,14 @@ def activity(before: Mapping[str, Any], after: Mapping[str, Any], seconds: float
         total.update(growth)
         shown = {"address": node["address"], "state": _state(node), "tiers": node["tiers"]}
         nodes.append(shown | _rates(growth, seconds))
-    return {"seconds": seconds, **_rates(total, seconds), "nodes": nodes, "missed": after["missed"]}
+    ever = sum((Counter(_growth({}, node["counters"])) for node in after["nodes"]), Counter[str]())
+    return {
+        "seconds": seconds,
+        **_rates(total, seconds),
+        "hit_rate_since_start": _rates(ever, seconds)["hit_rate"],
+        "nodes": nodes,
+        "missed": after["missed"],
+    }
 
 
 def _growth(before: Mapping[str, int], after: Mapping[str, int]) -> dict[str, int]:

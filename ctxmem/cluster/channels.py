@@ -36,8 +36,8 @@ class Channels:
         """Asks that node alone. A greeting finds it frozen sooner than a long `timeout` would."""
 
         def ask(link: _Link) -> Reply:
-            token, remote = credentials.token, link.remote
-            return invoke(link.channel, remote, token, method, request, reply, timeout, ["*"])
+            call = method, request, reply, timeout, ["*"], link.remote.cluster_name
+            return invoke(link.channel, link.remote, credentials.token, *call)
 
         known = self._links.get(address)
         greeted = Remote(address, credentials) if greet_first or not known else None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ctxmem import _native
+from ctxmem import _native, audit
 from ctxmem._native import MigrationGoal
 from ctxmem.errors import UsageError
 from ctxmem.types.arguments import KEY_BYTES, Keys
@@ -57,7 +57,7 @@ class Drain:
             note=self._note,
         )
 
-    def start(self, to: Sequence[str]) -> None:
+    def start(self, to: Sequence[str], who: str) -> None:
         with self._lock:
             if self._state == State.DRAINING:
                 return
@@ -70,7 +70,7 @@ class Drain:
             self._store.set_open(False)
             self._cancelled.clear()
             self._state, self._note, self._chains_done = State.DRAINING, "", 0
-            self._thread = threading.Thread(target=self._run, args=[client], name="drain")
+            self._thread = threading.Thread(target=self._run, args=[client, who], name="drain")
             self._thread.start()
 
     def cancel(self) -> None:
@@ -81,12 +81,14 @@ class Drain:
             self._store.set_open(True)
             self._state, self._note = State.SERVING, ""
 
-    def _run(self, client: _native.Client) -> None:
+    def _run(self, client: _native.Client, who: str) -> None:
         state, note = State.INCOMPLETE, "it has failed; the node's log says why"
         try:
             with contextlib.closing(client):
                 state, note = self._empty_into(client)
         finally:
+            outcome = ": ".join(filter(None, (str(State.State.Name(state)).lower(), note)))
+            audit.record("drain", who, "this node's blocks", self._blocks, outcome)
             self._note, self._state = note, state
             log.info("the drain has ended: %s", note or "the node is empty")
 

@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from ctxmem import _native
 from ctxmem.addresses import format_address, parse_address
+from ctxmem.client.ports import wrong_port
 from ctxmem.credentials import Credentials, Tls
 from ctxmem.errors import ConnectError, DeniedError, UsageError
 from ctxmem.v1 import control_pb2 as pb
@@ -22,7 +23,7 @@ SKIP = "ctxmem-skip"
 MEANT_FOR = "ctxmem-node"
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Control"].full_name
-_CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS: list[tuple[str, object]] = [
     ("grpc.enable_http_proxy", 0),  # the data path takes no proxy either
     ("grpc.max_receive_message_length", 64 << 20),
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel would wait out an old one's back-off
@@ -52,7 +53,8 @@ class Remote:
         try:
             welcome = _native.greet(self.host, port, credentials.token, tls, timeout)
         except _native.Failure as error:
-            raise ConnectError(f"cannot connect to {address}: {error}") from error
+            cause = wrong_port(self.host, port, credentials.tls, str(error)) or error
+            raise ConnectError(f"cannot connect to {address}: {cause}") from error
         self.control = format_address(self.host, welcome.control_port)
         self.cluster_name = welcome.name.decode(errors="replace")
         self.name = self.cluster_name or address
@@ -74,7 +76,8 @@ class Remote:
         target = f"dns:///{quote(self.control, safe='[]:')}"
         if (tls := self._credentials.tls) is None:
             return grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-        return grpc.secure_channel(target, _channel_credentials(tls), _CHANNEL_OPTIONS)
+        named = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+        return grpc.secure_channel(target, _channel_credentials(tls), _CHANNEL_OPTIONS + named)
 
 
 def invoke(
@@ -86,6 +89,7 @@ def invoke(
     reply: type[Reply],
     timeout: float,
     skip: Collection[str],
+    meant_for: str = "",
 ) -> Reply:
     stub = channel.unary_unary(
         f"/{_SERVICE}/{method}", type(request).SerializeToString, reply.FromString
@@ -93,7 +97,7 @@ def invoke(
     metadata = {
         "authorization": token and f"Bearer {token}",
         SKIP: quote(",".join(skip), safe=",:[]*"),
-        MEANT_FOR: quote(remote.cluster_name),
+        MEANT_FOR: quote(meant_for),
     }
     try:
         sent = tuple((name, value) for name, value in metadata.items() if value)

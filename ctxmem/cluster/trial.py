@@ -4,12 +4,13 @@ import hashlib
 import json
 import secrets
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.cluster.authority import Authority, Pem
+from ctxmem.tiers.keyring import KeepingAccess
 
 OPERATORS = ("admin", "monitor")
 
@@ -25,31 +26,46 @@ class Trial:
     def files(self) -> dict[str, str]:
         """Returns each file's contents, keyed by its path in the directory."""
         # etcd has its own authority, or it would accept a tenant's client certificate.
-        ours, etcds = Authority("ctxmem trial"), Authority("ctxmem trial etcd")
-        holders = [*OPERATORS, *(f"tenants/{name}" for name in self.tenants)]
-        tokens = {holder: secrets.token_urlsafe(32) for holder in holders}
+        ours, etcds = Authority.create("ctxmem trial"), Authority.create("ctxmem trial etcd")
         files = {
-            **_pair("ca", ours.pem),
-            **_pair("etcd/ca", etcds.pem),
-            **_pair("etcd/server", etcds.issue("etcd", [parse_address(self.etcd)[0]])),
+            **pair("ca", ours.pem),
+            **pair("etcd/ca", etcds.pem),
+            **pair("etcd/server", etcds.issue("etcd", [parse_address(self.etcd)[0]])),
             "etcd/etcd.yaml": self._etcd_settings(),
-            "peers.token": secrets.token_urlsafe(32) + "\n",
+            "peers.token": new_token() + "\n",
         }
-        for holder, token in tokens.items():
-            files |= {f"{holder}.token": token + "\n", f"{holder}.env": self._environment(holder)}
-            files |= _pair(holder, ours.issue(holder)) if self.mutual else {}
+        tables = ""
+        for holder in (*OPERATORS, *(f"tenants/{name}" for name in self.tenants)):
+            own, table = self.holder_files(holder, ours)
+            files, tables = files | own, tables + table
         for number, address in enumerate(self.nodes, 1):
-            name = f"node{number}"
-            files |= _pair(f"{name}/node", ours.issue(name, [parse_address(address)[0]]))
-            files |= _pair(f"{name}/etcd", etcds.issue(name))
-            files[f"{name}/ctxmem.toml"] = self._node_settings(name, address, tokens)
+            files |= self.node_files(f"node{number}", address, ours, etcds, tables)
         return files
+
+    def holder_files(self, holder: str, authority: Authority) -> tuple[dict[str, str], str]:
+        """Returns the files of an operator or a tenant, and its table for the nodes' settings."""
+        token = new_token()
+        files = {f"{holder}.token": token + "\n", f"{holder}.env": self._environment(holder)}
+        files |= pair(holder, authority.issue(holder)) if self.mutual else {}
+        folder, _, tenant = holder.partition("/")
+        heading = f'{folder}."{tenant}"' if "." in tenant else holder.replace("/", ".")
+        quota = '# quota = "64GiB"\n' if tenant else ""
+        return files, f'\n[{heading}]\ntoken_sha256 = "{digest_of(token)}"\n{quota}'
+
+    def node_files(
+        self, name: str, address: str, ours: Authority, etcds: Authority, tables: str
+    ) -> dict[str, str]:
+        return {
+            **pair(f"{name}/node", ours.issue(name, [parse_address(address)[0]])),
+            **pair(f"{name}/etcd", etcds.issue(name)),
+            f"{name}/ctxmem.toml": self._node_settings(name, address) + tables,
+        }
 
     def _path(self, name: str) -> str:
         """Returns the file's absolute path, quoted for TOML or YAML."""
         return json.dumps(str(self.directory / name), ensure_ascii=False)
 
-    def _node_settings(self, name: str, address: str, tokens: dict[str, str]) -> str:
+    def _node_settings(self, name: str, address: str) -> str:
         lines = [
             f'listen = "{address}"',
             'dram = "1GiB"',
@@ -68,13 +84,6 @@ class Trial:
             "\n[peers]",
             f"token_file = {self._path('peers.token')}",
         ]
-        for holder, token in tokens.items():
-            folder, _, tenant = holder.partition("/")
-            lines += [
-                f'\n[{folder}."{tenant}"]' if "." in tenant else f"\n[{holder.replace('/', '.')}]",
-                f'token_sha256 = "{hashlib.sha256(token.encode()).hexdigest()}"',
-                *(['# quota = "64GiB"'] if tenant else []),
-            ]
         return "\n".join(lines) + "\n"
 
     def _etcd_settings(self) -> str:
@@ -107,9 +116,32 @@ class Trial:
         if self.mutual:
             files |= {"TLS_CERT": f"{holder}.pem", "TLS_KEY": f"{holder}.key"}
         values = {name: str(self.directory / file) for name, file in files.items()}
-        values["NODE"] = self.nodes[0]
+        values["NODE"] = ",".join(self.nodes)
         return "".join(f"export CTXMEM_{name}={shlex.quote(v)}\n" for name, v in values.items())
 
 
-def _pair(stem: str, pem: Pem) -> dict[str, str]:
+def new_token() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def digest_of(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def write_files(directory: Path, files: Mapping[str, str]) -> None:
+    """Replaces each file in one step, since a running node may read it at any moment."""
+    for name, text in files.items():
+        file = directory / name
+        file.parent.mkdir(exist_ok=True)
+        draft = file.with_name(f".{file.name}.new")
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600 if file.suffix in (".key", ".token") else 0o644, exist_ok=False)
+        draft.write_text(text, encoding="utf-8")
+        if file.exists():
+            KeepingAccess().rename(draft, file)
+        else:
+            draft.rename(file)
+
+
+def pair(stem: str, pem: Pem) -> dict[str, str]:
     return {f"{stem}.pem": pem.cert, f"{stem}.key": pem.key}

@@ -40,6 +40,7 @@ class Settings(BaseModel):
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
+    tls_server_name: str | None = None
     # What happens at start-up if the node refuses those credentials.
     on_denied: Literal["stop", "miss"] = "stop"
     # Names the weights, for when they cannot be identified or hashing them takes too long.
@@ -58,7 +59,7 @@ class Settings(BaseModel):
 
     def connect(self) -> ctxmem.Client:
         """Connects even if the node is down, so the engine starts; calls miss until it is up."""
-        tls = self.tls_ca, self.tls_cert, self.tls_key
+        tls = self.tls_ca, self.tls_cert, self.tls_key, self.tls_server_name
         token = read_tokens(self.token_file)[-1] if self.token_file else None
         return open_client(
             self.address,

@@ -19,11 +19,11 @@ from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
 import ctxmem
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.portable.checkpoint import describe
-from ctxmem.types.portable_keys import PortableChain
 from ctxmem.connectors.portable.model import Model, refuse
 from ctxmem.connectors.portable.pieces import Layer, Pieces
 from ctxmem.types.arguments import Keys
 from ctxmem.types.keys import salt_digest
+from ctxmem.types.portable_keys import PortableChain
 
 __all__ = ["PrefixCache"]
 

@@ -1,12 +1,22 @@
-"""Why a namespace never hits."""
+"""Why a namespace never hits, and which replicas of a model share nothing."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ctxmem.doctor.round_trips import MODEL
-from ctxmem.types.differences import are_parts_of_one_engine, contrast, differences
+from ctxmem.types.differences import (
+    are_parts_of_one_engine,
+    are_rivals,
+    contrast,
+    differences,
+    family_of,
+)
 from ctxmem.types.findings import ok, warning
 from ctxmem.v1 import control_pb2 as pb
+
+# An identity that no engine has asked for in this long is taken to be left over from an upgrade.
+IN_USE_SECONDS = 3600
 
 
 @dataclass
@@ -16,11 +26,11 @@ class _Space:
     blocks: int = 0
     asked: int = 0
     found: int = 0
+    asked_unix_ms: int = 0
 
     @property
     def family(self) -> str:
-        """The model, whatever its revision, and whether it came from a hub or a folder."""
-        return self.identity.model.partition("@")[0].rpartition("/")[2].lower()
+        return family_of(self.identity)
 
     def differences(self, other: "_Space") -> list[str]:
         tenants = [contrast("tenant", self.tenant, other.tenant)] * (self.tenant != other.tenant)
@@ -38,8 +48,31 @@ def explain(listed: Iterable[pb.NamespaceUsage]) -> Iterator[pb.Finding]:
             if finding.detail not in seen:  # once for all of an engine's ranks
                 seen.add(finding.detail)
                 yield finding
+    yield from _split_models(spaces)
     if hitting := sum(space.found > 0 for space in spaces):
         yield ok("hits", f"lookups find blocks in {hitting} namespace(s)")
+
+
+def _split_models(spaces: list[_Space]) -> Iterator[pb.Finding]:
+    """Each identity hits its own blocks, so no miss shows that the cache is split between them."""
+    since_ms, seen = (time.time() - IN_USE_SECONDS) * 1000, set()
+    in_use = [space for space in spaces if space.found and space.asked_unix_ms > since_ms]
+    for number, space in enumerate(in_use):
+        if (space.tenant, space.family) in seen:
+            continue
+        rivals = [
+            space.differences(other)
+            for other in in_use[number + 1 :]
+            if other.tenant == space.tenant and are_rivals(space.identity, other.identity)
+        ]
+        if rivals:
+            seen.add((space.tenant, space.family))
+            yield warning(
+                "identities",
+                f"engines of {space.identity.model} do not share blocks with others of that model: "
+                + "; ".join(min(rivals, key=len)),
+                "make them agree on that, or use portable blocks; `ctxmem ls` lists each",
+            )
 
 
 def _explain_one(space: _Space, spaces: list[_Space]) -> pb.Finding:
@@ -75,7 +108,7 @@ def _explain_one(space: _Space, spaces: list[_Space]) -> pb.Finding:
 
 
 def _joined(listed: Iterable[pb.NamespaceUsage]) -> list[_Space]:
-    """Every node is asked for every block, but each finds only those that it holds."""
+    """Several nodes may be asked for one block, but each finds only those that it holds."""
     spaces: dict[tuple[str, bytes], _Space] = {}
     for one in listed:
         name = one.tenant, one.identity.SerializeToString()
@@ -83,4 +116,5 @@ def _joined(listed: Iterable[pb.NamespaceUsage]) -> list[_Space]:
         space.blocks += one.blocks
         space.found += one.found_blocks
         space.asked = max(space.asked, one.asked_blocks)
+        space.asked_unix_ms = max(space.asked_unix_ms, one.asked_unix_ms)
     return list(spaces.values())

@@ -5,12 +5,12 @@ import hashlib
 import logging
 import threading
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
-from ctxmem import _native
+from ctxmem import _native, audit
 from ctxmem.credentials import read_tokens
 from ctxmem.errors import UsageError
+from ctxmem.files import stamp_of
 from ctxmem.node.config import Config, ConfigError, Secret
 from ctxmem.types.identity import DEFAULT_TENANT, tenant_suffix
 
@@ -28,7 +28,18 @@ class Caller(NamedTuple):
     role: Role
     tenant: str = ""
     forwarded: bool = False  # whether another node has passed the call on
+    token_id: str = ""  # the start of its token's SHA-256
     peer: str = ""  # where the call has come from, as gRPC names it
+
+    @property
+    def holder(self) -> str:
+        if self.role == Role.TENANT:
+            return f"tenant {self.tenant}"
+        return "anyone" if Role.TENANT in self.role else str(self.role.name).lower()
+
+    def __str__(self) -> str:
+        token = f" (token {self.token_id})" if self.token_id else ""
+        return f"{self.holder}{token} {'by way of' if self.forwarded else 'from'} {self.peer}"
 
     @property
     def scope(self) -> str:
@@ -53,6 +64,8 @@ class Access:
         self._store, self._server = store, server
         self._open = not config.tenants
         self._lock = threading.Lock()
+        self._callers: dict[bytes, Caller] = {}
+        self._config = config
         self.configure(config)
 
     def identify(self, authorization: str | None) -> Caller | None:
@@ -64,6 +77,10 @@ class Access:
     def has_tenant(self, name: str) -> bool:
         return name == DEFAULT_TENANT if self._open else name in self._config.tenants
 
+    @property
+    def tenants(self) -> int:
+        return max(1, len(self._config.tenants))
+
     def configure(self, config: Config) -> None:
         if self._open != (not config.tenants):
             raise ConfigError("adding the first tenant, or removing the last, takes a restart")
@@ -72,10 +89,11 @@ class Access:
             callers, problems = _callers(config)
             if problems:
                 raise ConfigError(problems[0])
+            _audit_limits(self._config, config)
             self._config, self._stamps = config, stamps
             self._store.allow(allowances(config))
             self._server.set_dram_readers([tenant_suffix(name) for name in config.dram_readers])
-            self._admit(callers)
+            self._admit(callers, "the settings" if self._callers else None)
 
     def reread_tokens(self) -> bool:
         """Returns whether a file has changed. A token that is no longer in one is revoked."""
@@ -84,13 +102,19 @@ class Access:
                 return False
             self._stamps = stamps
             callers, problems = _callers(self._config)
-            self._admit(callers)
+            self._admit(callers, "a token file")
         log.info("read the token files again")
         for problem in problems:
             log.warning("%s", problem)
         return True
 
-    def _admit(self, callers: dict[bytes, Caller]) -> None:
+    def _admit(self, callers: dict[bytes, Caller], changed_by: str | None) -> None:
+        before, after = set(self._callers.values()), set(callers.values())
+        for action, changed in (("grant", after - before), ("revoke", before - after)):
+            for caller in sorted(changed, key=str) if changed_by else ():
+                audit.record(
+                    action, str(changed_by), f"{caller.holder}, token {caller.token_id}", 1
+                )
         self._callers, config = callers, self._config
         if self._open:
             return
@@ -100,7 +124,7 @@ class Access:
         self._server.restrict_to(
             [
                 (digest, _NATIVE_ROLES[role], tenant_suffix(tenant), limits.get(tenant, 0))
-                for digest, (role, tenant, _) in callers.items()
+                for digest, (role, tenant, *_) in callers.items()
             ]
         )
 
@@ -120,6 +144,22 @@ def allowances(config: Config) -> dict[str, tuple[int, float, int, float]]:
         room = int(capacity * (share or 1 / len(config.tenants)))
         allowed[tenant_suffix(name)] = tenant.quota or 0, share, room, tenant.ttl or 0.0
     return allowed
+
+
+def _audit_limits(old: Config, new: Config) -> None:
+    if set(old.dram_readers) != set(new.dram_readers):
+        readers = f"dram_readers = {sorted(new.dram_readers)}"
+        audit.record("change access", "the settings", readers, len(new.dram_readers))
+    for name in sorted(old.tenants.keys() & new.tenants.keys()):
+        for limit in ("quota", "ttl", "max_connections"):
+            if (value := getattr(new.tenants[name], limit)) != getattr(old.tenants[name], limit):
+                audit.record(
+                    "change access", "the settings", f"tenant {name}, {limit} = {value}", 1
+                )
+
+
+def token_problems(config: Config) -> list[str]:
+    return _callers(config)[1]
 
 
 def _secrets(config: Config) -> list[tuple[str, Secret, Caller]]:
@@ -142,7 +182,7 @@ def _callers(config: Config) -> tuple[dict[bytes, Caller], list[str]]:
         except UsageError as error:
             problems.append(f"{table}: {error}")
         for digest in digests:
-            claims[digest][table] = caller
+            claims[digest][table] = caller._replace(token_id=digest[:4].hex())
     problems += [
         f"{' and '.join(tables)} have the same token; each needs its own"
         for tables in claims.values()
@@ -152,15 +192,7 @@ def _callers(config: Config) -> tuple[dict[bytes, Caller], list[str]]:
 
 
 def _stamps(config: Config) -> list[object]:
-    return [_stamp(secret.token_file) for _, secret, _ in _secrets(config) if secret.token_file]
-
-
-def _stamp(file: Path) -> object:
-    try:
-        status = file.stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_ctime_ns
+    return [stamp_of(secret.token_file) for _, secret, _ in _secrets(config) if secret.token_file]
 
 
 def _digest(token: str) -> bytes:

@@ -10,7 +10,7 @@ from cryptography import x509
 from ctxmem.credentials import Tls
 from ctxmem.errors import UsageError
 from ctxmem.files import read_small
-from ctxmem.node.config import ConfigError, TlsFiles, TlsSettings
+from ctxmem.node.config import Config, ConfigError, TlsFiles, TlsSettings
 
 # Python's gRPC cannot set a lowest version. This list is only for TLS 1.2, and its one suite
 # needs a pre-shared key, which gRPC never has: so only TLS 1.3 can be agreed.
@@ -26,7 +26,8 @@ class Certificates:
         clients_ca = settings.ca if settings.mutual else None
         as_client(settings, "tls")
         self.native = Tls(clients_ca, settings.cert, settings.key)._context(for_node=True)
-        self.expiry = int(min(one.not_valid_after_utc.timestamp() for one in read(settings.cert)))
+        self.chain = read(settings.cert)
+        self.expiry = int(min(one.not_valid_after_utc.timestamp() for one in self.chain))
         self.grpc = grpc.ssl_server_certificate_configuration(
             [(settings.key.read_bytes(), settings.cert.read_bytes())],
             clients_ca.read_bytes() if clients_ca else None,
@@ -51,10 +52,15 @@ def read(file: Path) -> list[x509.Certificate]:
         raise ConfigError(f"{file} holds no certificate in PEM") from error
 
 
+def files_of(config: Config) -> list[Path]:
+    tables = [table for table in (config.tls, config.etcd_tls) if table]
+    return [file for table in tables for file in (table.ca, table.cert, table.key) if file]
+
+
 def as_client(files: TlsFiles | TlsSettings, table: str) -> Tls:
     """Checks the files too."""
     try:
-        tls = Tls(files.ca, files.cert, files.key)
+        tls = Tls(files.ca, files.cert, files.key, getattr(files, "server_name", None))
         tls._context()
     except UsageError as error:
         raise ConfigError(f"{table}: {error}") from error

@@ -44,6 +44,8 @@ MAX_NESTING, MAX_DOTS, MAX_TEXT = 8, 256, 4096
 # A systemd credential of one of these names takes the place of that setting.
 CREDENTIALS = ("key_file", "tls.key", "etcd_tls.key", "peers.token_file")
 
+_ANY_MACHINE = "any machine"
+
 
 class ConfigError(Error):
     """A setting is wrong, or cannot be had on this machine."""
@@ -98,6 +100,7 @@ class TlsSettings(_Table):
     key: File
     ca: File | None = None
     mutual: bool = False
+    server_name: str | None = None
     rdma: Literal["off", "ipsec", "external"] = "off"
 
 
@@ -175,11 +178,11 @@ class Config(_Table):
 
     @field_validator("dram")
     @classmethod
-    def _fits_in_memory(cls, dram: int) -> int:
+    def _fits_in_memory(cls, dram: int, info: ValidationInfo) -> int:
         if dram < MIN_DRAM:
             raise ValueError(f"{format_size(dram)} is below the minimum of {format_size(MIN_DRAM)}")
         # The arena is faulted in at start, so too large a one would meet the OOM killer.
-        if dram >= (limit := machine.memory_limit()):
+        if dram >= (limit := machine.memory_limit()) and info.context != _ANY_MACHINE:
             raise ValueError(
                 f"{format_size(dram)} does not fit in the {format_size(limit)} of memory "
                 "that this machine or cgroup has"
@@ -202,13 +205,16 @@ _TABLES: dict[str, type[_Table]] = {
 }
 
 
-def load_config(file: Path | None = None, **flags: object) -> Config:
-    """Flags override the file, except those that are None."""
+def load_config(file: Path | None = None, any_machine: bool = False, /, **flags: object) -> Config:
+    """Flags override the file, except those that are None.
+
+    With `any_machine`, the settings may need more memory than this machine has.
+    """
     written = _read(file) if file else {}
     _add_credentials(written)
     given = {name: value for name, value in flags.items() if value is not None}
     try:
-        config = Config.model_validate(written | given)
+        config = Config.model_validate(written | given, context=any_machine and _ANY_MACHINE)
     except ValidationError as error:
         # A misspelt setting comes first, since it may be the cause of the others.
         first = min(error.errors(), key=lambda e: e["type"] != "extra_forbidden")

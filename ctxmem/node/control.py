@@ -29,6 +29,7 @@ from ctxmem.v1 import control_pb2 as pb
 MAX_LOOKUP_KEYS = 131_072
 MAX_LOCATE_KEYS = 1024
 MAX_TURNS = 1000
+MAX_LOGGED_NAME = 1024
 SEARCH_SECONDS = 2.0
 PURGE_WAIT_SECONDS, MAX_PURGE_WAIT_SECONDS = 60, 3600
 
@@ -69,9 +70,10 @@ class Control:
         for space, totals in self._inventory.namespaces().items():
             if caller.scope in ("", tenant_of(space)):
                 usage[space].blocks, usage[space].bytes = totals.blocks, totals.bytes
-        for space, (asked, found) in self._store.interests().items():
+        for space, (asked, found, asked_ms) in self._store.interests().items():
             if caller.scope in ("", tenant_of(space)):
                 usage[space].asked_blocks, usage[space].found_blocks = asked, found
+                usage[space].asked_unix_ms = asked_ms
         largest = sorted(usage.items(), key=lambda item: -item[1].bytes)[:MAX_LISTED]
         listed = [
             pb.NamespaceUsage(
@@ -80,6 +82,7 @@ class Control:
                 bytes=used.bytes,
                 asked_blocks=used.asked_blocks,
                 found_blocks=used.found_blocks,
+                asked_unix_ms=used.asked_unix_ms,
                 node=self._node,
                 tenant=tenant_of(space),
             )
@@ -195,7 +198,8 @@ class Control:
         wait = request.wait_seconds or PURGE_WAIT_SECONDS
         selector = self._selector(request.selector, caller, request.tenant)
         blocks, (durable, failures) = self._inventory.purge(selector, wait)
-        if (membership := self._neighbours.membership) and request.id:
+        # A tenant's ids are not kept, or its purges would displace those of others.
+        if (membership := self._neighbours.membership) and request.id and not caller.scope:
             if durable:
                 membership.purges.note_applied(request.id)
             # While etcd is away, every node keeps the purge, in case its coordinator never returns.
@@ -221,7 +225,7 @@ class Control:
                 raise UsageError(
                     "the node is still loading its drives; repeat this when it is done"
                 )
-            self._drain.start([self._node, *request.to])
+            self._drain.start([self._node, *request.to], str(caller))
         elif request.action == pb.DrainRequest.CANCEL:
             self._drain.cancel()
         return self._drain.progress()
@@ -243,6 +247,8 @@ class Control:
             raise UsageError("give either a session or ends")
         tenant = self._scope(caller, request.tenant) or DEFAULT_TENANT
         rows = self._store.turns(tenant_suffix(tenant), request.session, list(request.ends))
+        if not (caller.tenant or request.tenant or self._access.has_tenant(DEFAULT_TENANT)):
+            raise UsageError("--tenant is missing: with the admin token, say whose session it is")
         turns = [
             pb.Turn(
                 unix_ms=unix_ms,
@@ -288,6 +294,16 @@ def _prefix_finder(store: _native.Store, neighbours: Neighbours) -> PrefixFinder
     return PrefixFinder(
         lambda model, tenant, _: _native.list_spaces(store, model, tenant),
         lambda space, keys, prefetch, _: _native.find_prefix(store, space, keys, prefetch),
+    )
+
+
+def describe_purge(request: pb.PurgeRequest) -> str:
+    """A salt is a secret, so it is named by its digest."""
+    field = request.selector.WhichOneof("by")
+    value = getattr(request.selector, field) if field else ""
+    shown = f"digest {salt_digest(value)[:4].hex()}" if field == "salt" else value[:MAX_LOGGED_NAME]
+    return f"{field} {shown}" + f" of tenant {request.tenant[:MAX_LOGGED_NAME]}" * bool(
+        request.tenant
     )
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ctxmem import _native
+from ctxmem.node.certificates import Certificates
 from ctxmem.node.config import Config
 from ctxmem.node.host_checks import check_host
 from ctxmem.node.index_limit import check_index
@@ -30,13 +31,14 @@ class Diagnosis:
     def __init__(
         self,
         config: Callable[[], Config],
+        certificates: Callable[[], Certificates | None],
         info: NodeInfo,
         volumes: Sequence[Volume],
         counters: Callable[[], Mapping[str, int]],
         neighbours: Neighbours,
     ) -> None:
         self._config, self._info, self._volumes = config, info, volumes
-        self._counters, self._neighbours = counters, neighbours
+        self._counters, self._neighbours, self._certificates = counters, neighbours, certificates
         self._lock = threading.Lock()
         self._examiner: threading.Thread | None = None
         self._findings: list[Finding] = []
@@ -60,7 +62,8 @@ class Diagnosis:
     def _examine(self) -> Iterator[Finding]:
         config = self._config()
         yield from self._check_state(config)
-        yield from check_host(config)
+        served = self._certificates()
+        yield from check_host(config, served.chain if served else None)
         if config.flash:
             yield _check_flash_path()
         for volume in self._volumes:

@@ -9,11 +9,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from ctxmem.cluster import gather
+from ctxmem import audit
+from ctxmem.cluster import gather, purge_log
 from ctxmem.credentials import Credentials
 from ctxmem.errors import DeniedError, Error
-from ctxmem.node.access import Caller, Role
-from ctxmem.node.control import PURGE_WAIT_SECONDS, Control
+from ctxmem.node.access import Access, Caller, Role
+from ctxmem.node.control import PURGE_WAIT_SECONDS, Control, describe_purge
 from ctxmem.node.neighbours import Neighbours
 from ctxmem.v1 import control_pb2 as pb
 
@@ -25,13 +26,14 @@ PURGE_SLACK_SECONDS = 30
 
 _WATCHERS = Role.TENANT | Role.MONITOR | Role.ADMIN
 _QUICK = ("Lookup", "FindPrefix", "Prefetch", "Pin", "Demote", "Release", "Hint")
+_DRAIN_ACTIONS = {pb.DrainRequest.START: "start", pb.DrainRequest.CANCEL: "cancel"}
 _WHO_MAY = {
     **dict.fromkeys(("GetNodeInfo", "GetStatus", "GetClusterStatus"), _WATCHERS),
     **dict.fromkeys(
-        ("ListNamespaces", "ListBlocks", "Locate", "ListTurns"), Role.TENANT | Role.ADMIN
+        ("ListNamespaces", "ListBlocks", "Locate", "ListTurns", "Purge"), Role.TENANT | Role.ADMIN
     ),
     **dict.fromkeys(_QUICK, Role.TENANT),
-    **dict.fromkeys(("Purge", "Drain", "Forget", "Diagnose"), Role.ADMIN),
+    **dict.fromkeys(("Drain", "Forget", "Diagnose"), Role.ADMIN),
 }
 
 
@@ -40,28 +42,50 @@ class BusyError(Error):
 
 
 class Dispatcher:
-    def __init__(self, control: Control, neighbours: Neighbours) -> None:
-        self._control, self._neighbours = control, neighbours
+    def __init__(self, control: Control, neighbours: Neighbours, access: Access) -> None:
+        self._control, self._neighbours, self._access = control, neighbours, access
         self.address = neighbours.address
         self._lock = threading.Lock()
         self._gatherings: Counter[str] = Counter()  # by tenant; the operators' is empty
+        self._recorded: Counter[str] = Counter()  # each tenant's purges since one missed nobody
 
     def answer(
+        self, method: str, request: Message, caller: Caller, token: str, skip: Collection[str]
+    ) -> Message:
+        caller = caller._replace(forwarded="*" in skip)
+        what = _audited(request)
+        try:
+            reply = self._answer(method, request, caller, token, skip)
+        except Error as error:
+            if what:
+                audit.record(method.lower(), str(caller), what, 0, f"refused: {error}")
+            raise
+        if what:
+            audit.record(method.lower(), str(caller), what, *_outcome(reply))
+        return reply
+
+    def _answer(
         self, method: str, request: Message, caller: Caller, token: str, skip: Collection[str]
     ) -> Message:
         if not caller.role & _WHO_MAY[method]:
             needed = "a tenant's" if method in _QUICK else "the admin"
             raise DeniedError(f"{method} needs {needed} token")
-        if isinstance(request, pb.PurgeRequest) and "*" not in skip:
+        if not isinstance(request, pb.PurgeRequest):
+            reply: Message = self._gather(method, request, caller, token, skip)
+            return reply
+        with contextlib.ExitStack() as stack:
+            if caller.scope:
+                _narrow_to_tenant(request, caller.scope)
+                stack.enter_context(self._gathering(caller.scope))
+            if caller.forwarded:
+                return self._control.Purge(request, caller)
             return self._purge(request, caller, token, skip)
-        reply: Message = self._gather(method, request, caller, token, skip)
-        return reply
 
     def _gather(
         self, method: str, request: Any, caller: Caller, token: str, skip: Collection[str]
     ) -> Any:
         """Asks this node and the others, which each check the caller's token themselves."""
-        own = getattr(self._control, method)(request, caller._replace(forwarded="*" in skip))
+        own = getattr(self._control, method)(request, caller)
         neighbours, quick = self._neighbours, method in _QUICK
         if "*" in skip or not neighbours.clustered or not hasattr(own, "missed"):
             return own
@@ -111,7 +135,8 @@ class Dispatcher:
             skip = [*skip, *(one.node for one in missed)]
             reply = gather.merge([self._gather("Purge", request, caller, token, skip)], missed)
             reply.blocks += blocks
-        if membership and (reply.missed or membership.problem):
+        missed_any = bool(reply.missed or (membership and membership.problem))
+        if membership and self._is_to_be_recorded(caller.scope, missed_any):
             membership.purges.add(request)
             membership.step()
             reply.recorded = membership.problem is None
@@ -121,3 +146,39 @@ class Dispatcher:
                     "only once this node reaches etcd again, or another that has applied it"
                 )
         return reply
+
+    def _is_to_be_recorded(self, tenant: str, missed_any: bool) -> bool:
+        """A node that has missed too many purges erases everything, so tenants get only half."""
+        nodes = 1 + len(self._neighbours.others) + len(self._neighbours.absent)
+        allowed = max(1, purge_log.KEPT // (2 * self._access.tenants * nodes))
+        with self._lock:
+            self._recorded[tenant] = self._recorded[tenant] + 1 if missed_any else 0
+            return missed_any and (not tenant or self._recorded[tenant] <= allowed)
+
+
+def _narrow_to_tenant(request: pb.PurgeRequest, tenant: str) -> None:
+    """The request may be applied later from etcd, where it has no caller."""
+    if request.selector.WhichOneof("by") not in ("session", "salt"):
+        raise DeniedError("a tenant purges by session or by salt; the rest needs the admin token")
+    request.tenant = request.tenant or tenant
+    request.wait_seconds = min(request.wait_seconds, PURGE_WAIT_SECONDS)
+
+
+def _audited(request: Message) -> str:
+    """What the call acts on, if it leaves an audit line."""
+    if isinstance(request, pb.PurgeRequest):
+        return describe_purge(request)
+    if isinstance(request, pb.ForgetRequest):
+        return f"node {request.node[:300]}"
+    if isinstance(request, pb.DrainRequest) and request.action in _DRAIN_ACTIONS:
+        return _DRAIN_ACTIONS[request.action]
+    return ""
+
+
+def _outcome(reply: Message) -> tuple[int, str]:
+    if isinstance(reply, pb.DrainResponse):
+        return 0, str(pb.DrainResponse.State.Name(reply.state)).lower()
+    if not isinstance(reply, pb.PurgeResponse):
+        return 1, "ok"
+    problems = [*reply.failures, *(f"missed {one.node}" for one in reply.missed)]
+    return reply.blocks, f"incomplete: {'; '.join(problems)}" if problems else "ok"

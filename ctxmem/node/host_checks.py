@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from cryptography import x509
+
 import ctxmem
 from ctxmem.node import certificates
 from ctxmem.node.config import Config, ConfigError
@@ -23,7 +25,10 @@ from ctxmem.v1.control_pb2 import Finding
 RENEW_DAYS = 30
 
 
-def check_host(config: Config | None) -> Iterator[Finding]:
+def check_host(
+    config: Config | None, served: list[x509.Certificate] | None = None
+) -> Iterator[Finding]:
+    """`served` is a running node's certificate, which may not be the one in its file."""
     yield ok(
         "versions",
         f"ctxmem {ctxmem.__version__}, Python {sys.version.split()[0]}, Linux {platform.release()} "
@@ -43,7 +48,10 @@ def check_host(config: Config | None) -> Iterator[Finding]:
         yield from check_drive(drive)
     tables = [table for table in (config.tls, config.etcd_tls) if table]
     for file in dict.fromkeys(f for table in tables for f in (table.cert, table.ca) if f):
-        yield check_certificates(file)
+        if served and config.tls and file == config.tls.cert:
+            yield from _check_served(served, file)
+        else:
+            yield check_certificates(file)
 
 
 def check_huge_pages(arena_bytes: int, root: Path = Path("/sys/kernel/mm")) -> Finding:
@@ -99,10 +107,25 @@ def check_certificates(file: Path) -> Finding:
         chain = certificates.read(file)
     except ConfigError as error:
         return failed("certificate", str(error), "name a PEM file that this user can read")
+    return _check_dates(chain, str(file))
+
+
+def _check_served(chain: list[x509.Certificate], file: Path) -> Iterator[Finding]:
+    yield _check_dates(chain, f"the certificate being served, from {file},")
+    try:
+        problem = "" if certificates.read(file) == chain else f"{file} holds another certificate"
+    except ConfigError as error:
+        problem = str(error)
+    if problem:
+        remedy = "see the node's log for why it has not taken the file, or its next start may fail"
+        yield warning("certificate", f"the node keeps its old one, and {problem}", remedy)
+
+
+def _check_dates(chain: list[x509.Certificate], file: str) -> Finding:
     now = datetime.datetime.now(datetime.timezone.utc)
     start = max(one.not_valid_before_utc for one in chain)
     end = min(one.not_valid_after_utc for one in chain)
-    renew = "renew it, and reload the node"
+    renew = "renew it; for a cluster from `ctxmem init`, run `ctxmem cluster renew`"
     if now < start:
         detail = f"{file} is valid only from {start:%Y-%m-%d %H:%M} UTC"
         return failed("certificate", detail, "set this host's clock")

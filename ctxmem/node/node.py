@@ -10,15 +10,17 @@ from contextlib import ExitStack, contextmanager
 from typing_extensions import Self
 
 import ctxmem
-from ctxmem import _native
+from ctxmem import _native, audit
 from ctxmem.addresses import format_address
 from ctxmem.cluster.drain import Drain
 from ctxmem.cluster.repair import Repair
+from ctxmem.errors import Error
+from ctxmem.files import stamp_of
 from ctxmem.node import dram_file, index_limit, ipsec, machine, ports
 from ctxmem.node.access import Access
-from ctxmem.node.certificates import Certificates, as_client
+from ctxmem.node.certificates import Certificates, as_client, files_of
 from ctxmem.node.config import Config, ConfigError
-from ctxmem.node.control import Control, selector_of
+from ctxmem.node.control import Control, describe_purge, selector_of
 from ctxmem.node.diagnosis import Diagnosis
 from ctxmem.node.dispatch import Dispatcher
 from ctxmem.node.health import Health
@@ -58,6 +60,8 @@ class Node:
         self._moving = threading.Lock()  # held while blocks go to another node
         self._started = threading.Event()
         self._certificates: Certificates | None = None
+        self._certificate_stamps = list(map(stamp_of, files_of(config)))
+        self._reloading = threading.Lock()
         self._info = NodeInfo(
             version=ctxmem.__version__,
             host=config.listen.host,
@@ -126,21 +130,44 @@ class Node:
 
     def reload(self, config: Config) -> None:
         """Takes new tenants, tokens and certificates. On ctxmem.Error, the old ones stay."""
+        with self._reloading:
+            self._reload(config)
+
+    def _reload(self, config: Config) -> None:
         old = self._config
         if _tls_mode(config) != _tls_mode(old):
             raise ConfigError("switching TLS, tls.mutual or tls.rdma takes a restart")
         if changed := [n for n, value in config if n not in _RELOADED and value != getattr(old, n)]:
             log.warning("these settings change only with a restart: %s", ", ".join(changed))
         config = old.model_copy(update={name: getattr(config, name) for name in _RELOADED})
-        certificates = _certificates_of(config)
-        if config.etcd_tls:
-            as_client(config.etcd_tls, "etcd_tls")
+        stamps, certificates = list(map(stamp_of, files_of(config))), _certificates_of(config)
         self._access.configure(config)  # No later step can refuse the new settings.
+        self._config, self._certificate_stamps = config, stamps
+        self._switch_certificates(certificates)
+
+    def _follow_certificates(self) -> None:
+        """A certificate whose key has not arrived yet is tried again when that file changes."""
+        with self._reloading:
+            stamps = list(map(stamp_of, files_of(self._config)))
+            if stamps == self._certificate_stamps:
+                return
+            self._certificate_stamps = stamps
+            try:
+                self._switch_certificates(_certificates_of(self._config))
+            except (Error, OSError) as error:
+                log.warning("keeping the old certificates: %s", error)
+            else:
+                log.info("read the certificates again")
+
+    def _switch_certificates(self, certificates: Certificates | None) -> None:
+        old = self._certificates
         self._use_certificates(certificates)
-        self._neighbours.configure(config)
-        self._config = config
+        self._neighbours.configure(self._config)
         if self._peer:
             self._peer.reconnect()
+        if certificates and old and certificates.chain != old.chain:
+            serial = f"serial {certificates.chain[0].serial_number:x}"
+            audit.record("change certificate", "the certificate's file", serial, 1)
 
     def counters(self) -> dict[str, int]:
         counters = self._block_counters() | self._server.counters() | self._tier_counters.counts()
@@ -224,8 +251,13 @@ class Node:
     def _apply_missed_purge(self, request: PurgeRequest | None) -> bool:
         """Returns whether the purge is durable. The tiers erase the blocks afterwards."""
         if request is None:
-            return self._inventory.purge_all(0, self._config.tenants)
-        _, outcome = self._inventory.purge(selector_of(request.selector, request.tenant), 0)
+            held = self._store.counters()["blocks"]
+            durable = self._inventory.purge_all(0, self._config.tenants)
+            audit.record("purge", "etcd", "everything", held, "ok" if durable else "not durable")
+            return durable
+        blocks, outcome = self._inventory.purge(selector_of(request.selector, request.tenant), 0)
+        result = "ok" if outcome.durable else "not durable"
+        audit.record("purge", f"etcd, purge {request.id}", describe_purge(request), blocks, result)
         return outcome.durable
 
     def _join(self, stack: ExitStack) -> None:
@@ -316,7 +348,14 @@ class Node:
         info.name = neighbours.address if neighbours.clustered else ""
         figures = Stats(self._store, self._server, self.counters, self._dwpd, bool(config.tenants))
         volumes = self._cold.volumes if self._cold else []
-        diagnosis = Diagnosis(lambda: self._config, info, volumes, self.counters, neighbours)
+        diagnosis = Diagnosis(
+            lambda: self._config,
+            lambda: self._certificates,
+            info,
+            volumes,
+            self.counters,
+            neighbours,
+        )
         rpc = RpcServer(lambda: self._certificates)
         web = WebServer(figures, self._access, self._health, lambda: self._certificates)
         stack.callback(drain.cancel)
@@ -342,7 +381,7 @@ class Node:
             diagnosis,
             info,
         )
-        rpc.start(Dispatcher(control, neighbours), self._access)
+        rpc.start(Dispatcher(control, neighbours, self._access), self._access)
         log.info(
             "ctxmem %s with %s of DRAM; gRPC on port %d, metrics on port %d",
             info.version,
@@ -368,6 +407,7 @@ class Node:
                 self._server.close_unauthorized()
                 if started.is_set():
                     self._info.rdma = self._server.rdma_ports()
+                    self._follow_certificates()
                 if self._cold:
                     self._cold.reload_keys()
                 self._forward_log()
@@ -388,6 +428,8 @@ class Node:
 
 
 def _certificates_of(config: Config) -> Certificates | None:
+    if config.etcd_tls:
+        as_client(config.etcd_tls, "etcd_tls")
     return Certificates(config.tls) if config.tls else None
 
 

@@ -35,7 +35,7 @@ def as_size(value: object) -> int:
 
 def as_rate(value: object) -> int:
     text = str(value).strip()
-    if re.search("b(it)?(/s|ps)$", text) and not text.islower():
+    if re.search("(b|bits?)(/s|ps)$", text):
         raise ValueError(f"{text!r} may mean bits; give bytes a second, as in 100MB/s")
     if not (rate := parse_size(text.removesuffix("/s"))):
         raise ValueError("it must be more than 0")

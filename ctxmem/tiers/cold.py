@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctxmem import _native
+from ctxmem import _native, audit
 from ctxmem.errors import Error
 from ctxmem.index.database import Database
 from ctxmem.tiers import compression
@@ -124,7 +124,13 @@ class ColdTiers:
 
     def reload_keys(self) -> None:
         try:
-            self.segments.keyring.reload()
+            keyring = self.segments.keyring
+            if keyring.reload():
+                who, what = (
+                    f"the key file {keyring.path}",
+                    f"master key {keyring.current[:4].hex()}",
+                )
+                audit.record("rotate key", who, what, len(self.segments), "rewriting the segments")
             self._key_problem = ""
         except Error as error:
             if str(error) != self._key_problem:

@@ -35,8 +35,11 @@ class Keyring:
     def segment_key(self, key_id: bytes, salt: bytes) -> _native.SegmentKey:
         return _native.SegmentKey(self[key_id], salt, key_id != PLAIN)
 
-    def reload(self) -> None:
-        """Rereads the key file. Keys that were removed from it stay usable until the node stops."""
+    def reload(self) -> bool:
+        """Rereads the key file, and returns whether another key has become the current one.
+
+        Keys that were removed from the file stay usable until the node stops.
+        """
         with self._lock:
             keys = _read(self.path)
             if not keys and self.current != PLAIN:
@@ -45,8 +48,10 @@ class Keyring:
                     "the next start cannot read the cold tiers"
                 )
             self._keys = self._keys | {_id(key): key for key in keys}
+            before = self.current
             if keys and self._encrypt:
                 self.current = _id(keys[-1])
+            return before not in (PLAIN, self.current)
 
     def ensure_key(self, disk: Disk) -> None:
         if self._encrypt and self.current == PLAIN:

@@ -320,8 +320,9 @@ class Missed(_message.Message):
     def __init__(self, node: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class NamespaceUsage(_message.Message):
-    __slots__ = ["asked_blocks", "blocks", "bytes", "found_blocks", "identity", "node", "tenant"]
+    __slots__ = ["asked_blocks", "asked_unix_ms", "blocks", "bytes", "found_blocks", "identity", "node", "tenant"]
     ASKED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ASKED_UNIX_MS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     FOUND_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -329,13 +330,14 @@ class NamespaceUsage(_message.Message):
     NODE_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     asked_blocks: int
+    asked_unix_ms: int
     blocks: int
     bytes: int
     found_blocks: int
     identity: Identity
     node: str
     tenant: str
-    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ..., asked_blocks: _Optional[int] = ..., found_blocks: _Optional[int] = ...) -> None: ...
+    def __init__(self, identity: _Optional[_Union[Identity, _Mapping]] = ..., blocks: _Optional[int] = ..., bytes: _Optional[int] = ..., node: _Optional[str] = ..., tenant: _Optional[str] = ..., asked_blocks: _Optional[int] = ..., found_blocks: _Optional[int] = ..., asked_unix_ms: _Optional[int] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
     __slots__ = ["control_port", "host", "metrics_port", "name", "newest_protocol", "oldest_protocol", "port", "rdma", "tls", "version"]

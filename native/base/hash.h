@@ -12,7 +12,7 @@ inline uint64_t fold_multiply(uint64_t a, uint64_t b) {
   return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
 }
 
-// It is the same in every process. With a secret seed, nobody can make two texts collide.
+// It is the same in every process, unless the seed differs.
 inline uint64_t hash_text(std::string_view text, uint64_t seed = 0) {
   uint64_t hash = seed;
   for (const char c : text) hash = fold_multiply(hash + static_cast<uint8_t>(c), kGoldenRatio);

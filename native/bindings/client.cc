@@ -40,10 +40,12 @@ void bind_calls(nb::class_<ClientHandle>& client) {
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
              LookupCall::Kind kind, Deadline deadline, bool wait, size_t replicas) {
             return self.start(
-                std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), kind, replicas), nb::none(),
-                wait, kind == LookupCall::Kind::kPeek ? nullptr : self.get()->looked_up);
+                std::make_shared<LookupCall>(target_of(space, 0, keys, deadline), kind, replicas),
+                nb::none(), wait,
+                kind == LookupCall::Kind::kPeek ? nullptr : self.get()->looked_up);
           },
-          "space"_a, "keys"_a, "kind"_a, "deadline"_a = nb::none(), "wait"_a = true, "replicas"_a = 1)
+          "space"_a, "keys"_a, "kind"_a, "deadline"_a = nb::none(), "wait"_a = true,
+          "replicas"_a = 1)
       .def(
           "get",
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
@@ -156,11 +158,11 @@ void bind_client(nb::module_& module) {
   module.def("greet", greet, WithoutGil());
   nb::class_<Tls>(module, "Tls")
       .def("__init__", [](Tls* self, bool for_node, const nb::bytes& ca, const nb::bytes& cert,
-                          const nb::bytes& key) {
+                          const nb::bytes& key, const std::string& server_name) {
         using Role = TlsContext::Role;
         new (self) Tls{std::make_shared<const TlsContext>(
             for_node ? Role::kNode : Role::kClient,
-            TlsContext::Files{string_of(ca), string_of(cert), string_of(key)})};
+            TlsContext::Files{string_of(ca), string_of(cert), string_of(key)}, server_name)};
       });
 
   nb::class_<Memory>(module, "Memory")
@@ -236,7 +238,8 @@ void bind_client(nb::module_& module) {
                  {"read_ahead_bytes", self.get()->read_ahead->bytes()},
                  {"registrations", Region::registrations()}};
            })
-      .def("copied_bytes", [](ClientHandle& self) { return self.get()->cluster.stats().copied_bytes.load(); })
+      .def("copied_bytes",
+           [](ClientHandle& self) { return self.get()->cluster.stats().copied_bytes.load(); })
       .def("outcomes",
            [](ClientHandle& self) {
              const auto client = self.get();

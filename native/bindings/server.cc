@@ -111,7 +111,8 @@ void bind_server(nb::module_& module) {
       .def("replicated_spaces",
            [](const Server& server) {
              nb::list spaces;
-             for (const std::string& space : server.replicated_spaces()) spaces.append(bytes_of(space));
+             for (const std::string& space : server.replicated_spaces())
+               spaces.append(bytes_of(space));
              return spaces;
            })
       .def("latencies", latencies)

@@ -31,7 +31,8 @@ nb::bytearray simulate_pool(const Vector<int32_t>& parents, const Vector<int64_t
     PoolSimulator simulator({nodes, blocks_per_node, block_tokens});
     for (size_t i = 0; i < std::min(times_ms.size(), leaves.size()); ++i) {
       const std::vector<Key> keys = forest.keys_to(leaves(i));
-      outcomes.push_back(keys.empty() ? PoolSimulator::Outcome{} : simulator.play(times_ms(i), keys));
+      outcomes.push_back(keys.empty() ? PoolSimulator::Outcome{}
+                                      : simulator.play(times_ms(i), keys));
     }
   }
   return copy_of(outcomes);

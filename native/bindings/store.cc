@@ -85,7 +85,7 @@ nb::dict interests(Store& store) {
   }();
   nb::dict by_space;
   for (const auto& [space, one] : all)
-    by_space[bytes_of(space)] = nb::make_tuple(one.asked, one.found);
+    by_space[bytes_of(space)] = nb::make_tuple(one.asked, one.found, one.last_ms);
   return by_space;
 }
 
@@ -97,8 +97,8 @@ nb::list turns(Store& store, const std::string& tenant, const std::string& sessi
   }();
   nb::list list;
   for (const auto& [space, turn] : found) {
-    list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.first, turn.found,
-                               turn.late, turn.lost,
+    list.append(nb::make_tuple(bytes_of(space), turn.time_ms, turn.end, turn.asked, turn.first,
+                               turn.found, turn.late, turn.lost,
                                kOutcomeNames[static_cast<size_t>(turn.next)]));
   }
   return list;

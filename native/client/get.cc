@@ -39,7 +39,8 @@ void GetCall::plan(ClusterClient& cluster) {
 }
 
 bool GetCall::follow_location(ClusterClient& cluster) {
-  const auto location = cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
+  const auto location =
+      cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
   if (!location) return false;
   untried_.resize(peers_->size());
   for (const auto [node, first, end] : location->holders) {
@@ -47,7 +48,8 @@ bool GetCall::follow_location(ClusterClient& cluster) {
     if (peer == nullptr || first >= sizes_.size()) continue;
     std::vector<bool>& held = untried_[peer - peers_->data()];
     held.resize(sizes_.size());
-    std::fill(held.begin() + first, held.begin() + std::min<ptrdiff_t>(end, std::ssize(held)), true);
+    std::fill(held.begin() + first, held.begin() + std::min<ptrdiff_t>(end, std::ssize(held)),
+              true);
   }
   located_ = untried_;
   return true;
@@ -72,7 +74,9 @@ void GetCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& en
     if (batch != ended.end() && batch->stopped != Status::kOk) untried_[node].clear();
   }
   const size_t window = blocks_per_window(cluster.parallelism());
-  const auto lacking = [](Status status) { return status != Status::kOk && status != Status::kBusy; };
+  const auto lacking = [](Status status) {
+    return status != Status::kOk && status != Status::kBusy;
+  };
   if (assign(window) || located_.empty() || std::ranges::none_of(statuses_, lacking)) return;
   ask_every_node();
   assign(window);

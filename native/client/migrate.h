@@ -6,12 +6,12 @@
 namespace ctxmem {
 
 // Copies blocks, with their ancestors, from one node to the others, to drain it or to repair
-// replicas. That node must be the client's first. A key is ok if another node has it afterwards. It takes
-// at most wire::kMaxTransferKeys keys.
+// replicas. That node must be the client's first. A key is ok if another node has it afterwards. It
+// takes at most wire::kMaxTransferKeys keys.
 class MigrateCall final : public Call {
  public:
   enum class Goal : uint8_t {
-    kCheck,     // copy nothing
+    kCheck,  // copy nothing
     // As kComplete, but it stops after about kRepairBytes. The next such call goes on from there.
     kRepair,
     kComplete,  // copy what no other node has

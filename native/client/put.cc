@@ -134,7 +134,8 @@ InflightPuts::Pools PutCall::follow(const ChainLocation& location, const Peers& 
       const Peer* from = peer_with(peers, supplier);
       return from != nullptr && copier.copy(*from->pool, *to->pool, {*last_stored});
     };
-    if (to != nullptr && last_stored && std::ranges::none_of(location.suppliers, supplies)) return {};
+    if (to != nullptr && last_stored && std::ranges::none_of(location.suppliers, supplies))
+      return {};
   }
 
   if (options_.label.salt.empty()) options_.label.salt = location.salt;

@@ -77,7 +77,8 @@ void LookupCall::search(ClusterClient& cluster, const Peers& peers) {
 // Only a block that is found settles the question, since another client may have put it elsewhere.
 bool LookupCall::all_at_location(ClusterClient& cluster, const Peers& peers) {
   if (peers.size() <= Search::kSmallPool) return false;
-  const auto location = cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
+  const auto location =
+      cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
   if (!location) return false;
   Peers holders;
   for (const NodeId id : location->nodes()) {
@@ -91,7 +92,8 @@ bool LookupCall::all_at_location(ClusterClient& cluster, const Peers& peers) {
   return false;
 }
 
-// No node knows the joined result, so it is reported to the node with the most hits, which counts it.
+// No node knows the joined result, so it is reported to the node with the most hits, which counts
+// it.
 void LookupCall::settle(std::span<const LookupOutcome> outcomes, std::span<Status> answers,
                         const Peer& best) {
   std::ranges::transform(outcomes, answers.begin(), status_of);
@@ -170,7 +172,9 @@ void SessionCall::plan(ClusterClient& cluster) {
   // A hint is about the turn that has just been put, so other nodes have no use for it.
   if (request_.action >= SessionAction::kToolCall && peers.size() > Search::kSmallPool) {
     const std::vector<NodeId> nodes = cluster.locations.nodes_of(request_.session);
-    const auto elsewhere = [&](const Peer& peer) { return std::ranges::count(nodes, peer.id) == 0; };
+    const auto elsewhere = [&](const Peer& peer) {
+      return std::ranges::count(nodes, peer.id) == 0;
+    };
     if (!std::ranges::all_of(peers, elsewhere)) std::erase_if(peers, elsewhere);
   }
   for (const auto& reply : ask_all<wire::SessionResult>(peers, request_, target_.deadline,

@@ -35,12 +35,13 @@ std::vector<std::optional<Result>> RemotePool::ask(Nodes nodes, const auto& requ
   asked.reserve(nodes.size());
   for (const size_t node : nodes) asked.push_back({peers_[node].pool});
   std::vector<std::optional<Result>> results(nodes.size());
-  detail::ask_from(asked, 0, wire::encode(request), deadline_, [&](size_t i, Connection& connection) {
-    auto reply = wire::receive<Reply>(connection.socket());
-    expect_of_node(fits(reply));
-    results[i] = std::move(reply);
-    members[nodes[i]].id = connection.welcome().boot_id;  // It may just have come back.
-  });
+  detail::ask_from(
+      asked, 0, wire::encode(request), deadline_, [&](size_t i, Connection& connection) {
+        auto reply = wire::receive<Reply>(connection.socket());
+        expect_of_node(fits(reply));
+        results[i] = std::move(reply);
+        members[nodes[i]].id = connection.welcome().boot_id;  // It may just have come back.
+      });
   return results;
 }
 
@@ -52,7 +53,8 @@ Holders RemotePool::resolve(size_t node, std::vector<Mark> marks, std::vector<ui
 }
 
 void RemotePool::advertise(size_t node, std::vector<Mark> marks, std::vector<NodeTag> nodes) {
-  ask<wire::Done, wire::Done>({&node, 1}, wire::Advertise{space_, std::move(marks), std::move(nodes)},
+  ask<wire::Done, wire::Done>({&node, 1},
+                              wire::Advertise{space_, std::move(marks), std::move(nodes)},
                               [](wire::Done) { return true; });
 }
 

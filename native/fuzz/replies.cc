@@ -60,7 +60,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
     input.add_frame<Blocks, wire::Arena, Leased, PutState, Done, Prefix, Presence, LookupOutcomes,
-                    wire::PlacementInfo, Lineage, Members, Flushed, SessionResult, wire::Holders, wire::Found, Spaces, Error>(stream);
+                    wire::PlacementInfo, Lineage, Members, Flushed, SessionResult, wire::Holders,
+                    wire::Found, Spaces, Error>(stream);
   }
 
   const Address address = loopback(local).local_address();

@@ -43,7 +43,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   while (input.remaining_bytes() > 0 && stream.size() < 32 * kKiB) {
     input.add_frame<wire::Put, Fill, Commit, Get, Open, Part, Lookup, Exists, Peek, Seek, Place,
                     Trace, OutcomeReport, Flush, SessionRequest, Share, Unshare, RdmaConnect, Probe,
-                    Roster, Map, wire::Lease, Release, Validate, Resolve, Advertise, Find, ListSpaces, Error>(stream);
+                    Roster, Map, wire::Lease, Release, Validate, Resolve, Advertise, Find,
+                    ListSpaces, Error>(stream);
   }
 
   Socket client = Socket::connect(loopback(local).local_address(), {});

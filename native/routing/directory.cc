@@ -9,8 +9,8 @@ Directory::Directory(size_t hints)
 uint64_t Directory::hash_of(std::string_view text) const { return hash_text(text, seeds_[0]); }
 
 uint64_t Directory::name_of(uint64_t space, Mark mark) const {
-  return std::max<uint64_t>(1, fold_multiply(fold_multiply(mark ^ seeds_[1], kGoldenRatio) ^ space,
-                                             kGoldenRatio));
+  return std::max<uint64_t>(
+      1, fold_multiply(fold_multiply(mark ^ seeds_[1], kGoldenRatio) ^ space, kGoldenRatio));
 }
 
 std::optional<Directory::Nodes> Directory::read(uint64_t name) {
@@ -37,7 +37,7 @@ void Directory::write(uint64_t name, uint32_t tenant, const Nodes& nodes) {
 }
 
 Holders Directory::resolve(std::string_view space, std::string_view tenant,
-                        std::span<const Mark> marks, std::span<const uint16_t> tips) {
+                           std::span<const Mark> marks, std::span<const uint16_t> tips) {
   const uint64_t space_hash = hash_of(space);
   for (size_t at = 0; at < marks.size(); ++at) {
     const auto nodes = read(name_of(space_hash, marks[at]));

@@ -19,7 +19,7 @@ class Directory {
   // same hint, so that a chain which grows in place needs no second request. The last mark's hint
   // is not passed on, since any number of chains may share that key.
   Holders resolve(std::string_view space, std::string_view tenant, std::span<const Mark> marks,
-               std::span<const uint16_t> tips);
+                  std::span<const uint16_t> tips);
   void advertise(std::string_view space, std::string_view tenant, std::span<const Mark> marks,
                  std::span<const NodeTag> nodes);
 

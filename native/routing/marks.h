@@ -36,8 +36,8 @@ namespace marks {
 // 0, 256, 1024, 4096 and so on. Chains that share a system prompt thus part ways as they grow.
 size_t anchor_of(size_t length);
 
-// The positions that a lookup asks about, deepest first and the anchor last. They are dense near the
-// chain's end and sparse far from it, so they include a tip of any shorter length of the chain.
+// The positions that a lookup asks about, deepest first and the anchor last. They are dense near
+// the chain's end and sparse far from it, so they include a tip of any shorter length of the chain.
 std::vector<size_t> samples(size_t length, size_t anchor);
 
 // The few of those positions that get hints, deepest first.

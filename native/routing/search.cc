@@ -96,7 +96,8 @@ void Search::find(const std::vector<size_t>& nodes) {
 void Search::probe() {
   std::vector<size_t>& positions = probe_positions_ = {length_ - 1};
   if (prefix_ > 0) positions.push_back(prefix_ - 1);
-  for (size_t step = 1; prefix_ + step <= length_; step *= 2) positions.push_back(prefix_ + step - 1);
+  for (size_t step = 1; prefix_ + step <= length_; step *= 2)
+    positions.push_back(prefix_ + step - 1);
   for (size_t i = 1; i < kEvenSamples && prefix_ < length_; ++i) {
     positions.push_back(prefix_ + (length_ - prefix_) * i / kEvenSamples);
   }
@@ -211,8 +212,8 @@ void advertise(Pool& pool, std::span<const Mark> chain, size_t first,
   if (directory && !tips.empty()) pool.advertise(*directory, std::move(tips), std::move(tags));
 }
 
-// Keys that other chains share get no hint. A chain that had lost its own would be led by it to some
-// copy of the prefix, and might be taken to end there.
+// Keys that other chains share get no hint. A chain that had lost its own would be led by it to
+// some copy of the prefix, and might be taken to end there.
 size_t Search::first_own_position(const ChainLocation& location) const {
   if (!location.receivers.empty() || (prefix_ > 0 && copies_of(prefix_ - 1) > request_.replicas)) {
     return prefix_;
@@ -230,7 +231,9 @@ void Search::announce(const ChainLocation& location) {
   if (pool_.members.size() <= kSmallPool) return;
   const std::vector<NodeId> nodes = location.nodes();
   if (request_.from_start) {
-    const auto hinted = [&](NodeId id) { return std::ranges::count(hinted_nodes_, tag_of(id)) > 0; };
+    const auto hinted = [&](NodeId id) {
+      return std::ranges::count(hinted_nodes_, tag_of(id)) > 0;
+    };
     const size_t anchor = marks::anchor_of(length_);
     const bool up_to_date = hinted_anchor_ == anchor && hinted_at_ > anchor &&
                             nodes.size() == hinted_nodes_.size() &&
@@ -238,7 +241,8 @@ void Search::announce(const ChainLocation& location) {
     if (!up_to_date) {
       const std::vector<Mark> chain = marks_of(request_.keys);
       advertise(pool_, chain, first_own_position(location), nodes);
-      // The first key's hint lets the next chain with this prefix learn its length before it probes.
+      // The first key's hint lets the next chain with this prefix learn its length before it
+      // probes.
       if (!hinted_at_ && anchor > 0) advertise(pool_, std::span(chain).first(1), 0, nodes);
     }
   }

@@ -1,31 +1,33 @@
 // How a Search places what its chain lacks.
-#include <cstdlib>
-
 #include "routing/search.h"
 
 namespace ctxmem {
 namespace {
 
-// A chain goes on in a new segment, on another node, once its last one has this many tokens or takes
-// this much of its node. The first lets a very long prefix load over several links. The second keeps
-// a few long chains from crowding one node while another has room.
+// A chain goes on in a new segment, on another node, once its last one has this many tokens, so
+// that a very long prefix loads over several links.
 constexpr size_t kSegmentTokens = size_t{256} << 10;
-static const size_t kSegmentsPerNode = getenv("SEG") ? atoi(getenv("SEG")) : 8;
+// It does so too before it would fill its node. Smaller shares cost hits on agent traces, since
+// each node evicts by itself, and a chain's later segments are useless once an earlier one has
+// gone.
+constexpr double kSegmentShare = 0.75;
 // A smaller segment would load no faster from a node of its own.
 constexpr size_t kLeastBytesToLoadApart = kMiB;
 
-void add_extent(std::vector<ChainLocation::Extent>& extents, NodeId node, size_t first, size_t end) {
+void add_extent(std::vector<ChainLocation::Extent>& extents, NodeId node, size_t first,
+                size_t end) {
   if (first >= end) return;
-  extents.push_back(
-      {node, static_cast<uint32_t>(first), static_cast<uint32_t>(std::min<size_t>(end, INT32_MAX))});
+  extents.push_back({node, static_cast<uint32_t>(first),
+                     static_cast<uint32_t>(std::min<size_t>(end, INT32_MAX))});
 }
 
 }  // namespace
 
 size_t Search::segment_blocks(uint64_t room) const {
-  const size_t by_tokens = std::max(kSegmentTokens / std::max<uint32_t>(1, request_.block_tokens),
-                                    kLeastBytesToLoadApart / request_.block_bytes);
-  return std::max<size_t>(1, std::min(by_tokens, room / kSegmentsPerNode / request_.block_bytes));
+  const size_t by_tokens = std::max({kSegmentTokens / std::max<uint32_t>(1, request_.block_tokens),
+                                     kLeastBytesToLoadApart / request_.block_bytes, size_t{1}});
+  const auto most_bytes = static_cast<size_t>(kSegmentShare * static_cast<double>(room));
+  return std::clamp<size_t>(most_bytes / request_.block_bytes, 1, by_tokens);
 }
 
 // The start of the node's run of hits that ends at `end`.
@@ -52,7 +54,9 @@ std::vector<placement::Offer> Search::offers() const {
     }
     if (info) {
       info->statuses.clear();
-      const auto add = [&](bool held) { info->statuses.push_back(held ? Status::kOk : Status::kMissing); };
+      const auto add = [&](bool held) {
+        info->statuses.push_back(held ? Status::kOk : Status::kMissing);
+      };
       if (prefix_ > 0) add(may_have(node, prefix_ - 1));
       if (prefix_ < length_) add(awaits(node));
     }
@@ -86,7 +90,8 @@ void Search::plan_tail(std::vector<placement::Offer> offers, size_t first,
   while (first < length_) {
     std::vector<size_t> ranked = placement::rank(offers, request_.keys[first]);
     std::ranges::stable_sort(ranked, {}, [&](size_t node) {
-      return std::ranges::count(location.targets, pool_.members[node].id, &ChainLocation::Extent::node);
+      return std::ranges::count(location.targets, pool_.members[node].id,
+                                &ChainLocation::Extent::node);
     });
     ranked.resize(std::min(ranked.size(), request_.replicas));
     size_t blocks = SIZE_MAX;
@@ -145,7 +150,8 @@ ChainLocation Search::plan() {
   plan_head(moves && !choice.nodes.empty() ? start : prefix_, location);
   for (const size_t node : moves ? choice.nodes : std::vector<size_t>()) {
     add_extent(location.targets, pool_.members[node].id, start, end);
-    if (prefix_ > 0 && !has(node, prefix_ - 1)) location.receivers.push_back(pool_.members[node].id);
+    if (prefix_ > 0 && !has(node, prefix_ - 1))
+      location.receivers.push_back(pool_.members[node].id);
   }
   location.depth = static_cast<uint32_t>(prefix_);
   plan_tail(all, end, location);

@@ -10,8 +10,8 @@
 #include "movers/shm.h"
 #include "routing/directory.h"
 #include "server/authenticator.h"
-#include "server/replicated_spaces.h"
 #include "server/latency.h"
+#include "server/replicated_spaces.h"
 #include "store/store.h"
 
 namespace ctxmem {

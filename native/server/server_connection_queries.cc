@@ -17,28 +17,26 @@ bool ServerConnection::answer_query(const wire::Frame& frame) {
       const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Lookup>(frame, wire::kMaxLookupKeys);
       const auto count = static_cast<uint32_t>(store.lookup(query.space, query.keys));
-      return reply( wire::Prefix{count});
+      return reply(wire::Prefix{count});
     }
     case Type::kSeek: {
       const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Seek>(frame, wire::kMaxLookupKeys);
       const auto kind = query.prefix ? Store::Query::kChain : Store::Query::kEach;
-      return reply(
-                        wire::LookupOutcomes{store.presence(query.space, query.keys, kind)});
+      return reply(wire::LookupOutcomes{store.presence(query.space, query.keys, kind)});
     }
     case Type::kExists: {
       const Latency::Timer timer(services_.latencies.lookup);
       const auto query = checked<wire::Exists>(frame, wire::kMaxLookupKeys);
-      return reply( wire::Presence{store.exists(query.space, query.keys)});
+      return reply(wire::Presence{store.exists(query.space, query.keys)});
     }
     case Type::kPeek: {
       const auto query = checked<wire::Peek>(frame, wire::kMaxLookupKeys);
-      return reply( wire::Presence{store.peek(query.space, query.keys)});
+      return reply(wire::Presence{store.peek(query.space, query.keys)});
     }
     case Type::kPlace: {
       const auto query = checked<wire::Place>(frame, wire::kMaxLookupKeys);
-      return reply(
-                        wire::PlacementInfo{store.placement_info(query.space, query.keys)});
+      return reply(wire::PlacementInfo{store.placement_info(query.space, query.keys)});
     }
     case Type::kFind: {
       const auto query = checked<wire::Find>(frame, wire::kMaxLookupKeys);

@@ -35,11 +35,11 @@ class Store {
 
   // What a query for presence is about, and what it does to the blocks that it finds.
   enum class Query : uint8_t {
-    kPrefix,  // uses the leading run of hits, and may give up soon after the first miss
-    kChain,   // the same, but reports on every key, since other nodes may have the missing ones
+    kPrefix,    // uses the leading run of hits, and may give up soon after the first miss
+    kChain,     // the same, but reports on every key, since other nodes may have the missing ones
     kSegments,  // as kChain, but uses every hit, since other nodes may have the keys before it
-    kEach,    // unrelated keys; uses every hit
-    kPeek,    // uses nothing
+    kEach,      // unrelated keys; uses every hit
+    kPeek,      // uses nothing
   };
 
   struct Flushed {

@@ -12,7 +12,8 @@ constexpr uint32_t kMostAncestorsCounted = 16384;  // under one hold of the lock
 Found Store::find(std::string_view space, Keys keys, Intent intent) {
   Found found{presence(space, keys, intent == Intent::kUse ? Query::kSegments : Query::kPeek)};
   const auto& outcomes = found.outcomes;
-  const size_t end = std::find_if(outcomes.rbegin(), outcomes.rend(), is_hit).base() - outcomes.begin();
+  const size_t end =
+      std::find_if(outcomes.rbegin(), outcomes.rend(), is_hit).base() - outcomes.begin();
   if (intent == Intent::kPrefetch) prefetch(space, keys.first(end));
 
   const size_t last = std::max<size_t>(end, 1) - 1;

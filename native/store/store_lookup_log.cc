@@ -19,10 +19,10 @@ void Store::log_lookup(LookupLog& log, std::string_view space, Keys keys,
   // Keys that this node has never had are taken to lie on others, as far as it has later ones.
   while (query == Query::kSegments) {
     const auto rest = outcomes.subspan(prefix);
-    const size_t next = std::ranges::find_if(rest, [](LookupOutcome outcome) {
-                          return outcome != LookupOutcome::kNeverStored;
-                        }) -
-                        outcomes.begin();
+    const size_t next =
+        std::ranges::find_if(
+            rest, [](LookupOutcome outcome) { return outcome != LookupOutcome::kNeverStored; }) -
+        outcomes.begin();
     const size_t hits = leading_hits(outcomes.subspan(next));
     if (hits == 0) break;
     if (prefix == 0) first = next;

@@ -33,8 +33,10 @@ void require_file(int result, const std::string& what, const std::string& path) 
 
 }  // namespace
 
-TlsContext::TlsContext(Role role, const Files& files)
-    : role_(role), context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
+TlsContext::TlsContext(Role role, const Files& files, std::string server_name)
+    : role_(role),
+      server_name_(std::move(server_name)),
+      context_(SSL_CTX_new(TLS_method()), SSL_CTX_free) {
   SSL_CTX* context = context_.get();
   if (context == nullptr) throw std::runtime_error("cannot start TLS: " + take_error());
   SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION);
@@ -104,8 +106,9 @@ TlsHandshake::TlsHandshake(const TlsContext& context, int fd, const std::string&
   SSL_set_connect_state(ssl_.get());
   SSL_set_hostflags(ssl_.get(), X509_CHECK_FLAG_NEVER_CHECK_SUBJECT);
   // This call takes an IP address too. An empty name would switch the check off.
-  if (host.empty() || SSL_set1_host(ssl_.get(), host.c_str()) != 1) {
-    throw Broken("TLS: cannot check a certificate for '" + host + "'");
+  const std::string& name = context.server_name_.empty() ? host : context.server_name_;
+  if (name.empty() || SSL_set1_host(ssl_.get(), name.c_str()) != 1) {
+    throw Broken("TLS: cannot check a certificate for '" + name + "'");
   }
 }
 

@@ -26,12 +26,15 @@ class TlsContext {
   };
 
   // Throws std::runtime_error, which names the file at fault.
-  TlsContext(Role role, const Files& files);
+  // A client with a `server_name` expects that in every node's certificate, and not the node's
+  // host.
+  TlsContext(Role role, const Files& files, std::string server_name = {});
 
  private:
   friend class TlsHandshake;
 
   Role role_;
+  std::string server_name_;
   std::unique_ptr<ssl_ctx_st, void (*)(ssl_ctx_st*)> context_;
 };
 

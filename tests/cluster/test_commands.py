@@ -151,3 +151,11 @@ def test_packed_blocks_survive_replicas_and_a_drain(trio, connect):
     )
     assert all(survivor.get(keys, out).ok.all() for keys, out in zip(chains, got, strict=True))
     assert np.array_equal(got, blocks)
+
+
+def test_ls_shows_what_differs_between_identities_of_one_model(trio, connect):
+    client = connect(*trio)
+    for backend in ("A", "B"):
+        put(open_cache(client, layout=f"vllm/{backend},backend={backend},gpu=G"), new_keys(1))
+    text = run_cli("ls", "--node", joined(trio)).stdout
+    assert "layout.backend=A" in text and "layout.backend=B" in text and "gpu" not in text

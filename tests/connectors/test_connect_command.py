@@ -37,7 +37,7 @@ SETTINGS_IN = {
 
 
 def connect(*args):
-    return CliRunner().invoke(main, ["connect", *args], catch_exceptions=False)
+    return CliRunner().invoke(main, ["connect", *args, "--no-check"], catch_exceptions=False)
 
 
 def printed_by(*args):
@@ -106,7 +106,7 @@ def test_a_mistake_is_named_and_prints_no_flags(args, cause):
 
 
 def test_it_imports_no_engine():
-    done = run_python("-X", "importtime", "-m", "ctxmem", "connect", "sglang")
+    done = run_python("-X", "importtime", "-m", "ctxmem", "connect", "sglang", "--no-check")
     assert done.returncode == 0, done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported

@@ -1,9 +1,7 @@
 """The files under deploy/, each checked by its own tool."""
 
-import contextlib
 import json
 import shutil
-import subprocess
 
 import pytest
 import yaml
@@ -12,7 +10,6 @@ import ctxmem
 from ctxmem.node import machine
 from ctxmem.node.config import CREDENTIALS, load_config
 from tests.deploy.support import DEPLOY, TOOLS, run
-from tests.support import eventually
 
 MANIFESTS = DEPLOY / "kubernetes/ctxmem.yaml"
 UNIT = DEPLOY / "systemd/ctxmem.service"
@@ -63,41 +60,6 @@ def test_the_config_map_fits_the_pod(large_host, tmp_path):
     mounts = {mount["mountPath"] for mount in container["volumeMounts"]}
     assert {str(config.flash[0].directory), str(config.tls.key.parent)} <= mounts
     assert container["image"] == f"ctxmem:{ctxmem.__version__}"
-
-
-@pytest.fixture
-def kubectl(tmp_path):
-    """Of a real API server, with nothing behind it that would run a pod."""
-    key, tokens, programs = tmp_path / "key.pem", tmp_path / "tokens", TOOLS / "kubernetes/bin"
-    run("openssl", "genrsa", "-out", key, 2048)
-    tokens.write_text("test,test,1,system:masters\n")
-    servers = [
-        [TOOLS / "etcd/bin/etcd", f"--data-dir={tmp_path}/etcd"],
-        [
-            programs / "kube-apiserver",
-            "--etcd-servers=http://127.0.0.1:2379",
-            "--bind-address=127.0.0.1",
-            "--advertise-address=127.0.0.1",
-            "--endpoint-reconciler-type=none",
-            f"--cert-dir={tmp_path}",
-            f"--token-auth-file={tokens}",
-            "--service-account-issuer=test",
-            f"--service-account-key-file={key}",
-            f"--service-account-signing-key-file={key}",
-        ],
-    ]
-    flags = ["--server=https://127.0.0.1:6443", "--token=test", "--kubeconfig=/dev/null"]
-    flags += [f"--certificate-authority={tmp_path}/apiserver.crt", f"--cache-dir={tmp_path}/cache"]
-
-    def kubectl(*arguments, **options):
-        return run(programs / "kubectl", *flags, *arguments, env={}, **options)
-
-    with contextlib.ExitStack() as stack, (tmp_path / "log").open("w") as log:
-        for command in servers:
-            server = stack.enter_context(subprocess.Popen(command, env={}, stdout=log, stderr=log))
-            stack.callback(server.kill)
-        eventually(lambda: kubectl("get", "--raw=/readyz", check=False).returncode == 0)
-        yield kubectl
 
 
 def test_kubernetes_accepts_the_manifests(kubectl):

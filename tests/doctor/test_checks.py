@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+import time
 
 import pytest
 from cryptography import x509
@@ -153,3 +154,20 @@ def test_other_ranks_groups_and_models_are_not_blamed():
 
 def test_a_hit_on_any_node_is_a_hit():
     assert verdicts(hits.explain([usage(asked=5), usage(9, 5, 5)])) == {"hits": OK}
+
+
+def test_replicas_with_different_identities_are_reported_while_both_are_in_use():
+    def hitting(idle_seconds=0, **fields):
+        one = usage(9, 5, 5, **fields)
+        one.asked_unix_ms = int(1000 * (time.time() - idle_seconds))
+        return one
+
+    ranks = [hitting(**engine(rank, f"{rank}/2")) for rank in range(2)]
+    other = engine(7, "0/2", backend="X")
+    split, _ = hits.explain([*ranks, hitting(**other)])
+    assert (
+        split.verdict == WARNING and "layout.backend is 'FLASH_ATTN' here and 'X'" in split.detail
+    )
+    heads = [hitting(model="p", shard=f"heads={n}-{n + 1}/4") for n in (0, 2)]
+    for more in ([hitting(7200, **other)], [hitting(tenant="b", **other)], heads):
+        assert verdicts(hits.explain(ranks + more)) == {"hits": OK}

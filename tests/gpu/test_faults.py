@@ -14,7 +14,9 @@ BLOCK = 8192
 
 
 @pytest.mark.parametrize("failing", ["launch", "pin"])
-def test_a_cuda_error_is_a_counted_miss(stand_in, connect, shared_node, failing, caplog, monkeypatch):
+def test_a_cuda_error_is_a_counted_miss(
+    stand_in, connect, shared_node, failing, caplog, monkeypatch
+):
     monkeypatch.setattr(error_log, "filters", [])  # An earlier test may have logged the same line.
     client = connect(shared_node)
     cache, buffer = new_cache(client, BLOCK), stand_in.poisoned(2, BLOCK)

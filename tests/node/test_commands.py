@@ -14,6 +14,7 @@ from tests.support import WAIT_SECONDS
 
 # These act, and have nothing to report.
 SILENT = {"completion", "forget", "hint", "init", "rotate-key", "serve"}
+SILENT |= {"add-node", "add-tenant", "renew", "rotate-token"}
 
 
 def commands(group=main):

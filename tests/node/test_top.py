@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+import termios
 import threading
 
 import pytest
@@ -104,3 +105,40 @@ def test_in_a_terminal_it_outlasts_an_outage_and_ends_on_ctrl_c(busy_node):
             assert top.wait(WAIT_SECONDS) == 0
         finally:
             top.kill()
+
+
+def test_it_shows_the_hit_rate_since_the_start():
+    totals = {"lookup_blocks_total": 8, "lookup_hit_blocks_total": 2}
+    view = activity(
+        reading(a=totals), reading(a=totals, b=totals | {"lookup_hit_blocks_total": 6}), 1
+    )
+    assert (view["hit_rate"], view["hit_rate_since_start"]) == (None, 0.5)
+
+
+def test_it_quits_on_q(shared_node):
+    terminal, screen = pty.openpty()
+    command = [
+        sys.executable,
+        "-m",
+        "ctxmem",
+        "top",
+        "--interval=0.1",
+        "--node",
+        shared_node.address,
+    ]
+    with (
+        subprocess.Popen(command, stdin=screen, stdout=screen, env={"TERM": "xterm"}) as top,
+        os.fdopen(terminal, "r+b", 0) as user,
+    ):
+        try:
+            shown = b""
+            while b"since" not in shown:
+                shown += user.read(65536)
+            user.write(b"q")
+            while b"\x1b[?1049l" not in shown:
+                shown += user.read(65536)
+            assert top.wait(WAIT_SECONDS) == 0
+            assert termios.tcgetattr(screen)[3] & termios.ICANON
+        finally:
+            top.kill()
+            os.close(screen)

@@ -150,7 +150,7 @@ def test_commands_and_connectors_read_a_token_file(node, tmp_path):
     assert "beta" in table.stdout
     with Settings.read({"address": node.address, "token_file": str(file)}).connect() as client:
         put(open_cache(client), new_keys(1))
-    flags = run_cli("connect", "vllm", "--token-file", file).stdout
+    flags = run_cli("connect", "vllm", "--no-check", "--token-file", file).stdout
     assert str(file) in flags
     assert token("alpha") not in flags
 

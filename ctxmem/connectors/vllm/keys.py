@@ -11,9 +11,9 @@ import torch
 
 import ctxmem
 from ctxmem.connectors.loading import Versions, verified_id, versions_of
-from ctxmem.types.portable_keys import PortableChain
 from ctxmem.connectors.weights import Source, content_digest, model_id
 from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.portable_keys import PortableChain
 
 
 def adapter_source(lora_request: Any) -> Source:

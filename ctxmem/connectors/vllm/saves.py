@@ -132,7 +132,10 @@ class Saves:
         # Windows and states may lie on any node, so their session's hints must go to all.
         alone = all(each.kind is Kind.FULL for each in self._groups)
         places = locations.for_put(
-            group.shards if chained else (), keys[wanted], parent, tracked.session if alone else None
+            group.shards if chained else (),
+            keys[wanted],
+            parent,
+            tracked.session if alone else None,
         )
         save = Save(
             next(self._numbers),

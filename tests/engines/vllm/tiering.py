@@ -39,6 +39,6 @@ def from_the_node(engine, prompt, **options):
 
 @functools.cache
 def _printed(pool):
-    done = run_cli("connect", "vllm", "--tier", pool, "--json")
+    done = run_cli("connect", "vllm", "--tier", pool, "--no-check", "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(json.loads(done.stdout)["args"][1])
