@@ -44,7 +44,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	bench-portable bench-packed gpu-kit test-gpu-kit \
+	bench-portable bench-directory bench-packed gpu-kit test-gpu-kit \
 	test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
@@ -230,6 +230,9 @@ bench-cluster: build $(VENV)/.bench ## Measure lookups on 1 to 8 nodes, balance 
 	@scripts/apt-install iproute2 nftables
 	@scripts/conda-tool etcd etcd
 	$(BIN)/python -m bench.cluster $(ARGS)
+
+bench-directory: build ## Measure a turn on 3 to 32 nodes, and routers; TRACES=FOLDER simulates 256
+	$(OWN_LOOPBACK) $(BIN)/python -m bench.directory $(if $(TRACES),--trace $(TRACES)/weka) $(ARGS)
 
 bench-scale: build ## Measure locks, listings, clients, restarts and long conversations at scale
 	cmake -S . -B build/bench -G Ninja --log-level=WARNING -DCTXMEM_BENCH=ON -DCTXMEM_STRICT=ON

@@ -7,8 +7,8 @@ import click
 
 from ctxmem.addresses import format_address
 from ctxmem.cluster.trial import write_files
-from ctxmem.cluster.trial_changes import Files, TrialDirectory
 from ctxmem.node import values
+from ctxmem.node.trial_changes import Files, TrialDirectory
 
 _RELOAD = "Copy each node's ctxmem.toml to its host, and send the node SIGHUP"
 

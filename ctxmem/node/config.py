@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
@@ -338,7 +339,7 @@ def _explain(
     if error["type"] == "extra_forbidden":
         fields = _TABLES.get(name, Config).model_fields if len(place) > 1 else Config.model_fields
         nearest = difflib.get_close_matches(place[-1].lower(), fields, n=1)
-        known = ", ".join(sorted(fields))
+        known = textwrap.shorten(", ".join(sorted(fields)), 200, placeholder=" and more")
         hint = f"did you mean {nearest[0]!r}?" if nearest else f"the settings are {known}"
         if len(place) > 1 and place[-1] in Config.model_fields:
             hint = "it belongs above the first [table]"

@@ -73,11 +73,12 @@ class Node:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             host = ports.resolve(self._config.listen.host)
+            certificates = _certificates_of(self._config)
             self._rdma = ipsec.allowed_rdma(self._config)
             self._store, self._dram_file = self._open_store()
             self._server = self._bind(host)
             self._access = Access(self._store, self._server, self._config)
-            self._use_certificates(_certificates_of(self._config))
+            self._use_certificates(certificates)
             self._neighbours = Neighbours(self._config, self._server, self._rdma)
             self._port = self._store.tier_port()
             self._cold = self._open_cold_tiers(stack)

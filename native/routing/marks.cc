@@ -41,7 +41,7 @@ std::vector<size_t> marks::samples(size_t length, size_t anchor) {
 }
 
 std::vector<size_t> marks::tips(size_t length, size_t anchor) {
-  return by_level(length, anchor, 1);
+  return by_level(length, anchor, 2);
 }
 
 uint64_t marks::score(NodeId node, Mark anchor) {

@@ -40,7 +40,8 @@ size_t anchor_of(size_t length);
 // the chain's end and sparse far from it, so they include a tip of any shorter length of the chain.
 std::vector<size_t> samples(size_t length, size_t anchor);
 
-// The few of those positions that get hints, deepest first.
+// The few of those positions that get hints, deepest first. Each level has two, since the next turn
+// often replaces the chain's last block.
 std::vector<size_t> tips(size_t length, size_t anchor);
 
 // Of all nodes, the one with the highest score keeps the hints of chains with that anchor.

@@ -49,6 +49,7 @@ bool ServerConnection::answer_query(const wire::Frame& frame) {
     case Type::kResolve: {
       const auto query = checked<wire::Resolve>(frame, kMaxMarks);
       require(query.tips.size() <= query.marks.size(), Refusal::kLimit, "more tips than marks");
+      brief_ = false;  // The client's next request goes to another node, so polling would be waste.
       return reply(wire::Holders{services_.directory.resolve(
           query.space, wire::Namespace::tenant_in(query.space), query.marks, query.tips)});
     }

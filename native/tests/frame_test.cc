@@ -127,6 +127,9 @@ TEST(Frames, TrailingFieldsFollowThoseOfTheFirstRelease) {
   EXPECT_EQ(added(Get{}, Get{"", 0, {}, {}, {}, SpanOf::kStored, {1, 2, 3}}),
             unhex("00000000 01000000 02000000 0300000000000000"));
   EXPECT_EQ(added(Lease{}, Lease{"", 0, {}, {}, SpanOf::kUnpacked}), unhex("01000000"));
+  wire::Put replicated;
+  replicated.replicated = true;
+  EXPECT_EQ(added(wire::Put{}, replicated), unhex("01"));
   Welcome welcome;
   welcome.extended = true;
   welcome.fabric = {106, 3, 0x8001, 18, true};
@@ -138,7 +141,7 @@ TEST(Frames, TrailingFieldsFollowThoseOfTheFirstRelease) {
 TEST(Frames, OnlyTheGreetingMayGrow) {
   for (const Sample& sample : samples()) {
     Frame frame = sample.frame();
-    frame.body.emplace_back();
+    frame.body.resize(frame.body.size() + (frame.type == Type::kPut ? 2 : 1));  // past `replicated`
     EXPECT_EQ(refused([&] { sample.recode(frame); }),
               frame.type != Type::kHello && frame.type != Type::kWelcome)
         << sample.golden;

@@ -27,7 +27,10 @@ class Conversations {
   }
   PoolSimulator::Outcome ask(size_t chain) { return pool.play(now_ms_ += 100, chains[chain]); }
   void start(size_t most_blocks) {
-    for (size_t chain = 0; chain < chains.size(); ++chain) turn(chain, most_blocks, false);
+    for (size_t chain = 0; chain < chains.size(); ++chain) {
+      std::ranges::copy(fresh(4), std::back_inserter(chains[chain]));
+      turn(chain, most_blocks, false);
+    }
   }
 
  private:

@@ -127,9 +127,9 @@ def test_a_very_long_prefix_lies_on_several_nodes_and_a_purge_by_salt_finds_it_a
     for end in (300, 520, 1000):
         turn(open_long(), chain[:end], session="s")
     assert sorted(held_bytes(pool))[-4:] == [232 * BLOCK, *[256 * BLOCK] * 3]
-    assert is_whole(open_long(), chain)
     turns = ask("explain", "--node", joined(pool), "--session", "s")["turns"]
-    assert [one["hit_blocks"] for one in turns] == [10, 300, 520, 1000]
+    assert [one["hit_blocks"] for one in turns] == [10, 300, 520]
+    assert is_whole(open_long(), chain)
     assert ask("purge", "--node", joined(pool), "--salt", "pepper")["blocks"] == 1000
 
 

@@ -99,6 +99,7 @@ def test_through_each_grpc_call(node, model):
         ("ListNamespaces", {}),
         ("Lookup", by_keys),
         ("Prefetch", by_keys),
+        ("FindPrefix", {"model": model, "keys": keys.tobytes(), "prefetch": True}),
         *((method, {"session": model}) for method in ("Prefetch", "Demote", "Release")),
         ("Pin", {"session": model, "seconds": 1}),
         ("Hint", {"session": model, "reason": "PERSON"}),

@@ -137,7 +137,7 @@ def test_each_mismatch_is_named(tls_node, shared_node, trial, tmp_path):
 
 
 def test_a_certificate_for_another_address_or_for_a_client_is_refused(start_node, tmp_path):
-    authority = Authority("test")
+    authority = Authority.create("test")
     (tmp_path / "ca.pem").write_text(authority.pem.cert)
     config = f'[tls]\ncert = "{tmp_path}/cert"\nkey = "{tmp_path}/key"'
 

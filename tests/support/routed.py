@@ -53,7 +53,8 @@ def local_share(nodes, *flags, conversations=14, turns=4, seed=1):
             stack.callback(engine.shutdown)
             pairs.append(f"{node.address}=127.0.0.1:{engine.server_port}")
         command = [sys.executable, ROUTER, "--port", "0", *flags, *pairs]
-        router = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        router = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
         stack.callback(router.kill)
         url = f"http://{router.stdout.readline().split()[-1]}/v1/completions"
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
