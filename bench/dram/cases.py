@@ -67,7 +67,7 @@ def _connected(dram: int, transport: str) -> Iterator[tuple[Node, ctxmem.Client]
             yield node, client
         return
     with tempfile.TemporaryDirectory() as directory:
-        authority = Authority("bench")
+        authority = Authority.create("bench")
         ca, cert, key, token, config = (Path(directory, name) for name in "abcde")
         ca.write_text(authority.pem.cert)
         for file, text in zip((cert, key), authority.issue("node", [system.HOST]), strict=True):

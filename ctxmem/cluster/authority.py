@@ -54,7 +54,7 @@ def _sign(
     signer: ec.EllipticCurvePrivateKey,
     subject: x509.Name,
     key: ec.EllipticCurvePrivateKey,
-    extensions: list[x509.ExtensionType],
+    extensions: Sequence[x509.ExtensionType],
     is_authority: bool,
 ) -> Pem:
     now = datetime.datetime.now(datetime.timezone.utc)

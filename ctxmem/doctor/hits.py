@@ -67,10 +67,11 @@ def _split_models(spaces: list[_Space]) -> Iterator[pb.Finding]:
         ]
         if rivals:
             seen.add((space.tenant, space.family))
+            rivals.sort(key=len)
             yield warning(
                 "identities",
                 f"engines of {space.identity.model} do not share blocks with others of that model: "
-                + "; ".join(min(rivals, key=len)),
+                + "; ".join(rivals[0]),
                 "make them agree on that, or use portable blocks; `ctxmem ls` lists each",
             )
 

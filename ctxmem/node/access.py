@@ -35,7 +35,7 @@ class Caller(NamedTuple):
     def holder(self) -> str:
         if self.role == Role.TENANT:
             return f"tenant {self.tenant}"
-        return "anyone" if Role.TENANT in self.role else str(self.role.name).lower()
+        return "anyone" if self.role == ANYONE.role else str(self.role.name).lower()
 
     def __str__(self) -> str:
         token = f" (token {self.token_id})" if self.token_id else ""
