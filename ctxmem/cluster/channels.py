@@ -7,8 +7,12 @@ from typing import NamedTuple
 import grpc
 from google.protobuf.message import Message
 
-from ctxmem.cluster.remote import Remote, Reply, UnreachableError, invoke
+from ctxmem.cluster.remote import GREETING_SECONDS, Remote, Reply, UnreachableError, invoke
 from ctxmem.credentials import Credentials
+from ctxmem.errors import ConnectError
+from ctxmem.v1 import control_pb2 as pb
+
+CHECK_SECONDS = 1.0
 
 
 class _Link(NamedTuple):
@@ -31,22 +35,23 @@ class Channels:
         request: Message,
         reply: type[Reply],
         timeout: float,
-        greet_first: bool,
     ) -> Reply:
-        """Asks that node alone. A greeting finds it frozen sooner than a long `timeout` would."""
+        """Asks that node alone."""
 
         def ask(link: _Link) -> Reply:
             call = method, request, reply, timeout, ["*"], link.remote.cluster_name
             return invoke(link.channel, link.remote, credentials.token, *call)
 
-        known = self._links.get(address)
-        greeted = Remote(address, credentials) if greet_first or not known else None
-        if known:
-            try:
-                return ask(known)
-            except UnreachableError:  # The node may have restarted, and on another port.
-                self._drop(address, known)
-        remote = greeted or Remote(address, credentials)
+        if known := self._links.get(address):
+            if timeout <= GREETING_SECONDS or _is_alive(known, credentials.token):
+                try:
+                    return ask(known)
+                except ConnectError as error:
+                    self._drop(address, known)
+                    if not isinstance(error, UnreachableError):
+                        raise
+            self._drop(address, known)  # The node may have restarted, and on another port.
+        remote = Remote(address, credentials)
         fresh = _Link(remote, remote.open_channel())
         with self._lock:
             link = self._links.setdefault(address, fresh)
@@ -64,3 +69,13 @@ class Channels:
             if self._links.get(address) is link:
                 del self._links[address]
         link.channel.close()
+
+
+def _is_alive(link: _Link, token: str) -> bool:
+    """A channel to a node that is frozen or cut off would hold a call for its whole timeout."""
+    question = "GetNodeInfo", pb.GetNodeInfoRequest(), pb.NodeInfo, CHECK_SECONDS, ()
+    try:
+        invoke(link.channel, link.remote, token, *question, link.remote.cluster_name)
+    except ConnectError:
+        return False
+    return True

@@ -99,7 +99,7 @@ class Dispatcher:
 
         def ask(address: str) -> Any:
             return neighbours.channels.call(
-                address, credentials, method, request, type(own), timeout, greet_first=not quick
+                address, credentials, method, request, type(own), timeout
             )
 
         with self._gathering(caller.scope):
