@@ -59,7 +59,7 @@ class ClientHandle {
   // This may hold the last reference to the client, whose destructor waits for threads, so the
   // reference is dropped without the GIL too.
   template <typename Work>
-  auto without_gil(Work work) {
+  auto without_gil(const Work& work) {
     std::shared_ptr<Client> held = get();
     const nb::gil_scoped_release released;
     const std::shared_ptr<Client> client = std::move(held);

@@ -231,8 +231,8 @@ wire::PutState GpuWorker::fill(Connection& connection, const wire::PutState& res
                         [&] { return connection.fill(reserved, sizes, layout, first); });
   }
   const Layout gathered = gather(layout, first, wanted);
-  std::vector<Bytes> blocks;
-  for (size_t i = 0; i < wanted.size(); ++i) blocks.emplace_back(gathered.start(i), wanted[i]);
+  std::vector<Bytes> blocks(wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) blocks[i] = {gathered.start(i), wanted[i]};
   return through_slot(
       0, [&](const auto& region) { return connection.fill(reserved, blocks, region); });
 }

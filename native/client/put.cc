@@ -50,8 +50,9 @@ void PutCall::plan(ClusterClient& cluster) {
     if (options_.chain && RemotePool::can_search(*peers, sizes_.size() + 1)) {
       std::optional<ChainLocation> location = cached_location(cluster, *peers);
       if (location) pools = follow(*location, *peers);
-      if (pools.empty() && ahead.empty() && (location = search(cluster, *peers))) {
-        pools = follow(*location, *peers);
+      if (pools.empty() && ahead.empty()) {
+        location = search(cluster, *peers);
+        if (location) pools = follow(*location, *peers);
       }
     }
     for (const auto& before : pools.empty() ? ahead : InflightPuts::Pools()) {
