@@ -100,6 +100,7 @@ def plan(config: Path | None, as_json: bool, **options: Any) -> None:
         dram_price=options["dram_price"],
         flash_price=options["flash_price"],
         engine_price=options["engine_price"],
+        engines=options["engines"] if options["hbm_blocks"] else None,
     )
     made = make_plan(shape, assumptions, traffic, findings)
     if as_json:

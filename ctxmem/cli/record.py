@@ -30,7 +30,7 @@ from ctxmem.cli.options import json_option
 def record(
     folder: Path, engine: str, listen: str, block_tokens: int, estimate_tokens: bool, as_json: bool
 ) -> None:
-    """Pass an OpenAI-compatible endpoint's traffic through, and write its trace into FOLDER.
+    """Pass an engine's OpenAI and Anthropic traffic through, and write its trace into FOLDER.
 
     The trace has times, token counts, sessions, stop reasons and keyed hashes, and no text. It
     needs no node. Ctrl-C ends it.
@@ -53,3 +53,5 @@ def record(
     click.echo(f"Recorded {counts['requests']:,} requests of {counts['sessions']:,} sessions.")
     for cause, count in counts["left_out"].items():
         click.echo(f"Left out {count:,}, since {cause}.")
+    if miscounted := counts.get("miscounted"):
+        click.echo(f"Warning: {miscounted:,} prompts are not as long as the engine says they are.")

@@ -139,6 +139,8 @@ def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
     trace = schedule.schedule(
         recording, options["lanes"], options["max_gap"], options["sessions"], options["turns"]
     )
+    if not trace.timed:
+        click.echo("Warning: the trace has no times, so requests come a second apart.", err=True)
     if options["hints"] and not trace.hint.any():
         click.echo("Warning: the trace does not say why its turns end, so no hints.", err=True)
     tokens_per_id = trace.input_tokens.sum() / trace.blocks.sum()

@@ -55,6 +55,10 @@ class Reply:
             self.cached_tokens = details.cached_tokens if details else None
 
 
+def as_count(value: object) -> int | None:
+    return value if isinstance(value, int) and 0 <= value <= 2**32 else None
+
+
 def error_message_in(body: bytes) -> str:
     try:
         parsed = json.loads(body)

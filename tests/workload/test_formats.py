@@ -6,7 +6,7 @@ import pytest
 
 from ctxmem.workload.traces.forest import Forest
 from ctxmem.workload.traces.trace import Hint
-from tests.workload.support import chains, mooncake, read, request, session, write_lines
+from tests.workload.support import chains, mooncake, read, refusal, request, session, write_lines
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -114,3 +114,29 @@ def test_bailian_ids_are_chained_and_chats_are_sessions(tmp_path):
     assert chains(trace) == [[0, 1, 2], [3, 4], [0, 1, 2, 5]]
     assert trace.time_ms.tolist() == [0, 500, 60_750]
     assert trace.session.tolist() == [0, 1, 0]
+
+
+def test_mooncake_without_times_is_played_in_order_but_not_planned(tmp_path):
+    path = write_lines(tmp_path / "t.jsonl", [{"hash_ids": list(range(n))} for n in (2, 3, 4)])
+    trace = read(path)
+    assert (trace.reusable_blocks.tolist(), trace.time_ms.tolist()) == ([0, 2, 3], [0, 1000, 2000])
+    assert "has no times" in refusal("plan", "--token-bytes", "1KB", "--trace", path)
+
+
+@pytest.mark.parametrize("whole_prompts", [False, True])
+def test_aiperf_turns_continue_their_session(tmp_path, whole_prompts):
+    def turn(session, ids, new, **when):
+        given = ids if whole_prompts else ids[-new:]
+        return {"session_id": session, "hash_ids": given, "input_length": 512 * len(given), **when}
+
+    turns = [
+        turn("a", [0, 1, 2], 3, timestamp=0),
+        turn(7, [0, 9], 2, timestamp=100),
+        turn("a", [0, 1, 2, 3], 1, delay=1500.0),
+        {"hash_ids": [0, 1], "input_length": 1024, "timestamp": 1600},
+        turn(7, [0, 9, 3], 1, delay=2000),
+    ]
+    trace = read(write_lines(tmp_path / "t.jsonl", turns))
+    assert trace.time_ms.tolist() == [0, 100, 1500, 1600, 2100]
+    assert trace.reusable_blocks.tolist() == [0, 1, 3, 2, 2]
+    assert (trace.input_tokens == 512 * trace.blocks).all()

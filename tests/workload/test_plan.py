@@ -1,7 +1,13 @@
 import json
+import random
 
 import pytest
 
+from ctxmem.workload.plan import hardware
+from ctxmem.workload.plan.estimates import Assumptions, make_plan
+from ctxmem.workload.plan.shape import Shape
+from ctxmem.workload.plan.traffic import steady_traffic
+from ctxmem.workload.replay.simulation import Bandwidths
 from tests.workload.support import agent_sessions, figures, invoke, mooncake, refusal, write_lines
 
 PUBLISHED = ["--kv-dtype", "fp8", "--token-rate", 4200, "--ttl", "1h"]
@@ -131,3 +137,59 @@ def test_the_sizes_for_a_trace_reach_their_goals_behind_hbm(tmp_path):
 )
 def test_an_option_that_is_wrong_or_would_do_nothing_is_refused(config, options, message):
     assert message in refusal("plan", config, *options)
+
+
+def test_a_load_that_the_link_cannot_carry_is_named():
+    load = ["plan", "--token-bytes", "256KiB", "--ttl", "1h", "--token-rate"]
+    assert figures(*load, 2000)["problems"] == []
+    text = " ".join(invoke(*load, 20_000).stdout.split())
+    assert "cannot work as described. The load moves 99.6 GB/s" in text and "it takes 4." in text
+
+
+def test_rates_leave_out_the_fading_tail(tmp_path):
+    def session(number, turns):
+        requests = [{"t": t, "hash_ids": [t]} for t in range(turns)]
+        return {"id": str(number), "requests": requests}
+
+    path = write_lines(tmp_path / "t.jsonl", [session(n, 300 if n else 3000) for n in range(4)])
+    traffic = figures(*MB_TOKENS, "--trace", path, "--dram", "1GB")["traffic"]
+    assert traffic["write_bytes_per_s"] == pytest.approx(4 * 64e6, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_plan_stays_within_its_bounds(seed):
+    rng = random.Random(seed)
+    token_bytes, rate, ttl = (10 ** rng.uniform(low, low + 3) for low in (3.5, 2, 2))
+    traffic = steady_traffic(token_bytes, rate, ttl, 300, rng.random(), 1)
+    engines = rng.randint(1, 50)
+    given = Assumptions(
+        2048, 16, 1e4, 1e-3, Bandwidths(25e9, 7e9), None, 1, None, 1, 1, 20, engines
+    )
+    plan = make_plan(Shape("", round(token_bytes)), given, traffic, None)
+    assert 0 <= plan.monthly_cost.prefill_saved <= engines * 730 * 20
+    assert any("Even with the cache" in one for one in plan.problems) == (rate > engines * 1e4)
+    for kind, design in zip(hardware.KINDS, plan.designs, strict=True):
+        flash = design.nodes * design.drives * hardware.DRIVE_BYTES
+        assert design.drives <= hardware.DRIVES and design.dram_bytes <= kind.arena_bytes
+        assert design.nodes * kind.link_bytes_per_s >= traffic.read_bytes_per_s
+        assert flash >= max(traffic.flash_bytes / 0.8, traffic.write_bytes_per_s * 86_400)
+        assert design.nodes - 1 < design.nodes_by_limit[design.limit] <= design.nodes
+
+
+@pytest.mark.parametrize(
+    ("declared", "value_bytes"),
+    [
+        ({"kv_cache_scheme": {"num_bits": 8, "type": "float"}}, 1),
+        ({"quantization": {"kv_cache_quant_algo": "FP8"}}, 1),
+        ({"quant_method": "fp8", "kv_cache_scheme": None}, 2),
+        ({"kv_cache_quant_algo": "NVFP4"}, None),
+    ],
+)
+def test_a_checkpoint_may_declare_its_kv_type(tmp_path, declared, value_bytes):
+    model = {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8}
+    path = write_lines(tmp_path / "config.json", [model | {"quantization_config": declared}])
+    assert figures("plan", path, "--kv-dtype", "fp32")["token_bytes"] == 64
+    if value_bytes:
+        assert figures("plan", path)["token_bytes"] == 16 * value_bytes
+    else:
+        assert "not modelled" in refusal("plan", path)

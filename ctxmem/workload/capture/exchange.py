@@ -10,6 +10,7 @@ _LENGTHS = struct.Struct("<III")
 
 @dataclass
 class Exchange:
+    path: str
     started_at: float
     ttft: float
     seconds: float

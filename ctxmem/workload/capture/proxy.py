@@ -20,6 +20,8 @@ SESSION_HEADER = "X-Session-Id"
 KEEP_ALIVE_SECONDS = 2
 STOP_SECONDS = 30
 
+_RECORDED = ("/completions", "/messages", "/responses")
+_WITHOUT_PREFILL = ("tokenize", "/count_tokens", "/render", "/cancel")
 _HOP_BY_HOP = ("Connection", "Expect", "Host", "Keep-Alive", "TE", "Transfer-Encoding", "Upgrade")
 
 log = logging.getLogger(__name__)
@@ -43,8 +45,11 @@ class _Tail:
 
 
 class Proxy:
-    def __init__(self, upstream: str, record: Callable[[Exchange], None]) -> None:
-        self._upstream, self._record = upstream, record
+    def __init__(
+        self, upstream: str, record: Callable[[Exchange], None], skip: Callable[[str], None]
+    ) -> None:
+        """`skip` is told why a request is not recorded."""
+        self._upstream, self._record, self._skip = upstream, record, skip
 
     @asynccontextmanager
     async def serving(self, host: str, port: int) -> AsyncIterator[int]:
@@ -70,7 +75,10 @@ class Proxy:
 
     async def _forward(self, request: web.BaseRequest) -> web.StreamResponse:
         started_at, began = time.time(), time.perf_counter()
-        wanted = request.method == "POST" and request.path.endswith("/completions")
+        path = request.path.rstrip("/")
+        wanted = request.method == "POST" and path.endswith(_RECORDED)
+        if request.method == "POST" and not (wanted or path.endswith(_WITHOUT_PREFILL)):
+            self._skip("its API is not one that is recorded")
         body, tail = _Tail(MAX_REQUEST_BYTES if wanted else 1), _Tail(ANSWER_TAIL_BYTES)
         # Any other target could name a different host when it is appended to the upstream URL.
         if not request.raw_path.startswith("/"):
@@ -93,6 +101,8 @@ class Proxy:
             )
         except aiohttp.ClientError as error:
             log.warning("the endpoint has not answered: %s", error)
+            if wanted:
+                self._skip("the endpoint did not answer")
             details = {"message": f"ctxmem record cannot reach its endpoint: {error}"}
             return web.json_response({"error": details}, status=502)
 
@@ -113,8 +123,13 @@ class Proxy:
                 request.transport.close()
         finally:
             answer.release()
-            if wanted and answer.status == 200 and first:
+            if wanted and answer.status != 200:
+                self._skip(f"the endpoint answered with status {answer.status}")
+            elif wanted and not first:
+                self._skip("its client left before the answer began")
+            elif wanted and first:
                 exchange = Exchange(
+                    path=path,
                     started_at=started_at,
                     ttft=first - began,
                     seconds=time.perf_counter() - began,
@@ -122,12 +137,17 @@ class Proxy:
                     gzipped=answer.headers.get("Content-Encoding") == "gzip",
                     events=events,
                     session=request.headers.get(SESSION_HEADER),
-                    authorization=request.headers.get("Authorization"),
+                    authorization=_authorization_in(request.headers),
                     request=bytes(body) if body.total <= MAX_REQUEST_BYTES else b"",
                     answer_tail=bytes(tail),
                 )
                 self._record(exchange)
         return response
+
+
+def _authorization_in(headers: CIMultiDictProxy[str]) -> str | None:
+    key = headers.get("X-Api-Key")  # where Anthropic's clients put it
+    return headers.get("Authorization") or (key and f"Bearer {key}")
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

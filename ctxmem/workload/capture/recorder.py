@@ -38,13 +38,14 @@ async def record(
     pipe, left_out = writer.stdin, Counter[str]()
     assert pipe and writer.stdout
 
+    def skip(cause: str) -> None:
+        if not left_out[cause]:
+            log.warning("a request is left out, since %s", cause)
+        left_out[cause] += 1
+
     def enqueue(exchange: Exchange) -> None:
         if pipe.is_closing() or pipe.transport.get_write_buffer_size() > MAX_BACKLOG_BYTES:
-            cause = (
-                "the trace writer has ended" if pipe.is_closing() else "tokenizing is far behind"
-            )
-            log.warning("a request is left out, since %s", cause)
-            left_out[cause] += 1
+            skip("the trace writer has ended" if pipe.is_closing() else "tokenizing is far behind")
         else:
             pipe.write(exchange.encode())
 
@@ -52,7 +53,7 @@ async def record(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     try:
-        async with Proxy(upstream, enqueue).serving(*listen) as port:
+        async with Proxy(upstream, enqueue, skip).serving(*listen) as port:
             ready(port)
             await stopping.wait()
             log.info("finishing the requests under way; another Ctrl-C gives up those not written")

@@ -12,10 +12,15 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ctxmem import logs
+from ctxmem.workload.capture import anthropic_api, responses_api
 from ctxmem.workload.capture.exchange import Exchange
-from ctxmem.workload.capture.requests import Request, Tokenizer, canonical
+from ctxmem.workload.capture.media import Media
+from ctxmem.workload.capture.requests import Request, Tokenizer, Tokens, canonical
 from ctxmem.workload.capture.sessions import SessionFile, Sessions
 from ctxmem.workload.replies import Reply
 
@@ -27,8 +32,10 @@ _STOPS = {
     "function_call": "tool_use",
     "length": "max_tokens",
 }
-_UNPARSED = (ValueError, RecursionError)
-_UNTOKENIZED = (OSError, http.client.HTTPException, KeyError, TypeError, OverflowError, *_UNPARSED)
+# Beyond this share of the prompt, and a few tokens, two counts of it disagree.
+_TOLERANCE, _LEAST_DIFFERENCE = 0.02, 8
+_UNPARSED = (ValueError, RecursionError, KeyError, TypeError, AttributeError)
+_UNTOKENIZED = (OSError, http.client.HTTPException, OverflowError, *_UNPARSED)
 
 log = logging.getLogger("ctxmem.record")
 
@@ -41,23 +48,27 @@ class TraceWriter:
     def __init__(self, folder: Path, block_tokens: int, tokenizer: Tokenizer) -> None:
         self._block_tokens, self._tokenizer, self._key = block_tokens, tokenizer, os.urandom(32)
         self.sessions = Sessions(folder, block_tokens)
+        self._responses, self._media = responses_api.Responses(), Media()
+        self.miscounted = 0  # requests whose length is not the one that the engine reports
 
     def write(self, exchange: Exchange) -> None:
-        try:
-            request = Request.model_validate(json.loads(exchange.request))
-        except _UNPARSED:
-            raise SkippedError("it is not one prompt in plain JSON of at most 64 MiB") from None
+        request, reply = self._parse(exchange)
         try:
             tokens = self._tokenizer.tokens(request, exchange.authorization)
+            media = self._media.find(request, tokens, lambda head: self._head(head, exchange))
         except _UNTOKENIZED as error:
             cause = (
                 error.code if isinstance(error, urllib.error.HTTPError) else type(error).__name__
             )
             raise SkippedError(f"it was not tokenized ({cause}); see --estimate-tokens") from None
-        data, step = tokens.tobytes(), tokens.itemsize * self._block_tokens
-        blocks = (data[at : at + step] for at in range(0, len(data) - step + 1, step))
+        kept = request.kept(len(tokens), reply.prompt_tokens)
+        tokens, size = tokens[kept], self._block_tokens
+        blocks = [tokens[at : at + size].tobytes() for at in range(0, len(tokens) - size + 1, size)]
+        for position, digest in media:
+            if (block := max(0, position - kept.start) // size) < len(blocks):
+                blocks[block] += digest
         ids = list(self._chained(canonical([request.model, request.cache_salt]), blocks))
-        reply = _reply_in(exchange)
+        self._compare_counts(len(tokens), reply.prompt_tokens)
         # The engine counts cached tokens with its own tokenizer, so scale the count to our length,
         # which may be an estimate.
         cached = reply.cached_tokens
@@ -81,6 +92,47 @@ class TraceWriter:
             self._session(exchange, request, ids).append(exchange.started_at, fields)
         except OSError as error:
             raise SkippedError(f"it was not written: {error.strerror}") from None
+
+    def _parse(self, exchange: Exchange) -> tuple[Request, Reply]:
+        reply, response = Reply(), {}
+        for event in _events_in(exchange):
+            with contextlib.suppress(*_UNPARSED):
+                if exchange.path.endswith("/messages"):
+                    anthropic_api.take(reply, json.loads(event))
+                elif not exchange.path.endswith("/responses"):
+                    reply.take(event)
+                else:
+                    parsed = json.loads(event)
+                    latest: dict[str, Any] = parsed["response"] if exchange.streamed else parsed
+                    responses_api.take(reply, latest)
+                    response = latest
+        try:
+            body = json.loads(exchange.request)
+            if exchange.path.endswith("/messages"):
+                body = anthropic_api.as_chat(body)
+            elif exchange.path.endswith("/responses"):
+                body = self._responses.as_chat(body, response)
+            return Request.model_validate(body), reply
+        except responses_api.UnknownResponseError:
+            raise SkippedError("its previous_response_id was not recorded") from None
+        except _UNPARSED:
+            raise SkippedError("it is not one prompt in plain JSON of at most 64 MiB") from None
+
+    def _head(self, first_messages: Request, exchange: Exchange) -> Tokens:
+        """Some templates refuse a part of a dialogue. Its media then count from the start."""
+        with contextlib.suppress(urllib.error.HTTPError):
+            return self._tokenizer.tokens(first_messages, exchange.authorization)
+        return np.empty(0, np.uint32)
+
+    def _compare_counts(self, ours: int, theirs: int | None) -> None:
+        if not theirs or self._tokenizer.estimates:
+            return
+        if abs(ours - theirs) > max(_LEAST_DIFFERENCE, _TOLERANCE * theirs):
+            if not self.miscounted:
+                log.warning(
+                    "a prompt has %d tokens by /tokenize, but %d by its answer", ours, theirs
+                )
+            self.miscounted += 1
 
     def _session(self, exchange: Exchange, request: Request, ids: list[int]) -> SessionFile:
         """Finds the request's session by its name, or else its dialogue, or else its blocks.
@@ -106,18 +158,17 @@ class TraceWriter:
             yield int.from_bytes(digest[:8], "little") >> 11
 
 
-def _reply_in(exchange: Exchange) -> Reply:
-    """Parses what it can of the response's tail, which may start in mid-line."""
-    reply, body = Reply(), exchange.answer_tail
+def _events_in(exchange: Exchange) -> list[bytes]:
+    """The whole answer, or a stream's first and last events. Its tail may start in mid-line."""
+    body = exchange.answer_tail
     with contextlib.suppress(zlib.error):
         body = (
             zlib.decompressobj(31).decompress(body, MAX_ANSWER_BYTES) if exchange.gzipped else body
         )
-    take = reply.take_line if exchange.streamed else reply.take
-    for part in body.splitlines()[-32:] if exchange.streamed else [body]:
-        with contextlib.suppress(*_UNPARSED):
-            take(part)
-    return reply
+    if not exchange.streamed:
+        return [body]
+    events = [line[5:] for line in body.splitlines() if line.startswith(b"data:")]
+    return events[:1] + events[1:][-16:]
 
 
 def main(folder: str, block_tokens: str, upstream: str) -> None:
@@ -131,11 +182,11 @@ def main(folder: str, block_tokens: str, upstream: str) -> None:
             writer.write(exchange)
             recorded += 1
         except SkippedError as cause:
-            log.warning("a request is left out, since %s", cause)
+            if not skipped[str(cause)]:
+                log.warning("a request is left out, since %s", cause)
             skipped[str(cause)] += 1
-    print(
-        json.dumps({"requests": recorded, "sessions": writer.sessions.count, "left_out": skipped})
-    )
+    counts = {"requests": recorded, "sessions": writer.sessions.count, "left_out": skipped}
+    print(json.dumps(counts | ({"miscounted": writer.miscounted} if writer.miscounted else {})))
 
 
 if __name__ == "__main__":

@@ -30,12 +30,14 @@ _UNMODELLED_KEYS = (
     "per_layer_config",
 )
 _UNMODELLED_FAMILIES = ("deepseek_v4", "gemma4", "mimo_v2", "zamba")
-# Defaults for the fields that a model family's published configs omit.
+# Defaults for the fields that a model family's configs omit. The states' types are vLLM's.
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4}
 _FAMILY_DEFAULTS: dict[object, dict[str, Any]] = {
     "cohere2": {"sliding_window_pattern": 4},
     "gemma2": _GEMMA | {"sliding_window_pattern": 2},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 6},
+    "kimi_linear": {"mamba_ssm_cache_dtype": "float32"},
+    "nemotron_h": {"mamba_ssm_cache_dtype": "float32"},
     "llama4_text": {"sliding_window_pattern": 4},
     "qwen3_next": {"full_attention_interval": 4},
 }
@@ -130,6 +132,23 @@ class ConfigFile:
             unmodelled.append("model_type")
         if unmodelled:
             raise self.error(unmodelled[0], "such a cache is not modelled; give --token-bytes")
+
+    def declared_kv_dtype(self) -> str | None:
+        """The cache's type that a quantized checkpoint asks for, which vLLM then uses."""
+        for at in (self._at, []):
+            outer = self._record.part(at).get("quantization_config")
+            inner = outer.get("quantization") if isinstance(outer, dict) else None
+            tables = [table for table in (inner, outer) if isinstance(table, dict)]
+            names = "kv_cache_scheme", "kv_cache_quant_algo"
+            scheme = next((table[n] for n in names for table in tables if table.get(n)), None)
+            if isinstance(scheme, dict):
+                scheme = f"{scheme.get('type')}{scheme.get('num_bits')}"
+            if scheme and str(scheme).lower() not in ("float8", "fp8"):
+                cause = "its type of KV cache is not modelled; give --kv-dtype or --token-bytes"
+                raise self._record.error(cause, [*at, "quantization_config"])
+            if scheme:
+                return "fp8"
+        return None
 
     def need(self, name: str) -> int:
         value: int | None = getattr(self.fields, name)

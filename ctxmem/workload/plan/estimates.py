@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ctxmem.types.capacity import (
@@ -11,9 +12,11 @@ from ctxmem.types.capacity import (
     MAX_BLOCKS,
     spare_bytes_for,
 )
+from ctxmem.workload.plan.hardware import MAX_NODES, Design, designs
 from ctxmem.workload.plan.shape import Shape
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic
 from ctxmem.workload.replay.simulation import Bandwidths
+from ctxmem.workload.tables import decimal_size, number
 
 MAX_PREFIX_TOKENS = 2**24
 
@@ -34,6 +37,7 @@ class Assumptions:
     dram_price: float | None  # per GB-month
     flash_price: float | None
     engine_price: float | None  # per hour, for an engine that does prefill_tokens_per_s
+    engines: int | None  # that there are, if the user has said
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,9 @@ class Plan:
     monthly_cost: MonthlyCost | None
     trace: TraceFindings | None
     assumptions: Assumptions
+    engines_freed: float | None  # of prefill
+    designs: list[Design]
+    problems: list[str]  # why the load cannot be served as it was described
 
 
 def make_plan(
@@ -101,6 +108,8 @@ def make_plan(
     if written and flash:
         dwpd = written * _DAY / flash
         endurance = Endurance(written, flash, dwpd, 2 * dwpd)
+    block_bytes = shape.stored_token_bytes(given.checkpoint_tokens) * given.block_tokens
+    sized = designs(traffic, block_bytes) if traffic else []
     return Plan(
         modelled=True,
         token_bytes=shape.token_bytes,
@@ -114,7 +123,41 @@ def make_plan(
         monthly_cost=_monthly_cost(traffic, flash, given) if traffic else None,
         trace=findings,
         assumptions=given,
+        engines_freed=_engines_freed(traffic, given) if traffic else None,
+        designs=sized,
+        problems=list(_problems(traffic, given, sized)) if traffic else [],
     )
+
+
+def _engines_freed(traffic: Traffic, given: Assumptions) -> float:
+    """A fleet cannot save more than it has beyond what it still needs."""
+    freed = traffic.hit_tokens_per_s / given.prefill_tokens_per_s
+    if given.engines is None:
+        return freed
+    spare = given.engines - traffic.computed_tokens_per_s / given.prefill_tokens_per_s
+    return max(0.0, min(freed, spare))
+
+
+def _problems(traffic: Traffic, given: Assumptions, sized: list[Design]) -> Iterator[str]:
+    link, flash = given.bandwidths.link, given.bandwidths.flash
+    if (moved := max(traffic.read_bytes_per_s, traffic.write_bytes_per_s)) > link:
+        yield (
+            f"The load moves {decimal_size(moved)}/s, which one link of {decimal_size(link)}/s "
+            f"cannot carry; it takes {math.ceil(moved / link):,}."
+        )
+    if (from_flash := traffic.flash_read_bytes_per_s or 0) > flash:
+        yield (
+            f"The load reads {decimal_size(from_flash)}/s from flash, "
+            f"and the drives give {decimal_size(flash)}/s."
+        )
+    drives = given.drives * (given.drive_bytes or math.inf)
+    if (needed := traffic.flash_bytes / LIVE_SHARE) > drives:
+        yield f"It needs {decimal_size(needed)} of flash; the drives have {decimal_size(drives)}."
+    busy = traffic.computed_tokens_per_s / given.prefill_tokens_per_s
+    if given.engines is not None and busy > given.engines:
+        yield f"Even with the cache, prefill takes {number(busy)} engines, not {given.engines:,}."
+    if not any(design.works for design in sized):
+        yield f"The load takes more than the {MAX_NODES} nodes that a pool can have; split it."
 
 
 def _index_size(shape: Shape, given: Assumptions, dram: float, flash: float) -> IndexSize | None:
@@ -162,7 +205,7 @@ def _monthly_cost(traffic: Traffic, flash_bytes: float, given: Assumptions) -> M
     def cost(amount: float, price: float | None) -> float | None:
         return None if price is None and amount else amount * (price or 0)
 
-    engine_hours = traffic.hit_tokens_per_s / given.prefill_tokens_per_s * _MONTH / _HOUR
+    engine_hours = _engines_freed(traffic, given) * _MONTH / _HOUR
     dram = cost(traffic.dram_bytes / _GB, given.dram_price)
     flash = cost(flash_bytes / _GB, given.flash_price)
     saved = cost(engine_hours, given.engine_price)

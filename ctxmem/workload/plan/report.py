@@ -5,6 +5,7 @@ from itertools import pairwise
 from ctxmem.sizes import format_size
 from ctxmem.types.capacity import LIVE_SHARE, MAX_BLOCKS
 from ctxmem.workload.plan.estimates import Endurance, IndexSize, MonthlyCost, Plan
+from ctxmem.workload.plan.hardware import DRIVE_BYTES, DRIVE_WRITES_PER_DAY, Design
 from ctxmem.workload.plan.traffic import (
     DRAM_GOAL,
     FLASH_GOAL,
@@ -18,15 +19,43 @@ from ctxmem.workload.tables import Table, decimal_size, duration, number, percen
 
 
 def introduction(plan: Plan) -> list[str]:
-    lines = ["Every figure here is modelled, not measured.", f"Model: {plan.shape.description}."]
+    lines = [_conclusion(plan)] if plan.designs else []
+    lines += [f"This cannot work as described. {problem}" for problem in plan.problems]
+    lines += ["Every figure here is modelled, not measured.", f"Model: {plan.shape.description}."]
     if trace := plan.trace:
         policy = f"Simulated with the {trace.setup.policy} policy."
         lines += [describe_trace(trace.facts), f"{policy} {describe_engines(trace.setup.engines)}"]
     return lines
 
 
+def _conclusion(plan: Plan) -> str:
+    nodes = " or ".join(f"{d.nodes:,} {d.kind}{'s' * (d.nodes > 1)}" for d in plan.designs)
+    net = plan.monthly_cost.net_saving if plan.monthly_cost else None
+    money = (
+        ""
+        if net is None
+        else f", a net {'saving' if net >= 0 else 'loss'} of {abs(net):,.0f} a month"
+    )
+    freed = f"frees the prefill of {number(plan.engines_freed)} engines"
+    return f"This load takes {nodes}, and {freed}{money}."
+
+
+def _designs(designs: list[Design]) -> Table:
+    cells = (
+        [f"{d.nodes:,}", decimal_size(d.dram_bytes), str(d.drives), d.links, d.limit]
+        for d in designs
+    )
+    labels = ["Nodes", "DRAM in each", "Drives in each", "Links of each", "Limit that binds"]
+    note = (
+        f"Drives have {decimal_size(DRIVE_BYTES)} and bear {DRIVE_WRITES_PER_DAY:g} write a day. "
+        "A DPU serves from flash. A node's CPU is not modelled, and there is no spare node."
+    )
+    rows = [list(row) for row in zip(labels, *cells, strict=True)]
+    return Table(["Hardware", *(design.kind for design in designs)], rows, note)
+
+
 def tables(plan: Plan) -> list[Table]:
-    parts = [_cache(plan)]
+    parts = [*([_designs(plan.designs)] if plan.designs else []), _cache(plan)]
     if plan.trace:
         parts += _hit_rates(plan.trace)
     if plan.traffic:

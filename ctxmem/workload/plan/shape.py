@@ -54,11 +54,11 @@ class Shape:
 
 
 def shape_of(config: ConfigFile, kv_dtype: str | None) -> Shape:
-    """Works out a model's cache sizes. `kv_dtype`, for attention, defaults to the model's dtype."""
+    """Works out a model's cache sizes. `kv_dtype`, for attention, defaults to the checkpoint's."""
     fields = config.fields
     model_dtype = (config.dtype or "bfloat16").removeprefix("torch.")
     model_dtype = model_dtype if model_dtype in _VALUE_BYTES else "bfloat16"
-    kv_dtype = kv_dtype or model_dtype
+    kv_dtype = kv_dtype or config.declared_kv_dtype() or model_dtype
     types = _layer_types(config)
     if unknown := sorted(set(types) - set(_CACHES_OF_LAYER)):
         raise config.error("layer_types", f"{unknown[0]!r} is not modelled; give --token-bytes")

@@ -27,6 +27,7 @@ class Traffic:
     dram_bytes: float
     flash_bytes: float
     hit_tokens_per_s: float  # tokens that the node serves, not counting HBM's hits
+    computed_tokens_per_s: float  # that the engines still prefill
     read_bytes_per_s: float
     write_bytes_per_s: float
     flash_read_bytes_per_s: float | None = None
@@ -79,13 +80,15 @@ def steady_traffic(
     written = token_bytes * token_rate
     hits = token_rate * hit_rate / (1 - hit_rate)
     dram, read = written * min(dram_ttl, ttl) / packing, hits * token_bytes / packing
-    return Traffic(dram, written * ttl, hits, read, written)
+    return Traffic(dram, written * ttl, hits, token_rate, read, written)
 
 
 def trace_traffic(
     trace: Trace, source: str, token_bytes: float, setup: Setup, advance: Advance
 ) -> tuple[Traffic, TraceFindings]:
     """Simulates the trace. If `setup` has no DRAM size, it first searches for suitable sizes."""
+    if not trace.timed:
+        raise UsageError("the trace has no times, so it has no rates; give --token-rate instead")
     if not trace.seconds:
         raise UsageError("the trace's requests all come at one time, so it has no rates")
     block_bytes = token_bytes * trace.block_tokens
@@ -99,7 +102,8 @@ def trace_traffic(
     advance(1)
 
     def mean_rate(blocks: Counts) -> float:
-        return int(blocks.sum()) * block_bytes / trace.seconds
+        steady = blocks[trace.time_ms <= trace.steady_ms]
+        return int(steady.sum()) * block_bytes / (trace.steady_ms / 1000)
 
     def peak_rate(blocks: Counts) -> float:
         minute = np.unique(trace.time_ms // (1000 * PEAK_SECONDS), return_inverse=True)[1]
@@ -111,6 +115,7 @@ def trace_traffic(
         dram_bytes=setup.dram_blocks * block_bytes,
         flash_bytes=setup.flash_blocks * block_bytes,
         hit_tokens_per_s=mean_rate(outcome.node_hits) / token_bytes,
+        computed_tokens_per_s=mean_rate(trace.blocks - outcome.hits) / token_bytes,
         read_bytes_per_s=mean_rate(outcome.node_hits) / setup.packing,
         write_bytes_per_s=mean_rate(written),
         flash_read_bytes_per_s=mean_rate(outcome.flash_hits),

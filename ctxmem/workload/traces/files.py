@@ -7,7 +7,7 @@ from pathlib import Path
 from ctxmem.errors import UsageError
 from ctxmem.workload.records import DECOMPRESSORS, Record, read_records
 from ctxmem.workload.traces.forest import quote_id_lists
-from ctxmem.workload.traces.formats import Reader, reader_for
+from ctxmem.workload.traces.formats import AiperfReader, MooncakeReader, Reader, reader_for
 from ctxmem.workload.traces.trace import Recording
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -35,7 +35,10 @@ def read_trace(
         records = read_records(path, quote_id_lists)
         if first := next(records, None):
             if (kind := reader_for(first)) is None:
-                raise first.error("not a trace: there is neither `requests` nor `hash_ids`")
+                raise first.error(
+                    "not a trace in a known format: weka and AgentX have `requests`, and "
+                    "Mooncake, AIPerf and Bailian have `hash_ids`"
+                )
             reader = reader or kind(block_tokens)
             reader.read_file(_plain_name(path), _of_format(reader, chain([first], records)))
         advance(1)
@@ -58,6 +61,9 @@ def _plain_name(path: Path) -> str:
 
 def _of_format(reader: Reader, records: Iterator[Record]) -> Iterator[Record]:
     for record in records:
-        if (kind := reader_for(record)) and not isinstance(reader, kind):
+        kind = reader_for(record)
+        # AIPerf takes a request without a session as one of its own.
+        is_lone_turn = kind is MooncakeReader and isinstance(reader, AiperfReader)
+        if kind and not isinstance(reader, kind) and not is_lone_turn:
             raise record.error(f"a {kind.format} record in a {reader.format} trace")
         yield record

@@ -1,4 +1,4 @@
-"""The weka (AgentX), Mooncake and Bailian formats."""
+"""The weka (AgentX), Mooncake, AIPerf and Bailian formats."""
 
 import abc
 import zlib
@@ -11,8 +11,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
 from ctxmem.workload.records import NUMBER, Location, Record
-from ctxmem.workload.traces.forest import Forest
+from ctxmem.workload.traces.forest import NO_BLOCK, Forest
 from ctxmem.workload.traces.trace import Hint, Recording, Session, Turn, to_ms
+
+UNTIMED_GAP_MS = 1000
 
 _HINTS = {"tool_use": Hint.TOOL_CALL, "end_turn": Hint.PERSON}
 
@@ -57,11 +59,20 @@ class _WekaRequest(_Fields):
     preamble_id: Annotated[int, Field(ge=0, lt=2**63), NUMBER] = 0
 
 
-class _MooncakeRequest(_Fields):
-    timestamp: Time
+class _UntimedRequest(_Fields):
     hash_ids: Ids
     input_length: Tokens | None = None
     output_length: Tokens | None = None
+
+
+class _MooncakeRequest(_UntimedRequest):
+    timestamp: Time
+
+
+class _AiperfRequest(_UntimedRequest):
+    session_id: str | None = None
+    timestamp: Time | None = None
+    delay: Time | None = None
 
 
 class _BailianRequest(_MooncakeRequest):
@@ -185,13 +196,18 @@ class MooncakeReader(Reader):
 
     format, usual_block_tokens = "mooncake", 512
 
+    _timed = True
+
     def read_file(self, name: str, records: Iterator[Record]) -> None:
-        forest = self._forest
+        forest, timed = self._forest, True
         forest.new_scope()
         firsts: list[int] = []  # the first block number that each request added
         origins: list[tuple[Session, int]] = []  # each request's session and chain length
         for number, record in enumerate(records, start=1):
-            fields, known = record.parse(_MooncakeRequest), len(forest)
+            if number == 1 and record.value.get("timestamp") is None:
+                timed = self._timed = False
+            fields = record.parse(_MooncakeRequest) if timed else record.parse(_UntimedRequest)
+            known = len(forest)
             leaf = self._add_chain(fields.hash_ids, record)
             shared = forest.parent(known) if leaf >= known else leaf
             session = None
@@ -202,13 +218,50 @@ class MooncakeReader(Reader):
                 self._sessions.append(session := Session(f"{name} #{number}"))
             firsts.append(known)
             origins.append((session, forest.depth(leaf)))
-            time_ms = to_ms(fields.timestamp / 1000)
+            time_ms = to_ms(getattr(fields, "timestamp", number * UNTIMED_GAP_MS) / 1000)
             turn = self._turn(time_ms, leaf, fields.input_length, fields.output_length)
             session.turns.append(turn._replace(order=number))
 
     def finish(self) -> Recording:
         recording = super().finish()
-        recording.named_sessions = False
+        recording.named_sessions, recording.timed = False, self._timed
+        return recording
+
+
+class AiperfReader(Reader):
+    """Mooncake's records with a `session_id`. A later turn has a delay, and only its new blocks."""
+
+    format, usual_block_tokens = "aiperf", 512
+
+    _all_dated, _timed = True, False
+
+    def read_file(self, name: str, records: Iterator[Record]) -> None:
+        self._forest.new_scope()
+        known: dict[str | None, tuple[Session, str]] = {}  # with its prompt's ids so far
+        for number, record in enumerate(records, start=1):
+            fields = record.parse(_AiperfRequest)
+            session, before = known.get(fields.session_id, (None, ""))
+            if session is None:
+                self._sessions.append(session := Session(fields.session_id or f"{name} #{number}"))
+                self._all_dated &= fields.timestamp is not None
+            self._timed |= fields.timestamp is not None or fields.delay is not None
+            last = session.turns[-1] if session.turns else Turn(0, NO_BLOCK, 0, 0)
+            ids, tokens = fields.hash_ids.strip(), fields.input_length
+            # A turn that starts with the session's first block is a whole prompt.
+            if before and ids.partition(",")[0].strip() != before.partition(",")[0].strip():
+                ids = f"{before},{ids}" if ids else before
+                tokens = tokens and tokens + last.input_tokens
+            if fields.session_id is not None:
+                known[fields.session_id] = session, ids
+            gap = UNTIMED_GAP_MS if fields.delay is None else fields.delay
+            ms = last.time_ms + gap if fields.timestamp is None else fields.timestamp
+            leaf = self._add_chain(ids, record)
+            turn = self._turn(to_ms(ms / 1000), leaf, tokens, fields.output_length)
+            session.turns.append(turn._replace(order=number))
+
+    def finish(self) -> Recording:
+        recording = super().finish()
+        recording.shared_clock, recording.timed = self._all_dated, self._timed
         return recording
 
 
@@ -239,5 +292,5 @@ def reader_for(record: Record) -> type[Reader] | None:
         if "chat_id" in record.value:
             return BailianReader
         if "hash_ids" in record.value:
-            return MooncakeReader
+            return AiperfReader if "session_id" in record.value else MooncakeReader
     return None

@@ -60,10 +60,21 @@ def schedule(
         session_names=[one.name for one in played],
         named_sessions=recording.named_sessions,
         lanes=lanes,
+        timed=recording.timed,
+        steady_ms=_steady_ms(columns["time_ms"], columns["lane"], recording.shared_clock),
         parent=parent,
         depth=depth,
         **{name: column[order] for name, column in columns.items()},
     )
+
+
+def _steady_ms(time_ms: Counts, lane: Counts, shared_clock: bool) -> int:
+    """When a tenth of the lanes have played their last request."""
+    if shared_clock:
+        return int(time_ms.max())
+    ends = np.zeros(lane.max() + 1, np.int64)
+    np.maximum.at(ends, lane, time_ms)
+    return int(np.sort(ends)[len(ends) // 10]) or int(time_ms.max())
 
 
 def _queue_for_lanes(session_times: list[Counts], lanes: int, max_gap: float) -> list[int]:

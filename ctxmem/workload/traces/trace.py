@@ -55,6 +55,7 @@ class Recording:
     models: set[str] = field(default_factory=set)
     shared_clock: bool = True  # if not, each session's time starts at its own zero
     named_sessions: bool = True  # if not, sessions are inferred, and are not passed to a node
+    timed: bool = True  # if not, only the order of the requests is known
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,8 @@ class Trace:
     session_names: list[str]
     named_sessions: bool
     lanes: int
+    timed: bool
+    steady_ms: int  # From then on lanes run out of sessions, and the load fades.
     parent: NDArray[np.int32]
     depth: NDArray[np.int32]
     # One entry for each request:

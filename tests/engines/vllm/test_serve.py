@@ -165,3 +165,37 @@ def test_the_hint_follows_from_how_the_answer_ends(start_engine, node):
     answers += [("Done.", "FINISHED_STOPPED", False), (answers[0][0], "FINISHED_ABORTED", True)]
     hints = engine.call("probes.derived_hints", model, answers)
     assert hints == [*["tool_call"] * 6, "person", None, None]
+
+
+def test_record_follows_the_messages_and_responses_apis(tmp_path):
+    import anthropic
+    import openai
+
+    flags = *FLAGS, "--enable-auto-tool-choice", "--tool-call-parser=hermes"
+    (asked,), tool = question("cluster.md"), {"name": "ls", "description": "Lists files."}
+    schema, text = {"type": "object", "properties": {}}, asked["content"]
+    with serving(tmp_path / "log", *flags, VLLM_ENABLE_RESPONSES_API_STORE="1") as port:
+        recorder = Recorder(tmp_path / "trace", f"http://127.0.0.1:{port}", "--block-tokens", 16)
+        with anthropic.Anthropic(base_url=recorder.url, api_key="k") as client:
+            call = {"type": "tool_use", "id": "t1", "name": "ls", "input": {}}
+            result = {"type": "tool_result", "tool_use_id": "t1", "content": "a.txt"}
+            said = [asked, {"role": "assistant", "content": [call]}]
+            said.append({"role": "user", "content": [result]})
+            common = {"model": "tested", "max_tokens": 4, "system": "Be brief."}
+            common["tools"] = [tool | {"input_schema": schema}]
+            client.messages.create(messages=said[:1], **common)
+            list(client.messages.create(messages=said, stream=True, **common))
+        with openai.OpenAI(base_url=f"{recorder.url}/v1", api_key="k") as client:
+            common = {"model": "tested", "max_output_tokens": 16}
+            common["tools"] = [tool | {"type": "function", "parameters": schema}]
+            first = client.responses.create(input=f"Read this. {text}", **common).id
+            list(
+                client.responses.create(
+                    input="Why?", previous_response_id=first, stream=True, **common
+                )
+            )
+        assert recorder.stop() == {"requests": 4, "sessions": 2, "left_out": {}}, recorder.log
+    for session in recorder.sessions():
+        one, two = session["requests"]
+        assert (one["type"], two["type"]) == ("n", "s") and min(one["out"], two["out"]) > 0
+        assert len(set(one["hash_ids"]) & set(two["hash_ids"])) >= len(one["hash_ids"]) - 1 > 10
