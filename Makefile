@@ -175,7 +175,7 @@ test-wheels: $(VENV)/.requirements ## Run the Python tests on the oldest and the
 	scripts/test-wheel $(OLDEST_PYTHON) $(PARALLEL) --transport shm $(ARGS)
 	scripts/test-wheel $(NEWEST_PYTHON) $(PARALLEL) --transport tcp $(ARGS)
 
-test-deploy: build cluster-tools ## Check `make cluster`, the dashboard, the alerts and the manifests
+test-deploy: build cluster-tools ## Check `make cluster`, the dashboard, the alerts, the manifests and the chart
 	@scripts/apt-install iproute2 openssl systemd
 	@scripts/apt-unpack prometheus
 	@scripts/conda-tool compose docker-compose
