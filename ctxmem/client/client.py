@@ -123,7 +123,7 @@ def open_client(
     if failure := native.first_failure():
         reason, denied = failure[0].decode(errors="replace"), failure[1]
         if len(endpoints) == 1 and (mix_up := wrong_port(*endpoints[0], credentials.tls, reason)):
-            reason = f"{address.strip()}: {mix_up}"
+            reason += f"; {mix_up}"
         if required or (denied and not may_be_denied):
             connection.close()
             raise ConnectError(f"cannot connect to {reason}")

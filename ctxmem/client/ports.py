@@ -9,7 +9,9 @@ from ctxmem.credentials import Tls
 
 _WAIT_SECONDS = 0.25
 # After these failures the port is closed, out of reach, or has answered as a data port.
-_NOT_A_MIX_UP = re.compile("connect:|resolve|token|the node (needs|has|is)|certificate", re.I)
+_NOT_A_MIX_UP = re.compile(
+    "connect:|resolve|token|certificate|frame|versions|the node('s| needs| has)"
+)
 _HTTP2_SETTINGS = b"\x04\0\0\0\0\0"  # the type, flags and stream of a server's first frame
 
 

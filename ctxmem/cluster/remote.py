@@ -53,7 +53,8 @@ class Remote:
         try:
             welcome = _native.greet(self.host, port, credentials.token, tls, timeout)
         except _native.Failure as error:
-            cause = wrong_port(self.host, port, credentials.tls, str(error)) or error
+            mix_up = wrong_port(self.host, port, credentials.tls, str(error))
+            cause = f"{error}; {mix_up}" if mix_up else error
             raise ConnectError(f"cannot connect to {address}: {cause}") from error
         self.control = format_address(self.host, welcome.control_port)
         self.cluster_name = welcome.name.decode(errors="replace")

@@ -55,13 +55,13 @@ def test_without_a_node_every_call_misses(offline):
 
 @contextlib.contextmanager
 def impostor(greeting):
-    """A server that answers each hello with these bytes. Gives its address."""
+    """A server that answers each connection with these bytes. Gives its address."""
 
     def serve():
         with contextlib.suppress(OSError):
             while True:
                 with Wire(listener.accept()[0]) as peer:
-                    peer.expect(Type.HELLO)
+                    peer.socket.recv(4096)  # a hello, or a client's look at what port this is
                     peer.send(greeting)
 
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
@@ -73,8 +73,9 @@ def impostor(greeting):
 
 
 def test_a_later_node_may_add_to_its_welcome():
+    todays_fields = bytes(12)
     with (
-        impostor(wire.welcome(more=b"a later field")) as address,
+        impostor(wire.welcome(more=todays_fields + b"a later field")) as address,
         ctxmem.connect(address, timeout=WAIT_SECONDS) as client,
     ):
         assert client.transport == "tcp"

@@ -119,6 +119,7 @@ def test_through_each_grpc_call(node, model):
         replies = [call(node, "beta", method, **fields) for method, fields in calls]
         for namespace in replies[1].namespaces:  # its own lookups are counted
             namespace.ClearField("asked_blocks")
+            namespace.ClearField("asked_unix_ms")
         return replies
 
     view()
@@ -132,7 +133,7 @@ def test_through_each_grpc_call(node, model):
         assert view() == before
         assert call(node, "alpha", "Lookup", **by_keys).blocks == 3
 
-        for method in admins:
+        for method in admins:  # A tenant's own purges are in test_day_two.py.
             with pytest.raises(ctxmem.UsageError, match="needs the admin token"):
                 call(node, "beta", method)
         for name in ("alpha", "nobody"):
