@@ -144,7 +144,10 @@ def test_a_load_that_lmcache_gives_up_on_returns_its_memory(start_engine, monkey
 
 @pytest.mark.brief
 def test_packed_chunks(start_engine):
-    writer, reader, plain = (start_engine(*flags) for flags in (["--packed"], ["--packed"], []))
+    named = "--weights-id", "packed or not"
+    writer, reader, plain = (
+        start_engine(*named, *more) for more in (["--packed"], ["--packed"], [])
+    )
     store(writer, PROMPT)
     assert reader.cache.lookup(PROMPT) == reader.retrieve(PROMPT) == len(PROMPT)
     assert plain.cache.lookup(PROMPT) == 0
