@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ctxmem.connectors import meter
 from tests.engines.inside import free_port
-from tests.engines.support import MODEL, ROOT
+from tests.engines.support import MODEL, ROOT, engine_env
 from tests.engines.vllm.direct import connector, holdings
 from tests.engines.vllm.harness import BLOCK, WAIT_SECONDS, download, nixl_variables
 from tests.engines.vllm.server import serving
@@ -168,32 +169,12 @@ def test_the_hint_follows_from_how_the_answer_ends(start_engine, node):
 
 
 def test_record_follows_the_messages_and_responses_apis(tmp_path):
-    import anthropic
-    import openai
-
     flags = *FLAGS, "--enable-auto-tool-choice", "--tool-call-parser=hermes"
-    (asked,), tool = question("cluster.md"), {"name": "ls", "description": "Lists files."}
-    schema, text = {"type": "object", "properties": {}}, asked["content"]
+    clients = engine_env("vllm") / "bin/python", ROOT / "tests/engines/vllm/agent_clients.py"
     with serving(tmp_path / "log", *flags, VLLM_ENABLE_RESPONSES_API_STORE="1") as port:
         recorder = Recorder(tmp_path / "trace", f"http://127.0.0.1:{port}", "--block-tokens", 16)
-        with anthropic.Anthropic(base_url=recorder.url, api_key="k") as client:
-            call = {"type": "tool_use", "id": "t1", "name": "ls", "input": {}}
-            result = {"type": "tool_result", "tool_use_id": "t1", "content": "a.txt"}
-            said = [asked, {"role": "assistant", "content": [call]}]
-            said.append({"role": "user", "content": [result]})
-            common = {"model": "tested", "max_tokens": 4, "system": "Be brief."}
-            common["tools"] = [tool | {"input_schema": schema}]
-            client.messages.create(messages=said[:1], **common)
-            list(client.messages.create(messages=said, stream=True, **common))
-        with openai.OpenAI(base_url=f"{recorder.url}/v1", api_key="k") as client:
-            common = {"model": "tested", "max_output_tokens": 16}
-            common["tools"] = [tool | {"type": "function", "parameters": schema}]
-            first = client.responses.create(input=f"Read this. {text}", **common).id
-            list(
-                client.responses.create(
-                    input="Why?", previous_response_id=first, stream=True, **common
-                )
-            )
+        command = [*clients, recorder.url, question("cluster.md")[0]["content"]]
+        subprocess.run(command, check=True, timeout=WAIT_SECONDS, env={"PYTHONSAFEPATH": "1"})
         assert recorder.stop() == {"requests": 4, "sessions": 2, "left_out": {}}, recorder.log
     for session in recorder.sessions():
         one, two = session["requests"]
