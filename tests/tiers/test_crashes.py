@@ -44,7 +44,8 @@ def work_until_the_cut(rig, disk, promises, rng):
             promises.flushed |= set() if disk.cut else unflushed
             unflushed = set()
         if rng.random() < 0.2 and not disk.cut:
-            session = rng.choice(list(promises.keys)[-8:])
+            # The blocks that fill the drive have no session, so no purge could name them.
+            session = rng.choice([name for name in promises.keys if name != "old"][-8:])
             promises.flushed.discard(session)
             unflushed.discard(session)
             assert not rig.purge(session=session).failures
