@@ -117,7 +117,7 @@ def main(tokens: Sequence[int], layers: int, runs: int) -> None:
         config = LlamaConfig(**GEOMETRY, num_hidden_layers=layers)
         build: Callable[..., Any] = AutoModelForCausalLM.from_config
         model = build(config, dtype=torch.bfloat16).eval()
-    dram = sum(tokens) * layers * LAYER_BYTES_A_TOKEN * 9 // 8
+    dram = sum(tokens) * layers * LAYER_BYTES_A_TOKEN * 9 // 8 + (16 << 20)
     with start_node(dram) as node, ctxmem.connect(node.address, timeout=30) as client:
         await_pinned_arena(client, client.register(torch.empty(1, device=model.device)))
         store = PagedStore(client, config, model.device)
