@@ -25,6 +25,13 @@ def parse_size(text: str) -> int:
     return int(number * unit)
 
 
+def parse_rate(text: str) -> int:
+    """Bytes a second, as a size with or without `/s`."""
+    if re.search("(b|bits?)(/s|ps)$", text.strip()):
+        raise ValueError(f"{text!r} may mean bits; give bytes a second, as in 25GB/s")
+    return parse_size(text.strip().removesuffix("/s"))
+
+
 def format_size(size: int) -> str:
     """In binary units, to at most two decimals."""
     value, unit = float(size), "B"

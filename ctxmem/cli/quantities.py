@@ -1,33 +1,32 @@
 """Option types for sizes, rates, durations, other numbers and URLs."""
 
-import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import click
 
 from ctxmem.durations import parse_duration
-from ctxmem.sizes import parse_size
+from ctxmem.sizes import parse_rate, parse_size
 
 LARGEST = 1e15  # keeps every product of a few options finite
 
-_BITS = re.compile(r"(b|bits?)(/s|ps)$")
-
 
 def size(text: str) -> int:
+    return _positive(parse_size, text)
+
+
+def rate(text: str) -> int:
+    return _positive(parse_rate, text)
+
+
+def _positive(parse: Callable[[str], int], text: str) -> int:
     try:
-        count = parse_size(text)
+        count = parse(text)
     except ValueError as error:
         raise click.BadParameter(str(error)) from error
     if not count:
         raise click.BadParameter("it must be more than 0")
     return count
-
-
-def rate(text: str) -> int:
-    if _BITS.search(text.strip()):
-        raise click.BadParameter(f"{text!r} may mean bits; give bytes a second, as in 25GB/s")
-    return size(text.strip().removesuffix("/s"))
 
 
 def duration(text: str) -> float:

@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Repair:
-    """Once a member has been gone for `grace` seconds, copies to another node each chain of a
-    replicated namespace that only this node has.
+    """Copies to another node each chain of a replicated namespace that only this node has.
+
+    It starts once a member has been gone for `grace` seconds.
     """
 
     def __init__(
@@ -85,7 +86,9 @@ class Repair:
     ) -> Iterator[tuple[bytes, Keys]]:
         """Each leaf stands for its chain. Blocks without a parent go in batches."""
         for space, keys, are_roots in scan(self._store, leaves_only=True):
-            for first in range(0, len(keys) if space in spaces else 0, BATCH_KEYS):
+            if space not in spaces:
+                continue
+            for first in range(0, len(keys), BATCH_KEYS):
                 batch = keys[first : first + BATCH_KEYS]
                 statuses = client.migrate(space, batch, MigrationGoal.CHECK).statuses()
                 lone = batch[np.frombuffer(statuses, np.uint8) != Status.OK]

@@ -246,9 +246,9 @@ class Control:
         if bool(request.session) == bool(request.ends):
             raise UsageError("give either a session or ends")
         tenant = self._scope(caller, request.tenant) or DEFAULT_TENANT
-        rows = self._store.turns(tenant_suffix(tenant), request.session, list(request.ends))
         if not (caller.tenant or request.tenant or self._access.has_tenant(DEFAULT_TENANT)):
             raise UsageError("--tenant is missing: with the admin token, say whose session it is")
+        rows = self._store.turns(tenant_suffix(tenant), request.session, list(request.ends))
         turns = [
             pb.Turn(
                 unix_ms=unix_ms,

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from ctxmem.addresses import parse_address, parse_rdma_device
 from ctxmem.durations import parse_duration
 from ctxmem.errors import UsageError
-from ctxmem.sizes import format_size, parse_size
+from ctxmem.sizes import format_size, parse_rate, parse_size
 from ctxmem.types import fabric
 
 MIN_TIER = 16 << 20
@@ -34,10 +34,7 @@ def as_size(value: object) -> int:
 
 
 def as_rate(value: object) -> int:
-    text = str(value).strip()
-    if re.search("(b|bits?)(/s|ps)$", text):
-        raise ValueError(f"{text!r} may mean bits; give bytes a second, as in 100MB/s")
-    if not (rate := parse_size(text.removesuffix("/s"))):
+    if not (rate := parse_rate(str(value))):
         raise ValueError("it must be more than 0")
     return rate
 
