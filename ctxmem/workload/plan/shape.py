@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from ctxmem.workload.plan.config import ConfigFile
 
@@ -35,6 +36,13 @@ class Shape:
     window_tokens: int = 0
     state_bytes: int = 0  # all recurrent layers' state, at one position
     kv_dtype: str = "bfloat16"
+    warnings: tuple[str, ...] = ()
+    stored_shards: int = 1  # how many of ctxmem's blocks one engine block of tokens becomes
+    gpu_token_bytes: int = 0  # per token in the GPUs, replicas included; by default `token_bytes`
+
+    def __post_init__(self) -> None:
+        if not self.gpu_token_bytes:
+            object.__setattr__(self, "gpu_token_bytes", self.token_bytes)
 
     @property
     def token_bytes(self) -> int:
@@ -51,6 +59,11 @@ class Shape:
         """Returns the bytes that an engine loads to resume from a prefix of that length."""
         window = self.window_bytes * min(tokens, self.window_tokens)
         return self.full_bytes * tokens + window + self.state_bytes
+
+
+def read_shape(model: str, kv_dtype: str | None, tp: int) -> Shape:
+    """Sizes the cache of `model`: a config.json, its folder or a name on the Hugging Face hub."""
+    return shape_of(ConfigFile(Path(model)), kv_dtype)
 
 
 def shape_of(config: ConfigFile, kv_dtype: str | None) -> Shape:
