@@ -27,9 +27,9 @@ def gain(conversations: int) -> float:
     asked = int(((order % TURNS + 1) * BLOCKS_A_TURN).sum())
 
     def hit_rate(policy: str) -> float:
-        simulator = _native.Simulator(parents, policy, 2 * conversations, 0, 1, 0)
-        outcomes = np.frombuffer(simulator.run(requests), np.int64).reshape(-1, 4)
-        return 100 * int(outcomes[:, 1].sum()) / asked
+        simulator = _native.Simulator(parents, policy, 2 * conversations, 0)
+        outcomes = np.frombuffer(simulator.run(requests), np.int64).reshape(-1, 3)
+        return 100 * int(outcomes[:, 0].sum()) / asked
 
     return hit_rate("adaptive") - hit_rate("lru")
 

@@ -8,7 +8,6 @@ import click
 
 from ctxmem.cli import quantities, workload
 from ctxmem.cli.options import json_option, node_option
-from ctxmem.cli.progress import progress
 from ctxmem.cli.remote import WALK_SECONDS, call, warn_of
 from ctxmem.text import printable
 from ctxmem.v1 import control_pb2 as pb
@@ -16,7 +15,7 @@ from ctxmem.workload.explain import live, recorded
 from ctxmem.workload.explain.turns import Explained
 from ctxmem.workload.replay.outcome import Setup
 from ctxmem.workload.replay.simulation import simulate
-from ctxmem.workload.traces import files, schedule
+from ctxmem.workload.traces import schedule
 
 
 @click.command()
@@ -67,9 +66,7 @@ def explain(
 def _recorded(
     paths: Sequence[Path], name: str | None, capacity: int | None, ttl: float | None
 ) -> tuple[str, list[Explained]]:
-    found = files.trace_files(paths)
-    with progress("Reading", len(found)) as advance:
-        trace = schedule.schedule(files.read_trace(found, None, advance), max_gap=float("inf"))
+    trace = schedule.schedule(workload.read_recording(paths, None), max_gap=float("inf"))
     if name is not None and name not in trace.session_names:
         raise click.UsageError(
             f"the trace has no such session; its first is {trace.session_names[0]!r}"

@@ -146,5 +146,5 @@ def _from_trace(
 
     dram, flash = blocks("dram", 1), blocks("flash", LIVE_SHARE)
     setup = Setup(dram, flash, options["policy"], options["hints"], engines, packing)
-    with progress("Simulating sizes", None) as advance:
+    with progress("Simulating sizes", 1) as advance:
         return trace_traffic(trace, source, token_bytes, setup, advance)

@@ -17,7 +17,7 @@ from ctxmem.workload.replay.outcome import Engines
 from ctxmem.workload.replay.simulation import POLICIES, Bandwidths
 from ctxmem.workload.tables import Table
 from ctxmem.workload.traces import files, generator, schedule
-from ctxmem.workload.traces.trace import Trace
+from ctxmem.workload.traces.trace import Recording, Trace
 
 Options = Mapping[str, Any]
 
@@ -121,14 +121,19 @@ def bandwidths_from(options: Options) -> Bandwidths:
     return Bandwidths(options["link_bandwidth"], options["flash_bandwidth"])
 
 
+def read_recording(paths: Sequence[Path], block_tokens: int | None) -> Recording:
+    found = files.trace_files(paths)
+    with progress("Reading", sum(file.stat().st_size for file in found)) as advance:
+        return files.read_trace(found, block_tokens, advance)
+
+
 def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:
     """Returns the trace, and a name for it in reports."""
     if bool(paths) == options["generate"]:
         raise click.UsageError("give either a trace's path or --generate")
     if paths:
-        source, found = ", ".join(map(click.format_filename, paths)), files.trace_files(paths)
-        with progress("Reading", len(found)) as advance:
-            recording = files.read_trace(found, options["block_tokens"], advance)
+        source = ", ".join(map(click.format_filename, paths))
+        recording = read_recording(paths, options["block_tokens"])
     else:
         source = f"Coding agents, seed {options['seed']}"
         recording = generator.generate(

@@ -1,57 +1,29 @@
-"""JSON files, read a record at a time, with errors that give the file, the line and the cause."""
+"""JSON files, read as they stream, with errors that give the file, the line and the cause."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
-import mmap
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cramjam
 import pydantic
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError, from_json
 
 from ctxmem.errors import UsageError
 from ctxmem.sizes import format_size
+from ctxmem.workload.compressed import DECOMPRESSION_ERRORS, DECOMPRESSORS, TooLargeError
 
 Location = Sequence[str | int]  # keys and indices that lead to a value
+Item = TypeVar("Item")
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
 MAX_VALUE_BYTES = 1 << 30  # for one line, or for a file that is a single value
 
-
-class _TooLargeError(Exception):
-    pass
-
-
-def _open_zstd(path: Path, limit: int) -> io.BufferedReader:
-    """Decompresses the whole file, since cramjam cannot stream. `limit` thus bounds the file."""
-    if path.stat().st_size > limit:
-        raise _TooLargeError
-    with mmap.mmap(-1, limit + 1) as room:  # only the pages that are written take memory
-        try:
-            size = cramjam.zstd.decompress_into(path.read_bytes(), room)
-        except cramjam.DecompressionError as error:
-            if "whole buffer" in str(error):  # cramjam's message for a full output buffer
-                raise _TooLargeError from None
-            raise
-        return io.BufferedReader(io.BytesIO(room[:size]))
-
-
-DECOMPRESSORS: dict[str, Callable[[Path, int], Any]] = {
-    ".bz2": lambda path, _: bz2.open(path),  # noqa: SIM115
-    ".gz": lambda path, _: gzip.open(path),  # noqa: SIM115
-    ".xz": lambda path, _: lzma.open(path),  # noqa: SIM115
-    ".zst": _open_zstd,
-}
+_BATCH_CHARACTERS, _BATCH_RECORDS = 1 << 20, 4096
 _NOT_TEXT = f"not text; a compressed file's name must end in {', '.join(DECOMPRESSORS)}"
-_UNREADABLE = (OSError, EOFError, lzma.LZMAError, zlib.error, cramjam.DecompressionError)
 _DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(r"[\s\ufeff]*")  # concatenated files keep their byte-order marks
 _PUNCTUATION = re.compile(r"\s*[\[{,:]?\s*")
@@ -89,9 +61,7 @@ class Record:
             return model.model_validate(value)
         except pydantic.ValidationError as invalid:
             first = invalid.errors()[0]
-            cause = f"{first['msg'][0].lower()}{first['msg'][1:]}, not {first['input']!r:.40}"
-            where = [*at, *first["loc"]]
-            raise self.error("missing" if first["type"] == "missing" else cause, where) from None
+            raise self.error(_cause(first), [*at, *first["loc"]]) from None
 
     def error(self, cause: str, at: Location = ()) -> UsageError:
         line = self.first_line + self.text.count("\n", 0, _find(self.text, self.start, at))
@@ -100,34 +70,69 @@ class Record:
         return UsageError(f"{self.path}, line {line}: {label}{cause}")
 
 
-def read_records(
-    path: Path, rewrite: Callable[[str], str] = str, limit: int = MAX_VALUE_BYTES
-) -> Iterator[Record]:
-    """Yields the values of a JSON or JSON Lines file. A top-level array yields its items.
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive values of a file. A Record is made only for one that is asked for."""
+
+    values: list[Any]
+    record: Callable[[int], Record]
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.record, range(len(self.values)))
+
+    def column(self, name: str, adapter: pydantic.TypeAdapter[list[Item]]) -> list[Item]:
+        """Validates one field of every value, all of which must be objects. A bool never fits."""
+        cells = [value.get(name) for value in self.values]
+        if bool in set(map(type, cells)):
+            row = [type(cell) for cell in cells].index(bool)
+            raise self.record(row).error(f"input should not be {cells[row]}", [name])
+        try:
+            return adapter.validate_python(cells)
+        except pydantic.ValidationError as invalid:
+            first = invalid.errors()[0]
+            row = int(first["loc"][0])
+            cause = _cause(first) if name in self.values[row] else "missing"
+            raise self.record(row).error(cause, [name]) from None
+
+
+def _cause(error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return "missing"
+    return f"{error['msg'][0].lower()}{error['msg'][1:]}, not {error['input']!r:.40}"
+
+
+def read_records(path: Path, limit: int = MAX_VALUE_BYTES) -> Iterator[Record]:
+    """Yields the values of a JSON or JSON Lines file. A top-level array yields its items."""
+    for batch in read_batches(path, limit=limit):
+        yield from batch
+
+
+def read_batches(
+    path: Path,
+    rewrite: Callable[[str], str] = str,
+    limit: int = MAX_VALUE_BYTES,
+    advance: Callable[[int], None] = lambda size: None,
+) -> Iterator[Batch]:
+    """Yields the same values in batches, and tells `advance` how many of the file's bytes it read.
 
     `rewrite` is applied to the text before it is parsed, and must preserve its length.
     """
     try:
-        with DECOMPRESSORS.get(path.suffix, _open_plain)(path, limit) as stream:
+        with path.open("rb") as file:
+            stream = DECOMPRESSORS.get(path.suffix, lambda plain, _: plain)(file, limit)
             encoding = json.detect_encoding(start := stream.peek(1000))
             if "\0" in start[:1000].decode(encoding, errors="replace"):
                 raise UsageError(f"{path}, line 1: {_NOT_TEXT}")
-            with io.TextIOWrapper(stream, encoding, errors="replace") as lines:
-                for number, line in enumerate(iter(lambda: _read(lines.readline, limit), ""), 1):
-                    try:
-                        records = list(_split(path, rewrite(line), number))
-                    except json.JSONDecodeError as error:
-                        following = _read(lines.readline, limit)
-                        if not _is_cut_short(error) or _are_both_records(line, following):
-                            raise _syntax_error(path, error, number) from None
-                        # The value continues on the next line, so parse the rest as a whole.
-                        rest = rewrite(line + following + _read(lines.read, limit))
-                        yield from _split_rest(path, rest, number)
-                    else:
-                        yield from records
-    except _UNREADABLE as error:
+            with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+                done = 0
+                for batch in _batches(path, text, rewrite, limit):
+                    yield batch
+                    if file.seekable():
+                        advance(file.tell() - done)
+                        done = file.tell()
+    except DECOMPRESSION_ERRORS as error:
         raise UsageError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
-    except _TooLargeError:
+    except TooLargeError:
         raise UsageError(f"{path}: a JSON value may take at most {format_size(limit)}") from None
     except RecursionError:
         raise UsageError(f"{path}: its JSON is nested too deeply") from None
@@ -135,14 +140,61 @@ def read_records(
         raise UsageError(f"{path}: a number has too many digits") from error
 
 
+def _batches(
+    path: Path, text: io.TextIOWrapper, rewrite: Callable[[str], str], limit: int
+) -> Iterator[Batch]:
+    number = 1
+    while chunk := text.read(_BATCH_CHARACTERS) + _read(text.readline, limit):
+        lines = rewrite(chunk).removesuffix("\n").split("\n")
+        if batch := _one_object_a_line(path, lines, number):
+            yield batch
+        else:
+            records = _any_layout(path, io.StringIO(chunk), text, number, rewrite, limit)
+            while some := list(islice(records, _BATCH_RECORDS)):
+                yield Batch([record.value for record in some], some.__getitem__)
+        number += len(lines)
+
+
+def _one_object_a_line(path: Path, lines: list[str], first_line: int) -> Batch | None:
+    """Parses the usual layout of a large file, several times as fast as `_any_layout`."""
+    try:
+        values = list(map(from_json, lines))
+    except ValueError:
+        return None
+    if set(map(type, values)) != {dict}:
+        return None
+    return Batch(
+        values,
+        lambda row: Record(values[row], path, lines[row], lines[row].index("{"), first_line + row),
+    )
+
+
+def _any_layout(
+    path: Path,
+    chunk: io.StringIO,
+    rest: io.TextIOWrapper,
+    first_line: int,
+    rewrite: Callable[[str], str],
+    limit: int,
+) -> Iterator[Record]:
+    """Yields the chunk's values. If one spans lines, it yields the rest of the file's too."""
+    for number, line in enumerate(chunk, first_line):
+        try:
+            records = list(_split(path, rewrite(line), number))
+        except json.JSONDecodeError as error:
+            following = chunk.readline() or _read(rest.readline, limit)
+            if not _is_cut_short(error) or _are_both_records(line, following):
+                raise _syntax_error(path, error, number) from None
+            whole = line + following + chunk.read() + _read(rest.read, limit)
+            yield from _split_rest(path, rewrite(whole), number)
+        else:
+            yield from records
+
+
 def _read(read: Callable[[int], str], limit: int) -> str:
     if len(text := read(limit + 1)) > limit:
-        raise _TooLargeError
+        raise TooLargeError
     return text
-
-
-def _open_plain(path: Path, _limit: int) -> io.BufferedReader:
-    return path.open("rb")
 
 
 def _split_rest(path: Path, text: str, first_line: int) -> Iterator[Record]:

@@ -1,6 +1,8 @@
 #include "simulate/simulator.h"
 
 #include "bindings/bindings.h"
+#include "simulate/forest_builder.h"
+#include "simulate/lru.h"
 #include "simulate/optimum.h"
 #include "simulate/pool_simulator.h"
 
@@ -18,6 +20,11 @@ std::vector<Simulator::Outcome> play_all(Simulator& simulator, const Requests& r
         simulator.play({rows(i, 0), rows(i, 1), rows(i, 2), rows(i, 3), rows(i, 4), rows(i, 5)}));
   }
   return outcomes;
+}
+
+nb::bytearray copy_from(const std::vector<int32_t>& column, size_t first) {
+  const auto rest = std::span(column).subspan(std::min(first, column.size()));
+  return nb::bytearray(rest.data(), rest.size_bytes());
 }
 
 // Returns PoolSimulator::Outcome for each request.
@@ -44,14 +51,37 @@ void bind_simulator(nb::module_& module) {
   nb::class_<Simulator>(module, "Simulator")
       .def("__init__",
            [](Simulator* self, const Vector<int32_t>& parents, const std::string& policy,
-              size_t dram_blocks, size_t flash_blocks, size_t engines, size_t hbm_blocks) {
-             new (self) Simulator(Forest(span_of(parents)), {policy_of(policy), dram_blocks,
-                                                             flash_blocks, engines, hbm_blocks});
+              size_t dram_blocks, size_t flash_blocks) {
+             new (self) Simulator(Forest(span_of(parents)),
+                                  {policy_of(policy), dram_blocks, flash_blocks});
            })
       .def("run", [](Simulator& simulator, const Requests& rows) {
         return copy_of(play_all(simulator, rows));
       });
 
+  nb::class_<ForestBuilder>(module, "ForestBuilder")
+      .def(nb::init<>())
+      .def("add", [](ForestBuilder& self,
+                     const nb::bytes& ids) { return self.add({ids.c_str(), ids.size()}); })
+      .def("grow", &ForestBuilder::grow)
+      .def("new_scope", &ForestBuilder::new_scope)
+      .def("__len__", [](const ForestBuilder& self) { return self.parents().size(); })
+      .def("depth", [](const ForestBuilder& self,
+                       int32_t block) { return block < 0 ? 0 : self.depths().at(block); })
+      .def("parents_from",
+           [](const ForestBuilder& self, size_t first) { return copy_from(self.parents(), first); })
+      .def("depths_from",
+           [](const ForestBuilder& self, size_t first) { return copy_from(self.depths(), first); });
+
+  module.def("lru_hits", [](const Vector<int32_t>& parents, const Vector<int64_t>& leaves,
+                            const Vector<int64_t>& engines, uint64_t capacity) {
+    std::vector<int64_t> hits;
+    {
+      const nb::gil_scoped_release released;
+      hits = lru_hits(Forest(span_of(parents)), span_of(leaves), span_of(engines), capacity);
+    }
+    return copy_of(hits);
+  });
   module.def("simulate_pool", simulate_pool);
   module.def("optimum",
              [](const Vector<int32_t>& parents, const Vector<int32_t>& leaves, uint64_t capacity) {

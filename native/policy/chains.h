@@ -7,8 +7,8 @@
 
 #include "index/store_lock.h"
 #include "policy/anchors.h"
+#include "policy/ranking.h"
 #include "policy/snapshot.h"
-#include "types/rank.h"
 
 namespace ctxmem {
 
@@ -79,7 +79,7 @@ class Chains {
 
   // The chain to lose a block. With `for_own_put`, the room is for the put under way; if that put's
   // chain is worth less than any other, the put is declined and the result is kNoChain.
-  ChainId least(const std::set<Rank>& ranking, bool for_own_put) USES_POLICY;
+  ChainId least(const Ranking& ranking, bool for_own_put) USES_POLICY;
   size_t size() const USES_POLICY { return chains_.size() - kFirstChainSlot; }
 
   // These three take the lock themselves, in short steps, and compute outside it.
@@ -148,8 +148,8 @@ class Chains {
   double worth(uint32_t grade, uint32_t bin) const;
   uint32_t bin_of(const Rank& rank) const { return ReturnModel::bin_of(now_ms_ - rank.since_ms); }
   bool learnt() const { return returns_ >= kLeastReturns; }
-  void end_overdue_requests(const std::set<Rank>& ranking) USES_POLICY;
-  void search_bins(const std::set<Rank>& ranking, uint32_t grade, uint32_t first, uint32_t end,
+  void end_overdue_requests(const Ranking& ranking) USES_POLICY;
+  void search_bins(const Ranking::Grade& ranks, uint32_t grade, uint32_t first, uint32_t end,
                    Candidate& least) const;
 
   // With fewer returns than this the model says too little, and the order is LRU.

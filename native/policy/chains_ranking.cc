@@ -31,15 +31,15 @@ void Chains::publish(const Chain& chain) {
 }
 
 double Chains::worth(uint32_t grade, uint32_t bin) const {
-  return model_.worths(grade / 2)[bin] * (grade % 2 == 1 ? kRecurrentBonus : 1);
+  return model_.worths(grade / 2).by_bin[bin] * (grade % 2 == 1 ? kRecurrentBonus : 1);
 }
 
 // A lookup need not be followed by a get or a put. So its protection ends after a time, or once
 // puts have written half of the arena.
-void Chains::end_overdue_requests(const std::set<Rank>& ranking) {
+void Chains::end_overdue_requests(const Ranking& ranking) {
   for (size_t ended = 0; ended < StoreLock::kStep; ++ended) {
-    const auto busy = ranking.lower_bound({kBusyGrade});
-    if (busy == ranking.end()) return;
+    const Rank* busy = ranking.oldest(kBusyGrade);
+    if (busy == nullptr) return;
     Chain& chain = *find(busy->chain);
     if (now_ms_ - chain.busy_ms < kServingMs && put_bytes_ - chain.busy_bytes < dram_bytes_ / 2) {
       return;
@@ -50,39 +50,40 @@ void Chains::end_overdue_requests(const std::set<Rank>& ranking) {
 
 // Looks for a chain that is worth less than `least` in the age bins [first, end) of one grade. It
 // tries the least valued bin first, so that most bins are ruled out without a search of the tree.
-void Chains::search_bins(const std::set<Rank>& ranking, uint32_t grade, uint32_t first,
-                         uint32_t end, Candidate& least) const {
+void Chains::search_bins(const Ranking::Grade& ranks, uint32_t grade, uint32_t first, uint32_t end,
+                         Candidate& least) const {
   if (first >= end) return;
-  const ReturnModel::Row& worths = model_.worths(grade / 2);
-  uint32_t bin = end - 1;
-  for (uint32_t younger = bin; younger-- > first;) {
-    if (worths[younger] < worths[bin]) bin = younger;
-  }
+  const uint32_t bin = model_.worths(grade / 2).least_bin(first, end);
   if (worth(grade, bin) > least.worth) return;
 
   // The oldest chain in this bin, or else in the nearest younger one that has any.
   const uint64_t too_old = ReturnModel::age_of(bin + 1);
-  const auto found = ranking.lower_bound({grade, now_ms_ + 1 - std::min(too_old, now_ms_ + 1)});
-  if (found != ranking.end() && found->grade == grade) {
+  const auto found = ranks.lower_bound({grade, now_ms_ + 1 - std::min(too_old, now_ms_ + 1)});
+  if (found != ranks.end()) {
     const uint32_t found_bin = bin_of(*found);
     least = std::min(least, {worth(grade, found_bin), found->serial, found->chain});
     if (found_bin == bin) return;
-    search_bins(ranking, grade, first, found_bin, least);
+    search_bins(ranks, grade, first, found_bin, least);
   }
-  search_bins(ranking, grade, bin + 1, end, least);
+  search_bins(ranks, grade, bin + 1, end, least);
 }
 
-ChainId Chains::least(const std::set<Rank>& ranking, bool for_own_put) {
+ChainId Chains::least(const Ranking& ranking, bool for_own_put) {
   end_overdue_requests(ranking);
   if (ranking.empty()) return kNoChain;  // only chains without blocks were ranked
   if (learnt() && model_.stale(size())) fit_due_ = true;
 
-  Candidate least{std::numeric_limits<double>::infinity(), 0, ranking.begin()->chain};
-  for (auto oldest = ranking.begin(); oldest != ranking.end() && oldest->grade != kBusyGrade;
-       oldest = ranking.lower_bound({oldest->grade + 1})) {
-    const uint32_t bin = bin_of(*oldest);
-    least = std::min(least, {worth(oldest->grade, bin), oldest->serial, oldest->chain});
-    search_bins(ranking, oldest->grade, 0, bin, least);
+  const Rank* busy = ranking.oldest(kBusyGrade);
+  Candidate least{std::numeric_limits<double>::infinity(), 0, busy ? busy->chain : kNoChain};
+  // The oldest chains come first, since the least of them rules out most searches of a tree.
+  for (const auto& [grade, ranks] : ranking.grades()) {
+    if (grade == kBusyGrade || ranks.empty()) continue;
+    const Rank& oldest = *ranks.begin();
+    least = std::min(least, {worth(grade, bin_of(oldest)), oldest.serial, oldest.chain});
+  }
+  for (const auto& [grade, ranks] : ranking.grades()) {
+    if (grade == kBusyGrade || ranks.empty()) continue;
+    search_bins(ranks, grade, 0, bin_of(*ranks.begin()), least);
   }
 
   Chain* incoming = for_own_put ? find(declinable_) : nullptr;

@@ -171,8 +171,7 @@ bool LeafLru::lists_any_of(ChainId chain) const {
 
 void LeafLru::rank(List& list) {
   Side& side = sides_[list.tenant];
-  // A chain that has just been asked for ranks last, which the hint makes cheap.
-  list.place = side.ranking.insert(side.ranking.end(), list.rank);
+  list.place = side.ranking.insert(list.rank);
   list.ranked = true;
   side.chosen = kNoChain;
 }

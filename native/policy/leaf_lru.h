@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deque>
-#include <set>
 
 #include "index/index.h"
+#include "policy/ranking.h"
 
 namespace ctxmem {
 
@@ -21,7 +21,6 @@ namespace ctxmem {
 // is marked LastUse::with_child, and takes the child's place in the list when the child leaves.
 class LeafLru {
  public:
-  using Ranking = std::set<Rank>;
   enum class Verdict : uint8_t { kStays, kGoes, kLastResort };
 
   LeafLru(Index& index, Order order);
@@ -75,7 +74,7 @@ class LeafLru {
     TenantId tenant = 0;
     bool ranked = false;  // true of every list that is not empty
     Rank rank;
-    Ranking::iterator place;
+    Ranking::Place place;
   };
 
   // One tenant's part of the order. Its two lists are numbered behind those of the chains.

@@ -1,6 +1,7 @@
 #include "policy/return_model.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace ctxmem {
@@ -32,6 +33,20 @@ const auto kEdges = []() noexcept {
   return edges;
 }();
 
+// An age's four leading bits and their position. Ages that share them span at most two bins.
+constexpr uint32_t leading_bits(uint64_t age_ms) {
+  const auto dropped = static_cast<uint32_t>(std::bit_width(age_ms >> 4));
+  return 8 * dropped + static_cast<uint32_t>(age_ms >> dropped);
+}
+
+const auto kOldestBinByLeadingBits = []() noexcept {
+  std::array<uint8_t, leading_bits(UINT64_MAX) + 1> bins{};
+  for (uint32_t bin = 0; bin < kBins; ++bin) {
+    std::fill(bins.begin() + leading_bits(kEdges[bin]), bins.end(), bin);
+  }
+  return bins;
+}();
+
 // For an interval that reaches a bin: the chance that it ends there, and its expected yield.
 struct Hazard {
   Row ends{};
@@ -57,7 +72,7 @@ Hazard hazard_of(const LifeTable& table, const Hazard& prior) {
   return hazard;
 }
 
-Row worth_of(const Hazard& hazard) {
+ReturnModel::Worth worth_of(const Hazard& hazard) {
   Row worth{};
   for (uint32_t first = 0; first < kBins; ++first) {
     double idle = 1;
@@ -71,15 +86,34 @@ Row worth_of(const Hazard& hazard) {
       if (hits > worth[first] * time) worth[first] = hits / time;
     }
   }
-  return worth;
+  return ReturnModel::Worth(worth);
 }
 
 }  // namespace
 
+ReturnModel::Worth::Worth(const Row& worths) : by_bin(worths) {
+  for (uint8_t bin = 1; bin < kBins; ++bin) {
+    const uint8_t younger = least_up_to[bin - 1];
+    least_up_to[bin] = by_bin[younger] < by_bin[bin] ? younger : bin;
+  }
+}
+
+uint32_t ReturnModel::Worth::least_bin(uint32_t first, uint32_t end) const {
+  if (least_up_to[end - 1] >= first) return least_up_to[end - 1];
+  uint32_t bin = end - 1;
+  for (uint32_t younger = bin; younger-- > first;) {
+    if (by_bin[younger] < by_bin[bin]) bin = younger;
+  }
+  return bin;
+}
+
 void ReturnModel::Observations::add_open(const std::vector<IdleInterval>& open, double count) {
+  std::array<LifeTable*, kKinds> tables{};  // saves a search of the map for each interval
   for (const IdleInterval& interval : open) {
+    LifeTable*& table = tables[interval.kind];
+    if (table == nullptr) table = &by_kind[interval.kind];
     const uint64_t age_ms = now_ms - std::min(now_ms, interval.since_ms);
-    by_kind[interval.kind].unfinished[bin_of(age_ms)] += count * std::exp2(interval.epoch - epoch);
+    table->unfinished[bin_of(age_ms)] += count * std::exp2(interval.epoch - epoch);
   }
 }
 
@@ -107,13 +141,13 @@ ReturnModel::Worths ReturnModel::Observations::fit() const {
 }
 
 ReturnModel::ReturnModel() {
-  static const Row kUntaught = worth_of(hazard_of({}, prior_hazard()));
+  static const Worth kUntaught = worth_of(hazard_of({}, prior_hazard()));
   worths_.assign(kKinds, kUntaught);
 }
 
 uint32_t ReturnModel::bin_of(uint64_t age_ms) {
-  const auto* const above = std::upper_bound(kEdges.begin(), kEdges.end() - 1, age_ms);
-  return static_cast<uint32_t>(above - kEdges.begin() - 1);
+  const uint32_t bin = kOldestBinByLeadingBits[leading_bits(age_ms)];
+  return bin - (age_ms < kEdges[bin] ? 1 : 0);
 }
 
 uint64_t ReturnModel::age_of(uint32_t bin) { return kEdges[bin]; }

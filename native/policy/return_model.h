@@ -22,7 +22,17 @@ class ReturnModel {
   static constexpr uint32_t kBins = 108;  // the last starts at about a day
 
   using Row = std::array<double, kBins>;
-  using Worths = std::vector<Row>;  // by kind
+
+  // What an idle chain of one kind is worth at each age.
+  struct Worth {
+    explicit Worth(const Row& worths);
+    // The bin in [first, end) that is worth least; of equal ones, the oldest.
+    uint32_t least_bin(uint32_t first, uint32_t end) const;
+
+    Row by_bin;
+    std::array<uint8_t, kBins> least_up_to{};  // least_bin(0, bin + 1)
+  };
+  using Worths = std::vector<Worth>;  // by kind
 
   // The time from one request of a chain to its next.
   struct IdleInterval {
@@ -68,7 +78,7 @@ class ReturnModel {
   void restore(const std::map<uint32_t, LifeTable>& tables, double usual_span);
   double usual_span() const { return usual_span_; }
 
-  const Row& worths(uint32_t kind) const { return worths_[kind]; }
+  const Worth& worths(uint32_t kind) const { return worths_[kind]; }
 
   static uint32_t bin_of(uint64_t age_ms);
   // The youngest age in the bin.

@@ -25,6 +25,17 @@ size_t stored(TestStore& store, Keys keys, std::string_view space = kSpace) {
   return std::ranges::count(store.peek(space, keys), Status::kOk);
 }
 
+TEST(ReturnModel, AnAgeFallsInTheBinWhoseEdgesSurroundIt) {
+  for (uint32_t bin = 0; bin < ReturnModel::kBins; ++bin) {
+    const uint64_t youngest = ReturnModel::age_of(bin);
+    const uint64_t oldest = ReturnModel::age_of(bin + 1) - 1;
+    for (const uint64_t age : {youngest, (youngest + oldest) / 2, oldest}) {
+      EXPECT_EQ(ReturnModel::bin_of(age), bin) << age;
+    }
+  }
+  EXPECT_EQ(ReturnModel::bin_of(UINT64_MAX), ReturnModel::kBins - 1);
+}
+
 // Twenty conversations take turns in room for ten. Returns the hit rate after the warm-up.
 double cycle(TestStore& store, uint64_t step_ms) {
   size_t hits = 0;

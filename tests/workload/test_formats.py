@@ -21,7 +21,7 @@ def test_the_forest_numbers_blocks_as_a_plain_trie_does(seed):
         for one in ids:
             block = trie.setdefault((block, one), len(trie))
         separator = chance.choice([",", ", ", " ,\n\t"])
-        assert forest.add(separator.join(map(str, ids))) == block
+        assert forest.add_ids(separator.join(map(str, ids))) == block
         assert forest.depth(block) == len(ids)
     assert forest.arrays()[0].tolist() == [parent for parent, _ in trie]
 

@@ -8,7 +8,7 @@ from ctxmem.workload.traces.trace import Hint
 
 @pytest.fixture(scope="module")
 def sessions():
-    return [session.turns for session in generate(400).sessions]
+    return [turns for _, turns in generate(400).sessions()]
 
 
 def within(values, low, high):

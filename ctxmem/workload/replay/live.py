@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import ctxmem
 from ctxmem.workload.replay.outcome import Advance, Outcome, Setup, intervals
-from ctxmem.workload.replay.simulation import simulate
+from ctxmem.workload.replay.simulation import hbm_hits
 from ctxmem.workload.traces.trace import Counts, Hint, Trace
 
 WINDOW_BYTES = 8 << 20  # the most that one get or put moves, which bounds a lane's buffer
@@ -159,9 +159,7 @@ class LiveReplay:
     def __init__(self, trace: Trace, setup: Setup, client: ctxmem.Client, payload: Payload) -> None:
         self._trace, self._setup, self._payload = trace, setup, payload
         self._cache = _Cache(client, payload, trace.block_tokens)
-        self._hbm_hits = np.zeros(len(trace), np.int64)
-        if setup.engines.hbm_blocks:
-            self._hbm_hits = simulate(trace, Setup(0, engines=setup.engines)).hbm_hits
+        self._hbm_hits = hbm_hits(trace, setup.engines)
         self._node_hits = np.zeros(len(trace), np.int64)
         self._load_seconds = np.zeros(len(trace))
 

@@ -30,7 +30,7 @@ class Engines:
 
 @dataclass(frozen=True)
 class Setup:
-    dram_blocks: int  # 0 for no node
+    dram_blocks: int
     flash_blocks: int = 0
     policy: str | None = "adaptive"  # None for a live node, which has its own
     hints: bool = False

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
-from ctxmem.workload.replay.outcome import Advance, Outcome, Setup
-from ctxmem.workload.traces.trace import Trace
+from ctxmem.workload.replay.outcome import Advance, Engines, Outcome, Setup
+from ctxmem.workload.traces.trace import Counts, Trace
 
 POLICIES = ("adaptive", "lru")
 CURVE_POINTS = 7
@@ -44,35 +44,36 @@ class CurvePoint:
     optimum: float
 
 
+def hbm_hits(trace: Trace, engines: Engines) -> Counts:
+    if not engines.hbm_blocks:
+        return np.zeros(len(trace), np.int64)
+    hits = _native.lru_hits(trace.parent, trace.leaf, engines.route(trace), engines.hbm_blocks)
+    return np.frombuffer(hits, np.int64)
+
+
 def simulate(trace: Trace, setup: Setup, advance: Advance = lambda requests: None) -> Outcome:
-    nothing = np.zeros(len(trace), np.int64)
+    nothing, hbm = np.zeros(len(trace), np.int64), hbm_hits(trace, setup.engines)
     columns = [
         trace.time_ms,
         trace.leaf,
         trace.session if trace.named_sessions else nothing - 1,
-        setup.engines.route(trace),
+        hbm,
         trace.hint if setup.hints else nothing,
         trace.time_ms + trace.response_ms,
     ]
     requests = np.stack(columns, axis=1)
     simulator = _native.Simulator(
-        trace.parent,
-        setup.policy or POLICIES[0],
-        setup.held_in_dram,
-        setup.flash_blocks,
-        setup.engines.count,
-        setup.engines.hbm_blocks,
+        trace.parent, setup.policy or POLICIES[0], setup.held_in_dram, setup.flash_blocks
     )
-    results = np.zeros((len(trace), 4), np.int64)
+    results = np.zeros((len(trace), 3), np.int64)
     for start in range(0, len(trace), _SLICE_REQUESTS):
         blocks = trace.blocks[start : start + _SLICE_REQUESTS]
         asking = start + np.flatnonzero(blocks)  # a prompt may be shorter than a block
         if len(asking):
-            results[asking] = np.frombuffer(simulator.run(requests[asking]), np.int64).reshape(
-                -1, 4
-            )
+            played = simulator.run(requests[asking])
+            results[asking] = np.frombuffer(played, np.int64).reshape(-1, 3)
         advance(len(blocks))
-    hbm, dram, flash, written = results.T
+    dram, flash, written = results.T
     return Outcome(hbm, dram + flash, flash, written)
 
 

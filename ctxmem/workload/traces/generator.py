@@ -5,7 +5,7 @@ import math
 import random
 
 from ctxmem.workload.traces.forest import NO_BLOCK, Forest
-from ctxmem.workload.traces.trace import Hint, Recording, Session, Turn, to_ms
+from ctxmem.workload.traces.trace import Hint, Recording, Turn, to_ms
 
 SESSIONS = 200
 BLOCK_TOKENS = 64
@@ -23,11 +23,11 @@ def generate(
     sessions: int = SESSIONS, seed: int = 0, block_tokens: int = BLOCK_TOKENS
 ) -> Recording:
     rng, forest = random.Random(seed), Forest()
-    recording = Recording("generated", block_tokens, forest, [])
+    recording = Recording("generated", block_tokens, forest)
     arrival = 0.0
     for number in range(1, sessions + 1):
         turns = _turns(rng, forest, block_tokens, arrival)
-        recording.sessions.append(Session(f"agent-{number}", turns))
+        recording.add_session(f"agent-{number}", turns)
         arrival += rng.expovariate(SESSIONS_PER_MINUTE / 60)
     return recording
 

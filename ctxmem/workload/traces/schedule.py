@@ -1,7 +1,6 @@
 """Putting recorded sessions on one clock."""
 
 import heapq
-import math
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,33 +30,36 @@ def schedule(
     seconds. Sessions on a shared clock keep their times, and lanes only limit a live replay's
     concurrency.
     """
-    played = [session for session in recording.sessions if session.turns][:sessions]
-    turns = [
-        np.array(sorted(one.turns, key=lambda turn: turn.time_ms)[:most_turns], np.int64)
-        for one in played
-    ]
+    names = recording.session_names[:sessions]
+    rows, session = recording.turns()
+    all_turns = len(rows)
+    order = np.lexsort((rows[:, _TIME], session))
+    session = session[order]
+    place = np.arange(all_turns) - np.searchsorted(session, session)
+    played = (session < len(names)) & (place < (most_turns or all_turns))
+    rows, session = rows[order[played]], session[played]
     if recording.shared_clock:
-        session_lanes = [number % lanes for number in range(len(played))]
+        session_lanes = np.arange(len(names)) % lanes
     else:
-        session_lanes = _queue_for_lanes([rows[:, _TIME] for rows in turns], lanes, max_gap)
+        rows[:, _TIME], session_lanes = _queue_for_lanes(rows[:, _TIME], session, lanes, max_gap)
 
-    rows = np.concatenate(turns)
-    session = np.repeat(np.arange(len(played)), [len(one) for one in turns])
     pause = np.diff(rows[:, _TIME], prepend=0)
     pause[np.diff(session, prepend=-1) != 0] = 0
     rows[:, _TIME] -= rows[:, _TIME].min()
-    parent, depth, rows[:, _LEAF] = _pruned(*recording.forest.arrays(), rows[:, _LEAF])
+    parent, depth = recording.forest.arrays()
+    if len(rows) < all_turns:
+        parent, depth, rows[:, _LEAF] = _pruned(parent, depth, rows[:, _LEAF])
     if not len(parent):
         raise UsageError("those sessions hold no request with a block")
 
     columns = dict(zip(Turn._fields, rows.T, strict=True))
     order = np.lexsort((columns.pop("order"), columns["time_ms"]))
-    columns |= {"session": session, "lane": np.array(session_lanes)[session], "pause_ms": pause}
+    columns |= {"session": session, "lane": session_lanes[session], "pause_ms": pause}
     return Trace(
         format=recording.format,
         block_tokens=recording.block_tokens,
         models=sorted(recording.models),
-        session_names=[one.name for one in played],
+        session_names=names,
         named_sessions=recording.named_sessions,
         lanes=lanes,
         timed=recording.timed,
@@ -77,18 +79,26 @@ def _steady_ms(time_ms: Counts, lane: Counts, shared_clock: bool) -> int:
     return int(np.sort(ends)[len(ends) // 10]) or int(time_ms.max())
 
 
-def _queue_for_lanes(session_times: list[Counts], lanes: int, max_gap: float) -> list[int]:
-    """Gives each session the next free lane and shifts its times in place. Returns the lanes."""
-    cap = to_ms(max_gap) if math.isfinite(1000 * max_gap) else math.inf
+def _queue_for_lanes(
+    times: Counts, session: Counts, lanes: int, max_gap: float
+) -> tuple[Counts, Counts]:
+    """Gives each session the next free lane. Returns the turns' new times and the sessions' lanes.
+
+    The turns are sorted by session, and then by time.
+    """
+    firsts = np.flatnonzero(np.diff(session, prepend=-1))
+    gaps = np.diff(times, prepend=0)
+    gaps[firsts] = 0
+    if 1000 * max_gap < gaps.max():
+        gaps = np.minimum(gaps, to_ms(max_gap))
+    elapsed = np.cumsum(gaps)
     free = [(lane * _LANE_STAGGER_MS, lane) for lane in range(lanes)]
     taken = []
-    for times in session_times:
+    for length in np.add.reduceat(gaps, firsts).tolist():
         start, lane = free[0]
-        gaps = np.diff(times, prepend=times[0])
-        times[:] = start + np.cumsum(np.minimum(gaps, min(cap, gaps.max())))
-        heapq.heapreplace(free, (int(times[-1]) + _LANE_GAP_MS, lane))
-        taken.append(lane)
-    return taken
+        taken.append(heapq.heapreplace(free, (start + length + _LANE_GAP_MS, lane)))
+    starts, session_lanes = np.array(taken, np.int64).T
+    return elapsed + (starts - elapsed[firsts])[session], session_lanes
 
 
 def _pruned(

@@ -2,12 +2,13 @@
 
 import enum
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ctxmem.workload.traces.forest import NO_BLOCK, Forest, run_starts
 
@@ -38,10 +39,12 @@ class Turn(NamedTuple):
     preamble: int = 0  # a hash of the system prompt and the tools
 
 
-@dataclass
-class Session:
-    name: str
-    turns: list[Turn] = field(default_factory=list)
+def turn_rows(count: int, **columns: ArrayLike) -> Counts:
+    """Returns `count` rows of Turn's fields. A field that is not given has its default."""
+    rows = np.empty((count, len(Turn._fields)), np.int64)
+    for name, values in (Turn._field_defaults | columns).items():
+        rows[:, Turn._fields.index(name)] = values
+    return rows
 
 
 @dataclass
@@ -51,11 +54,35 @@ class Recording:
     format: str
     block_tokens: int
     forest: Forest
-    sessions: list[Session]
+    session_names: list[str] = field(default_factory=list)
     models: set[str] = field(default_factory=set)
     shared_clock: bool = True  # if not, each session's time starts at its own zero
     named_sessions: bool = True  # if not, sessions are inferred, and are not passed to a node
     timed: bool = True  # if not, only the order of the requests is known
+    _parts: list[tuple[Counts, Counts]] = field(default_factory=list)
+
+    def add_session(self, name: str, turns: Sequence[Turn]) -> None:
+        if turns:
+            self.add_turns(np.array(turns, np.int64), np.full(len(turns), len(self.session_names)))
+            self.session_names.append(name)
+
+    def add_turns(self, rows: Counts, sessions: Counts) -> None:
+        """`sessions` has each row's place in `session_names`."""
+        self._parts.append((rows, sessions))
+
+    def turns(self) -> tuple[Counts, Counts]:
+        """Returns every turn as a row of Turn's fields, and its session."""
+        rows, sessions = zip(*self._parts, strict=True)
+        return np.concatenate(rows), np.concatenate(sessions)
+
+    def sessions(self) -> Iterator[tuple[str, list[Turn]]]:
+        """Yields what `add_session` takes, for each session."""
+        rows, session = self.turns()
+        by_session = np.split(
+            rows[np.argsort(session, kind="stable")], np.bincount(session).cumsum()
+        )
+        for name, own in zip(self.session_names, by_session, strict=False):
+            yield name, list(map(Turn._make, own.tolist()))
 
 
 @dataclass(frozen=True, eq=False)
