@@ -4,17 +4,17 @@ import math
 import pytest
 
 import ctxmem
-from ctxmem.workload.plan.config import ConfigFile
-from ctxmem.workload.plan.shape import shape_of
+from ctxmem.workload.plan.shape import read_shape
 
 GQA = {"num_hidden_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
 GQA |= {"num_key_value_heads": 4}
 LAYER = 2 * 4 * 64 * 2
+V4 = {"model_type": "deepseek_v4", "head_dim": 512, "index_head_dim": 128, "sliding_window": 128}
 
 
-def shape(tmp_path, config, kv_dtype=None):
+def shape(tmp_path, config, kv_dtype=None, tp=1):
     (tmp_path / "config.json").write_text(json.dumps(config, indent=2))
-    return shape_of(ConfigFile(tmp_path), kv_dtype)
+    return read_shape(str(tmp_path), kv_dtype, tp)
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def shape(tmp_path, config, kv_dtype=None):
         ({"head_dim": 128}, 24 * LAYER, 0),
         ({"num_key_value_heads": None}, 48 * LAYER, 0),
         ({"multi_query": True}, 3 * LAYER, 0),
-        ({"torch_dtype": "float32"}, 24 * LAYER, 0),
+        ({"torch_dtype": "float32"}, 12 * LAYER, 0),
         ({"attn_type_list": [1] * 12}, 12 * LAYER, 0),
         ({"sliding_window": 512}, 0, 12 * LAYER),
         ({"sliding_window": 512, "use_sliding_window": False}, 12 * LAYER, 0),
@@ -74,11 +74,12 @@ def test_the_bytes_are_those_of_the_cache_that_transformers_builds(tmp_path, fam
         held = [x for one in held for x in (one.values() if isinstance(one, dict) else [one])]
         return [x for x in held if x is not None and x.dim() > 1]
 
-    kv = [(x.shape[-2], x.nbytes // x.shape[-2]) for x in tensors("keys") + tensors("values")]
+    # The model runs in float32 here, and vLLM would serve it in bfloat16.
+    kv = [(x.shape[-2], 2 * x.numel() // x.shape[-2]) for x in tensors("keys") + tensors("values")]
     # Transformers also keeps a convolution's oldest input, which no later token reads.
-    state = sum(4 * math.prod(x[..., 1:].shape) for x in tensors("conv_states"))
-    state += sum(x.nbytes for x in tensors("recurrent_states"))
-    found = shape_of(ConfigFile(tmp_path), None)
+    state = sum(2 * math.prod(x[..., 1:].shape) for x in tensors("conv_states"))
+    state += sum(2 * x.numel() for x in tensors("recurrent_states"))
+    found = read_shape(str(tmp_path), None, 1)
     assert found.full_bytes == sum(size for length, size in kv if length == tokens) > 0
     assert found.window_bytes == sum(size for length, size in kv if length < tokens)
     assert found.state_bytes == state
@@ -93,11 +94,40 @@ def test_a_hybrids_state_keeps_its_own_dtype(tmp_path):
     assert found.stored_token_bytes(100) == LAYER // 2 + found.state_bytes / 100
 
 
+@pytest.mark.parametrize(
+    ("changes", "tp", "stored", "in_gpus", "shards"),
+    [
+        ({}, 4, 12 * LAYER, 12 * LAYER, 4),
+        ({}, 16, 48 * LAYER, 48 * LAYER, 16),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 8, 12 * 1152, 8 * 12 * 1152, 1),
+    ],
+    ids=["split", "repeated heads", "latent"],
+)
+def test_tensor_parallel_ranks(tmp_path, changes, tp, stored, in_gpus, shards):
+    found = shape(tmp_path, GQA | changes, tp=tp)
+    assert (found.token_bytes, found.gpu_token_bytes) == (stored, in_gpus)
+    assert found.stored_shards == shards
+    assert ["4 ranks hold the same KV" in line for line in found.warnings] == [True] * (tp == 16)
+
+
+@pytest.mark.parametrize(("tp", "message"), [(5, "24 attention heads"), (6, "4 KV heads")])
+def test_ranks_that_cannot_share_the_heads_are_refused(tmp_path, tp, message):
+    with pytest.raises(ctxmem.UsageError, match=f"--tp {tp} .* {message}"):
+        shape(tmp_path, GQA | {"num_attention_heads": 24, "head_dim": 64}, tp=tp)
+
+
+def test_a_key_that_may_change_the_cache_is_named(tmp_path):
+    harmless = {"use_cache": True, "image_token_index": 7, "kv_sharing": None, "rope_theta": 1e6}
+    assert not shape(tmp_path, GQA | harmless).warnings
+    (warning,) = shape(tmp_path, GQA | harmless | {"kv_reuse": 2, "local_window": 64}).warnings
+    assert "'kv_reuse', 'local_window' of the config" in warning
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = tmp_path / "other.json"
     path.write_text("\n" + json.dumps(GQA, indent=4) + "\n\n", encoding, newline="\r\n")
-    assert shape_of(ConfigFile(path), None) == shape(tmp_path, GQA)
+    assert read_shape(str(path), None, 1) == shape(tmp_path, GQA)
 
 
 @pytest.mark.parametrize(
@@ -111,8 +141,15 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
         ({"layer_types": ["full_attention"]}, "line 6: layer_types: 1 entries for 12 layers"),
         ({"layer_types": ["novel"] * 12}, "line 6: layer_types: 'novel' is not modelled"),
         ({"layer_types": ["sliding_attention"] * 12}, "sliding_window: missing"),
-        ({"layer_types": ["linear_attention"] * 12}, "recurrent layers are not modelled"),
+        ({"layer_types": ["linear_attention"] * 12}, "recurrent layer is not modelled"),
         ({"compress_ratios": [4, 128]}, "line 6: compress_ratios: .*--token-bytes"),
+        ({"index_head_dim": 128}, "line 6: index_head_dim: .*--token-bytes"),
+        ({"model_type": "zamba"}, "line 6: model_type: .*--token-bytes"),
+        ({"per_layer_config": {"3": {"sliding_window": 8}}}, "line 8: per_layer_config"),
+        (V4 | {"compress_ratios": [4, 128]}, "compress_ratios: 2 entries for 12 layers"),
+        (V4 | {"compress_ratios": [16] * 12}, "compress_ratios: .*--token-bytes"),
+        (V4 | {"compress_ratios": [0] * 12}, "compress_ratios: .*--token-bytes"),
+        (V4 | {"model_type": "deepseek_v41", "compress_ratios": [2] * 12}, "names no compressed"),
     ],
     ids=str,
 )
