@@ -112,6 +112,61 @@ def test_images_separate_blocks_from_their_message_on(writer, tmp_path):
     assert read(tmp_path).reusable_blocks.tolist() == [0, 10, 21]
 
 
+def image(url, **more):
+    return {
+        "type": "image_url",
+        "image_url": {"url": url, "detail": more.pop("detail", None)},
+    } | more
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shared"),
+    [
+        ([image("a"), image("b")], [image("a"), image("c")], 11),
+        ([image("a"), image("b")], [image("c"), image("b")], 0),
+        ([image("a"), image("b")], [image("a", detail="auto"), image("b")], 22),
+        ([image("a"), image("b", uuid="x")], [image("a"), image(None, uuid="x")], 22),
+        ([image("a"), image("b", uuid="x")], [image("a"), image("b", uuid="y")], 11),
+        (
+            [image("a"), {"type": "input_audio", "input_audio": {"data": "b"}}],
+            [image("a"), {"type": "input_audio", "input_audio": {"data": "c"}}],
+            11,
+        ),
+    ],
+    ids=["second", "first", "detail", "same uuid", "other uuid", "sound"],
+)
+def test_each_part_separates_blocks_from_its_own_place(writer, tmp_path, first, second, shared):
+    text = {"type": "text", "text": WORDS}
+    for one, two in (first, second):
+        writer.take(
+            "/v1/chat/completions",
+            {"messages": [{"role": "user", "content": [one, text, two, text]}]},
+        )
+    assert read(tmp_path).reusable_blocks.tolist() == [0, shared]
+
+
+def test_aliases_share_blocks_and_adapters_and_salts_do_not(writer, tmp_path):
+    for more, answer in [
+        ({"model": "m"}, {"model": "m"}),
+        ({"model": "alias"}, {"model": "m"}),
+        ({"model": "alias"}, {}),
+        ({}, {"model": "m"}),
+        ({"model": "adapter"}, {"model": "adapter"}),
+        ({"lora_path": "adapter"}, {"model": "m"}),
+        ({"cache_salt": "adapter"}, {"model": "m"}),
+        ({"extra_key": "adapter"}, {"model": "m"}),
+    ]:
+        writer.take("/v1/completions", {"prompt": WORDS} | more, answer)
+    assert read(tmp_path).reusable_blocks.tolist() == [0, 10, 10, 10, 0, 0, 0, 0]
+
+
+def test_a_response_is_truncated_as_its_answer_says(writer, tmp_path):
+    for start in ("one", "two"):
+        body = {"input": f"{start} {WORDS}", "truncation": "auto"}
+        writer.take("/v1/responses", body, {"usage": {"input_tokens": 20}})
+    assert read(tmp_path).reusable_blocks.tolist() == [0, 5]
+
+
 def test_the_tokenizer_gets_what_shapes_the_prompt(writer, tmp_path):
     messages, documents = [{"role": "user", "content": WORDS}], [{"text": "d"}]
     body = {"messages": messages, "documents": documents, "reasoning_effort": "none"}

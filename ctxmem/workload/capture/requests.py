@@ -70,6 +70,11 @@ class Request(BaseModel, extra="allow"):
         return slice(0, kept) if self.truncation_side == "right" else slice(length - kept, length)
 
     @property
+    def namespace(self) -> list[object]:
+        """What separates blocks of equal tokens, besides the model. The last two are SGLang's."""
+        return [getattr(self, name, None) for name in ("cache_salt", "lora_path", "extra_key")]
+
+    @property
     def session(self) -> object:
         return (self.kv_transfer_params or {}).get("ctxmem_session") or self.prompt_cache_key
 

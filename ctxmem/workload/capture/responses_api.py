@@ -45,6 +45,8 @@ class Responses:
             ]
         if effort := (body.get("reasoning") or {}).get("effort"):
             chat["reasoning_effort"] = effort
+        if body.get("truncation") == "auto":
+            chat["truncate_prompt_tokens"] = -1
         return chat | {"messages": messages}
 
     def _remember(self, name: str, text: str) -> None:
@@ -80,14 +82,14 @@ def _add(messages: list[Json], item: Json) -> None:
 
 
 def _content(content: str | list[Json]) -> str | list[Json]:
-    if isinstance(content, str):
-        return content
-    return [
-        {"type": "image_url", "image_url": {"url": part["image_url"]}}
-        if part["type"] == "input_image"
-        else {"type": "text", "text": part["text"]}
-        for part in content
-    ]
+    return content if isinstance(content, str) else list(map(_part, content))
+
+
+def _part(part: Json) -> Json:
+    if part["type"] == "input_image":
+        named = {"uuid": part["uuid"]} if part.get("uuid") else {}
+        return {"type": "image_url", "image_url": {"url": part.get("image_url")}} | named
+    return {"type": "text", "text": part["text"]} if "text" in part else part
 
 
 def take(reply: Reply, response: Json) -> None:

@@ -25,6 +25,7 @@ from ctxmem.workload.capture.sessions import SessionFile, Sessions
 from ctxmem.workload.replies import Reply
 
 MAX_ANSWER_BYTES = 64 << 20  # after decompression
+MAX_ALIASES = 10_000
 
 _STOPS = {
     "stop": "end_turn",
@@ -49,10 +50,13 @@ class TraceWriter:
         self._block_tokens, self._tokenizer, self._key = block_tokens, tokenizer, os.urandom(32)
         self.sessions = Sessions(folder, block_tokens)
         self._responses, self._media = responses_api.Responses(), Media()
+        self._served: dict[str, str] = {}
         self.miscounted = 0  # requests whose length is not the one that the engine reports
 
     def write(self, exchange: Exchange) -> None:
-        request, reply = self._parse(exchange)
+        events = _events_in(exchange)
+        request, reply = self._parse(exchange, events)
+        model = self._served_model(request, events)
         try:
             tokens = self._tokenizer.tokens(request, exchange.authorization)
             media = self._media.find(request, tokens, lambda head: self._head(head, exchange))
@@ -67,7 +71,7 @@ class TraceWriter:
         for position, digest in media:
             if (block := max(0, position - kept.start) // size) < len(blocks):
                 blocks[block] += digest
-        ids = list(self._chained(canonical([request.model, request.cache_salt]), blocks))
+        ids = list(self._chained(canonical([model, request.namespace]), blocks))
         self._compare_counts(len(tokens), reply.prompt_tokens)
         # The engine counts cached tokens with its own tokenizer, so scale the count to our length,
         # which may be an estimate.
@@ -76,7 +80,7 @@ class TraceWriter:
             cached = cached * len(tokens) // reply.prompt_tokens
         fields = {
             "type": "s" if exchange.streamed else "n",
-            "model": request.model[:200],
+            "model": model[:200],
             "in": len(tokens),
             "out": max(0, exchange.events - 1)
             if reply.output_tokens is None
@@ -93,9 +97,9 @@ class TraceWriter:
         except OSError as error:
             raise SkippedError(f"it was not written: {error.strerror}") from None
 
-    def _parse(self, exchange: Exchange) -> tuple[Request, Reply]:
+    def _parse(self, exchange: Exchange, events: list[bytes]) -> tuple[Request, Reply]:
         reply, response = Reply(), {}
-        for event in _events_in(exchange):
+        for event in events:
             with contextlib.suppress(*_UNPARSED):
                 if exchange.path.endswith("/messages"):
                     anthropic_api.take(reply, json.loads(event))
@@ -117,6 +121,15 @@ class TraceWriter:
             raise SkippedError("its previous_response_id was not recorded") from None
         except _UNPARSED:
             raise SkippedError("it is not one prompt in plain JSON of at most 64 MiB") from None
+
+    def _served_model(self, request: Request, events: list[bytes]) -> str:
+        """An answer names the model or the LoRA adapter, whichever alias the request used."""
+        with contextlib.suppress(*_UNPARSED, IndexError):  # a long stream's start is not kept
+            first = json.loads(events[0])
+            name = (first.get("message") or first.get("response") or first)["model"]
+            if name and isinstance(name, str) and len(self._served) < MAX_ALIASES:
+                self._served[request.model] = name
+        return self._served.get(request.model, request.model)
 
     def _head(self, first_messages: Request, exchange: Exchange) -> Tokens:
         """Some templates refuse a part of a dialogue. Its media then count from the start."""
