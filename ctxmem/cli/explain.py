@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ctxmem.cli import quantities, workload
+from ctxmem.cli import quantities, sizing, workload
 from ctxmem.cli.options import json_option, node_option
 from ctxmem.cli.remote import WALK_SECONDS, call, warn_of
 from ctxmem.text import printable
@@ -18,15 +19,20 @@ from ctxmem.workload.replay.simulation import simulate
 from ctxmem.workload.traces import schedule
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("paths", metavar="[TRACE]...", nargs=-1, type=workload.TRACE_PATH)
 @click.option("--session", metavar="NAME", help="By default, the trace's that lost the most.")
 @node_option
 @click.option("--tenant", metavar="NAME", default="", help="Whose session, for the admin.")
 @click.option(
+    "--dram", type=quantities.size, help="Take a trace's hits from a simulated node of this size."
+)
+@click.option("--model", help="For --dram, the model's config.json, folder or hub name.")
+@sizing.model_options
+@click.option(
     "--capacity-blocks",
     type=click.IntRange(1, workload.MAX_BLOCKS),
-    help="Take a trace's hits from a simulated node of this size.",
+    help="As --dram, in the trace's blocks.",
 )
 @click.option("--ttl", metavar="TIME", type=quantities.duration, help="A trace's blocks' lifetime.")
 @json_option
@@ -35,9 +41,8 @@ def explain(
     session: str | None,
     node: str,
     tenant: str,
-    capacity_blocks: int | None,
-    ttl: float | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
     """Show turn by turn how much of a session's prefix hit, and why the rest did not.
 
@@ -45,9 +50,9 @@ def explain(
     """
     if paths:
         workload.refuse(["node", "tenant"], "is for a live session, not for a trace")
-        session, turns = _recorded(paths, session, capacity_blocks, ttl)
+        session, turns = _recorded(paths, session, options)
     elif session:
-        workload.refuse(["capacity_blocks", "ttl"], "is for a trace; a node has its own")
+        workload.refuse(list(options), "is for a trace; a node has its own")
         turns = _live(node, session, tenant)
     else:
         raise click.UsageError("give a trace's path, or --session for a live one")
@@ -64,20 +69,24 @@ def explain(
 
 
 def _recorded(
-    paths: Sequence[Path], name: str | None, capacity: int | None, ttl: float | None
+    paths: Sequence[Path], name: str | None, options: workload.Options
 ) -> tuple[str, list[Explained]]:
+    shape = sizing.optional_model(options)
     trace = schedule.schedule(workload.read_recording(paths, None), max_gap=float("inf"))
     if name is not None and name not in trace.session_names:
         raise click.UsageError(
             f"the trace has no such session; its first is {trace.session_names[0]!r}"
         )
+    block = sizing.BlockBytes.of(shape, trace.block_tokens, options) if shape else None
+    capacity = sizing.dram_blocks(options, block)
     simulated = simulate(trace, Setup(capacity)).hits if capacity else None
     number = (
         recorded.worst_session(trace, simulated)
         if name is None
         else trace.session_names.index(name)
     )
-    return trace.session_names[number], list(recorded.explain(trace, number, simulated, ttl))
+    turns = recorded.explain(trace, number, simulated, options["ttl"])
+    return trace.session_names[number], list(turns)
 
 
 def _live(node: str, session: str, tenant: str) -> list[Explained]:

@@ -1,7 +1,9 @@
 """Options that several commands share."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import click
 
@@ -52,6 +54,11 @@ def credential_options(command: Callable[..., None]) -> Callable[..., None]:
             help=f"{help_text}  [env: {variable_of(name)}]",
         )(command)
     return command
+
+
+def option_group(*options: Callable[[Any], Any]) -> Callable[[Callable[..., None]], Any]:
+    """Returns a decorator that adds all these options, in this order."""
+    return lambda command: functools.reduce(lambda inner, add: add(inner), options[::-1], command)
 
 
 def node_option(command: Callable[..., None]) -> Callable[..., None]:

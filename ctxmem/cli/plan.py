@@ -7,35 +7,30 @@ from typing import Any
 
 import click
 
-from ctxmem.cli import quantities, workload
+from ctxmem.cli import quantities, sizing, workload
 from ctxmem.cli.options import json_option
 from ctxmem.cli.progress import progress
 from ctxmem.cli.workload import Options, refuse
-from ctxmem.types.capacity import LIVE_SHARE
 from ctxmem.types.packing import usual_ratio
-from ctxmem.workload.plan import report
-from ctxmem.workload.plan.config import ConfigFile
+from ctxmem.workload.plan import page, report
 from ctxmem.workload.plan.estimates import Assumptions, make_plan
-from ctxmem.workload.plan.shape import KV_DTYPES, Shape, shape_of
+from ctxmem.workload.plan.search import MOST_SIMULATIONS, SizeSearch
+from ctxmem.workload.plan.shape import Shape
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic, steady_traffic, trace_traffic
-from ctxmem.workload.replay.outcome import Setup
+from ctxmem.workload.replay.outcome import Engines, Setup
 
-_POSITIVE, _PRICE = quantities.between(0.001), quantities.between(0)
+_POSITIVE = quantities.between(0.001)
 _STEADY_OPTIONS = ("token_rate", "ttl", "dram_ttl", "hit_rate")
-_ENGINE_BLOCK_TOKENS = 16
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("config", type=click.Path(exists=True, path_type=Path), required=False)
+@click.argument("config", metavar="[MODEL]", required=False)
+@sizing.model_options
+@click.option("--token-bytes", type=quantities.size, help="A token's KV, in place of MODEL.")
 @click.option(
-    "--kv-dtype", type=click.Choice(list(KV_DTYPES)), help="The cache's.  [default: the model's]"
-)
-@click.option("--token-bytes", type=quantities.size, help="A token's KV, in place of CONFIG.")
-@click.option(
-    "--checkpoint-tokens",
-    type=click.IntRange(1, 2**30),
-    default=2048,
-    help="Tokens between a hybrid model's stored recurrent states.",
+    "--page-tokens",
+    type=click.IntRange(1, 2**20),
+    help="The engines' block size, from which the index is sized.  [default: vLLM's]",
 )
 @click.option("--token-rate", type=_POSITIVE, help="New tokens to store, each second.")
 @click.option("--ttl", type=quantities.duration, help="How long they are kept, as in 3600 or 1h.")
@@ -61,90 +56,87 @@ _ENGINE_BLOCK_TOKENS = 16
 )
 @click.option("--drives", type=click.IntRange(1, 10**6), default=1, help="How many drives.")
 @click.option("--drive-size", type=quantities.size, help="The size of each drive, as in 12.8TB.")
-@click.option(
-    "--prefill-rate", type=_POSITIVE, default=10_000.0, help="Tokens an engine prefills a second."
-)
 @click.option("--latency", type=quantities.duration, default="1ms", help="A load's fixed cost.")
-@click.option("--dram-price", type=_PRICE, help="The price of a GB of DRAM for a month.")
-@click.option("--flash-price", type=_PRICE, help="The price of a GB of flash for a month.")
-@click.option("--engine-price", type=_PRICE, help="The price of one engine's GPUs for an hour.")
+@sizing.price_options
+@click.option(
+    "--engine-price", type=sizing.PRICE, help="The price of one engine's GPUs for an hour."
+)
+@click.option("--html", type=workload.OUTPUT_PATH, help="Also write the plan as a page.")
 @json_option
-def plan(config: Path | None, as_json: bool, **options: Any) -> None:
-    """Model the DRAM, flash, bandwidth, endurance and cost of caching a model's KV.
+def plan(config: str | None, html: Path | None, as_json: bool, **options: Any) -> None:
+    """Model the nodes, DRAM, flash, bandwidth, endurance and cost of caching a model's KV.
 
-    CONFIG is the model's config.json, or its folder. Describe the traffic with --token-rate and
-    --ttl, or with --trace. Without a trace, --block-tokens is the engines' block size, by default
-    16, from which the index is sized.
+    MODEL is a config.json, its folder, or a name on the Hugging Face hub. Describe the traffic with
+    --token-rate and --ttl, or with --trace.
     """
+    workload.check_folders(html=html)
     shape = _shape(config, options)
-    token_bytes = shape.stored_token_bytes(options["checkpoint_tokens"])
-    traffic, findings = None, None
     packing = usual_ratio(shape.kv_dtype) if options["packed"] else 1
     if not options["drive_size"]:
         refuse(["drives"], "needs --drive-size")
+    traffic: Traffic | None
     if options["paths"] or options["generate"]:
-        traffic, findings = _from_trace(token_bytes, packing, options)
-        block_tokens = findings.facts.block_tokens
+        traffic, findings = _from_trace(shape, packing, options)
     else:
-        traffic = _from_rate(token_bytes, packing, options)
-        block_tokens = options["block_tokens"] or _ENGINE_BLOCK_TOKENS
+        token_bytes = shape.stored_token_bytes(options["checkpoint_tokens"])
+        traffic, findings = _from_rate(token_bytes, packing, options), None
     assumptions = Assumptions(
+        **vars(sizing.prices_from(options, findings.setup.engines if findings else Engines())),
         checkpoint_tokens=options["checkpoint_tokens"],
-        block_tokens=block_tokens,
-        prefill_tokens_per_s=options["prefill_rate"],
+        block_tokens=options["page_tokens"] or shape.block_tokens,
         latency_seconds=options["latency"],
         bandwidths=workload.bandwidths_from(options),
         write_bytes_per_s=options["write_rate"],
         drives=options["drives"],
         drive_bytes=options["drive_size"],
-        dram_price=options["dram_price"],
-        flash_price=options["flash_price"],
-        engine_price=options["engine_price"],
-        engines=options["engines"] if options["hbm_blocks"] else None,
     )
     made = make_plan(shape, assumptions, traffic, findings)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(made), indent=2))
     else:
         workload.print_report(report.introduction(made), report.tables(made))
+    if html:
+        html.write_text(page.render(made), "utf-8")
 
 
-def _shape(config: Path | None, options: Options) -> Shape:
+def _shape(config: str | None, options: Options) -> Shape:
     if bool(config) == bool(options["token_bytes"]):
-        raise click.UsageError("give either a model's config.json or --token-bytes")
+        raise click.UsageError("give either a model's config.json or hub name, or --token-bytes")
     if config:
-        return shape_of(ConfigFile(config), options["kv_dtype"])
+        return sizing.read_model(config, options)
     refuse(["kv_dtype"], "needs a config.json")
-    return Shape("full attention, of the size given", options["token_bytes"])
+    description = "full attention, of the size given"
+    return Shape(description, options["token_bytes"], stored_shards=options["tp"])
 
 
 def _from_rate(token_bytes: float, packing: float, options: Options) -> Traffic | None:
-    for_traces = [name for name in workload.TRACE_OPTIONS if name != "block_tokens"]
-    refuse([*for_traces, "dram", "flash"], "needs --trace or --generate")
+    refuse([*workload.TRACE_OPTIONS, "dram", "flash"], "needs --trace or --generate")
     if options["token_rate"] and options["ttl"]:
         steady = {name: options[name] for name in _STEADY_OPTIONS}
         return steady_traffic(token_bytes, packing=packing, **steady)
     refuse(_STEADY_OPTIONS, "takes effect only with both --token-rate and --ttl")
     if not (options["write_rate"] and options["drive_size"]):
         reason = "needs traffic, or both --write-rate and --drive-size"
-        refuse(["write_rate", "drive_size", "block_tokens"], reason)
+        refuse(["write_rate", "drive_size", "page_tokens"], reason)
     return None
 
 
-def _from_trace(
-    token_bytes: float, packing: float, options: Options
-) -> tuple[Traffic, TraceFindings]:
+def _from_trace(shape: Shape, packing: float, options: Options) -> tuple[Traffic, TraceFindings]:
     refuse(_STEADY_OPTIONS, "is for a steady load, not for a trace")
-    engines = workload.engines_from(options)
     trace, source = workload.load_trace(options["paths"], options)
-
-    def blocks(name: str, live_share: float) -> int:
-        count = int((options[name] or 0) * live_share / (token_bytes * trace.block_tokens))
-        if options[name] and not 1 <= count <= workload.MAX_BLOCKS:
-            raise click.UsageError(f"--{name} must hold 1 to {workload.MAX_BLOCKS:,} blocks")
-        return count
-
-    dram, flash = blocks("dram", 1), blocks("flash", LIVE_SHARE)
-    setup = Setup(dram, flash, options["policy"], options["hints"], engines, packing)
-    with progress("Simulating sizes", 1) as advance:
-        return trace_traffic(trace, source, token_bytes, setup, advance)
+    trace.check_rates("give --token-rate instead")
+    block = sizing.BlockBytes.of(shape, trace.block_tokens, options)
+    dram, flash = sizing.dram_blocks(options, block), sizing.flash_blocks(options, block)
+    engines = sizing.engines_from(options, block)
+    setup, search = Setup(dram, flash, options["policy"], options["hints"], engines, packing), None
+    if not dram:
+        with progress("Searching for sizes", MOST_SIMULATIONS) as advance:
+            search = SizeSearch(trace, setup, advance)
+            setup = search.run()
+    with progress("Simulating", len(trace)) as advance:
+        token_bytes = block.stored / trace.block_tokens
+        traffic, findings = trace_traffic(trace, source, token_bytes, setup, advance)
+    if search:
+        tried, step = search.sizes_tried(block.stored), search.estimator.step
+        findings = dataclasses.replace(findings, sizes_tried=tried, sampling_step=step)
+    return traffic, findings

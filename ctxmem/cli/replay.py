@@ -11,33 +11,35 @@ import click
 
 import ctxmem
 from ctxmem.addresses import DEFAULT_ADDRESS
-from ctxmem.cli import quantities, workload
+from ctxmem.cli import quantities, sizing, workload
 from ctxmem.cli.options import credential_options, json_option
 from ctxmem.cli.progress import progress
 from ctxmem.cli.remote import call, node_status, warn_of
 from ctxmem.cli.replay_engine import ENGINE_ONLY, engine_options, replay_on_engine
+from ctxmem.cli.sizing import BlockBytes
 from ctxmem.cli.workload import Options, refuse
 from ctxmem.types.packing import usual_ratio
 from ctxmem.v1 import control_pb2 as pb
-from ctxmem.workload.replay import live, page, report, simulation
+from ctxmem.workload.provenance import Provenance, provenance
+from ctxmem.workload.replay import curves, live, page, report, simulation
 from ctxmem.workload.replay.outcome import Outcome, Setup
-from ctxmem.workload.replay.summary import LiveFacts, Summary, summarise, timeline
-from ctxmem.workload.tables import duration
+from ctxmem.workload.replay.summary import LiveFacts, Summary, savings_of, summarise, timeline
+from ctxmem.workload.tables import decimal_size, duration
 from ctxmem.workload.traces.trace import Trace
+
+Played = tuple[Trace, Outcome, Summary, Provenance]
 
 LIVE_BLOCK_BYTES = 4096
 HITS = "lookup_hit_blocks_total"
 SIMULATED_TOKEN_BYTES = 128 << 10  # an 8B model with GQA, in bfloat16
 
 _SIMULATED_ONLY = (
-    "capacity_blocks",
-    "flash_blocks",
-    "policy",
-    "packed",
-    "link_bandwidth",
-    "flash_bandwidth",
+    *("dram", "capacity_blocks", "flash", "flash_blocks", "hbm"),
+    *("policy", "packed", "link_bandwidth", "flash_bandwidth"),
+    *sizing.MODEL_OPTIONS,
+    *sizing.PRICE_OPTIONS,
 )
-_LIVE_ONLY = ("node", "transport", "time_scale")
+_LIVE_ONLY = ("node", "transport", "time_scale", "hardware")
 _NOT_FOR_ENGINES = ("simulate", "node", "transport", "block_bytes", "engines", "hbm_blocks")
 _GRANULE = 64  # a node rounds each block up to a multiple of this
 
@@ -46,11 +48,27 @@ _GRANULE = 64  # a node rounds each block up to a multiple of this
 @click.argument("paths", metavar="[PATH]...", nargs=-1, type=workload.TRACE_PATH)
 @click.option("--simulate", is_flag=True, help="Run a node's store here, on a virtual clock.")
 @click.option(
+    "--model",
+    help="With --simulate, the model's config.json, folder or hub name, which gives the blocks' "
+    "size. With --engine, the model to request.  [default: the engine's first]",
+)
+@sizing.model_options
+@click.option("--dram", type=quantities.size, help="A simulated node's DRAM, as in 512GB.")
+@click.option(
     "--capacity-blocks",
     type=click.IntRange(1, workload.MAX_BLOCKS),
-    help="A simulated node's DRAM.",
+    help="The same, in the trace's blocks.",
 )
-@click.option("--flash-blocks", type=workload.BLOCKS, default=0, help="A simulated node's flash.")
+@click.option("--flash", type=quantities.size, help="A simulated node's drives, as in 30TB.")
+@click.option("--flash-blocks", type=workload.BLOCKS, default=0, help="The blocks that they hold.")
+@sizing.price_options
+@click.option(
+    "--price",
+    "--engine-price",
+    "engine_price",
+    type=sizing.PRICE,
+    help="The price of one engine's GPUs for an hour.",
+)
 @click.option(
     "--node",
     metavar="HOST:PORT",
@@ -74,10 +92,13 @@ _GRANULE = 64  # a node rounds each block up to a multiple of this
 @click.option(
     "--block-bytes",
     type=quantities.size,
-    help="A block's size.  [default: 4KiB live, and 128KiB a token simulated]",
+    help="A block's size.  [default: 4KiB live; simulated, the model's or 128KiB a token]",
 )
 @engine_options
 @workload.workload_options
+@click.option(
+    "--hardware", metavar="TEXT", help="What the nodes or the engine run on, for the page."
+)
 @click.option("--html", type=workload.OUTPUT_PATH, help="Also write a report with plots.")
 @json_option
 def replay(paths: Sequence[Path], html: Path | None, as_json: bool, **options: Any) -> None:
@@ -92,44 +113,60 @@ def replay(paths: Sequence[Path], html: Path | None, as_json: bool, **options: A
         refuse([*_SIMULATED_ONLY, *_NOT_FOR_ENGINES], "has no effect with --engine")
         return replay_on_engine(paths, options, html, as_json)
     refuse(ENGINE_ONLY, "needs --engine")
-    trace, setup, outcome, summary = (_simulated if options["simulate"] else _live)(paths, options)
+    played = (_simulated if options["simulate"] else _live)(paths, options)
+    trace, outcome, summary, made = played
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(summary), indent=2))
     else:
         workload.print_report(report.introduction(summary), report.tables(summary))
     if html:
-        with progress("Simulating other capacities", simulation.CURVE_POINTS) as advance:
-            curve = simulation.capacity_curve(trace, setup, advance)
-        html.write_text(page.render(summary, timeline(trace, outcome), curve), "utf-8", "replace")
+        with progress("Simulating other capacities", curves.CURVE_POINTS) as advance:
+            curve = curves.capacity_curve(trace, summary.setup, advance)
+        html.write_text(page.render(summary, timeline(trace, outcome), curve, made), "utf-8")
 
 
-def _simulated(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:
+def _simulated(paths: Sequence[Path], options: Options) -> Played:
     refuse(_LIVE_ONLY, "is for a live replay, not for --simulate")
-    if options["capacity_blocks"] is None:
-        raise click.UsageError("--simulate needs --capacity-blocks")
+    if not (options["capacity_blocks"] or options["dram"]):
+        raise click.UsageError("--simulate needs --capacity-blocks, or --dram and --model")
+    if shape := sizing.optional_model(options):
+        refuse(["block_bytes"], "and --model both give a block's size; leave one out")
+    trace, source = workload.load_trace(paths, options)
+    size = options["block_bytes"] or SIMULATED_TOKEN_BYTES * trace.block_tokens
+    block = BlockBytes.of(shape, trace.block_tokens, options) if shape else BlockBytes(size, size)
     setup = Setup(
-        options["capacity_blocks"],
-        options["flash_blocks"],
+        sizing.dram_blocks(options, block),
+        sizing.flash_blocks(options, block),
         options["policy"],
         options["hints"],
-        workload.engines_from(options),
-        usual_ratio("bfloat16") if options["packed"] else 1,
+        sizing.engines_from(options, block),
+        usual_ratio(shape.kv_dtype if shape else "bfloat16") if options["packed"] else 1,
     )
-    trace, source = workload.load_trace(paths, options)
+    if (prices := sizing.prices_from(options, setup.engines)).any_known:
+        trace.check_rates("leave out the prices")
     with progress("Simulating", len(trace)) as advance:
         outcome = simulation.simulate(trace, setup, advance)
-    block_bytes = options["block_bytes"] or SIMULATED_TOKEN_BYTES * trace.block_tokens
-    bandwidths = workload.bandwidths_from(options)
+    block_bytes, bandwidths = round(block.stored), workload.bandwidths_from(options)
     seconds = bandwidths.load_seconds(outcome, block_bytes / setup.packing)
-    summary = summarise(trace, source, setup, outcome, seconds, block_bytes, bandwidths)
-    gain = simulation.gain_from_packing(trace, setup, outcome)
-    return trace, setup, outcome, dataclasses.replace(summary, gain_from_packing=gain)
+    summary = dataclasses.replace(
+        summarise(trace, source, setup, outcome, seconds, block_bytes, bandwidths),
+        gain_from_packing=simulation.gain_from_packing(trace, setup, outcome),
+        model=shape.description if shape else None,
+        savings=savings_of(trace, setup, outcome, block_bytes, prices),
+    )
+    link, flash = decimal_size(bandwidths.link), decimal_size(bandwidths.flash)
+    hardware = f"Modelled: one node, with a link of {link}/s and drives that give {flash}/s"
+    return trace, outcome, summary, provenance(hardware)
 
 
-def _live(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcome, Summary]:
+def _live(paths: Sequence[Path], options: Options) -> Played:
     refuse(_SIMULATED_ONLY, "needs --simulate; a live node has its own")
+    refuse(["model", "engine_price"], "needs --engine or --simulate")
     block_bytes, scale = options["block_bytes"] or LIVE_BLOCK_BYTES, options["time_scale"]
-    setup = _setup_of_nodes(options, block_bytes)
+    if block_bytes % _GRANULE:
+        raise click.UsageError(f"--block-bytes must be a multiple of {_GRANULE} in a live replay")
+    nodes = node_status(options["node"])["nodes"]
+    setup = _setup_of(nodes, options, block_bytes)
     trace, source = workload.load_trace(paths, options)
     payload = live.Payload(block_bytes)
     with contextlib.ExitStack() as stack:
@@ -144,19 +181,18 @@ def _live(paths: Sequence[Path], options: Options) -> tuple[Trace, Setup, Outcom
         addresses, transport = client.nodes, str(client.transport)
     facts = LiveFacts(addresses, transport, scale, outcome.wall_seconds, outcome.failed_blocks)
     summary = summarise(trace, source, setup, outcome, outcome.load_seconds, block_bytes, facts)
-    return trace, setup, outcome, summary
+    versions = sorted({f"nodes {node['version']}" for node in nodes})
+    return trace, outcome, summary, provenance(options["hardware"], versions)
 
 
-def _setup_of_nodes(options: Options, block_bytes: int) -> Setup:
-    if block_bytes % _GRANULE:
-        raise click.UsageError(f"--block-bytes must be a multiple of {_GRANULE} in a live replay")
-    tiers = [node["tiers"] for node in node_status(options["node"])["nodes"]]
+def _setup_of(nodes: Sequence[Any], options: Options, block_bytes: int) -> Setup:
+    tiers = [node["tiers"] for node in nodes]
     dram, flash = (
         [one[tier]["capacity_bytes"] // block_bytes for one in tiers] for tier in ("dram", "flash")
     )
     if not all(dram):
         raise click.UsageError("--block-bytes is more than a node's DRAM")
-    return Setup(sum(dram), sum(flash), None, options["hints"], workload.engines_from(options))
+    return Setup(sum(dram), sum(flash), None, options["hints"], sizing.engines_from(options, None))
 
 
 def _flash_totals(addresses: str) -> live.FlashTotals:

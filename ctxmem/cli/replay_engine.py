@@ -2,22 +2,23 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
 from ctxmem.cli import quantities, workload
+from ctxmem.cli.options import option_group
 from ctxmem.cli.progress import progress
 from ctxmem.workload.engine import report
 from ctxmem.workload.engine.prompts import Prompts
 from ctxmem.workload.engine.runs import Run
+from ctxmem.workload.provenance import provenance
 
-ENGINE_ONLY = ("model", "length_scale", "vocabulary", "page_tokens", "timeout", "price", "out")
+ENGINE_ONLY = ("length_scale", "vocabulary", "page_tokens", "timeout", "out")
 
-_OPTIONS = [
+engine_options = option_group(
     click.option("--engine", metavar="URL", type=quantities.url, help="A vLLM or SGLang server."),
-    click.option("--model", help="The engine's model.  [default: its first]"),
     click.option(
         "--length-scale",
         type=quantities.between(0.0001, 16),
@@ -43,15 +44,8 @@ _OPTIONS = [
         default="10m",
         help="After which the engine's answer counts as failed.",
     ),
-    click.option("--price", type=quantities.between(0), help="What an hour of the engine costs."),
     click.option("--out", type=workload.OUTPUT_PATH, help="Save the run, for `ctxmem compare`."),
-]
-
-
-def engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 def replay_on_engine(
@@ -77,10 +71,11 @@ def replay_on_engine(
         length_scale=prompts.length_scale,
         time_scale=time_scale,
         page_tokens=options["page_tokens"],
-        price_per_hour=options["price"],
+        price_per_hour=options["engine_price"],
         planned_requests=len(trace),
         wall_seconds=player.wall_seconds,
         answers=player.answers,
+        provenance=provenance(options["hardware"], [player.engine]),
     )
     saved = run.model_dump_json(indent=1)
     try:

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ import click
 from click.core import ParameterSource
 
 from ctxmem.cli import quantities
+from ctxmem.cli.options import option_group
 from ctxmem.cli.output import print_table
 from ctxmem.cli.progress import progress
 from ctxmem.text import printable
-from ctxmem.workload.replay.outcome import Engines
 from ctxmem.workload.replay.simulation import POLICIES, Bandwidths
 from ctxmem.workload.tables import Table
 from ctxmem.workload.traces import files, generator, schedule
@@ -27,12 +27,12 @@ TRACE_PATH = click.Path(exists=True, path_type=Path)
 OUTPUT_PATH = click.Path(dir_okay=False, writable=True, path_type=Path)
 TRACE_OPTIONS = (
     *("sessions", "turns", "seed", "lanes", "max_gap", "block_tokens"),
-    *("policy", "hints", "engines", "hbm_blocks", "routing"),
+    *("policy", "hints", "engines", "hbm", "hbm_blocks", "routing"),
 )
 
 _TEXT_WIDTH = 100
 
-_OPTIONS = [
+workload_options = option_group(
     click.option("--generate", is_flag=True, help="Make up a load of coding agents as the trace."),
     click.option(
         "--sessions",
@@ -74,7 +74,8 @@ _OPTIONS = [
     click.option(
         "--engines", type=click.IntRange(1, 1024), default=1, help="Engines in front of the node."
     ),
-    click.option("--hbm-blocks", type=BLOCKS, default=0, help="Each engine's own prefix cache."),
+    click.option("--hbm", type=quantities.size, help="Each engine's prefix cache, over its GPUs."),
+    click.option("--hbm-blocks", type=BLOCKS, default=0, help="The same, in the trace's blocks."),
     click.option(
         "--routing",
         type=click.Choice(["sticky", "random"]),
@@ -93,13 +94,7 @@ _OPTIONS = [
         default="7GB/s",
         help="The rate of all the node's drives together, for modelled loads.",
     ),
-]
-
-
-def workload_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 def refuse(names: Sequence[str], reason: str) -> None:
@@ -109,12 +104,6 @@ def refuse(names: Sequence[str], reason: str) -> None:
         source = context.get_parameter_source(parameter.name or "")
         if parameter.name in names and source is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{parameter.opts[0]} {reason}")
-
-
-def engines_from(options: Options) -> Engines:
-    if not options["hbm_blocks"] and options["engines"] > 1:
-        refuse(["engines"], "changes nothing without --hbm-blocks")
-    return Engines(options["engines"], options["hbm_blocks"], options["routing"], options["seed"])
 
 
 def bandwidths_from(options: Options) -> Bandwidths:

@@ -119,7 +119,8 @@ def read_batches(
     """
     try:
         with path.open("rb") as file:
-            stream = DECOMPRESSORS.get(path.suffix, lambda plain, _: plain)(file, limit)
+            decompress = DECOMPRESSORS.get(path.suffix)
+            stream = decompress(file, limit) if decompress else file
             encoding = json.detect_encoding(start := stream.peek(1000))
             if "\0" in start[:1000].decode(encoding, errors="replace"):
                 raise UsageError(f"{path}, line 1: {_NOT_TEXT}")

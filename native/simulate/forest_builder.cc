@@ -1,7 +1,5 @@
 #include "simulate/forest_builder.h"
 
-#include <algorithm>
-#include <limits>
 #include <stdexcept>
 
 #include "base/hash.h"
@@ -32,10 +30,6 @@ std::string_view take_id(std::string_view& text) {
 
 }  // namespace
 
-size_t ForestBuilder::BranchHash::operator()(const Branch& branch) const {
-  return std::hash<std::string>{}(branch.second) + kGoldenRatio * uint64_t(branch.first);
-}
-
 int32_t ForestBuilder::add(std::string_view ids) {
   skip_spaces(ids);
   if (ids.empty()) return kNoBlock;
@@ -57,8 +51,6 @@ void ForestBuilder::new_scope() {
   first_ = static_cast<int32_t>(parents_.size());
   ids_.clear();
   id_starts_.resize(1);
-  // Unlike clear(), this does not walk the buckets of the largest scope so far.
-  branches_ = decltype(branches_)();
 }
 
 int32_t ForestBuilder::child(int32_t parent, std::string_view id) {
@@ -67,13 +59,22 @@ int32_t ForestBuilder::child(int32_t parent, std::string_view id) {
     if (next == std::ssize(parents_)) return append(parent, id);
     if (parents_[next] == parent && id_of(next) == id) return next;
   }
-  const auto [branch, is_new] = branches_.try_emplace({parent, std::string(id)});
-  if (is_new) branch->second = append(parent, id);
-  return branch->second;
+  const uint64_t place =
+      uint64_t{static_cast<uint32_t>(parent)} << 32 | static_cast<uint32_t>(first_);
+  const auto hash =
+      static_cast<uint32_t>(fold_multiply(std::hash<std::string_view>{}(id) ^ place, kGoldenRatio));
+  const uint32_t known = branches_.find(hash, [&](uint32_t candidate) {
+    const auto block = static_cast<int32_t>(candidate - 1);
+    return block >= first_ && parents_[block] == parent && id_of(block) == id;
+  });
+  if (known != 0) return static_cast<int32_t>(known - 1);
+  const int32_t block = append(parent, id);
+  branches_.insert(hash, block + 1);
+  return block;
 }
 
 int32_t ForestBuilder::append(int32_t parent, std::string_view id) {
-  if (parents_.size() == std::numeric_limits<int32_t>::max()) {
+  if (parents_.size() == kMaxBlocks) {
     throw std::overflow_error("the trace has too many blocks");
   }
   parents_.push_back(parent);

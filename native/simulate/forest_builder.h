@@ -3,8 +3,9 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
+
+#include "index/hash_table.h"
 
 namespace ctxmem {
 
@@ -29,10 +30,7 @@ class ForestBuilder {
   const std::vector<int32_t>& depths() const { return depths_; }
 
  private:
-  using Branch = std::pair<int32_t, std::string>;  // a parent and an id
-  struct BranchHash {
-    size_t operator()(const Branch& branch) const;
-  };
+  static constexpr size_t kMaxBlocks = size_t{1} << 29;
 
   int32_t child(int32_t parent, std::string_view id);
   int32_t append(int32_t parent, std::string_view id);
@@ -46,7 +44,8 @@ class ForestBuilder {
   std::string ids_;
   std::vector<size_t> id_starts_{0};
   // Most blocks have the number after their parent's, and are found there. These are the others.
-  std::unordered_map<Branch, int32_t, BranchHash> branches_;
+  // The table's ids start at 1, and those of earlier scopes stay in it.
+  HashTable branches_{kMaxBlocks};
 };
 
 }  // namespace ctxmem

@@ -55,7 +55,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.seen.append((self.path, self.headers, b""))
-        self._send(200, {"data": [{"id": "m", "max_model_len": self.server.max_model_len}]})
+        model = {"id": "m", "max_model_len": self.server.max_model_len, "owned_by": "stand-in"}
+        self._send(200, {"version": "1.2"} if self.path == "/version" else {"data": [model]})
 
     def do_POST(self):
         server, raw = self.server, self.rfile.read(int(self.headers["Content-Length"]))

@@ -2,6 +2,7 @@
 
 import json
 import random
+from html.parser import HTMLParser
 
 from click.testing import CliRunner
 
@@ -56,6 +57,27 @@ def read(*paths, **options):
 
 def chains(trace):
     return [trace.chain(leaf).tolist() for leaf in trace.leaf.tolist()]
+
+
+class Page(HTMLParser):
+    """A report's tags and texts, with its headline and its facts by name."""
+
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.attributes, self.texts, self.facts = [], set(), [], {}
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attrs}
+
+    def handle_data(self, data):
+        if data.strip():
+            if self.tags[-1] == "h1":
+                self.headline = data
+            elif self.tags[-1] == "dd":
+                self.facts.setdefault(self.texts[-1], []).append(data)
+            self.texts.append(data)
 
 
 def invoke(*args):

@@ -96,6 +96,8 @@ BROKEN = [
     (GOOD + '{"timestamp": 1, "hash_ids": [1, null]}', "line 2: hash_ids: 'null' is not"),
     (GOOD + '{"timestamp": 1, "hash_ids": [1,,2]}', "line 2: hash_ids: '' is not"),
     (GOOD + '{"timestamp": 1, "hash_ids": ["a"]}', "line 2: hash_ids: .* list of whole numbers"),
+    (GOOD + '{"timestamp": true, "hash_ids": [1]}', "line 2: timestamp: .* not be True"),
+    (GOOD + '{"timestamp": 1, "hash_ids": "\\ud800"}', "line 2: hash_ids: "),
     (GOOD + "17", "line 2: expected a JSON object"),
     (GOOD + lines([session("a")]), "line 2: a weka record in a mooncake trace"),
     (lines([session("a"), session("b") | {"block_size": 16}]), "line 2: block_size: 16, but"),
@@ -114,6 +116,21 @@ def test_a_broken_file_gets_its_name_line_and_cause(tmp_path, text, message):
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(ctxmem.UsageError, match=rf"t\.jsonl.*{message}"):
         read(path)
+
+
+@pytest.mark.parametrize("form", [*SAVED_AS, "plain"])
+def test_it_does_not_matter_where_a_batch_ends(tmp_path, records, clean, form, monkeypatch):
+    (tmp_path / "t.jsonl").write_bytes(SAVED_AS.get(form, lambda r: lines(r).encode())(records))
+    for characters in (1, 100, 300):
+        monkeypatch.setattr("ctxmem.workload.records._BATCH_CHARACTERS", characters)
+        monkeypatch.setattr("ctxmem.workload.records._BATCH_RECORDS", 2)
+        assert essence(read(tmp_path / "t.jsonl")) == clean
+
+
+def test_a_fault_after_many_batches_gets_its_own_line(tmp_path):
+    (tmp_path / "t.jsonl").write_text(GOOD * 20_000 + "\n" + GOOD * 20_000 + '{"timestamp": 1}')
+    with pytest.raises(ctxmem.UsageError, match="line 40002: hash_ids: missing"):
+        read(tmp_path / "t.jsonl")
 
 
 def test_a_fault_deep_in_an_indented_file_gets_its_own_line(tmp_path):

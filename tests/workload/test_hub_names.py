@@ -3,7 +3,6 @@
 import hashlib
 import http.server
 import json
-import sys
 import threading
 
 import pytest
@@ -103,9 +102,3 @@ def test_a_folder_comes_before_a_name(hub, tmp_path):
     (tmp_path / "org/plain/config.json").write_text(json.dumps(CONFIG | {"head_dim": 1}))
     assert read_shape("org/plain", None, 1).token_bytes == 32
     assert not hub.agents
-
-
-def test_without_the_library_the_message_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ctxmem.UsageError, match="pip install huggingface_hub"):
-        read_shape("org/plain", None, 1)

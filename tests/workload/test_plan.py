@@ -52,6 +52,12 @@ def test_a_steady_load_gives_sizes_rates_and_costs():
     assert figures(*MB_TOKENS, *load, *prices[:2])["monthly_cost"]["net_saving"] is None
 
 
+def test_flash_is_priced_at_the_size_that_bears_the_writes():
+    load = [*MB_TOKENS, "--token-rate", 1000, "--ttl", "1h", "--flash-price", 0.01]
+    assert figures(*load)["monthly_cost"]["flash"] == pytest.approx(864)  # a day's writes
+    assert figures(*load, "--drive-size", "10TB")["monthly_cost"]["flash"] == pytest.approx(100)
+
+
 def test_a_packed_namespace_needs_less_dram_and_link_but_the_same_flash():
     load = [*MB_TOKENS, "--token-rate", 1000, "--ttl", "1d"]
     plain, packed = figures(*load)["traffic"], figures(*load, "--packed")["traffic"]
@@ -76,10 +82,10 @@ def test_it_says_when_the_index_limits_capacity():
     text = " ".join(invoke(*small).stdout.split())
     assert "The index limits capacity" in text
     assert "fill 8.3% of the tiers. Use 12 nodes, or blocks of 192 tokens" in text
-    index = figures(*small, "--block-tokens", 192)["index"]
+    index = figures(*small, "--page-tokens", 192)["index"]
     assert (index["entries"], index["nodes"]) == (500e6, 1)
     assert index["memory_bytes"] == pytest.approx(500e6 * 60 / 0.75)
-    assert "limits capacity" not in invoke(*small, "--block-tokens", 192).stdout
+    assert "limits capacity" not in invoke(*small, "--page-tokens", 192).stdout
 
 
 def test_reloading_wins_from_some_length_on_or_never():
@@ -143,7 +149,8 @@ def test_a_load_that_the_link_cannot_carry_is_named():
     load = ["plan", "--token-bytes", "256KiB", "--ttl", "1h", "--token-rate"]
     assert figures(*load, 2000)["problems"] == []
     text = " ".join(invoke(*load, 20_000).stdout.split())
-    assert "cannot work as described. The load moves 99.6 GB/s" in text and "it takes 4." in text
+    assert text.startswith("This load cannot work as described")
+    assert "The load moves 99.6 GB/s" in text and "it takes 4." in text
 
 
 def test_rates_leave_out_the_fading_tail(tmp_path):
@@ -163,7 +170,7 @@ def test_a_plan_stays_within_its_bounds(seed):
     traffic = steady_traffic(token_bytes, rate, ttl, 300, rng.random(), 1)
     engines = rng.randint(1, 50)
     given = Assumptions(
-        2048, 16, 1e4, 1e-3, Bandwidths(25e9, 7e9), None, 1, None, 1, 1, 20, engines
+        1, 1, 20, 1e4, engines, 2048, 16, 1e-3, Bandwidths(25e9, 7e9), None, 1, None
     )
     plan = make_plan(Shape("", round(token_bytes)), given, traffic, None)
     assert 0 <= plan.monthly_cost.prefill_saved <= engines * 730 * 20
@@ -193,3 +200,45 @@ def test_a_checkpoint_may_declare_its_kv_type(tmp_path, declared, value_bytes):
         assert figures("plan", path)["token_bytes"] == 16 * value_bytes
     else:
         assert "not modelled" in refusal("plan", path)
+
+
+def test_each_ranks_share_of_an_engines_block_takes_an_index_entry(tmp_path):
+    model = {"num_hidden_layers": 2, "num_attention_heads": 16, "num_key_value_heads": 4}
+    config = write_lines(tmp_path / "config.json", [model | {"head_dim": 64}])
+    trace = write_lines(tmp_path / "t.jsonl", [mooncake(1000 * n, [n]) for n in range(3)])
+
+    def entries(*more):
+        return figures("plan", config, "--trace", trace, "--dram", "32MiB", *more)["index"][
+            "entries"
+        ]
+
+    assert entries() == (32 << 20) / (2048 * 16)  # vLLM's blocks, not the trace's 512 tokens
+    assert entries("--tp", 4) == entries("--page-tokens", 4) == 4 * entries()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_traces_plan_stays_within_its_bounds_and_agrees_with_a_replay(tmp_path, seed):
+    rng = random.Random(seed)
+    path = write_lines(tmp_path / "t.jsonl", agent_sessions(12, 20, seed))
+    engines = rng.randint(1, 4)
+    given = ["--engines", engines, "--hbm-blocks", rng.randint(5, 80), "--engine-price", 20]
+    given += [
+        "--dram-price",
+        0.3,
+        "--flash-price",
+        0.005,
+        "--prefill-rate",
+        10 ** rng.uniform(1, 4),
+    ]
+    plan = figures(*MB_TOKENS, "--trace", path, *given)
+    found, traffic, cost = plan["trace"], plan["traffic"], plan["monthly_cost"]
+    assert found["hbm_alone_hit_rate"] <= found["hit_rate"] <= found["ideal_hit_rate"] + 1e-9
+    assert 0 <= cost["prefill_saved"] <= engines * 730 * 20
+    assert traffic["flash_read_bytes_per_s"] <= traffic["read_bytes_per_s"]
+    assert traffic["read_bytes_per_s"] <= traffic["peak_read_bytes_per_s"]
+
+    sizes = ["--capacity-blocks", found["setup"]["dram_blocks"], "--block-bytes", "64MB"]
+    sizes += ["--flash-blocks", found["setup"]["flash_blocks"]]
+    replayed = figures("replay", path, "--simulate", *sizes, *given)
+    for part in ("dram", "prefill_saved"):
+        assert replayed["savings"]["monthly_cost"][part] == pytest.approx(cost[part])

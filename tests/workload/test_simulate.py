@@ -1,12 +1,20 @@
 import re
 from collections import OrderedDict
-from html.parser import HTMLParser
+from dataclasses import replace
 
 import pytest
 
 from ctxmem.text import printable
+from ctxmem.workload.replay.curves import Estimator
+from ctxmem.workload.replay.outcome import Engines, Setup
+from ctxmem.workload.replay.simulation import hbm_hits, hit_rate
+from ctxmem.workload.traces import sampling
+from ctxmem.workload.traces.generator import generate
+from ctxmem.workload.traces.sampling import sampled
+from ctxmem.workload.traces.schedule import schedule
 from tests.support import run_cli
 from tests.workload.support import (
+    Page,
     agent_sessions,
     chains,
     figures,
@@ -70,6 +78,50 @@ def test_engines_keep_their_own_hbm_and_the_node_adds_to_it(path):
     assert reports["random"]["hits"]["hbm"] < reports["sticky"]["hits"]["hbm"]
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_an_engines_cache_hits_what_the_textbook_lru_does(tmp_path, seed):
+    trace = read(write_lines(tmp_path / "t.jsonl", agent_sessions(5, 25, seed)))
+    engines = Engines(1 + seed % 3, 1 + seed**2, "random", seed)
+    hits, route = hbm_hits(trace, engines), engines.route(trace)
+    for engine in range(engines.count):
+        own = [chain for chain, to in zip(chains(trace), route, strict=True) if to == engine]
+        assert hits[route == engine].sum() == lru_hits(own, engines.hbm_blocks)
+
+
+@pytest.mark.parametrize("step", [2, 3, 8])
+def test_a_sample_keeps_one_block_in_each_step_of_every_chain(path, step):
+    trace = read(path)
+    numbers = {}
+    for whole, part in zip(chains(trace), chains(sampled(trace, step)), strict=True):
+        for block, number in zip(whole[(step - 1) // 2 :: step], part, strict=True):
+            assert numbers.setdefault(block, number) == number
+    assert len(set(numbers.values())) == len(numbers)
+
+
+def test_a_large_traces_curve_is_estimated_within_a_point(monkeypatch):
+    monkeypatch.setattr(sampling, "_ENOUGH_BLOCKS", 100_000)
+    trace, setup = schedule(generate(40)), Setup(0, engines=Engines(2, 600))
+    estimator = Estimator(trace, setup)
+    assert estimator.step >= 3
+    for blocks in (1500, 6000):
+        exact = hit_rate(trace, replace(setup, dram_blocks=blocks, policy="lru"))
+        assert estimator.hit_rate(blocks, "lru") == pytest.approx(exact, abs=0.01)
+
+
+def test_capacities_in_bytes_equal_those_in_blocks(path, tmp_path):
+    latent = {"num_hidden_layers": 1, "kv_lora_rank": 448, "qk_rope_head_dim": 64}
+    model = ["--model", write_lines(tmp_path / "config.json", [latent]), "--tp", 2, "--engines", 2]
+    # A block takes 64 KiB on the node, and on each of an engine's two ranks. Flash is 80% live.
+    sizes = ["--dram", "8MiB", "--flash", "80MiB", "--hbm", "8MiB"]
+    in_bytes = figures("replay", path, "--simulate", *model, *sizes)
+    assert in_bytes == simulated(path, 128, *model, "--flash-blocks", 1024, "--hbm-blocks", 64)
+    assert in_bytes["block_bytes"] == 64 << 10
+    explained = figures("explain", path, *model[:2], "--dram", "8MiB")
+    assert (
+        explained == figures("explain", path, "--capacity-blocks", 128) != figures("explain", path)
+    )
+
+
 def test_a_resumed_turn_loads_from_flash(tmp_path):
     idler = session("idler", request(0, range(8)), request(1, range(8)), request(200, range(8)))
     other = session("other", request(0, []), request(50, range(8)))
@@ -89,20 +141,6 @@ def test_the_command_shows_progress_apart_from_its_table(path):
     assert "Modelled, not measured" in " ".join(done.stdout.split())
 
 
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.attributes, self.texts = [], set(), []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append(tag)
-        self.attributes |= {name for name, _ in attrs}
-
-    def handle_data(self, data):
-        self.texts.append(data)
-
-
 def test_the_html_report_stands_alone_and_keeps_a_traces_text_as_text(tmp_path):
     name, model = "</td><script>[bold]\x1b[2J", '"><img src=x>'
     records = list(agent_sessions(4, 20))
@@ -118,11 +156,13 @@ def test_the_html_report_stands_alone_and_keeps_a_traces_text_as_text(tmp_path):
     assert not any("\x1b" in text for text in page.texts)
     assert (page.tags.count("svg"), page.tags.count("polyline")) == (2, 3)
     lru = simulated(path, 32, "--policy", "lru")["hit_rate"]
-    assert f"LRU, 32 blocks: {lru:.2%}" in page.texts
+    assert f"LRU, 268 MB: {lru:.2%}" in page.texts
     rates = {}
-    for curve, blocks, rate in re.findall(r"([\w ]+), (\d+) blocks: (\S+)%", "\n".join(page.texts)):
+    for curve, blocks, rate in re.findall(r"([\w ]+), ([\d.]+ \w+): (\S+)%", "\n".join(page.texts)):
         rates.setdefault(blocks, {})[curve] = float(rate)
-    assert rates and all(one["Offline optimum"] == max(one.values()) for one in rates.values())
+    assert len(rates) > 3 and all(
+        one["Offline optimum"] == max(one.values()) for one in rates.values()
+    )
 
 
 def test_a_trace_of_one_request_has_a_report(tmp_path):
@@ -146,6 +186,12 @@ def test_ids_of_another_size_than_the_formats_get_a_warning(tmp_path):
     [
         (["--simulate"], "needs --capacity-blocks"),
         (["--capacity-blocks", 9], "needs --simulate"),
+        (["--simulate", "--dram", "1GB"], "needs --model"),
+        (["--simulate", "--capacity-blocks", 9, "--hbm", "1GB"], "needs --model"),
+        (["--simulate", "--capacity-blocks", 9, "--tp", 2], "needs --model"),
+        (["--simulate", "--block-bytes", "1MB", "--dram", "1KB"], "must hold 1 to"),
+        (["--simulate", "--block-bytes", "1MB", "--dram", "1GB", "--capacity-blocks", 9], "same"),
+        (["--price", 1], "needs --engine or --simulate"),
         (["--simulate", "--capacity-blocks", 9, "--time-scale", 2], "for a live replay"),
         (["--simulate", "--capacity-blocks", 9, "--generate"], "either"),
         (["--simulate", "--capacity-blocks", 9, "--engines", 2], "without --hbm-blocks"),

@@ -33,7 +33,7 @@ def waits_chart(runs: Sequence[Run]) -> str:
         points = " ".join(f"{x(answered[r - 1]):.0f},{up(r / len(run.answers)):.0f}" for r in ranks)
         marks += [
             f'<polyline style="fill: none; stroke: {colour}; stroke-width: 2" points="{points}"/>',
-            f'<text x="{LEFT + 10}" y="{TOP + 20 + 18 * number}" '
+            f'<text x="{LEFT + 10}" y="{TOP + 26 + 28 * number}" '
             f'style="fill: {colour}; text-anchor: start">{escape(run.label)}</text>',
         ]
     return svg("Time to first token", marks)

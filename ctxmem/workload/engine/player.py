@@ -23,6 +23,9 @@ from ctxmem.workload.traces.trace import Hint
 MODEL_LIST_SECONDS = 10
 GIVE_UP_AFTER = 10  # requests in a row that have not reached the engine
 
+_VERSION_PATHS = ("/version", "/server_info")  # vLLM's and SGLang's
+_NO_VERSION = (aiohttp.ClientError, asyncio.TimeoutError, ValueError, KeyError, TypeError)
+
 
 @dataclass(frozen=True)
 class Target:
@@ -47,6 +50,7 @@ class Player:
         self._unreached = 0
         self.answers: list[Answer] = []
         self.model, self.wall_seconds, self.interrupted = "", 0.0, False
+        self.engine = ""  # its name and version, as far as it tells them
 
     async def run(self) -> None:
         key = os.environ.get("OPENAI_API_KEY")
@@ -57,7 +61,8 @@ class Player:
             timeout=aiohttp.ClientTimeout(total=self._target.timeout),
             headers={"Authorization": f"Bearer {key}"} if key else {},
         ) as self._http:
-            self.model = await self._choose_model()
+            self.model, self.engine = await self._choose_model()
+            self.engine += f" {await self._version()}"
             lanes = defaultdict(list)
             for request, lane in enumerate(self._trace.lane.tolist()):
                 lanes[lane].append(request)
@@ -73,8 +78,16 @@ class Player:
         self.interrupted = True
         self._playing.cancel()
 
-    async def _choose_model(self) -> str:
-        """Returns the name of the model to request, after checking that the prompts fit it."""
+    async def _version(self) -> str:
+        for path in _VERSION_PATHS:
+            url, wait = self._target.url + path, aiohttp.ClientTimeout(MODEL_LIST_SECONDS)
+            with contextlib.suppress(*_NO_VERSION):
+                async with self._http.get(url, timeout=wait, raise_for_status=True) as page:
+                    return str((await page.json())["version"])[:40]
+        return "of unknown version"
+
+    async def _choose_model(self) -> tuple[str, str]:
+        """Returns the names of the model to request and of its engine. The prompts must fit it."""
         url, wanted = f"{self._target.url}/v1/models", self._target.model
         try:
             async with self._http.get(
@@ -101,7 +114,7 @@ class Player:
                 f"the longest request has {longest:,} tokens and the engine takes {limit:,}; "
                 f"give --length-scale {fitting:.3g} or less"
             )
-        return name
+        return name, str(models[name].get("owned_by") or "an engine")[:40]
 
     async def _play(self, requests: list[int]) -> None:
         trace, free_ms = self._trace, 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ctxmem.workload.engine.chart import waits_chart
 from ctxmem.workload.engine.runs import Run
-from ctxmem.workload.pages import page
+from ctxmem.workload.pages import Page
 from ctxmem.workload.replay.summary import RESUMED_AFTER_SECONDS
 from ctxmem.workload.tables import Table, duration, number, percent
 
@@ -32,17 +32,48 @@ def ratios(run: Run, base: Run) -> dict[str, float]:
 
 
 def introduction(runs: Sequence[Run]) -> list[str]:
-    paragraphs = []
+    """The first paragraph is the conclusion, in one sentence."""
+    paragraphs = [_describe_one(runs[0]) if len(runs) == 1 else _describe_best(runs)]
     for run in runs:
         work = (
             f"{run.planned_requests:,} requests of {run.source} to {run.model}, with lengths at "
             f"{run.length_scale:g} and pauses at {1 / run.time_scale:.3g} of the trace's"
         )
         if run is runs[0]:
-            paragraphs.append(f"{work}.")
+            paragraphs.append(f"Measured on a running engine: {work}.")
         elif not _same_work(run, runs[0]):
             paragraphs.append(f"{run.label} did other work, so it has no ratios: {work}.")
     return paragraphs + [f"{run.label}: {caveat}" for run in runs for caveat in _caveats(run)]
+
+
+def _describe_one(run: Run) -> str:
+    summary = run.summary
+    sentence = f"The engine answered {summary.answered:,} of {run.planned_requests:,} requests"
+    if summary.ttft_mean_seconds is not None:
+        sentence += f", with the first token after {duration(summary.ttft_mean_seconds)} on average"
+    if summary.recomputed_share is not None:
+        sentence += f", and recomputed {summary.recomputed_share:.1%} of the prompts' tokens"
+    return f"{sentence}."
+
+
+def _describe_best(runs: Sequence[Run]) -> str:
+    """Describes the later run with the earliest first token, also if the first run beats it."""
+    base, wait = runs[0], "ttft_mean_seconds"
+    rivals = [(change, run) for run in runs[1:] if wait in (change := ratios(run, base))]
+    if not rivals:
+        return f"No run can be compared with {base.label}, since they did not finish the same work."
+    change, best = min(rivals, key=lambda rival: rival[0][wait])
+    clauses = [
+        f"waits {change[wait]:.2f}x as long for the first token",
+        f"serves {change['total_tokens_per_s']:.2f}x the tokens a second",
+    ]
+    if "recomputed_share" in change:
+        ours, theirs = best.summary.recomputed_share, base.summary.recomputed_share
+        clauses.append(f"recomputes {ours:.0%} of the prompts in place of {theirs:.0%}")
+    subject = f'"{best.label}"'
+    subject = f"the fastest other run, {subject}," if len(rivals) > 1 else subject
+    gains = f"{', '.join(clauses[:-1])} and {clauses[-1]}"
+    return f'Against "{base.label}", {subject} {gains}.'
 
 
 def table(runs: Sequence[Run]) -> Table:
@@ -66,9 +97,22 @@ def table(runs: Sequence[Run]) -> Table:
 
 
 def render(runs: Sequence[Run]) -> str:
-    title = f"ctxmem: {' against '.join(run.label for run in runs)}"
+    conclusion, *paragraphs = introduction(runs)
     plot = ["<h2>Time to first token</h2>", waits_chart(runs)]
-    return page(title, title, introduction(runs), [table(runs)], plot)
+    command = "replay" if len(runs) == 1 else "compare"
+    return Page(command, conclusion, paragraphs, [table(runs)], plot, _facts(runs)).html()
+
+
+def _facts(runs: Sequence[Run]) -> dict[str, dict[str, str]]:
+    """Gives what all runs have in common once, and the rest under each run's label."""
+    unknown = {"Date": "Not saved by the release that made this run"}
+    each = {run.label: run.provenance.facts() if run.provenance else unknown for run in runs}
+    first = next(iter(each.values()))
+    common = {k: v for k, v in first.items() if all(one.get(k) == v for one in each.values())}
+    sections = {"How this was made": common}
+    for label, facts in each.items():
+        sections[f'The run "{label}"'] = {k: facts[k] for k in facts if k not in common}
+    return {heading: facts for heading, facts in sections.items() if facts}
 
 
 def _same_work(run: Run, other: Run) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, computed_field
 
 from ctxmem.errors import UsageError
+from ctxmem.workload.provenance import Provenance
 from ctxmem.workload.records import read_records
 
 Outcome = Literal["ok", "rejected", "failed", "timed out", "unreachable"]
@@ -61,6 +62,7 @@ class Run(BaseModel):
     planned_requests: Count
     wall_seconds: Annotated[Seconds, Field(gt=0)]
     answers: list[Answer]
+    provenance: Provenance | None = None  # release 0.1 did not save it
 
     @property
     def whole(self) -> bool:

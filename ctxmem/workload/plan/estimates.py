@@ -12,7 +12,8 @@ from ctxmem.types.capacity import (
     MAX_BLOCKS,
     spare_bytes_for,
 )
-from ctxmem.workload.plan.hardware import MAX_NODES, Design, designs
+from ctxmem.workload.costs import GB, HOUR, MONTH, MonthlyCost, Prices
+from ctxmem.workload.plan.hardware import MAX_NODES, Design, designs, lasting_flash
 from ctxmem.workload.plan.shape import Shape
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic
 from ctxmem.workload.replay.simulation import Bandwidths
@@ -20,31 +21,25 @@ from ctxmem.workload.tables import decimal_size, number
 
 MAX_PREFIX_TOKENS = 2**24
 
-_GB, _HOUR, _DAY = 1e9, 3600, 86_400
-_MONTH = 730 * _HOUR
+_DAY = 86_400
 
 
 @dataclass(frozen=True)
-class Assumptions:
+class Assumptions(Prices):
     checkpoint_tokens: int
-    block_tokens: int
-    prefill_tokens_per_s: float
+    block_tokens: int  # the engines'
     latency_seconds: float
     bandwidths: Bandwidths
     write_bytes_per_s: float | None  # the write rate to flash; overrides the traffic's
     drives: int
     drive_bytes: float | None
-    dram_price: float | None  # per GB-month
-    flash_price: float | None
-    engine_price: float | None  # per hour, for an engine that does prefill_tokens_per_s
-    engines: int | None  # that there are, if the user has said
 
 
 @dataclass(frozen=True)
 class IndexSize:
     """The index that it takes to fill the tiers."""
 
-    block_bytes: float
+    block_bytes: float  # one rank's share of an engine's block
     entries: int
     memory_bytes: int  # beyond the arena, with the margin that a node leaves
     nodes: int  # more than one if the entries exceed what one node's index can have
@@ -67,16 +62,6 @@ class BreakEven:
     flash_tokens: int | None
     dram_keep_seconds: float | None
     flash_keep_seconds: float | None
-
-
-@dataclass(frozen=True)
-class MonthlyCost:
-    """Costs and savings per month. A field is None if a price that it needs is missing."""
-
-    dram: float | None
-    flash: float | None
-    prefill_saved: float | None
-    net_saving: float | None
 
 
 @dataclass(frozen=True)
@@ -108,34 +93,32 @@ def make_plan(
     if written and flash:
         dwpd = written * _DAY / flash
         endurance = Endurance(written, flash, dwpd, 2 * dwpd)
-    block_bytes = shape.stored_token_bytes(given.checkpoint_tokens) * given.block_tokens
-    sized = designs(traffic, block_bytes) if traffic else []
+    token_bytes = shape.stored_token_bytes(given.checkpoint_tokens)
+    block_bytes = token_bytes * given.block_tokens / shape.stored_shards
+    sized, freed, cost = [], None, None
+    if traffic:
+        sized = designs(traffic, block_bytes)
+        freed = given.engines_freed(traffic.hit_tokens_per_s, traffic.computed_tokens_per_s)
+        if given.any_known:
+            bought = flash if given.drive_bytes or not flash else max(flash, lasting_flash(written))
+            cost = given.monthly_cost(traffic.dram_bytes, bought, freed)
     return Plan(
         modelled=True,
         token_bytes=shape.token_bytes,
-        stored_token_bytes=shape.stored_token_bytes(given.checkpoint_tokens),
+        stored_token_bytes=token_bytes,
         shape=shape,
         traffic=traffic,
         flash_provisioned_bytes=provisioned,
-        index=_index_size(shape, given, traffic.dram_bytes if traffic else 0, flash),
+        index=_index_size(block_bytes, traffic.dram_bytes if traffic else 0, flash),
         endurance=endurance,
         break_even=_break_even(shape, given),
-        monthly_cost=_monthly_cost(traffic, flash, given) if traffic else None,
+        monthly_cost=cost,
         trace=findings,
         assumptions=given,
-        engines_freed=_engines_freed(traffic, given) if traffic else None,
+        engines_freed=freed,
         designs=sized,
         problems=list(_problems(traffic, given, sized)) if traffic else [],
     )
-
-
-def _engines_freed(traffic: Traffic, given: Assumptions) -> float:
-    """A fleet cannot save more than it has beyond what it still needs."""
-    freed = traffic.hit_tokens_per_s / given.prefill_tokens_per_s
-    if given.engines is None:
-        return freed
-    spare = given.engines - traffic.computed_tokens_per_s / given.prefill_tokens_per_s
-    return max(0.0, min(freed, spare))
 
 
 def _problems(traffic: Traffic, given: Assumptions, sized: list[Design]) -> Iterator[str]:
@@ -160,10 +143,9 @@ def _problems(traffic: Traffic, given: Assumptions, sized: list[Design]) -> Iter
         yield f"The load takes more than the {MAX_NODES} nodes that a pool can have; split it."
 
 
-def _index_size(shape: Shape, given: Assumptions, dram: float, flash: float) -> IndexSize | None:
+def _index_size(block_bytes: float, dram: float, flash: float) -> IndexSize | None:
     if not (dram or flash):
         return None
-    block_bytes = shape.stored_token_bytes(given.checkpoint_tokens) * given.block_tokens
     resident = round(dram / block_bytes)
     entries = max(1, resident, round(flash * LIVE_SHARE / block_bytes))
     size = resident * INDEX_BYTES_DRAM + (entries - resident) * INDEX_BYTES_COLD
@@ -184,10 +166,8 @@ def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
     def keep_seconds(price: float | None, live_share: float) -> float | None:
         if not price or given.engine_price is None:
             return None
-        gigabytes = shape.stored_token_bytes(given.checkpoint_tokens) / _GB / live_share
-        return (
-            given.engine_price / _HOUR / given.prefill_tokens_per_s / (gigabytes * price / _MONTH)
-        )
+        gigabytes = shape.stored_token_bytes(given.checkpoint_tokens) / GB / live_share
+        return given.engine_price / HOUR / given.prefill_tokens_per_s / (gigabytes * price / MONTH)
 
     return BreakEven(
         bytes_per_s=shape.full_bytes * given.prefill_tokens_per_s,
@@ -196,18 +176,3 @@ def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
         dram_keep_seconds=keep_seconds(given.dram_price, 1),
         flash_keep_seconds=keep_seconds(given.flash_price, LIVE_SHARE),
     )
-
-
-def _monthly_cost(traffic: Traffic, flash_bytes: float, given: Assumptions) -> MonthlyCost | None:
-    if given.dram_price is given.flash_price is given.engine_price is None:
-        return None
-
-    def cost(amount: float, price: float | None) -> float | None:
-        return None if price is None and amount else amount * (price or 0)
-
-    engine_hours = _engines_freed(traffic, given) * _MONTH / _HOUR
-    dram = cost(traffic.dram_bytes / _GB, given.dram_price)
-    flash = cost(flash_bytes / _GB, given.flash_price)
-    saved = cost(engine_hours, given.engine_price)
-    net = None if dram is None or flash is None or saved is None else saved - dram - flash
-    return MonthlyCost(dram, flash, saved, net)

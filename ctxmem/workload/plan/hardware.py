@@ -40,6 +40,11 @@ class Design:
     works: bool  # whether one pool can have so many nodes
 
 
+def lasting_flash(write_bytes_per_s: float) -> float:
+    """Returns the bytes of flash whose rated endurance bears these writes."""
+    return write_bytes_per_s * 86_400 / DRIVE_WRITES_PER_DAY
+
+
 def designs(traffic: Traffic, block_bytes: float) -> list[Design]:
     return [_design(kind, traffic, block_bytes) for kind in KINDS]
 
@@ -57,7 +62,7 @@ def _design(kind: NodeKind, traffic: Traffic, block_bytes: float) -> Design:
     drives = {
         "flash capacity": on_flash / LIVE_SHARE / DRIVE_BYTES,
         "flash bandwidth": (from_flash + written) / DRIVE_READ_BYTES_PER_S,
-        "endurance": traffic.write_bytes_per_s * 86_400 / DRIVE_BYTES / DRIVE_WRITES_PER_DAY,
+        "endurance": lasting_flash(traffic.write_bytes_per_s) / DRIVE_BYTES,
     }
     drives = drives if on_flash else {}
     index_bytes = index_budget(int(kind.memory_bytes - kind.arena_bytes))

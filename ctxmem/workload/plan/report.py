@@ -4,58 +4,86 @@ from itertools import pairwise
 
 from ctxmem.sizes import format_size
 from ctxmem.types.capacity import LIVE_SHARE, MAX_BLOCKS
-from ctxmem.workload.plan.estimates import Endurance, IndexSize, MonthlyCost, Plan
-from ctxmem.workload.plan.hardware import DRIVE_BYTES, DRIVE_WRITES_PER_DAY, Design
-from ctxmem.workload.plan.traffic import (
-    DRAM_GOAL,
-    FLASH_GOAL,
-    RATIO_EDGES,
-    Ratios,
-    TraceFindings,
-    Traffic,
+from ctxmem.workload.costs import cost_table, describe_net
+from ctxmem.workload.plan.estimates import Endurance, IndexSize, Plan
+from ctxmem.workload.plan.hardware import (
+    DRIVE_BYTES,
+    DRIVE_WRITES_PER_DAY,
+    DRIVES,
+    KINDS,
+    MAX_NODES,
+    Design,
+    lasting_flash,
 )
-from ctxmem.workload.replay.report import describe_engines, describe_packing, describe_trace
-from ctxmem.workload.tables import Table, decimal_size, duration, number, percent
+from ctxmem.workload.plan.search import DRAM_GOAL, FLASH_GOAL
+from ctxmem.workload.plan.traffic import RATIO_EDGES, Ratios, TraceFindings, Traffic
+from ctxmem.workload.replay.report import (
+    describe_engines,
+    describe_packing,
+    describe_sampling,
+    describe_trace,
+)
+from ctxmem.workload.tables import Table, count_of, decimal_size, duration, number, percent
 
 
 def introduction(plan: Plan) -> list[str]:
-    lines = [_conclusion(plan)] if plan.designs else []
-    lines += [f"This cannot work as described. {problem}" for problem in plan.problems]
+    """The first paragraph is the conclusion, in one sentence."""
+    lines = [_conclusion(plan), *plan.problems]
     lines += ["Every figure here is modelled, not measured.", f"Model: {plan.shape.description}."]
     if trace := plan.trace:
+        block_bytes = plan.stored_token_bytes * trace.facts.block_tokens
         policy = f"Simulated with the {trace.setup.policy} policy."
-        lines += [describe_trace(trace.facts), f"{policy} {describe_engines(trace.setup.engines)}"]
+        engines = describe_engines(trace.setup.engines, block_bytes)
+        lines += [describe_trace(trace.facts, block_bytes), f"{policy} {engines}"]
     return lines
 
 
 def _conclusion(plan: Plan) -> str:
-    nodes = " or ".join(f"{d.nodes:,} {d.kind}{'s' * (d.nodes > 1)}" for d in plan.designs)
-    net = plan.monthly_cost.net_saving if plan.monthly_cost else None
-    money = (
-        ""
-        if net is None
-        else f", a net {'saving' if net >= 0 else 'loss'} of {abs(net):,.0f} a month"
-    )
+    if not plan.designs:
+        tokens = plan.break_even.dram_tokens
+        wins = f"beats recomputing from {tokens:,} tokens on" if tokens else "never beats prefill"
+        size = format_size(round(plan.stored_token_bytes))
+        return f"A token's KV takes {size}, and loading it from DRAM {wins}."
+    nodes = " or ".join(count_of(one.nodes, one.kind) for one in plan.designs if one.works)
+    if plan.problems:
+        remedy = f", though {nodes} could hold and carry its cache" if nodes else ""
+        return f"This load cannot work as described{remedy}."
     freed = f"frees the prefill of {number(plan.engines_freed)} engines"
-    return f"This load takes {nodes}, and {freed}{money}."
+    return f"This load takes {nodes}, and {freed}{describe_net(plan.monthly_cost)}."
+
+
+def describe_hardware() -> str:
+    kinds = (
+        f"{kind.name}s with {decimal_size(kind.memory_bytes)} and {kind.links}" for kind in KINDS
+    )
+    drives = f"up to {DRIVES} drives of {decimal_size(DRIVE_BYTES)}"
+    return f"Modelled: {' or '.join(kinds)}, each with {drives}"
 
 
 def _designs(designs: list[Design]) -> Table:
-    cells = (
-        [f"{d.nodes:,}", decimal_size(d.dram_bytes), str(d.drives), d.links, d.limit]
-        for d in designs
-    )
+    def cells(design: Design) -> list[str]:
+        nodes = f"{design.nodes:,}" + ("" if design.works else " (too many)")
+        each = [decimal_size(design.dram_bytes), str(design.drives), design.links]
+        used = (design.nodes_by_limit.get(limit, 0) / design.nodes for limit in limits)
+        return [nodes, *each, design.limit, *(f"{share:.0%}" for share in used)]
+
+    limits = list(dict.fromkeys(limit for design in designs for limit in design.nodes_by_limit))
     labels = ["Nodes", "DRAM in each", "Drives in each", "Links of each", "Limit that binds"]
+    labels += [f"Use of {limit}" for limit in limits]
     note = (
-        f"Drives have {decimal_size(DRIVE_BYTES)} and bear {DRIVE_WRITES_PER_DAY:g} write a day. "
-        "A DPU serves from flash. A node's CPU is not modelled, and there is no spare node."
+        f"Use is out of what a node can have, with {DRIVES} drives of {decimal_size(DRIVE_BYTES)} "
+        f"that bear {DRIVE_WRITES_PER_DAY:g} write a day. A DPU serves from flash. A node's CPU is "
+        f"not modelled, there is no spare node, and a pool has at most {MAX_NODES}."
     )
-    rows = [list(row) for row in zip(labels, *cells, strict=True)]
+    rows = [list(row) for row in zip(labels, *map(cells, designs), strict=True)]
     return Table(["Hardware", *(design.kind for design in designs)], rows, note)
 
 
 def tables(plan: Plan) -> list[Table]:
-    parts = [*([_designs(plan.designs)] if plan.designs else []), _cache(plan)]
+    parts = [_designs(plan.designs)] if plan.designs else []
+    if plan.monthly_cost:
+        parts.append(cost_table(plan.monthly_cost, plan.assumptions, plan.engines_freed or 0))
+    parts.append(_cache(plan))
     if plan.trace:
         parts += _hit_rates(plan.trace)
     if plan.traffic:
@@ -65,8 +93,6 @@ def tables(plan: Plan) -> list[Table]:
     if plan.endurance:
         parts.append(_endurance(plan.endurance))
     parts.append(_break_even(plan))
-    if plan.monthly_cost:
-        parts.append(_cost(plan.monthly_cost))
     if plan.trace and plan.trace.ratio_before:
         parts.append(_ratios(plan.trace))
     return parts
@@ -74,6 +100,8 @@ def tables(plan: Plan) -> list[Table]:
 
 def _cache(plan: Plan) -> Table:
     shape, rows = plan.shape, [["A token", format_size(plan.token_bytes)]]
+    if shape.gpu_token_bytes != shape.token_bytes:
+        rows.append(["A token in the GPUs, with copies", format_size(shape.gpu_token_bytes)])
     if shape.window_bytes:
         rows.append(["Of which full attention", format_size(shape.full_bytes)])
         rows.append(["One whole window", format_size(shape.window_bytes * shape.window_tokens)])
@@ -100,6 +128,7 @@ def _hit_rates(trace: TraceFindings) -> list[Table]:
             f"DRAM is sized for {DRAM_GOAL:.0%} of the hits that a node could add, "
             f"and flash, unless it is given, for {FLASH_GOAL:.0%}."
         )
+        note += describe_sampling("These rates", trace.sampling_step)
         parts.append(Table(["Sizes tried", "Hit rate"], rows, note))
     return parts
 
@@ -108,15 +137,20 @@ def _capacity(traffic: Traffic) -> Table:
     rows = [
         ["DRAM", decimal_size(traffic.dram_bytes)],
         ["Blocks on flash", decimal_size(traffic.flash_bytes)],
-        ["Flash to provision", decimal_size(traffic.flash_bytes / LIVE_SHARE)],
+        ["Flash to hold them", decimal_size(traffic.flash_bytes / LIVE_SHARE)],
     ]
     note = f"Before compression. A node fills flash to {LIVE_SHARE:.0%} with live blocks."
+    if traffic.flash_bytes:
+        rows.append(
+            ["Flash to bear the writes", decimal_size(lasting_flash(traffic.write_bytes_per_s))]
+        )
+        note += " Unless drives are given, the larger of the last two is priced."
     return Table(["Capacity", "Size"], rows, note)
 
 
 def _index(index: IndexSize, block_tokens: int) -> Table:
     rows = [
-        [f"A block of {block_tokens:,} tokens", format_size(round(index.block_bytes))],
+        [f"An entry's block, of {block_tokens:,} tokens", format_size(round(index.block_bytes))],
         ["Entries to fill the tiers", f"{index.entries:,}"],
         ["Memory beyond DRAM", decimal_size(index.memory_bytes)],
     ]
@@ -127,7 +161,7 @@ def _index(index: IndexSize, block_tokens: int) -> Table:
             f"{MAX_BLOCKS / index.entries:.1%} of the tiers. Use {index.nodes:,} nodes, or blocks "
             f"of {block_tokens * index.nodes:,} tokens or more."
         )
-    note += " Each rank's share of a block takes an entry, and compression makes room for more."
+    note += " Each rank's share of a block takes an entry (see --tp), and compression adds more."
     return Table(["Index", "Size"], rows, note)
 
 
@@ -171,17 +205,6 @@ def _break_even(plan: Plan) -> Table:
         f"{decimal_size(given.bandwidths.from_flash)}/s from flash."
     )
     return Table(["Reloading against recomputing", "DRAM", "Flash"], rows, note)
-
-
-def _cost(cost: MonthlyCost) -> Table:
-    amounts = {
-        "DRAM": cost.dram,
-        "Flash": cost.flash,
-        "Prefill saved": cost.prefill_saved,
-        "Net saving": cost.net_saving,
-    }
-    rows = [[name, "no price" if x is None else f"{x:,.2f}"] for name, x in amounts.items()]
-    return Table(["A month, at your prices", "Amount"], rows)
 
 
 def _ratios(trace: TraceFindings) -> Table:

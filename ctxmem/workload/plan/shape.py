@@ -9,7 +9,7 @@ from ctxmem.workload.plan.config import ConfigFile
 from ctxmem.workload.plan.model import common, compressed
 from ctxmem.workload.plan.model.caches import DEFAULT_BLOCK_TOKENS, KV_DTYPES, Caches, Kind
 
-__all__ = ["KV_DTYPES", "Shape", "read_shape", "shape_of"]
+__all__ = ["KV_DTYPES", "Shape", "read_shape"]
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,17 @@
 """What a load asks of a node: from a steady token rate, or from simulating a trace."""
 
-import math
-from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ctxmem.errors import UsageError
+from ctxmem.workload.plan.search import SizeTried
 from ctxmem.workload.replay.outcome import Advance, Outcome, Setup
 from ctxmem.workload.replay.simulation import gain_from_packing, simulate
 from ctxmem.workload.replay.summary import TraceFacts, facts_of
 from ctxmem.workload.traces.trace import Counts, Trace
 
-# A suggested size must give this share of the hits that an unbounded node would add to HBM's.
-DRAM_GOAL, FLASH_GOAL = 0.8, 0.99
 RATIO_EDGES = (1, 10, 100, 1000)
 PEAK_SECONDS = 60
-
-_SIZES_PER_DOUBLING, _DOUBLINGS = 4, 12
 
 
 @dataclass(frozen=True)
@@ -48,12 +42,6 @@ class Ratios:
 
 
 @dataclass(frozen=True)
-class SizeTried:
-    capacity_bytes: float
-    hit_rate: float
-
-
-@dataclass(frozen=True)
 class TraceFindings:
     facts: TraceFacts
     setup: Setup
@@ -61,11 +49,12 @@ class TraceFindings:
     hbm_alone_hit_rate: float
     gain_over_hbm: float
     ideal_hit_rate: float
-    sizes_tried: list[SizeTried]
     ratio_before: Ratios | None
     ratio_after_hbm: Ratios | None
     ratio_after: Ratios | None
     gain_from_packing: float | None
+    sizes_tried: list[SizeTried] = field(default_factory=list)
+    sampling_step: int = 1  # of the sizes tried
 
 
 def steady_traffic(
@@ -86,24 +75,12 @@ def steady_traffic(
 def trace_traffic(
     trace: Trace, source: str, token_bytes: float, setup: Setup, advance: Advance
 ) -> tuple[Traffic, TraceFindings]:
-    """Simulates the trace. If `setup` has no DRAM size, it first searches for suitable sizes."""
-    if not trace.timed:
-        raise UsageError("the trace has no times, so it has no rates; give --token-rate instead")
-    if not trace.seconds:
-        raise UsageError("the trace's requests all come at one time, so it has no rates")
+    """Simulates the trace on a node whose sizes are known."""
     block_bytes = token_bytes * trace.block_tokens
-    search = _SizeSearch(trace, setup, advance)
-    if not setup.dram_blocks:
-        dram = search.smallest(DRAM_GOAL)
-        flash = setup.flash_blocks or search.smallest(FLASH_GOAL)
-        flash = flash if flash > dram else setup.flash_blocks
-        setup = replace(setup, dram_blocks=dram, flash_blocks=flash)
-    outcome = simulate(trace, setup)
-    advance(1)
+    outcome = simulate(trace, setup, advance)
 
     def mean_rate(blocks: Counts) -> float:
-        steady = blocks[trace.time_ms <= trace.steady_ms]
-        return int(steady.sum()) * block_bytes / (trace.steady_ms / 1000)
+        return trace.steady_rate(blocks) * block_bytes
 
     def peak_rate(blocks: Counts) -> float:
         minute = np.unique(trace.time_ms // (1000 * PEAK_SECONDS), return_inverse=True)[1]
@@ -122,40 +99,10 @@ def trace_traffic(
         peak_read_bytes_per_s=peak_rate(outcome.node_hits) / setup.packing,
         peak_write_bytes_per_s=peak_rate(written),
     )
-    tried = [SizeTried(size * block_bytes, rate) for size, rate in sorted(search.hit_rates.items())]
-    return traffic, _findings(trace, source, setup, outcome, tried)
+    return traffic, _findings(trace, source, setup, outcome)
 
 
-class _SizeSearch:
-    def __init__(self, trace: Trace, setup: Setup, advance: Advance) -> None:
-        self._trace, self._setup, self._advance = trace, setup, advance
-        steps = range(_SIZES_PER_DOUBLING * _DOUBLINGS + 1)
-        unique = len(trace.parent)
-        self._sizes = sorted({math.ceil(unique / 2 ** (n / _SIZES_PER_DOUBLING)) for n in steps})
-        self._hbm_hit_rate = 0.0
-        self.hit_rates: dict[int, float] = {}
-
-    def smallest(self, goal: float) -> int:
-        """Bisects for the smallest size that meets `goal`, assuming that hits grow with size."""
-
-        def reaches(size: int) -> bool:
-            gain = self._hit_rate(size) - self._hbm_hit_rate
-            return gain >= goal * (self._trace.ideal_hit_rate - self._hbm_hit_rate)
-
-        return self._sizes[bisect_left(self._sizes[:-1], True, key=reaches)]
-
-    def _hit_rate(self, size: int) -> float:
-        if size not in self.hit_rates:
-            outcome = simulate(self._trace, replace(self._setup, dram_blocks=size, flash_blocks=0))
-            self.hit_rates[size] = self._trace.share(outcome.hits)
-            self._hbm_hit_rate = self._trace.share(outcome.hbm_hits)
-            self._advance(1)
-        return self.hit_rates[size]
-
-
-def _findings(
-    trace: Trace, source: str, setup: Setup, outcome: Outcome, tried: list[SizeTried]
-) -> TraceFindings:
+def _findings(trace: Trace, source: str, setup: Setup, outcome: Outcome) -> TraceFindings:
     return TraceFindings(
         facts=facts_of(trace, source),
         setup=setup,
@@ -163,7 +110,6 @@ def _findings(
         hbm_alone_hit_rate=trace.share(outcome.hbm_hits),
         gain_over_hbm=trace.share(outcome.node_hits),
         ideal_hit_rate=trace.ideal_hit_rate,
-        sizes_tried=tried,
         ratio_before=_ratios(trace.input_tokens, trace.output_tokens),
         ratio_after_hbm=_ratios(trace.recomputed_tokens(outcome.hbm_hits), trace.output_tokens),
         ratio_after=_ratios(trace.recomputed_tokens(outcome.hits), trace.output_tokens),

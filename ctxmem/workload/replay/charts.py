@@ -1,44 +1,47 @@
 """The report's plots, as SVG. Colours come from the page's style, by class."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from ctxmem.workload.plots import BOTTOM, LEFT, RIGHT, TOP, across, axes, svg, up
-from ctxmem.workload.replay.simulation import CurvePoint
 from ctxmem.workload.replay.summary import Interval
-from ctxmem.workload.tables import duration, percent
+from ctxmem.workload.tables import decimal_size, duration, percent
 
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200)
 _MAX_TIME_TICKS = 8
+
+Point = tuple[float, float]  # a capacity in bytes, and its hit rate
 
 CURVES = {"optimum": "Offline optimum", "lru": "LRU", "adaptive": "Adaptive"}
 TIERS = {"hbm": "HBM", "dram": "DRAM", "flash": "Flash", "missed": "Missed"}
 
 
-def capacity_chart(curve: Sequence[CurvePoint], capacity: int, hit_rate: float) -> str:
-    """Plots hit rate against capacity. A ring marks this replay's own result."""
-    low, high = (math.log(point.capacity_blocks) for point in (curve[0], curve[-1]))
+def capacity_chart(lines: Mapping[str, Sequence[Point]], rings: Mapping[str, Point]) -> str:
+    """Plots a line for each name among CURVES, and a labelled ring on each point of `rings`."""
+    every = [*chain.from_iterable(lines.values()), *rings.values()]
+    sizes = sorted({size for size, _ in every})
+    low, high = math.log(sizes[0]), math.log(sizes[-1])
+    top = min(math.ceil(5 * max(0.01, *(rate for _, rate in every))) / 5, 1)
 
-    def x(blocks: int) -> float:
-        return across((math.log(blocks) - low) / (high - low) if high > low else 0.5)
+    def x(size: float) -> float:
+        return across((math.log(size) - low) / (high - low) if high > low else 0.5)
 
-    top = min(math.ceil(5 * max(hit_rate, *(point.optimum for point in curve), 0.01)) / 5, 1)
+    def circle(name: str, label: str, point: Point, radius: float) -> str:
+        size, rate = point
+        return (
+            f'<circle class="{name}" cx="{x(size):.1f}" cy="{up(rate / top):.1f}" r="{radius}">'
+            f"<title>{label}, {decimal_size(size)}: {percent(rate)}</title></circle>"
+        )
+
     marks = []
-    for name, label in CURVES.items():
-        rates = [(point.capacity_blocks, getattr(point, name)) for point in curve]
-        points = " ".join(f"{x(blocks):.1f},{up(rate / top):.1f}" for blocks, rate in rates)
+    for name, line in lines.items():
+        points = " ".join(f"{x(size):.1f},{up(rate / top):.1f}" for size, rate in line)
         marks.append(f'<polyline class="{name}" points="{points}"/>')
-        marks += [
-            f'<circle class="{name}" cx="{x(blocks):.1f}" cy="{up(rate / top):.1f}" r="3.5">'
-            f"<title>{label}, {blocks:,} blocks: {percent(rate)}</title></circle>"
-            for blocks, rate in rates
-        ]
-    marks.append(
-        f'<circle class="run" cx="{x(capacity):.1f}" cy="{up(hit_rate / top):.1f}" r="8">'
-        f"<title>This replay: {percent(hit_rate)}</title></circle>"
-    )
-    ticks = [(x(point.capacity_blocks), f"{point.capacity_blocks:,}") for point in curve]
-    frame = axes(ticks, "Node capacity in blocks", lambda part: f"{top * part:.0%}", "Hit rate")
+        marks += [circle(name, CURVES[name], point, 3.5) for point in line]
+    marks += [circle("run", label, point, 8) for label, point in rings.items()]
+    ticks = [(x(size), decimal_size(size)) for size in sizes]
+    frame = axes(ticks, "Node capacity", lambda part: f"{top * part:.0%}", "Hit rate")
     return svg("Hit rate against capacity", [*frame, *marks])
 
 

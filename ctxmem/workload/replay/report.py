@@ -1,26 +1,38 @@
 """A replay's figures as tables."""
 
 from ctxmem.sizes import format_size
+from ctxmem.types.capacity import LIVE_SHARE
+from ctxmem.workload.costs import cost_table, describe_net
 from ctxmem.workload.replay.outcome import Engines
 from ctxmem.workload.replay.summary import RESUMED_AFTER_SECONDS, Summary, TraceFacts
-from ctxmem.workload.tables import Table, decimal_size, duration, number, percent
+from ctxmem.workload.tables import Table, count_of, decimal_size, duration, number, percent
 
 
-def describe_trace(trace: TraceFacts) -> str:
+def _size(blocks: int, block_bytes: float) -> str:
+    return f"{decimal_size(blocks * block_bytes)} ({count_of(blocks, 'block')})"
+
+
+def describe_trace(trace: TraceFacts, block_bytes: float) -> str:
+    at_once = f", played {trace.sessions_at_once:,} at a time" if trace.sessions_at_once else ""
     return (
-        f"{trace.source} ({trace.format}): {trace.requests:,} requests of {trace.sessions:,} "
-        f"sessions over {duration(trace.seconds)}, with {trace.unique_blocks:,} unique blocks "
-        f"of {trace.block_tokens} tokens."
+        f"The trace is {trace.source}, in the {trace.format} format: "
+        f"{count_of(trace.requests, 'request')} of {count_of(trace.sessions, 'session')}{at_once}, "
+        f"over {duration(trace.seconds)}. Its unique blocks, of {trace.block_tokens} tokens each, "
+        f"take {_size(trace.unique_blocks, block_bytes)}."
     )
 
 
-def describe_engines(engines: Engines) -> str:
+def describe_engines(engines: Engines, block_bytes: float) -> str:
     if not engines.hbm_blocks:
-        return "No HBM cache is in front."
+        return "No HBM cache is in front, so the gain includes hits that engines would have anyway."
     return (
-        f"In front are simulated engines: {engines.count:,} with {engines.hbm_blocks:,} blocks "
-        f"of HBM each, under {engines.routing} routing."
+        f"In front: {count_of(engines.count, 'simulated engine')} under {engines.routing} routing, "
+        f"each with {_size(engines.hbm_blocks, block_bytes)} of KV in HBM."
     )
+
+
+def describe_sampling(subject: str, step: int) -> str:
+    return f" {subject} are estimates, from one block in {step}." if step > 1 else ""
 
 
 def describe_packing(ratio: float, gain: float | None) -> str:
@@ -30,14 +42,15 @@ def describe_packing(ratio: float, gain: float | None) -> str:
 
 
 def introduction(summary: Summary) -> list[str]:
-    setup = summary.setup
-    node = f"{setup.dram_blocks:,} blocks of DRAM"
-    node += f" and {setup.flash_blocks:,} of flash" if setup.flash_blocks else ""
+    """The first paragraph is the conclusion, in one sentence."""
+    setup, block_bytes = summary.setup, summary.block_bytes
+    node = f"DRAM holds {_size(setup.dram_blocks, block_bytes)}"
+    node += f" and flash {_size(setup.flash_blocks, block_bytes)}" if setup.flash_blocks else ""
     hints = "with hints" if setup.hints else "without hints"
     if live := summary.live:
         how = (
-            f"Measured on {', '.join(live.nodes)} over {live.transport}: {node}, {hints}. "
-            f"Blocks had {format_size(summary.block_bytes)}, and every byte read was verified. "
+            f"Measured on {', '.join(live.nodes)} over {live.transport}, {hints}. {node}. "
+            f"Blocks had {format_size(block_bytes)}, and every byte read was verified. "
             f"It took {duration(live.wall_seconds)}, a time scale of "
             f"{number(summary.trace.seconds / live.wall_seconds)} "
             f"({number(live.time_scale)} was asked for)."
@@ -45,12 +58,38 @@ def introduction(summary: Summary) -> list[str]:
         if live.failed_blocks:
             how += f" Gets and puts of {live.failed_blocks:,} blocks failed or timed out."
     else:
-        how = f"Simulated: {node}, the {setup.policy} policy, {hints}."
-    return [describe_trace(summary.trace), f"{how} {describe_engines(setup.engines)}"]
+        how = f"Simulated, not measured: the {setup.policy} policy, {hints}. {node}."
+    paragraphs = [
+        _conclusion(summary),
+        f"{how} {describe_engines(setup.engines, block_bytes)}",
+        describe_trace(summary.trace, block_bytes),
+    ]
+    if not live:
+        token = format_size(round(block_bytes / summary.trace.block_tokens))
+        source = f": {summary.model}" if summary.model else "; --model gives a model's size"
+        paragraphs.append(f"A token's KV counts as {token}{source}.")
+    return paragraphs
+
+
+def _conclusion(summary: Summary) -> str:
+    setup, block_bytes = summary.setup, summary.block_bytes
+    tiers = f"{decimal_size(setup.dram_blocks * block_bytes)} of DRAM"
+    if setup.flash_blocks:
+        drives = setup.flash_blocks * block_bytes / (1 if summary.live else LIVE_SHARE)
+        tiers += f" and {decimal_size(drives)} of flash"
+    cost = summary.savings.monthly_cost if summary.savings else None
+    verb = "raised" if summary.live else "would raise"
+    return (
+        f"With {tiers}, ctxmem {verb} this trace's hit rate from {summary.hbm_alone_hit_rate:.1%} "
+        f"to {summary.hit_rate:.1%}{describe_net(cost)}."
+    )
 
 
 def tables(summary: Summary) -> list[Table]:
-    return [_hits(summary), _work(summary), _loads(summary), _sessions(summary)]
+    parts = [_hits(summary), _work(summary), _loads(summary), _sessions(summary)]
+    if savings := summary.savings:
+        parts.insert(1, cost_table(savings.monthly_cost, savings.prices, savings.engines_freed))
+    return parts
 
 
 def _hits(summary: Summary) -> Table:
@@ -62,7 +101,10 @@ def _hits(summary: Summary) -> Table:
         "All hits": summary.hit_blocks,
         "Missed": summary.blocks - summary.hit_blocks,
     }
-    rows = [[name, f"{count:,}", percent(count / summary.blocks)] for name, count in counts.items()]
+    rows = [
+        [name, f"{n:,}", decimal_size(n * summary.block_bytes), percent(n / summary.blocks)]
+        for name, n in counts.items()
+    ]
     note = f"A cache that never evicts would hit {percent(summary.ideal_hit_rate)}."
     if summary.setup.engines.hbm_blocks:
         note += (
@@ -70,7 +112,7 @@ def _hits(summary: Summary) -> Table:
             f"{100 * summary.gain_over_hbm:.2f} points."
         )
     note += describe_packing(summary.setup.packing, summary.gain_from_packing)
-    return Table(["Blocks", "Count", "Share"], rows, note)
+    return Table(["Blocks", "Count", "Size", "Share"], rows, note)
 
 
 def _work(summary: Summary) -> Table:

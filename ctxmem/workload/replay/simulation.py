@@ -1,7 +1,5 @@
 """Driving the node's own store on a virtual clock."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,10 +10,8 @@ from ctxmem.workload.replay.outcome import Advance, Engines, Outcome, Setup
 from ctxmem.workload.traces.trace import Counts, Trace
 
 POLICIES = ("adaptive", "lru")
-CURVE_POINTS = 7
 
 _SLICE_REQUESTS = 512  # requests per native call; progress and Ctrl-C are handled in between
-_MAX_THREADS = 4  # each thread holds a whole store in memory
 
 
 @dataclass(frozen=True)
@@ -32,16 +28,6 @@ class Bandwidths:
     def load_seconds(self, outcome: Outcome, block_bytes: float) -> NDArray[np.float64]:
         dram_hits = outcome.node_hits - outcome.flash_hits
         return block_bytes * (dram_hits / self.link + outcome.flash_hits / self.from_flash)
-
-
-@dataclass(frozen=True)
-class CurvePoint:
-    """Hit rates of a node with that many blocks of DRAM and no flash."""
-
-    capacity_blocks: int
-    adaptive: float
-    lru: float
-    optimum: float
 
 
 def hbm_hits(trace: Trace, engines: Engines) -> Counts:
@@ -96,21 +82,3 @@ def optimal_hit_rate(trace: Trace, setup: Setup) -> float:
     capacity = setup.capacity_blocks + setup.engines.count * setup.engines.hbm_blocks
     leaves = trace.leaf[trace.blocks > 0].astype(np.int32)
     return _native.optimum(trace.parent, leaves, capacity) / int(trace.blocks.sum())
-
-
-def capacity_curve(trace: Trace, setup: Setup, advance: Advance) -> list[CurvePoint]:
-    """Simulates doublings and halvings of the setup's capacity, up to one that holds everything."""
-    largest = setup.capacity_blocks << CURVE_POINTS // 2
-    while largest >= 2 * len(trace.parent) and largest > setup.capacity_blocks:
-        largest //= 2
-    capacities = sorted({max(largest >> step, 1) for step in range(CURVE_POINTS)})
-
-    def point(capacity: int) -> CurvePoint:
-        sized = replace(setup, dram_blocks=capacity, flash_blocks=0, packing=1)
-        adaptive, lru = (hit_rate(trace, replace(sized, policy=policy)) for policy in POLICIES)
-        optimum = optimal_hit_rate(trace, sized)
-        advance(1)
-        return CurvePoint(capacity, adaptive, lru, optimum)
-
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS)) as pool:
-        return list(pool.map(point, capacities))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ctxmem.types.capacity import LIVE_SHARE
+from ctxmem.workload.costs import MonthlyCost, Prices
 from ctxmem.workload.replay.outcome import INTERVALS, Outcome, Setup, intervals
 from ctxmem.workload.replay.simulation import Bandwidths
 from ctxmem.workload.traces.trace import Counts, Trace
@@ -23,6 +25,7 @@ class TraceFacts:
     seconds: float
     block_tokens: int
     unique_blocks: int
+    sessions_at_once: int | None  # None if the sessions keep their own times
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,15 @@ class Interval:
 
 
 @dataclass(frozen=True)
+class Savings:
+    """At the trace's steady rate."""
+
+    prices: Prices
+    engines_freed: float
+    monthly_cost: MonthlyCost
+
+
+@dataclass(frozen=True)
 class Summary:
     blocks: int
     hit_blocks: int
@@ -87,6 +99,8 @@ class Summary:
     live: LiveFacts | None
     costliest_sessions: list[SessionCost]
     gain_from_packing: float | None = None
+    model: str | None = None  # how a model was understood, if one gave the blocks' size
+    savings: Savings | None = None
 
 
 def facts_of(trace: Trace, source: str) -> TraceFacts:
@@ -99,6 +113,7 @@ def facts_of(trace: Trace, source: str) -> TraceFacts:
         seconds=trace.seconds,
         block_tokens=trace.block_tokens,
         unique_blocks=len(trace.parent),
+        sessions_at_once=None if trace.shared_clock else min(trace.lanes, len(trace.session_names)),
     )
 
 
@@ -136,6 +151,22 @@ def summarise(
         live=how if isinstance(how, LiveFacts) else None,
         costliest_sessions=_costliest(trace, recomputed),
     )
+
+
+def savings_of(
+    trace: Trace, setup: Setup, outcome: Outcome, block_bytes: int, prices: Prices
+) -> Savings | None:
+    """Returns None unless a price is known."""
+    if not prices.any_known:
+        return None
+    served, computed = (
+        trace.steady_rate(blocks) * trace.block_tokens
+        for blocks in (outcome.node_hits, trace.blocks - outcome.hits)
+    )
+    freed = prices.engines_freed(served, computed)
+    flash_bytes = setup.flash_blocks * block_bytes / LIVE_SHARE
+    cost = prices.monthly_cost(setup.dram_blocks * block_bytes, flash_bytes, freed)
+    return Savings(prices, freed, cost)
 
 
 def timeline(trace: Trace, outcome: Outcome) -> list[Interval]:

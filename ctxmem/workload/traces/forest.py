@@ -13,20 +13,19 @@ from ctxmem import _native
 
 NO_BLOCK = -1
 
-_ID_LIST = re.compile(r'"hash_ids"\s*:\s*\[')
+_ID_LIST = re.compile(r'("hash_ids"\s*:\s*)(\[[^\]]*\]?)')
 _ID = re.compile(r"\s*-?[0-9]+\s*", re.ASCII)
 
 
 def quote_id_lists(text: str) -> str:
     """Turns the brackets of each `hash_ids` list into quotes, so that JSON leaves it as text."""
-    pieces, done, end = [], 0, 0
-    while (match := _ID_LIST.search(text, end)) and (end := text.find("]", match.end())) >= 0:
-        ids = text[match.end() : end]
-        # Leave other lists as they are, so that the parser or the format's model reports the error.
-        if '"' not in ids and "\\" not in ids:
-            pieces += [text[done : match.end() - 1], ids]
-            done = end + 1
-    return '"'.join([*pieces, text[done:]])
+    pieces = _ID_LIST.split(text)
+    # Other lists stay as they are, so that the parser or the format's reader reports the error.
+    pieces[2::3] = [
+        ids if '"' in ids or "\\" in ids or ids[-1] != "]" else f'"{ids[1:-1]}"'
+        for ids in pieces[2::3]
+    ]
+    return "".join(pieces)
 
 
 class Forest(_native.ForestBuilder):

@@ -62,6 +62,7 @@ def schedule(
         session_names=names,
         named_sessions=recording.named_sessions,
         lanes=lanes,
+        shared_clock=recording.shared_clock,
         timed=recording.timed,
         steady_ms=_steady_ms(columns["time_ms"], columns["lane"], recording.shared_clock),
         parent=parent,

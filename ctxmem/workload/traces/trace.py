@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ctxmem.errors import UsageError
 from ctxmem.workload.traces.forest import NO_BLOCK, Forest, run_starts
 
 Counts = NDArray[np.int64]
@@ -95,6 +96,7 @@ class Trace:
     session_names: list[str]
     named_sessions: bool
     lanes: int
+    shared_clock: bool  # if not, sessions have queued for the lanes
     timed: bool
     steady_ms: int  # From then on lanes run out of sessions, and the load fades.
     parent: NDArray[np.int32]
@@ -152,6 +154,17 @@ class Trace:
     def share(self, blocks: Counts) -> float:
         """Returns the sum of `blocks` as a share of all the blocks that the trace requests."""
         return int(blocks.sum()) / int(self.blocks.sum())
+
+    def steady_rate(self, counts: Counts) -> float:
+        """Returns the sum of `counts` for each second, up to where the load fades."""
+        return int(counts[self.time_ms <= self.steady_ms].sum()) / (self.steady_ms / 1000)
+
+    def check_rates(self, remedy: str) -> None:
+        """Raises UsageError unless `steady_rate` means something for this trace."""
+        if not self.timed:
+            raise UsageError(f"the trace has no times, so it has no rates; {remedy}")
+        if not self.steady_ms:
+            raise UsageError(f"the trace's requests all come at one time; {remedy}")
 
     @property
     def ideal_hit_rate(self) -> float:

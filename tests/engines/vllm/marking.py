@@ -26,8 +26,8 @@ _PACKED = {"head_size": 512, "dtype": torch.uint8, "state_content_bytes": 584, "
 _V4 = {**_ONE_HEAD, **_PACKED, "cache_dtype_str": "fp8_ds_mla", "model_version": "deepseek_v4"}
 
 
-def _compressed(ratio):
-    return specs.MLAAttentionSpec(block_size=256, tokens_per_state=ratio, **_V4)
+def _compressed(ratio, **more):
+    return specs.MLAAttentionSpec(block_size=256, tokens_per_state=ratio, **_V4 | more)
 
 
 def _window(**more):
@@ -73,7 +73,7 @@ FAMILIES = {
     "deepseek_v41": lambda: {
         "0.swa": _window(bounded_replay=True),
         "1.swa": _window(bounded_replay=True),
-        "1.attn": _compressed(2),
+        "1.attn": _compressed(2, max_tp_shards=None),
         "1.state": _ring(1024),
     },
     "ring": lambda: {

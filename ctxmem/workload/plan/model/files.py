@@ -39,11 +39,7 @@ class ModelFiles:
 
 def _download(model: str, name: str, required: bool = True) -> Path | None:
     """Returns the file in the hub's local cache, or None if the model has no such file."""
-    try:
-        from huggingface_hub import constants, errors, hf_hub_download
-    except ImportError:
-        advice = "to look for it on the hub, pip install huggingface_hub"
-        raise UsageError(f"{model} is no file or folder; {advice}") from None
+    from huggingface_hub import constants, errors, hf_hub_download  # slow, and seldom needed
 
     constants.HF_HUB_DISABLE_TELEMETRY = True
     try:

@@ -1,0 +1,23 @@
+"""A plan as a page."""
+
+from ctxmem.workload.pages import Page, legend
+from ctxmem.workload.plan import report
+from ctxmem.workload.plan.estimates import Plan
+from ctxmem.workload.provenance import provenance
+from ctxmem.workload.replay.charts import capacity_chart
+
+
+def render(plan: Plan) -> str:
+    conclusion, *paragraphs = report.introduction(plan)
+    figures = []
+    if plan.trace and plan.traffic and (tried := plan.trace.sizes_tried):
+        line = [(size.capacity_bytes, size.hit_rate) for size in tried]
+        sizes = {"DRAM": plan.traffic.dram_bytes, "Flash": plan.traffic.flash_bytes}
+        chosen = {tier: point for tier in sizes for point in line if point[0] == sizes[tier]}
+        figures = [
+            "<h2>Hit rate against capacity</h2>",
+            legend({"run": "The sizes chosen"}),
+            capacity_chart({plan.trace.setup.policy or "adaptive": line}, chosen),
+        ]
+    facts = {"How this was made": provenance(report.describe_hardware()).facts()}
+    return Page("plan", conclusion, paragraphs, report.tables(plan), figures, facts).html()
