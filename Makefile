@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/python
 BIN := $(VENV)/bin
+AIPERF := .venv-aiperf
 PIP := $(BIN)/python -m pip install --quiet
 JOBS := $(shell nproc)
 
@@ -44,7 +45,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	bench-portable bench-directory bench-packed gpu-kit test-gpu-kit \
+	bench-portable bench-directory bench-packed bench-agentx bench-simulator gpu-kit test-gpu-kit \
 	test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
@@ -53,7 +54,7 @@ help: ## List the targets
 demo: build ## Prefill a real model in one process and answer from the cache in another
 	$(BIN)/python examples/demo.py
 
-poc: build ## Play TRACES=FOLDER through vLLM on the CPU: alone, with DRAM, and with flash
+poc: build $(VENV)/.bench ## Play TRACES=FOLDER through vLLM on the CPU: alone, with Mooncake and with ctxmem
 	$(BIN)/python -m bench.poc $(TRACES) $(ARGS)
 
 cluster: build cluster-tools ## Start etcd, S3, three nodes with TLS, Prometheus and traffic here
@@ -265,6 +266,12 @@ bench-portable: build ## Measure a portable load beside a native one
 bench-vllm: build $(VENV)/.bench ## Measure vLLM's time to first token beside its other connectors
 	$(BIN)/python -m bench.vllm $(ARGS)
 
+bench-agentx: build $(VENV)/.bench $(AIPERF)/.installed ## Drive vLLM with AIPerf on TRACES=FOLDER, beside Mooncake
+	$(BIN)/python -m bench.agentx --aiperf $(AIPERF)/bin/aiperf $(TRACES) $(ARGS)
+
+bench-simulator: build ## Check the simulator's LRU and optimum against kvcache-simulator on TRACES=FOLDER
+	$(BIN)/python -m bench.simulator $(TRACES) $(ARGS)
+
 build: $(BUILD)/.installed ## Build the package into the venv, editable
 
 packages:
@@ -281,6 +288,12 @@ $(VENV)/.requirements: requirements-dev.txt | $(BIN)/pip
 
 $(VENV)/.bench: bench/requirements.txt $(VENV)/.requirements
 	$(PIP) -r $<
+	@touch $@
+
+# AIPerf pins many packages, so it gets an environment of its own.
+$(AIPERF)/.installed: bench/agentx/requirements.txt | $(VENV)/.requirements
+	$(BIN)/python -m venv --clear $(AIPERF)
+	$(BIN)/uv pip install --quiet --system-certs --python $(AIPERF) -r $<
 	@touch $@
 
 $(BUILD)/.installed: $(VENV)/.requirements pyproject.toml $(CMAKE_FILES) $(CORE_FILES) | packages

@@ -28,6 +28,7 @@ QUIET_ENV = {
 }
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 SIOCSIFFLAGS, UP_LOOPBACK_RUNNING = 0x8914, 0x49
+_RESTARTED = "CTXMEM_BENCH_ISOLATED"
 
 
 def require_namespaces() -> None:
@@ -65,7 +66,25 @@ def run_isolated(module: str, arguments: Sequence[str], seconds: float) -> Stats
 
 def child_main(measure: Callable[..., Stats]) -> None:
     """The other end of `run_isolated`: calls `measure` with its arguments."""
-    with socket.socket() as sock:
-        fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP_LOOPBACK_RUNNING))
+    _raise_loopback()
     results, *arguments = sys.argv[1:]
     Path(results).write_text(json.dumps(measure(*arguments)))
+
+
+def restart_isolated(prepare: Callable[[], object]) -> None:
+    """Calls `prepare` and runs this command again without a network. Returns only in that run.
+
+    Unlike `run_isolated`, the command keeps its terminal, and stops its own servers on Ctrl-C.
+    """
+    if not os.environ.pop(_RESTARTED, ""):
+        prepare()
+        sys.stdout.flush()
+        offline = {_RESTARTED: "1", "HF_HUB_OFFLINE": "1", "UV_OFFLINE": "1"}
+        command = [*UNSHARE, sys.executable, *sys.orig_argv[1:]]
+        os.execvpe(command[0], command, os.environ | QUIET_ENV | offline)
+    _raise_loopback()
+
+
+def _raise_loopback() -> None:
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", UP_LOOPBACK_RUNNING))

@@ -27,8 +27,6 @@ class Case:
     sources: dict[str, Callable[[], object]] = field(default_factory=dict)
     # Empties the engine's own caches.
     forget: Callable[[Any], object] = lambda engine: engine.reset()
-    # Runs once in the new engine.
-    prepare: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     # Runs after each request.
     after_request: Callable[[], object] = lambda: None
@@ -90,13 +88,7 @@ def _files(stack: contextlib.ExitStack, folder: Path, source: str) -> Case:
 
 def _mooncake(stack: contextlib.ExitStack, folder: Path, mode: mooncake.Mode) -> Case:
     servers = mooncake.Servers(stack, folder, mode, STORE_BYTES)
-    connector = {
-        "kv_connector": "MooncakeStoreConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {"lookup_rpc_port": servers.port},
-    }
-    case = Case(connector, {"dram": _as_stored}, prepare="mooncake_on_cpu.skip_events")
-    case.env = {"MOONCAKE_CONFIG_PATH": str(servers.settings)}
+    case = Case(servers.connector, {"dram": _as_stored}, env=servers.env)
     if mode == "offload":
         case.sources, case.after_request = {"flash": servers.push_to_disk}, servers.drop_page_cache
     return case

@@ -15,6 +15,7 @@ import psutil
 from bench import isolation
 from bench.stores import mooncake
 from bench.vllm.cases import BASELINE, CASES, OWN_CACHE, Case
+from bench.vllm.mooncake import link_packages
 from ctxmem.workload.speed import MeasurementError, Stats
 from tests.engines.vllm.harness import Launcher
 from tests.support.waiting import eventually
@@ -90,7 +91,7 @@ def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) 
     """Median milliseconds by "CASE SOURCE", and their median deviation by "CASE SOURCE spread"."""
     folder, tokens = Path(directory), int(blocks) * BLOCK_TOKENS
     os.environ.update(mooncake.SETTINGS, UV_OFFLINE="1")  # this namespace has no network
-    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(_link_mooncake(folder / "packages"))}
+    env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(link_packages(folder / "packages"))}
     with contextlib.ExitStack() as stack:
         launcher = stack.enter_context(Launcher(folder, env=env))
         cases, engines = {}, {}
@@ -108,8 +109,6 @@ def measure(directory: str, model: str, blocks: str, prompts: str, *names: str) 
                 max_num_batched_tokens=max(1024, tokens + BLOCK_TOKENS),
             )
             engines[name] = stack.enter_context(engine)
-            if case.prepare:
-                engine.call(case.prepare)
         return Comparison(cases, engines, tokens).run(int(prompts))
 
 
@@ -117,15 +116,6 @@ def _bytes_from_disk() -> int:
     """Returns the bytes read from disk by the engines and stores, which are our descendants."""
     processes = psutil.Process().children(recursive=True)
     return sum(process.io_counters().read_bytes for process in processes)
-
-
-def _link_mooncake(folder: Path) -> Path:
-    """Links Mooncake into `folder`, so that vLLM imports it but no other package of this venv."""
-    folder.mkdir()
-    if package := mooncake.find_package():
-        for part in package.parent.glob("mooncake*"):
-            (folder / part.name).symlink_to(part)
-    return folder
 
 
 if __name__ == "__main__":

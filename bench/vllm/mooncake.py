@@ -7,6 +7,7 @@ import importlib
 import json
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -23,9 +24,37 @@ FILLER_BYTES = 4 * MIB
 HEARTBEAT_SECONDS = 1  # Mooncake writes once per heartbeat, by default every 10 s
 
 
+def link_packages(folder: Path) -> Path:
+    """Links Mooncake into `folder`, so that vLLM imports it but no other package of this venv."""
+    folder.mkdir()
+    parts = [Path(__file__).with_name("mooncake_on_cpu.py")]
+    if package := find_package():
+        parts += package.parent.glob("mooncake*")
+    for part in parts:
+        (folder / part.name).symlink_to(part)
+    return folder
+
+
 class Servers:
-    def __init__(self, stack: contextlib.ExitStack, folder: Path, mode: Mode, capacity: int):
-        self.port, self.settings = system.free_port(), folder / "mooncake.json"
+    """`connector` and `env` are for an engine that has `link_packages`' folder on its path."""
+
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        folder: Path,
+        mode: Mode,
+        capacity: int,
+        master_flags: Sequence[str] = (),
+    ) -> None:
+        self.port, settings_file = system.free_port(), folder / "mooncake.json"
+        self.env = {"MOONCAKE_CONFIG_PATH": str(settings_file)}
+        self.connector = {
+            "kv_connector": "MooncakeStoreConnector",
+            "kv_connector_module_path": "mooncake_on_cpu",
+            "kv_role": "kv_both",
+            "kv_load_failure_policy": "recompute",  # by default an evicted block fails its request
+            "kv_connector_extra_config": {"lookup_rpc_port": self.port},
+        }
         self._disk, self._capacity, self._pushed = folder / "disk", capacity, False
         self._master = f"{HOST}:{self.port}"
         offload = ["--enable_offload=true"] if mode == "offload" else []
@@ -36,7 +65,7 @@ class Servers:
             f"--metrics_host={HOST}",
             f"--metrics_port={system.free_port()}",
         ]
-        stack.enter_context(system.server([*argv, *offload], self.port))
+        stack.enter_context(system.server([*argv, *offload, *master_flags], self.port))
         if mode != "embedded":
             self._start_holder(stack, offload)
         settings = {
@@ -48,7 +77,7 @@ class Servers:
             "local_buffer_size": 64 * MIB,
             "enable_offload": bool(offload),
         }
-        self.settings.write_text(json.dumps(settings))
+        settings_file.write_text(json.dumps(settings))
 
     def push_to_disk(self) -> None:
         """Evicts the blocks to disk with filler values, since Mooncake has no call for that."""

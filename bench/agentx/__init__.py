@@ -1,0 +1,1 @@
+"""AgentX's harness, AIPerf, against vLLM alone, with Mooncake and with ctxmem."""
