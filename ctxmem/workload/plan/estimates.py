@@ -140,7 +140,7 @@ def _problems(traffic: Traffic, given: Assumptions, sized: list[Design]) -> Iter
     if given.engines is not None and busy > given.engines:
         yield f"Even with the cache, prefill takes {number(busy)} engines, not {given.engines:,}."
     if not any(design.works for design in sized):
-        yield f"The load takes more than the {MAX_NODES} nodes that a pool can have; split it."
+        yield f"The load takes more than the {MAX_NODES} nodes that a cluster can have; split it."
 
 
 def _index_size(block_bytes: float, dram: float, flash: float) -> IndexSize | None:

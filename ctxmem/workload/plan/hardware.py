@@ -37,7 +37,7 @@ class Design:
     links: str
     limit: str  # that takes the most nodes
     nodes_by_limit: dict[str, float]
-    works: bool  # whether one pool can have so many nodes
+    works: bool  # whether one cluster can have so many nodes
 
 
 def lasting_flash(write_bytes_per_s: float) -> float:

@@ -73,7 +73,7 @@ def _designs(designs: list[Design]) -> Table:
     note = (
         f"Use is out of what a node can have, with {DRIVES} drives of {decimal_size(DRIVE_BYTES)} "
         f"that bear {DRIVE_WRITES_PER_DAY:g} write a day. A DPU serves from flash. A node's CPU is "
-        f"not modelled, there is no spare node, and a pool has at most {MAX_NODES}."
+        f"not modelled, there is no spare node, and a cluster has at most {MAX_NODES}."
     )
     rows = [list(row) for row in zip(labels, *map(cells, designs), strict=True)]
     return Table(["Hardware", *(design.kind for design in designs)], rows, note)

@@ -1,4 +1,8 @@
-"""A synthetic load of coding agents."""
+"""A synthetic load of coding agents, which share no blocks.
+
+Sessions arrive as a Poisson process, and end before their context is full. Between turns an agent
+calls a tool, which takes a log-normal time, and some agents once wait a long time for a person.
+"""
 
 import itertools
 import math
