@@ -2,7 +2,7 @@
 name: ctxmem
 services:
   node:
-    image: ctxmem:0.1.0
+    image: ctxmem:0.2.0
     build:
       context: ../../dist
       dockerfile: ../deploy/container/Containerfile

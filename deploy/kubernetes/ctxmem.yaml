@@ -81,7 +81,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: node
-          image: ctxmem:0.1.0
+          image: ctxmem:0.2.0
           args: [serve, --config, /etc/ctxmem/settings/ctxmem.toml, --advertise, $(HOST_NAME)]
           env:
             - name: HOST_NAME
