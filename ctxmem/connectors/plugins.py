@@ -30,7 +30,10 @@ def vllm() -> None:
 
 
 def _register_connectors() -> None:
-    """A MultiConnector's API server finds a child's class only by its name."""
+    """A MultiConnector's API server finds a child's class only by its name.
+
+    Registering the names also makes `kv_connector_module_path` optional.
+    """
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     for name in ("CtxmemConnector", "CtxmemOffloadingConnector"):

@@ -253,7 +253,11 @@ def _can_address_heads(specs: list[_Spec]) -> bool:
 
 
 def _pages(blocks: list[torch.Tensor], direct: bool) -> ctxmem.Pages:
-    """Maps (head, block, token, dim) tensors to stored blocks. Both ways give the same bytes."""
+    """Maps (head, block, token, dim) tensors to stored blocks. Both ways give the same bytes.
+
+    The direct way makes each head a part, and copies nothing. Tensors on a GPU, and models with
+    more heads than a block may have parts, take one copy in host memory instead.
+    """
     if direct:
         return ctxmem.Pages([head for tensor in blocks for head in tensor])
     return ctxmem.Pages([tensor.transpose(0, 1).contiguous().cpu() for tensor in blocks])

@@ -33,7 +33,8 @@ class MappedArena : public std::enable_shared_from_this<MappedArena> {
 };
 
 // Lets the connections to one node share a mapping. They own it, so the mapping ends with the last
-// of them and cannot keep a dead node's memory allocated. Thread-safe.
+// of them and cannot keep a dead node's memory allocated. Only a client that is frozen keeps that
+// memory, since it cannot notice the node's death. Thread-safe.
 class ArenaSlot {
  public:
   // Null if no connection has the arena mapped.

@@ -1,4 +1,8 @@
-"""A checksum of a worker's weights, which shows a write that went past vLLM's own methods."""
+"""A checksum of a worker's weights, which shows a write that went past vLLM's own methods.
+
+It is computed at start-up, at each reset, resume and new weight version, and before the first
+request after any of those.
+"""
 
 import hashlib
 import logging

@@ -70,7 +70,7 @@ class _AdapterRecorder(Updates):
 
 
 class CtxmemOffloadingConnector(OffloadingConnector, Ours):
-    """Takes the settings of `OffloadingConnector`. See docs/vllm-tier.md."""
+    """Takes the settings of `OffloadingConnector`. See docs/vllm.md."""
 
     @interface_of("vllm")
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: Any):

@@ -69,7 +69,7 @@ class _Job:
 
 
 class CtxmemTier(SecondaryTierManager):
-    """Runs in the scheduler, under CtxmemOffloadingConnector. See docs/vllm-tier.md."""
+    """Runs in the scheduler, under CtxmemOffloadingConnector. See docs/vllm.md."""
 
     medium = Medium.STORAGE
 
