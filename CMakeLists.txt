@@ -108,6 +108,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 # Most of a build's time goes on the standard headers, so each folder is compiled as one file.
+# Names in anonymous namespaces must therefore differ within a folder.
 function(compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(source IN LISTS ARGN)

@@ -1,4 +1,4 @@
-"""Writes segments of one small block each, in format 1 as docs/storage.md describes it.
+"""Writes segments of one small block each, in format 1 as ctxmem/tiers/format.py specifies it.
 
 A node would take many minutes over half a million of them, since it syncs each.
 """

@@ -1,4 +1,13 @@
-"""Purges that have missed a node, kept in etcd until it returns."""
+"""Purges that have missed a node, kept in etcd until it returns.
+
+Two files in the state directory belong to stored format 1:
+
+- `purges` has the ids of the last 20,000 purges that the node has applied, one on each line. If the
+  file is missing, the node applies the purges in etcd again. A node with a DRAM file and no cold
+  tier names the file `purges-` followed by a hash of the DRAM file's path.
+- `purge-outbox` has the purges that the node may have to publish, each as a PurgeRequest in hex on
+  one line. A purge leaves the outbox after ten minutes in etcd, once no node is absent.
+"""
 
 import logging
 import threading

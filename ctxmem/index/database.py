@@ -3,6 +3,22 @@
 It holds one manifest for each segment, so indexing a segment is one atomic write however many
 blocks it has. The index can be rebuilt from the segment files, so on any error it is deleted and
 then refilled from them.
+
+Lookups never read it, because fetching a long prompt's keys from RocksDB takes milliseconds. It is
+read at start into the native index. The binding is rocksdict, since that has aarch64 wheels.
+
+The database lies in `index` under the state directory. These are its column families in stored
+format 1. A serial in a key is 8 bytes, big-endian.
+
+    Family      Key                      Value
+    default     `version`                `1`
+    default     `note endurance VOLUME`  JSON `[time, bytes spent, recent bytes]`
+    default     `note size VOLUME`       The size that the volume last fitted, if known
+    segments    Serial                   JSON `[volume, size, header in hex]`
+    manifests   Serial                   The footer's manifest, in the clear
+
+The families by_session, by_salt, by_model and by_tenant have empty values. Their keys are a digest
+as in a tombstone, followed by the serial of a segment that holds such blocks.
 """
 
 import json

@@ -1,4 +1,25 @@
-"""A manifest lists a segment's records: the block in each, its origin and its offset."""
+"""A manifest lists a segment's records. This docstring specifies that part of stored format 1.
+
+A manifest is a u32 length, that many bytes of JSON, and then a row of 64 bytes for each record.
+Integers are little-endian.
+
+The JSON is a list of origins, each `[tenant, space, session, salt, ttl_ms]`. The middle three are
+in hex. `space` is the namespace of docs/protocol.md without its length, followed by the tenant's
+name unless that is `default`. `session` is the session's name, and `salt` is the salt's digest. An
+empty string, or a `ttl_ms` of 0, means none.
+
+    Offset  Bytes  Field of a row
+    0       16     Key
+    16      16     The parent's key
+    32      8      Last use, in milliseconds since 1970
+    40      4      The record's offset in the segment
+    44      4      The record's length, with its tag
+    48      4      The block's size as it was put
+    52      4      The position of its origin in the list, from 0
+    56      1      Codec; see native/flash/compression.h
+    57      1      1 if the block has a parent
+    58      6      Zeros
+"""
 
 import json
 import struct

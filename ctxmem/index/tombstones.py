@@ -1,4 +1,16 @@
-"""What has been purged. Every tier keeps a copy, so that it outlives the index."""
+"""What has been purged. Every tier keeps a copy, so that it outlives the index.
+
+This docstring specifies the file `tombstones` of stored format 1. The file is `CTXMEMTS`, a u16
+version, the sorted entries, and zlib's CRC-32 of all that. An entry is a 16-byte digest and a u64
+serial. Integers are little-endian.
+
+The digest is the start of the SHA-256 of a field, a zero byte and a value. The field is `session`,
+`salt`, `model` or `tenant`, and a salt's value is its digest. For a purge within one tenant, the
+field is followed by ` of ` and the tenant's name.
+
+An entry voids the matching records in every segment with a lower serial. Copies of the file are
+merged by taking the higher serial for each digest.
+"""
 
 import struct
 import threading

@@ -1,4 +1,34 @@
-"""The framing of a segment, as docs/storage.md specifies it: a header, extents, and a footer.
+"""The framing of a segment. This docstring specifies that part of stored format 1.
+
+A segment's name is its serial in 16 lower-case hex digits, followed by `.segment`. A serial is the
+time in nanoseconds since 1970, raised if necessary so that serials keep increasing.
+
+The file is a header, extents and a footer. Each is padded with zeros to a multiple of 4,096 bytes.
+Integers are little-endian. The header:
+
+    Offset  Bytes  Field
+    0       8      CTXMEMSG
+    8       2      Version: 1
+    10      8      Serial
+    18      32     Random salt
+    50      8      Key id, or zeros without encryption
+    58      4      zlib's CRC-32 of the 58 bytes before
+
+The key id is the start of the SHA-256 of `ctxmem key id`, a zero byte and the master key.
+
+An extent:
+
+    Offset      Bytes  Field
+    0           8      CTXMEMEX
+    8           4      The extent's length
+    12          4      The manifest's offset in the extent
+    16          4      The manifest's length, with its tag
+    20                 The records end to end, then the sealed manifest, then the padding
+    length - 4  4      The extent's offset in the segment
+
+A record is a block that has been compressed and then sealed; see native/flash/format.h. The
+manifest is specified in ctxmem/index/manifest.py. The footer is an extent without records, whose
+manifest describes the whole segment. The file's last 4 bytes therefore point to the footer.
 
 native/flash writes the extents, and opens their records.
 """

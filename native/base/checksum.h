@@ -8,8 +8,10 @@ namespace ctxmem {
 
 // A 32-bit checksum that keeps up with memory. It is part of the DRAM file's format.
 //
-// The 8-byte words of the input are dealt in turn to four CRC-32C registers, because a processor
-// can advance several at once. The result is the CRC-32C of those registers and of the length.
+// The input is padded with zeros to a multiple of 32 bytes. Its 8-byte words are dealt in turn to
+// four CRC-32C registers, because a processor can advance several at once. The registers start as
+// all ones, and the first is XORed with the seed. The result is the CRC-32C of the four registers
+// followed by the input's length as a u64.
 class Checksum {
  public:
   static constexpr size_t kStripe = 32;

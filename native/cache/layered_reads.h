@@ -12,6 +12,9 @@ namespace ctxmem {
 // recently used takes each just before it is needed, and every layer loads every block. So once a
 // partly read block has come up for eviction, DRAM counts as crowded, and the blocks that are
 // loaded from then on make room for each other. The rest stay.
+//
+// A record on flash is sealed whole, so one layer of it cannot be read alone. The node therefore
+// also tells the client when DRAM is crowded, and the client reads the remaining layers ahead.
 class LayeredReads {
  public:
   // Whether the get of a block's next span may still come.

@@ -1,5 +1,26 @@
-// The blocks of a packed namespace, which clients encode and decode. docs/compression.md gives the
-// format. Whatever reads a packed block treats it as untrusted, and as liable to change meanwhile.
+// The blocks of a packed namespace, which clients encode and decode. This comment specifies their
+// format, which is public.
+//
+// A block's contents are cut into units of 4,096 bytes, of which the last may be shorter. Integers
+// are little-endian. The first 16 bytes are the header.
+//
+//   Bytes          Field
+//   4              CXP1
+//   4              The codec's K, 11 or 14. It is 0 if the contents would not shrink by 3%. They
+//                  then follow the header unchanged, with no table.
+//   4              The size of the contents
+//   4              0
+//   4 (units + 1)  The table: where each unit starts, counted from the table's end, and where the
+//                  last unit ends. A unit starts at an even offset.
+//   the rest       Each unit as a stream of codec.h
+//
+// The excerpt for a span is the header, the table's entries from the start of the span's first unit
+// to the end of its last, and those units. Without a table, it is the header and the span's bytes.
+// If the span touches n units, an excerpt has at most 20 + 4102 n bytes. In a GET over shared
+// memory or RDMA, that is how far apart the excerpts lie in the client's memory.
+//
+// Whatever reads a packed block treats it as untrusted, and as liable to change meanwhile. A block
+// that does not fit this format is UNREADABLE.
 #pragma once
 
 #include <optional>

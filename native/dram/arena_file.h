@@ -10,8 +10,23 @@ namespace ctxmem {
 
 // The shared file in which the arena lies. Clients on this host may map it to read.
 //
-// A persistent file outlives the process. It has three areas, which docs/storage.md specifies: the
-// header, the arena, and the record area, which says what lies in the arena and grows with it.
+// A persistent file outlives the process. This comment specifies its layout in stored format 1.
+// A unit is 2 MiB, or the file system's page size if that is larger. The file is a header area of
+// one unit, the arena rounded up to units, and the record area. The record area says what lies in
+// the arena, and grows with it; see record_formats.h. Integers are little-endian, and checksums are
+// those of base/checksum.h.
+//
+//   Offset  Bytes        Field of the header area
+//   0       8            CTXMEMDR
+//   8       4            Version: 1
+//   12      4            Checksum of the first 32 bytes, with this field as zero
+//   16      8            The arena's offset
+//   24      8            The arena's size
+//   4,096   8            The number of records. A kill can leave it one too low.
+//   8,192   2 x 524,304  Two copies of the policy's state
+//
+// A copy of the policy's state is a u32 checksum of what follows, a u32 length, a u64 serial and
+// that many bytes. Of the copies that are intact, the one with the higher serial counts.
 class ArenaFile {
  public:
   static constexpr uint32_t kVersion = 1;

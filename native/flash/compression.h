@@ -7,7 +7,8 @@
 
 namespace ctxmem::flash {
 
-// These values are stored on disk, so a new format needs a new value.
+// These values are stored on disk, so a new format needs a new value. kBf16 and kFp16 are streams
+// of codec/codec.h. kLz4 is one LZ4 block without a size prefix, and kZstd is one Zstandard frame.
 enum class Codec : uint8_t { kRaw = 0, kBf16 = 1, kFp16 = 2, kLz4 = 3, kZstd = 4 };
 
 // Throws std::runtime_error if a library that some codec needs is missing.

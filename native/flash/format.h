@@ -1,4 +1,18 @@
-// The bytes of a segment's records and manifests, as docs/storage.md specifies them.
+// How a segment's records and manifests are sealed. This comment specifies that part of stored
+// format 1. ctxmem/tiers/format.py has the framing, and ctxmem/index/manifest.py the manifest.
+//
+// Sealed bytes are the AES-256-GCM ciphertext followed by its 16-byte tag. The key is HKDF-SHA256
+// of the master key, with the segment's salt. The nonce is the sealed bytes' offset in the segment,
+// as a little-endian integer of 12 bytes.
+//
+// For a record, the HKDF info is "ctxmem record v1 " followed by the tenant's name. The associated
+// data is the block's key (16 bytes), its size (4), its codec (1) and its namespace.
+//
+// For a manifest, the HKDF info is "ctxmem manifest v1". The associated data is the first 20 bytes
+// of its extent.
+//
+// Without encryption, the master key is 32 zeros and the bytes stay in the clear. The tag is then
+// the GMAC of the associated data followed by those bytes.
 #pragma once
 
 #include "flash/cipher.h"

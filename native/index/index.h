@@ -14,6 +14,22 @@ namespace ctxmem {
 // An entry with a cold copy is a member of a ColdRun. One that is nothing more than that is
 // compact, and every other has EntryDetails. A label's list consists of its cold runs, and of its
 // entries that are in none.
+//
+// Nearly all blocks of a large node are only on flash, so the layout is made for those:
+//
+//   Part          Bytes  Exists for
+//   Entry         48     Each key
+//   Hash slot     10     Each key. A slot has 5 bytes, and about half of the slots are free.
+//   ColdRun       32     Up to 32 cold blocks with the same label, size, segment, codec and tier
+//   EntryDetails  48     An entry that is in DRAM or pinned, has no cold copy, has a child in DRAM,
+//                        or has more than seven cold children
+//
+// A cold block therefore takes 60 bytes, or 90 if it is alone in its run, and a block in DRAM takes
+// 108. A DRAM file adds up to 4 bytes. A label is stored once for all of its blocks.
+//
+// The index is never resized at once: its table splits one page at a time, and its arrays grow by
+// chunks that never move. Totals are counters that each change updates, so `status` and `top` read
+// no entries, and a purge walks only the lists of the labels that match.
 class Index {
  public:
   // The memory that a block takes, if it was written with its neighbours in its chain. A block in

@@ -1,4 +1,8 @@
-// The store's lock, which can be held in three ways. docs/architecture.md has the reasons.
+// The store's lock, which can be held in three ways. docs/architecture.md says who uses each.
+//
+// Long work releases the lock in steps. Purged memory is zeroed, and the policy's model is fitted,
+// with no lock held. A few holds still grow with one session, chain or batch: pinning a session or
+// finding its blocks, copying a prefix to another node, and settling a cold tier's batch.
 #pragma once
 
 #include <atomic>

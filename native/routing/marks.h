@@ -1,5 +1,19 @@
-// Which keys of a chain stand for it in the directory, and which node keeps their hints.
-// docs/protocol.md specifies all of this, since clients must agree on it.
+// Which keys of a chain stand for it in the directory, and which node keeps their entries. This
+// comment specifies that part of protocol version 1. Clients of one cluster must agree on it, or
+// they do not find each other's entries.
+//
+// fold(a) is the XOR of the two halves of the 128-bit product of a and 0x9e3779b97f4a7c15.
+//
+// - A key's mark is its first 8 bytes XOR the fold of its last 8, both as little-endian integers.
+// - An entry names a node by the low 32 bits of its boot_id, with the lowest bit set.
+// - A chain's anchor is the key at the last of the positions 0, 256, 1,024, 4,096 and so on that
+//   the chain has.
+// - The chain's entries are kept by the node that has the highest
+//   fold(fold(the anchor's mark) XOR boot_id), among the nodes that are up.
+// - A lookup sends the marks of these keys: for each power of 4, the last 64 keys past the anchor
+//   that end a multiple of that power, deepest first; and then the anchor.
+// - Its tips are chosen in the same way with the last 2 keys, less those that other chains share.
+// - If no mark has an entry, the client tries the previous anchor.
 #pragma once
 
 #include <bit>

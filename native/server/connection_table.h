@@ -15,6 +15,16 @@ namespace ctxmem {
 // leaves the other half to those that clients cannot do without. At the limit, a new connection
 // takes the place of an idle one, from the tenant that has the most.
 //
+// These rules complete those in docs/protocol.md:
+// - A spare connection is admitted while spare ones have under half of the node's limit and of the
+//   tenant's. It evicts only a connection of purpose 0 that has been idle for 5 s.
+// - A connection for test transfers takes one of 8 places beyond the limit, or else is admitted
+//   like one that a call needs. A connection with an operator's token needs no place.
+// - The node never evicts from another tenant that has no more connections than the newcomer's
+//   tenant. A tenant at its own limit evicts only its own connections.
+// - The node accepts 64 sockets beyond its limit. When those are taken too, it closes the oldest
+//   connection without a place, once that connection is 0.5 s old.
+//
 // The table's lock is taken when a connection opens, greets or closes, and never for a request.
 // It comes before the lock of an entry.
 class ConnectionTable {

@@ -4,7 +4,7 @@
 
 namespace ctxmem {
 
-// One block's record in a segment. Its layout is part of the stored format (docs/storage.md).
+// One block's record in a segment. Its layout is a stored format; see ctxmem/index/manifest.py.
 struct Row {
   Key key{};
   Key parent{};

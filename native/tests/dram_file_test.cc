@@ -128,7 +128,7 @@ TEST(Checksum, IsTheSameOnEveryProcessorAndInParts) {
   }
 }
 
-// The value comes from a bitwise implementation of the description in docs/storage.md.
+// The value comes from a bitwise implementation of the description in base/checksum.h.
 TEST(Checksum, IsAsSpecified) {
   EXPECT_EQ(Checksum().add(std::vector(100, std::byte{'x'})).value(), 0x27437221U);
 }

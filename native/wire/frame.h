@@ -1,4 +1,7 @@
 // Frames, and the field encoding inside them. docs/protocol.md is the specification.
+//
+// A connection carries one request at a time, so frames need no request ids, and closing the
+// connection takes the place of a frame that cancels.
 #pragma once
 
 #include <cstring>
@@ -16,6 +19,8 @@ constexpr size_t kMaxBody = 4 * kMiB;
 constexpr size_t kMaxHello = 4 * kKiB;
 constexpr size_t kPayloadAlignment = 64;
 
+// In the specification, kSessionRequest is called SESSION, kPlacementInfo is PLACEMENT, and
+// kOutcomeReport is REPORT.
 enum class Type : uint16_t {
   kError = 0,
   kHello = 1,

@@ -1,4 +1,12 @@
-// The messages of protocol version 1. docs/protocol.md says what each field means.
+// The messages of protocol version 1.
+//
+// docs/protocol.md specifies the frames that a client of one node needs. The comments here specify
+// the others: those for clusters, for reading ahead and for RDMA.
+//
+// A message's fields() lists its fields in their order on the wire, and frame.h gives the number of
+// its type. A std::string is a `str`, a vector is a `list`, an array has no count, and an enum is
+// its underlying integer. A struct within a message is its fields in order. The fields in
+// io.trailing() are those that docs/protocol.md would put in brackets.
 #pragma once
 
 #include "routing/marks.h"
@@ -9,9 +17,9 @@ namespace ctxmem::wire {
 constexpr uint16_t kOldestVersion = 1;
 constexpr uint16_t kNewestVersion = 1;
 
-constexpr size_t kMaxLookupKeys = 65536;
-constexpr size_t kMaxTransferKeys = 4096;
-constexpr size_t kMaxText = 1024;  // bytes in a session, or in one field of a namespace
+constexpr size_t kMaxLookupKeys = 65536;   // also in a SEEK, PLACE or FIND
+constexpr size_t kMaxTransferKeys = 4096;  // also in a TRACE or VALIDATE
+constexpr size_t kMaxText = 1024;          // bytes in a session, or in one field of a namespace
 constexpr size_t kMaxMembers = 256;
 constexpr size_t kMaxRegions = 4096;
 constexpr size_t kMaxRegionBytes = kGiB;
@@ -31,6 +39,7 @@ enum class Fabric : uint8_t { kInfiniBand = 0, kRoceV1 = 1, kRoceV2 = 2 };
 using Gid = std::array<uint8_t, 16>;
 
 // One address of one of a node's RDMA ports. Addresses of the same port have the same number.
+// A WELCOME lists the ports that work now.
 struct Port {
   uint8_t number;
   Fabric fabric;
@@ -39,7 +48,8 @@ struct Port {
   bool operator==(const Port&) const = default;
 };
 
-// How one end sets up its queue pairs and registrations.
+// How one end sets up its queue pairs and registrations; see docs/rdma.md. A WELCOME that leaves
+// this out stands for the defaults here, so its ack_timeout is 14 and not 0.
 struct FabricOptions {
   static constexpr bool kComposite = true;
   uint8_t traffic_class = 0;
@@ -118,7 +128,8 @@ struct Endpoint {
   static void fields(auto& m, auto& io) { io(m.host, m.port); }
 };
 
-// The cluster as one node knows it. A node that is on its own has no members.
+// The cluster as one node knows it, in WELCOME and as the answer to ROSTER, which is empty.
+// `self` is the node's own entry in `all`. A node that is on its own has no members.
 struct Members {
   static constexpr Type kType = Type::kMembers;
   static constexpr bool kComposite = true;
@@ -169,6 +180,17 @@ using Peek = Query<Type::kPeek>;
 using Place = Query<Type::kPlace>;
 using Validate = Query<Type::kValidate>;
 
+// The answer to VALIDATE, which lets a client read ahead.
+//
+// If a HELLO has `reads_ahead` and a purpose other than 0, the node may send the empty frame
+// CROWDED just before BLOCKS or LEASED. It means that the blocks had to be loaded from a cold tier,
+// and will probably leave DRAM before their next span is asked for. Send VALIDATE only to a node
+// that has sent CROWDED, since older nodes do not know it.
+//
+// Each key has a version, which stays the same only while the block's bytes do. It is 0 for a block
+// that is missing, or is in no segment on flash or in the object store. Ask for it before getting
+// the rest of a block, and use those bytes only after a later VALIDATE has given the same version.
+// VALIDATE puts off a block's expiry, but does not otherwise count as a use.
 struct Versions {
   static constexpr Type kType = Type::kVersions;
   std::vector<uint64_t> versions;
@@ -187,6 +209,8 @@ struct Presence {
   static void fields(auto& m, auto& io) { io(m.statuses); }
 };
 
+// SEEK is answered by OUTCOMES. With `prefix`, the leading stored keys count as used, as in a
+// LOOKUP. Without it, all stored keys do, as in an EXISTS. It does not count in the hit rate.
 struct Seek {
   static constexpr Type kType = Type::kSeek;
   std::string space;
@@ -195,18 +219,26 @@ struct Seek {
   static void fields(auto& m, auto& io) { io(m.space, m.keys, m.prefix); }
 };
 
+// OUTCOMES has one for every key; types/lookup_outcome.h gives their values.
 struct LookupOutcomes {
   static constexpr Type kType = Type::kOutcomes;
   std::vector<LookupOutcome> outcomes;
   static void fields(auto& m, auto& io) { io(m.outcomes); }
 };
 
+// REPORT adds to the node's hit rate, and is answered by DONE. A client that has asked several
+// nodes tells one of them the joined result, as 12 u64 that count the blocks by their outcome.
 struct OutcomeReport {
   static constexpr Type kType = Type::kOutcomeReport;
   OutcomeCounts counts;
   static void fields(auto& m, auto& io) { io(m.counts); }
 };
 
+// PLACEMENT answers PLACE; types/block.h has the fields' types. The statuses are as for a PEEK,
+// with WANTED for a key that a put is bringing. `branches` counts the children of the last key that
+// is not MISSING. If it has any, `prefix_bytes` is the size of that block and its ancestors. The
+// tenant holds `used` bytes on this node, of about `room`. A node that is not `open` answers every
+// PUT with BUSY.
 struct PlacementInfo : ctxmem::PlacementInfo {
   static constexpr Type kType = Type::kPlacementInfo;
   static void fields(auto& m, auto& io) {
@@ -214,6 +246,10 @@ struct PlacementInfo : ctxmem::PlacementInfo {
   }
 };
 
+// RESOLVE reads the directory; see routing/marks.h. HOLDERS answers with the position of the first
+// mark that has a directory entry, and with that entry's nodes, or else with no nodes. The earlier
+// marks whose positions are in `tips` get the same entry, unless it is the last mark's. There may
+// be at most kMaxMarks marks, and no more tips than marks.
 struct Resolve {
   static constexpr Type kType = Type::kResolve;
   std::string space;
@@ -227,6 +263,8 @@ struct Holders : ctxmem::Holders {
   static void fields(auto& m, auto& io) { io(m.mark, m.nodes); }
 };
 
+// ADVERTISE gives each mark the first 8 `nodes` as its directory entry, and is answered by DONE.
+// There may be at most kMaxMarks marks.
 struct Advertise {
   static constexpr Type kType = Type::kAdvertise;
   std::string space;
@@ -235,6 +273,8 @@ struct Advertise {
   static void fields(auto& m, auto& io) { io(m.space, m.marks, m.nodes); }
 };
 
+// FIND needs at least one key, and is answered by FOUND. With intent 0, all stored keys count as
+// used. Intent 1 uses none. Intent 2 uses none, and prefetches them.
 struct Find {
   static constexpr Type kType = Type::kFind;
   std::string space;
@@ -243,6 +283,10 @@ struct Find {
   static void fields(auto& m, auto& io) { io(m.space, m.keys, m.intent); }
 };
 
+// FOUND has an outcome for every key; types/block.h has the fields' types. `awaited` is the
+// position after the last stored key if a put is bringing that block, and otherwise 2^32 - 1.
+// `ancestors` counts the first key's ancestors on this node. `salt` is that of the last stored key,
+// and the other fields are as in PLACEMENT.
 struct Found : ctxmem::Found {
   static constexpr Type kType = Type::kFound;
   static void fields(auto& m, auto& io) {
@@ -251,6 +295,8 @@ struct Found : ctxmem::Found {
   }
 };
 
+// LIST_SPACES is answered by SPACES, with up to 512 of the tenant's namespaces of that model that
+// hold blocks. Each namespace is sent as its fields, with no length before them.
 struct ListSpaces {
   static constexpr Type kType = Type::kListSpaces;
   std::string model;
@@ -265,6 +311,9 @@ struct Spaces {
   static void fields(auto& m, auto& io) { io(m.spaces); }
 };
 
+// TRACE asks for the stored blocks among the keys and their ancestors, heads first. LINEAGE answers
+// with 2,048 of them from number `first` on, or with fewer at the end. The fields of its runs are
+// as in a PUT, and putting the runs in order on another node rebuilds the blocks there.
 struct Trace {
   static constexpr Type kType = Type::kTrace;
   std::string space;
@@ -459,6 +508,18 @@ struct Unshare {
 };
 
 // One end of a queue pair. The client sends its own, and the node answers with its own.
+// movers/rdma.h gives the steps around this exchange.
+//
+//   fabric       The kind of GID. It is the gid_type of ibv_query_gid_ex; ibv_query_gid_type
+//                numbers the kinds differently.
+//   gid          The GID in network order, as ibv_query_gid gives it.
+//   lid          The port's LID, or 0 on RoCE.
+//   queue_pair   The queue pair's number.
+//   first_psn    The first packet sequence number, which is 24 random bits.
+//   mtu          The port's active MTU in bytes, from 256 to 4,096, and not the ibv_mtu enumerator.
+//   max_reads    The limit on READs in flight, at least 1. A client sends max_qp_rd_atom capped at
+//                255, or less.
+//   max_message  The port's max_msg_sz, at least the MTU. The node splits transfers to fit.
 struct RdmaConnect {
   static constexpr Type kType = Type::kRdmaConnect;
   Fabric fabric{};

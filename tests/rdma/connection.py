@@ -1,4 +1,4 @@
-"""An RDMA client written from docs/protocol.md alone. Keep it free of ctxmem's own code."""
+"""An RDMA client written from the specification alone. Keep it free of ctxmem's own code."""
 
 import socket
 

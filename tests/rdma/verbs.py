@@ -1,4 +1,4 @@
-"""The client's end of a queue pair, set up as docs/protocol.md says."""
+"""The client's end of a queue pair, set up as the comment in native/movers/rdma.h says."""
 
 import random
 import socket

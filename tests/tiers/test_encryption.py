@@ -47,7 +47,7 @@ def test_no_tier_shows_a_block_its_key_or_its_names(rig, key_file):
 
 
 def test_a_segment_can_be_read_with_the_manual_alone(rig, key_file):
-    """Follows docs/storage.md, and uses none of the node's code."""
+    """Follows the formats that docs/storage.md lists, and uses none of the node's code."""
     (key,) = rig.start().store(1, session="s", ttl=3600)
     rig.stop()
     (path,) = segments(rig.flash)

@@ -50,7 +50,7 @@ def _unpack(words, index, bits, mask):
 
 @triton.jit(do_not_specialize=["table"])
 def decode(table: tl.int64):
-    """Decodes a range of one chunk of the codec in docs/compression.md.
+    """Decodes a range of one chunk of the codec in native/codec/codec.h.
 
     The target is where the chunk's first byte would go. From its lowest bits on, the shape holds
     the range's first byte, its end and the chunk's stored size in 16 bits each, and then the tiles

@@ -23,7 +23,7 @@ from ctxmem.connectors.vllm.scheduler import Scheduler
 from ctxmem.connectors.vllm.stats import Exporter, Stats
 from ctxmem.connectors.vllm.worker import Worker
 
-# vLLM's names for the lookup outcomes of docs/protocol.md: DRAM, another node, and flash.
+# vLLM's names for the outcomes in native/types/lookup_outcome.h: DRAM, another node, and flash.
 _HIT_SOURCES = {0: "host", 1: "p2p", 2: "disk"}
 
 
