@@ -31,7 +31,7 @@ from ctxmem.workload.traces import schedule
 @sizing.model_options
 @click.option(
     "--capacity-blocks",
-    type=click.IntRange(1, workload.MAX_BLOCKS),
+    type=click.IntRange(1, workload.MAX_SIMULATED_BLOCKS),
     help="As --dram, in the trace's blocks.",
 )
 @click.option("--ttl", metavar="TIME", type=quantities.duration, help="A trace's blocks' lifetime.")

@@ -56,6 +56,7 @@ _STEADY_OPTIONS = ("token_rate", "ttl", "dram_ttl", "hit_rate")
 )
 @click.option("--drives", type=click.IntRange(1, 10**6), default=1, help="How many drives.")
 @click.option("--drive-size", type=quantities.size, help="The size of each drive, as in 12.8TB.")
+@click.option("--dwpd", type=_POSITIVE, default=1.0, help="The drives' rated writes per day.")
 @click.option("--latency", type=quantities.duration, default="1ms", help="A load's fixed cost.")
 @sizing.price_options
 @click.option(
@@ -89,6 +90,7 @@ def plan(config: str | None, html: Path | None, as_json: bool, **options: Any) -
         write_bytes_per_s=options["write_rate"],
         drives=options["drives"],
         drive_bytes=options["drive_size"],
+        rated_dwpd=options["dwpd"],
     )
     made = make_plan(shape, assumptions, traffic, findings)
     if as_json:
@@ -134,8 +136,8 @@ def _from_trace(shape: Shape, packing: float, options: Options) -> tuple[Traffic
             search = SizeSearch(trace, setup, advance)
             setup = search.run()
     with progress("Simulating", len(trace)) as advance:
-        token_bytes = block.stored / trace.block_tokens
-        traffic, findings = trace_traffic(trace, source, token_bytes, setup, advance)
+        checkpoint_tokens = options["checkpoint_tokens"]
+        traffic, findings = trace_traffic(trace, source, shape, checkpoint_tokens, setup, advance)
     if search:
         tried, step = search.sizes_tried(block.stored), search.estimator.step
         findings = dataclasses.replace(findings, sizes_tried=tried, sampling_step=step)

@@ -56,7 +56,7 @@ _GRANULE = 64  # a node rounds each block up to a multiple of this
 @click.option("--dram", type=quantities.size, help="A simulated node's DRAM, as in 512GB.")
 @click.option(
     "--capacity-blocks",
-    type=click.IntRange(1, workload.MAX_BLOCKS),
+    type=click.IntRange(1, workload.MAX_SIMULATED_BLOCKS),
     help="The same, in the trace's blocks.",
 )
 @click.option("--flash", type=quantities.size, help="A simulated node's drives, as in 30TB.")
@@ -148,6 +148,9 @@ def _simulated(paths: Sequence[Path], options: Options) -> Played:
         outcome = simulation.simulate(trace, setup, advance)
     block_bytes, bandwidths = round(block.stored), workload.bandwidths_from(options)
     seconds = bandwidths.load_seconds(outcome, block_bytes / setup.packing)
+    if shape:
+        loaded = outcome.node_hits * trace.block_tokens
+        seconds *= shape.loaded_share(loaded, options["checkpoint_tokens"])
     summary = dataclasses.replace(
         summarise(trace, source, setup, outcome, seconds, block_bytes, bandwidths),
         gain_from_packing=simulation.gain_from_packing(trace, setup, outcome),

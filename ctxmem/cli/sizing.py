@@ -6,11 +6,12 @@ import click
 
 from ctxmem.cli import quantities
 from ctxmem.cli.options import option_group
-from ctxmem.cli.workload import MAX_BLOCKS, Options, refuse
+from ctxmem.cli.workload import MAX_SIMULATED_BLOCKS, Options, refuse
 from ctxmem.text import printable
 from ctxmem.types.capacity import LIVE_SHARE
 from ctxmem.workload.costs import Prices
-from ctxmem.workload.plan.shape import KV_DTYPES, Shape, read_shape
+from ctxmem.workload.plan.model.caches import KV_DTYPES
+from ctxmem.workload.plan.shape import Shape, read_shape
 from ctxmem.workload.replay.outcome import Engines
 
 MODEL_OPTIONS = ("kv_dtype", "tp", "checkpoint_tokens")
@@ -108,6 +109,6 @@ def _blocks(options: Options, in_bytes: str, in_blocks: str, block_bytes: float 
     if not (options[in_bytes] and block_bytes):
         return options.get(in_blocks) or 0
     refuse([in_blocks], f"and --{in_bytes} give the same capacity; leave one out")
-    if not 1 <= (count := int(options[in_bytes] / block_bytes)) <= MAX_BLOCKS:
-        raise click.UsageError(f"--{in_bytes} must hold 1 to {MAX_BLOCKS:,} blocks")
+    if not 1 <= (count := int(options[in_bytes] / block_bytes)) <= MAX_SIMULATED_BLOCKS:
+        raise click.UsageError(f"--{in_bytes} must hold 1 to {MAX_SIMULATED_BLOCKS:,} blocks")
     return count

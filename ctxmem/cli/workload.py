@@ -21,8 +21,8 @@ from ctxmem.workload.traces.trace import Recording, Trace
 
 Options = Mapping[str, Any]
 
-MAX_BLOCKS = 2**30
-BLOCKS = click.IntRange(0, MAX_BLOCKS)
+MAX_SIMULATED_BLOCKS = 2**30
+BLOCKS = click.IntRange(0, MAX_SIMULATED_BLOCKS)
 TRACE_PATH = click.Path(exists=True, path_type=Path)
 OUTPUT_PATH = click.Path(dir_okay=False, writable=True, path_type=Path)
 TRACE_OPTIONS = (
@@ -113,7 +113,10 @@ def bandwidths_from(options: Options) -> Bandwidths:
 def read_recording(paths: Sequence[Path], block_tokens: int | None) -> Recording:
     found = files.trace_files(paths)
     with progress("Reading", sum(file.stat().st_size for file in found)) as advance:
-        return files.read_trace(found, block_tokens, advance)
+        recording = files.read_trace(found, block_tokens, advance)
+    for warning in recording.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    return recording
 
 
 def load_trace(paths: Sequence[Path], options: Options) -> tuple[Trace, str]:

@@ -3,6 +3,7 @@
 from ctxmem import _native
 
 INDEX_BYTES_COLD, INDEX_BYTES_DRAM = _native.INDEX_BYTES_COLD, _native.INDEX_BYTES_DRAM
+MAX_NODES = 256  # in one cluster
 MAX_BLOCKS = 500_000_000
 LIVE_SHARE = 0.8  # a node's last tier evicts when live blocks exceed this share
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ctxmem.workload.tables import Table, number
 
 GB, HOUR = 1e9, 3600
-MONTH = 730 * HOUR
+DAY, MONTH = 24 * HOUR, 730 * HOUR
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,6 @@ def cost_table(cost: MonthlyCost, prices: Prices, engines_freed: float) -> Table
         f"The hits free the time of {number(engines_freed)} engines that each prefill "
         f"{number(prices.prefill_tokens_per_s)} tokens/s"
     )
-    note += f", out of the {prices.engines:,} given." if prices.engines else "."
+    note += f", out of the {prices.engines:,} simulated." if prices.engines else "."
     note += " Servers, links and power are not priced."
     return Table(["A month, at your prices", "Amount"], rows, note)

@@ -99,7 +99,7 @@ BROKEN = [
     (GOOD + '{"timestamp": true, "hash_ids": [1]}', "line 2: timestamp: .* not be True"),
     (GOOD + '{"timestamp": 1, "hash_ids": "\\ud800"}', "line 2: hash_ids: "),
     (GOOD + "17", "line 2: expected a JSON object"),
-    (GOOD + lines([session("a")]), "line 2: a weka record in a mooncake trace"),
+    (GOOD + lines([session("a")]), "line 2: this record is weka, but the trace is mooncake"),
     (lines([session("a"), session("b") | {"block_size": 16}]), "line 2: block_size: 16, but"),
     ('{"hidden_size": 8}', "line 1: not a trace"),
     ("version https://git-lfs.github.com/spec/v1\n", "line 1: this is a Git LFS pointer"),

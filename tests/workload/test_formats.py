@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from ctxmem.workload.traces.files import read_trace
 from ctxmem.workload.traces.forest import Forest
 from ctxmem.workload.traces.trace import Hint
 from tests.workload.support import chains, mooncake, read, refusal, request, session, write_lines
@@ -140,3 +141,13 @@ def test_aiperf_turns_continue_their_session(tmp_path, whole_prompts):
     assert trace.time_ms.tolist() == [0, 100, 1500, 1600, 2100]
     assert trace.reusable_blocks.tolist() == [0, 1, 3, 2, 2]
     assert (trace.input_tokens == 512 * trace.blocks).all()
+
+
+def test_whole_prompts_in_sessions_stay_whole_after_an_edit(tmp_path):
+    prompts = [[9], [1, 2], [1, 2, 3], [7, 8], [7, 8, 4]]
+    lone, *turns = map(mooncake, range(5), prompts)
+    path = write_lines(tmp_path / "t.jsonl", [lone, *(t | {"session_id": "a"} for t in turns)])
+    assert read(path).blocks.tolist() == list(map(len, prompts))
+    assert not read_trace([path]).warnings
+    write_lines(path, (turn | {"session_id": "a"} for turn in [lone, *turns]))
+    assert "ambiguous" in read_trace([path]).warnings[0]

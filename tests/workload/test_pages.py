@@ -59,7 +59,10 @@ def test_a_live_replay_names_its_nodes_release_and_hardware(tmp_path, trace, sta
 @pytest.mark.parametrize(
     ("load", "start"),
     [
-        (["--token-rate", 100, "--ttl", "1h"], "This load takes 1 memory node or 1 DPU, and frees"),
+        (
+            ["--token-rate", 100, "--ttl", "1h"],
+            "This load takes 1 memory node or 1 DPU, and the cache",
+        ),
         (["--token-rate", 1e4, "--ttl", "1h"], "This load cannot work as described, though 2 mem"),
         (["--token-rate", 1e8, "--ttl", "1h"], "This load cannot work as described."),
         (["--generate", "--sessions", 3], "This load takes 1 memory node"),

@@ -242,3 +242,37 @@ def test_a_traces_plan_stays_within_its_bounds_and_agrees_with_a_replay(tmp_path
     replayed = figures("replay", path, "--simulate", *sizes, *given)
     for part in ("dram", "prefill_saved"):
         assert replayed["savings"]["monthly_cost"][part] == pytest.approx(cost[part])
+
+
+def test_rates_leave_out_the_time_in_which_lanes_open(tmp_path):
+    turns = [{"t": t, "hash_ids": [t], "in": 40} for t in range(50)]
+    path = write_lines(tmp_path / "t.jsonl", [{"requests": turns}] * 128)
+    plan = figures(*MB_TOKENS, "--trace", path, "--dram", "1GB", "--lanes", 32)
+    assert plan["trace"]["facts"]["sessions_at_once"] == 32
+    assert plan["traffic"]["write_bytes_per_s"] == pytest.approx(32 * 64e6, rel=0.03)
+    assert plan["traffic"]["computed_tokens_per_s"] == pytest.approx(32 * 40, rel=0.03)
+
+
+def test_packing_shrinks_a_traces_dram_but_not_its_flash(tmp_path):
+    load = [*MB_TOKENS, "--trace", write_lines(tmp_path / "t.jsonl", agent_sessions(24, 30))]
+    plain, packed = (figures(*load, *more)["trace"]["setup"] for more in ([], ["--packed"]))
+    assert packed["flash_blocks"] == plain["flash_blocks"] > 0
+    assert plain["dram_blocks"] / packed["dram_blocks"] == pytest.approx(1.4, rel=0.01)
+
+
+def test_a_sliding_window_is_read_only_once_a_load(tmp_path):
+    model = {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8, "sliding_window": 512}
+    config = write_lines(tmp_path / "config.json", [model | {"model_type": "mistral"}])
+    trace = write_lines(tmp_path / "t.jsonl", [mooncake(1000 * n, range(10)) for n in range(5)])
+    traffic = figures("plan", config, "--trace", trace, "--dram", "1GB")["traffic"]
+    assert traffic["read_bytes_per_s"] == pytest.approx(512 * 32)
+
+
+def test_drives_that_would_wear_out_are_named_and_a_write_rate_sizes_the_nodes():
+    load = [*MB_TOKENS, "--token-rate", 500, "--ttl", "1h", "--hit-rate", 0.5]
+    (problem,) = figures(*load, "--drive-size", "20TB")["problems"]
+    assert "written 2.16 times a day" in problem
+    assert not figures(*load, "--drive-size", "20TB", "--dwpd", 3)["problems"]
+    design = figures(*load, "--write-rate", "20GB/s")["designs"][0]
+    assert (design["nodes"], design["limit"]) == (15, "endurance")
+    assert "serves 50.0% of the tokens" in " ".join(invoke(*load).stdout.split())

@@ -17,7 +17,7 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "output_tokens_per_s": ("Output tokens/s", number),
     "total_tokens_per_s": ("Total tokens/s", number),
     "recomputed_share": ("Prompt tokens recomputed", percent),
-    "floor_share": ("The trace's floor", percent),
+    "floor_share": ("Least possible recompute", percent),
     "cost_per_million_tokens": ("Cost per million tokens", number),
 }
 
@@ -90,8 +90,8 @@ def table(runs: Sequence[Run]) -> Table:
         rows.append([title, *cells])
     note = (
         f"A resumed turn comes {RESUMED_AFTER_SECONDS} s or more after its session's previous one, "
-        "in the trace. The floor is what a cache without limit would recompute, in pages of "
-        f"{runs[0].page_tokens} tokens."
+        "in the trace. The least possible is what a cache without limit would recompute, "
+        f"in pages of {runs[0].page_tokens} tokens."
     )
     return Table(["", *(run.label for run in runs)], rows, note)
 
@@ -132,5 +132,5 @@ def _caveats(run: Run) -> list[str]:
             "--enable-prompt-tokens-details, or SGLang with --enable-cache-report."
         )
     elif summary.floor_share and (summary.recomputed_share or 0) < 0.9 * summary.floor_share:
-        caveats.append("it is well below the floor, so a cache was warm. Give another --seed.")
+        caveats.append("it recomputed too little, so a cache was warm. Give another --seed.")
     return caveats

@@ -3,25 +3,24 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ctxmem.types.capacity import (
     INDEX_BYTES_COLD,
     INDEX_BYTES_DRAM,
     LIVE_SHARE,
     MAX_BLOCKS,
+    MAX_NODES,
     spare_bytes_for,
 )
-from ctxmem.workload.costs import GB, HOUR, MONTH, MonthlyCost, Prices
-from ctxmem.workload.plan.hardware import MAX_NODES, Design, designs, lasting_flash
+from ctxmem.workload.costs import DAY, GB, HOUR, MONTH, MonthlyCost, Prices
+from ctxmem.workload.plan.hardware import Design, designs, lasting_flash
 from ctxmem.workload.plan.shape import Shape
 from ctxmem.workload.plan.traffic import TraceFindings, Traffic
 from ctxmem.workload.replay.simulation import Bandwidths
 from ctxmem.workload.tables import decimal_size, number
 
 MAX_PREFIX_TOKENS = 2**24
-
-_DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Assumptions(Prices):
     write_bytes_per_s: float | None  # the write rate to flash; overrides the traffic's
     drives: int
     drive_bytes: float | None
+    rated_dwpd: float = 1
 
 
 @dataclass(frozen=True)
@@ -89,18 +89,21 @@ def make_plan(
     provisioned = traffic.flash_bytes / LIVE_SHARE if traffic else None
     flash = given.drives * given.drive_bytes if given.drive_bytes else provisioned or 0
     written = given.write_bytes_per_s or (traffic.write_bytes_per_s if traffic else 0)
+    if traffic and given.write_bytes_per_s:
+        traffic = replace(traffic, write_bytes_per_s=written, peak_write_bytes_per_s=None)
     endurance = None
     if written and flash:
-        dwpd = written * _DAY / flash
+        dwpd = written * DAY / flash
         endurance = Endurance(written, flash, dwpd, 2 * dwpd)
     token_bytes = shape.stored_token_bytes(given.checkpoint_tokens)
     block_bytes = token_bytes * given.block_tokens / shape.stored_shards
     sized, freed, cost = [], None, None
     if traffic:
-        sized = designs(traffic, block_bytes)
+        sized = designs(traffic, block_bytes, given.rated_dwpd)
         freed = given.engines_freed(traffic.hit_tokens_per_s, traffic.computed_tokens_per_s)
         if given.any_known:
-            bought = flash if given.drive_bytes or not flash else max(flash, lasting_flash(written))
+            lasting = lasting_flash(written, given.rated_dwpd)
+            bought = flash if given.drive_bytes or not flash else max(flash, lasting)
             cost = given.monthly_cost(traffic.dram_bytes, bought, freed)
     return Plan(
         modelled=True,
@@ -126,16 +129,21 @@ def _problems(traffic: Traffic, given: Assumptions, sized: list[Design]) -> Iter
     if (moved := max(traffic.read_bytes_per_s, traffic.write_bytes_per_s)) > link:
         yield (
             f"The load moves {decimal_size(moved)}/s, which one link of {decimal_size(link)}/s "
-            f"cannot carry; it takes {math.ceil(moved / link):,}."
+            f"cannot carry; it takes {math.ceil(moved / link):,}. See --link-bandwidth."
         )
     if (from_flash := traffic.flash_read_bytes_per_s or 0) > flash:
         yield (
             f"The load reads {decimal_size(from_flash)}/s from flash, "
-            f"and the drives give {decimal_size(flash)}/s."
+            f"and the drives give {decimal_size(flash)}/s. See --flash-bandwidth."
         )
     drives = given.drives * (given.drive_bytes or math.inf)
     if (needed := traffic.flash_bytes / LIVE_SHARE) > drives:
         yield f"It needs {decimal_size(needed)} of flash; the drives have {decimal_size(drives)}."
+    if traffic.flash_bytes and lasting_flash(traffic.write_bytes_per_s, given.rated_dwpd) > drives:
+        yield (
+            f"The drives would be written {number(traffic.write_bytes_per_s * DAY / drives)} times "
+            f"a day, and are rated for {given.rated_dwpd:g}. See --dwpd."
+        )
     busy = traffic.computed_tokens_per_s / given.prefill_tokens_per_s
     if given.engines is not None and busy > given.engines:
         yield f"Even with the cache, prefill takes {number(busy)} engines, not {given.engines:,}."
@@ -158,7 +166,7 @@ def _break_even(shape: Shape, given: Assumptions) -> BreakEven:
         # where it does. That allows bisection.
         def loading_wins(tokens: int) -> bool:
             loading = given.latency_seconds + shape.load_bytes(tokens) / bandwidth
-            return loading < tokens / given.prefill_tokens_per_s
+            return bool(loading < tokens / given.prefill_tokens_per_s)
 
         tokens = bisect_left(range(MAX_PREFIX_TOKENS), True, key=loading_wins)
         return tokens if tokens < MAX_PREFIX_TOKENS else None

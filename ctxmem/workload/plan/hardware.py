@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from ctxmem.types.capacity import INDEX_BYTES_COLD, LIVE_SHARE, MAX_BLOCKS, index_budget
+from ctxmem.types.capacity import INDEX_BYTES_COLD, LIVE_SHARE, MAX_BLOCKS, MAX_NODES, index_budget
+from ctxmem.workload.costs import DAY
 from ctxmem.workload.plan.traffic import Traffic
 
-MAX_NODES = 256
 DRIVES, DRIVE_BYTES, DRIVE_READ_BYTES_PER_S = 8, 15e12, 55e9 / 8
-DRIVE_WRITES_PER_DAY = 1.0
 
 
 @dataclass(frozen=True)
@@ -40,16 +39,16 @@ class Design:
     works: bool  # whether one cluster can have so many nodes
 
 
-def lasting_flash(write_bytes_per_s: float) -> float:
+def lasting_flash(write_bytes_per_s: float, rated_dwpd: float) -> float:
     """Returns the bytes of flash whose rated endurance bears these writes."""
-    return write_bytes_per_s * 86_400 / DRIVE_WRITES_PER_DAY
+    return write_bytes_per_s * DAY / rated_dwpd
 
 
-def designs(traffic: Traffic, block_bytes: float) -> list[Design]:
-    return [_design(kind, traffic, block_bytes) for kind in KINDS]
+def designs(traffic: Traffic, block_bytes: float, rated_dwpd: float) -> list[Design]:
+    return [_design(kind, traffic, block_bytes, rated_dwpd) for kind in KINDS]
 
 
-def _design(kind: NodeKind, traffic: Traffic, block_bytes: float) -> Design:
+def _design(kind: NodeKind, traffic: Traffic, block_bytes: float, rated_dwpd: float) -> Design:
     """Links and drives are sized for the busiest minute, and endurance for the mean."""
     read = traffic.peak_read_bytes_per_s or traffic.read_bytes_per_s
     written = traffic.peak_write_bytes_per_s or traffic.write_bytes_per_s
@@ -62,7 +61,7 @@ def _design(kind: NodeKind, traffic: Traffic, block_bytes: float) -> Design:
     drives = {
         "flash capacity": on_flash / LIVE_SHARE / DRIVE_BYTES,
         "flash bandwidth": (from_flash + written) / DRIVE_READ_BYTES_PER_S,
-        "endurance": lasting_flash(traffic.write_bytes_per_s) / DRIVE_BYTES,
+        "endurance": lasting_flash(traffic.write_bytes_per_s, rated_dwpd) / DRIVE_BYTES,
     }
     drives = drives if on_flash else {}
     index_bytes = index_budget(int(kind.memory_bytes - kind.arena_bytes))

@@ -10,10 +10,15 @@ from ctxmem.workload.replay.charts import capacity_chart
 def render(plan: Plan) -> str:
     conclusion, *paragraphs = report.introduction(plan)
     figures = []
-    if plan.trace and plan.traffic and (tried := plan.trace.sizes_tried):
+    if plan.trace and (tried := plan.trace.sizes_tried):
         line = [(size.capacity_bytes, size.hit_rate) for size in tried]
-        sizes = {"DRAM": plan.traffic.dram_bytes, "Flash": plan.traffic.flash_bytes}
-        chosen = {tier: point for tier in sizes for point in line if point[0] == sizes[tier]}
+        held = {"DRAM": plan.trace.setup.held_in_dram, "Flash": plan.trace.setup.flash_blocks}
+        block_bytes = plan.stored_token_bytes * plan.trace.facts.block_tokens
+        chosen = {
+            tier: min(line, key=lambda point: abs(point[0] - blocks * block_bytes))
+            for tier, blocks in held.items()
+            if blocks
+        }
         figures = [
             "<h2>Hit rate against capacity</h2>",
             legend({"run": "The sizes chosen"}),

@@ -3,21 +3,20 @@
 from itertools import pairwise
 
 from ctxmem.sizes import format_size
-from ctxmem.types.capacity import LIVE_SHARE, MAX_BLOCKS
+from ctxmem.types.capacity import LIVE_SHARE, MAX_BLOCKS, MAX_NODES
 from ctxmem.workload.costs import cost_table, describe_net
 from ctxmem.workload.plan.estimates import Endurance, IndexSize, Plan
 from ctxmem.workload.plan.hardware import (
     DRIVE_BYTES,
-    DRIVE_WRITES_PER_DAY,
     DRIVES,
     KINDS,
-    MAX_NODES,
     Design,
     lasting_flash,
 )
 from ctxmem.workload.plan.search import DRAM_GOAL, FLASH_GOAL
 from ctxmem.workload.plan.traffic import RATIO_EDGES, Ratios, TraceFindings, Traffic
 from ctxmem.workload.replay.report import (
+    describe_baseline,
     describe_engines,
     describe_packing,
     describe_sampling,
@@ -35,6 +34,12 @@ def introduction(plan: Plan) -> list[str]:
         policy = f"Simulated with the {trace.setup.policy} policy."
         engines = describe_engines(trace.setup.engines, block_bytes)
         lines += [describe_trace(trace.facts, block_bytes), f"{policy} {engines}"]
+    elif traffic := plan.traffic:
+        served, computed = traffic.hit_tokens_per_s, traffic.computed_tokens_per_s
+        lines.append(
+            f"It assumes that the node serves {served / (served + computed):.1%} of the tokens "
+            "that miss in HBM (--hit-rate), and that it reads them whole. A trace measures both."
+        )
     return lines
 
 
@@ -45,11 +50,13 @@ def _conclusion(plan: Plan) -> str:
         size = format_size(round(plan.stored_token_bytes))
         return f"A token's KV takes {size}, and loading it from DRAM {wins}."
     nodes = " or ".join(count_of(one.nodes, one.kind) for one in plan.designs if one.works)
-    if plan.problems:
-        remedy = f", though {nodes} could hold and carry its cache" if nodes else ""
-        return f"This load cannot work as described{remedy}."
-    freed = f"frees the prefill of {number(plan.engines_freed)} engines"
-    return f"This load takes {nodes}, and {freed}{describe_net(plan.monthly_cost)}."
+    gain = f"would save the prefill work of {number(plan.engines_freed)} engines"
+    gain += describe_net(plan.monthly_cost)
+    gain += describe_baseline(plan.trace.setup.engines) if plan.trace else ""
+    if not plan.problems:
+        return f"This load takes {nodes}, and the cache {gain}."
+    remedy = f", though {nodes} could carry it and {gain}" if nodes else ""
+    return f"This load cannot work as described{remedy}."
 
 
 def describe_hardware() -> str:
@@ -60,7 +67,7 @@ def describe_hardware() -> str:
     return f"Modelled: {' or '.join(kinds)}, each with {drives}"
 
 
-def _designs(designs: list[Design]) -> Table:
+def _designs(designs: list[Design], rated_dwpd: float) -> Table:
     def cells(design: Design) -> list[str]:
         nodes = f"{design.nodes:,}" + ("" if design.works else " (too many)")
         each = [decimal_size(design.dram_bytes), str(design.drives), design.links]
@@ -72,7 +79,7 @@ def _designs(designs: list[Design]) -> Table:
     labels += [f"Use of {limit}" for limit in limits]
     note = (
         f"Use is out of what a node can have, with {DRIVES} drives of {decimal_size(DRIVE_BYTES)} "
-        f"that bear {DRIVE_WRITES_PER_DAY:g} write a day. A DPU serves from flash. A node's CPU is "
+        f"that are rated for {rated_dwpd:g} DWPD. A DPU serves from flash. A node's CPU is "
         f"not modelled, there is no spare node, and a cluster has at most {MAX_NODES}."
     )
     rows = [list(row) for row in zip(labels, *map(cells, designs), strict=True)]
@@ -80,18 +87,18 @@ def _designs(designs: list[Design]) -> Table:
 
 
 def tables(plan: Plan) -> list[Table]:
-    parts = [_designs(plan.designs)] if plan.designs else []
+    parts = [_designs(plan.designs, plan.assumptions.rated_dwpd)] if plan.designs else []
     if plan.monthly_cost:
         parts.append(cost_table(plan.monthly_cost, plan.assumptions, plan.engines_freed or 0))
     parts.append(_cache(plan))
     if plan.trace:
         parts += _hit_rates(plan.trace)
     if plan.traffic:
-        parts += [_capacity(plan.traffic), _bandwidth(plan.traffic)]
+        parts += [_capacity(plan.traffic, plan.assumptions.rated_dwpd), _bandwidth(plan.traffic)]
     if plan.index:
         parts.append(_index(plan.index, plan.assumptions.block_tokens))
     if plan.endurance:
-        parts.append(_endurance(plan.endurance))
+        parts.append(_endurance(plan.endurance, bool(plan.assumptions.drive_bytes)))
     parts.append(_break_even(plan))
     if plan.trace and plan.trace.ratio_before:
         parts.append(_ratios(plan.trace))
@@ -133,7 +140,7 @@ def _hit_rates(trace: TraceFindings) -> list[Table]:
     return parts
 
 
-def _capacity(traffic: Traffic) -> Table:
+def _capacity(traffic: Traffic, rated_dwpd: float) -> Table:
     rows = [
         ["DRAM", decimal_size(traffic.dram_bytes)],
         ["Blocks on flash", decimal_size(traffic.flash_bytes)],
@@ -142,7 +149,10 @@ def _capacity(traffic: Traffic) -> Table:
     note = f"Before compression. A node fills flash to {LIVE_SHARE:.0%} with live blocks."
     if traffic.flash_bytes:
         rows.append(
-            ["Flash to bear the writes", decimal_size(lasting_flash(traffic.write_bytes_per_s))]
+            [
+                "Flash to bear the writes",
+                decimal_size(lasting_flash(traffic.write_bytes_per_s, rated_dwpd)),
+            ]
         )
         note += " Unless drives are given, the larger of the last two is priced."
     return Table(["Capacity", "Size"], rows, note)
@@ -178,7 +188,7 @@ def _bandwidth(traffic: Traffic) -> Table:
     return Table(["Bandwidth", "Rate"], rows, note)
 
 
-def _endurance(endurance: Endurance) -> Table:
+def _endurance(endurance: Endurance, drives_given: bool) -> Table:
     rows = [
         ["Striped", f"{endurance.dwpd_striped:,.2f}"],
         ["Mirrored", f"{endurance.dwpd_mirrored:,.2f}"],
@@ -187,6 +197,7 @@ def _endurance(endurance: Endurance) -> Table:
         f"{decimal_size(endurance.write_bytes_per_s)}/s onto "
         f"{decimal_size(endurance.capacity_bytes)}, without write amplification."
     )
+    note += "" if drives_given else " That is the least flash that holds the blocks."
     return Table(["Drive writes per day", "DWPD"], rows, note)
 
 

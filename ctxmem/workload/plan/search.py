@@ -23,6 +23,8 @@ class SizeTried:
 
 
 class SizeSearch:
+    """Sizes are counts of blocks held. Packing shrinks the DRAM that those take, not the flash."""
+
     def __init__(self, trace: Trace, setup: Setup, advance: Advance) -> None:
         self._setup, self._advance = setup, advance
         self.estimator = Estimator(trace, setup)
@@ -33,10 +35,11 @@ class SizeSearch:
 
     def run(self) -> Setup:
         """Returns the setup with a size for DRAM, and for flash unless that is given or useless."""
-        dram = self._smallest(DRAM_GOAL)
-        flash = self._setup.flash_blocks or self._smallest(FLASH_GOAL)
-        flash = flash if flash > dram else self._setup.flash_blocks
-        return replace(self._setup, dram_blocks=dram, flash_blocks=flash)
+        given = self._setup
+        dram = math.ceil((held := self._smallest(DRAM_GOAL)) / given.packing)
+        flash = given.flash_blocks or self._smallest(FLASH_GOAL)
+        flash = flash if flash > held else given.flash_blocks
+        return replace(given, dram_blocks=dram, flash_blocks=flash)
 
     def sizes_tried(self, block_bytes: float) -> list[SizeTried]:
         return [SizeTried(n * block_bytes, rate) for n, rate in sorted(self._hit_rates.items())]

@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from ctxmem.errors import UsageError
 from ctxmem.workload.plan.config import ConfigFile
-from ctxmem.workload.plan.model import common, compressed
-from ctxmem.workload.plan.model.caches import DEFAULT_BLOCK_TOKENS, KV_DTYPES, Caches, Kind
+from ctxmem.workload.plan.model import common, deepseek_v4
+from ctxmem.workload.plan.model.caches import DEFAULT_BLOCK_TOKENS, Caches, Kind
 
-__all__ = ["KV_DTYPES", "Shape", "read_shape"]
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -42,21 +45,27 @@ class Shape:
         """
         return self.token_bytes + self.state_bytes / checkpoint_tokens
 
-    def load_bytes(self, tokens: int) -> int:
-        """Returns the bytes that an engine loads to resume from a prefix of that length."""
-        window = self.window_bytes * min(tokens, self.window_tokens)
-        return self.full_bytes * tokens + window + self.state_bytes
+    def load_bytes(self, tokens: ArrayLike) -> Floats:
+        """Returns the bytes that an engine loads to resume from prefixes of those lengths."""
+        lengths = np.asarray(tokens, np.float64)
+        window = self.window_bytes * np.minimum(lengths, self.window_tokens)
+        loaded: Floats = self.full_bytes * lengths + window + self.state_bytes * (lengths > 0)
+        return loaded
+
+    def loaded_share(self, tokens: ArrayLike, checkpoint_tokens: int) -> Floats:
+        """Returns the share of each prefix's stored bytes that a load needs."""
+        stored = np.maximum(tokens, 1) * self.stored_token_bytes(checkpoint_tokens)
+        share: Floats = self.load_bytes(tokens) / stored
+        return share
 
 
 def read_shape(model: str, kv_dtype: str | None, tp: int) -> Shape:
-    """Sizes the cache of `model`: a config.json, its folder or a name on the Hugging Face hub."""
-    return shape_of(ConfigFile(model), kv_dtype, tp)
+    """Sizes the cache of `model`: a config.json, its folder or a name on the Hugging Face hub.
 
-
-def shape_of(config: ConfigFile, kv_dtype: str | None, tp: int = 1) -> Shape:
-    """Works out a model's cache sizes. `kv_dtype`, for attention, defaults to the checkpoint's."""
-    if tp < 1 or (config.fields.num_attention_heads or tp) % tp:
-        heads = config.fields.num_attention_heads
+    `kv_dtype`, for attention, defaults to the checkpoint's.
+    """
+    config = ConfigFile(model)
+    if (heads := config.fields.num_attention_heads or tp) % tp:
         raise UsageError(f"--tp {tp} does not divide the model's {heads} attention heads")
     caches = _caches(config, kv_dtype, tp)
 
@@ -82,9 +91,9 @@ def shape_of(config: ConfigFile, kv_dtype: str | None, tp: int = 1) -> Shape:
 
 def _caches(config: ConfigFile, kv_dtype: str | None, tp: int) -> Caches:
     if config.is_of("deepseek_v4"):
-        return compressed.deepseek_v4(config, kv_dtype or "fp8", tp)
+        return deepseek_v4.v4_caches(config, kv_dtype or "fp8", tp)
     if config.is_of("deepseek_v41"):
-        return compressed.deepseek_v41(config, kv_dtype or "fp8", tp)
+        return deepseek_v4.v41_caches(config, kv_dtype or "fp8", tp)
     # Unless it is told otherwise, vLLM serves a float32 checkpoint in bfloat16.
     dtype = "float16" if config.dtype in ("float16", "torch.float16", "fp16") else "bfloat16"
     if config.family == "falcon":  # vLLM does not pass the cache's type on to its layers

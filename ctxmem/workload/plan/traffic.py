@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ctxmem.workload.plan.search import SizeTried
-from ctxmem.workload.replay.outcome import Advance, Outcome, Setup
+from ctxmem.workload.plan.shape import Shape
+from ctxmem.workload.replay.outcome import Advance, Outcome, Setup, token_rates
 from ctxmem.workload.replay.simulation import gain_from_packing, simulate
 from ctxmem.workload.replay.summary import TraceFacts, facts_of
-from ctxmem.workload.traces.trace import Counts, Trace
+from ctxmem.workload.traces.trace import Amounts, Counts, Trace
 
 RATIO_EDGES = (1, 10, 100, 1000)
 PEAK_SECONDS = 60
@@ -73,30 +74,33 @@ def steady_traffic(
 
 
 def trace_traffic(
-    trace: Trace, source: str, token_bytes: float, setup: Setup, advance: Advance
+    trace: Trace, source: str, shape: Shape, checkpoint_tokens: int, setup: Setup, advance: Advance
 ) -> tuple[Traffic, TraceFindings]:
     """Simulates the trace on a node whose sizes are known."""
-    block_bytes = token_bytes * trace.block_tokens
+    block_bytes = shape.stored_token_bytes(checkpoint_tokens) * trace.block_tokens
     outcome = simulate(trace, setup, advance)
+    needed = shape.loaded_share(outcome.node_hits * trace.block_tokens, checkpoint_tokens)
 
-    def mean_rate(blocks: Counts) -> float:
+    def mean_rate(blocks: Amounts) -> float:
         return trace.steady_rate(blocks) * block_bytes
 
-    def peak_rate(blocks: Counts) -> float:
+    def peak_rate(blocks: Amounts) -> float:
         minute = np.unique(trace.time_ms // (1000 * PEAK_SECONDS), return_inverse=True)[1]
         busiest = float(np.bincount(minute, blocks).max())
         return max(busiest * block_bytes / PEAK_SECONDS, mean_rate(blocks))
 
     written = outcome.flash_writes if setup.flash_blocks else trace.blocks - outcome.hits
+    sent = outcome.node_hits * needed / setup.packing
+    served, computed = token_rates(trace, outcome)
     traffic = Traffic(
         dram_bytes=setup.dram_blocks * block_bytes,
         flash_bytes=setup.flash_blocks * block_bytes,
-        hit_tokens_per_s=mean_rate(outcome.node_hits) / token_bytes,
-        computed_tokens_per_s=mean_rate(trace.blocks - outcome.hits) / token_bytes,
-        read_bytes_per_s=mean_rate(outcome.node_hits) / setup.packing,
+        hit_tokens_per_s=served,
+        computed_tokens_per_s=computed,
+        read_bytes_per_s=mean_rate(sent),
         write_bytes_per_s=mean_rate(written),
-        flash_read_bytes_per_s=mean_rate(outcome.flash_hits),
-        peak_read_bytes_per_s=peak_rate(outcome.node_hits) / setup.packing,
+        flash_read_bytes_per_s=mean_rate(outcome.flash_hits * needed),
+        peak_read_bytes_per_s=peak_rate(sent),
         peak_write_bytes_per_s=peak_rate(written),
     )
     return traffic, _findings(trace, source, setup, outcome)

@@ -15,13 +15,13 @@ _MAX_THREADS = 4  # each thread holds a whole store in memory
 
 
 class Estimator:
-    """Simulates nodes without flash on a sample of a trace's blocks. Thread-safe."""
+    """Simulates nodes without flash or packing on a sample of a trace's blocks. Thread-safe."""
 
     def __init__(self, trace: Trace, setup: Setup) -> None:
         self.step = sampling_step(trace)
         self.sample = sampled(trace, self.step)
         engines = replace(setup.engines, hbm_blocks=self._scaled(setup.engines.hbm_blocks))
-        self.setup = replace(setup, flash_blocks=0, engines=engines)
+        self.setup = replace(setup, flash_blocks=0, packing=1, engines=engines)
 
     def hit_rate(self, dram_blocks: int, policy: str | None) -> float:
         sized = replace(self.setup, dram_blocks=self._scaled(dram_blocks), policy=policy)

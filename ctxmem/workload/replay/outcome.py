@@ -65,6 +65,13 @@ class Outcome:
         return self.hbm_hits + self.node_hits
 
 
+def token_rates(trace: Trace, outcome: Outcome) -> tuple[float, float]:
+    """Returns the tokens a second that the node serves, and that the engines still compute."""
+    computed = trace.recomputed_tokens(outcome.hits)
+    served = trace.recomputed_tokens(outcome.hbm_hits) - computed
+    return trace.steady_rate(served), trace.steady_rate(computed)
+
+
 def intervals(trace: Trace) -> NDArray[np.int64]:
     """Which of the timeline's equal intervals each request falls in."""
     return trace.time_ms * INTERVALS // (int(trace.time_ms[-1]) + 1)

@@ -24,11 +24,16 @@ def describe_trace(trace: TraceFacts, block_bytes: float) -> str:
 
 def describe_engines(engines: Engines, block_bytes: float) -> str:
     if not engines.hbm_blocks:
-        return "No HBM cache is in front, so the gain includes hits that engines would have anyway."
+        return "No HBM cache is in front; --hbm or --hbm-blocks adds one."
     return (
         f"In front: {count_of(engines.count, 'simulated engine')} under {engines.routing} routing, "
         f"each with {_size(engines.hbm_blocks, block_bytes)} of KV in HBM."
     )
+
+
+def describe_baseline(engines: Engines) -> str:
+    """Returns a clause to end a conclusion with, if the gain is over an unreal baseline."""
+    return "" if engines.hbm_blocks else ", against engines with no prefix cache of their own"
 
 
 def describe_sampling(subject: str, step: int) -> str:
@@ -45,7 +50,8 @@ def introduction(summary: Summary) -> list[str]:
     """The first paragraph is the conclusion, in one sentence."""
     setup, block_bytes = summary.setup, summary.block_bytes
     node = f"DRAM holds {_size(setup.dram_blocks, block_bytes)}"
-    node += f" and flash {_size(setup.flash_blocks, block_bytes)}" if setup.flash_blocks else ""
+    if setup.flash_blocks:
+        node += f", and flash {_size(setup.flash_blocks, block_bytes)} of live blocks"
     hints = "with hints" if setup.hints else "without hints"
     if live := summary.live:
         how = (
@@ -81,7 +87,7 @@ def _conclusion(summary: Summary) -> str:
     verb = "raised" if summary.live else "would raise"
     return (
         f"With {tiers}, ctxmem {verb} this trace's hit rate from {summary.hbm_alone_hit_rate:.1%} "
-        f"to {summary.hit_rate:.1%}{describe_net(cost)}."
+        f"to {summary.hit_rate:.1%}{describe_net(cost)}{describe_baseline(setup.engines)}."
     )
 
 

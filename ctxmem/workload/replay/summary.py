@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ctxmem.types.capacity import LIVE_SHARE
 from ctxmem.workload.costs import MonthlyCost, Prices
-from ctxmem.workload.replay.outcome import INTERVALS, Outcome, Setup, intervals
+from ctxmem.workload.replay.outcome import INTERVALS, Outcome, Setup, intervals, token_rates
 from ctxmem.workload.replay.simulation import Bandwidths
 from ctxmem.workload.traces.trace import Counts, Trace
 
@@ -113,7 +113,7 @@ def facts_of(trace: Trace, source: str) -> TraceFacts:
         seconds=trace.seconds,
         block_tokens=trace.block_tokens,
         unique_blocks=len(trace.parent),
-        sessions_at_once=None if trace.shared_clock else min(trace.lanes, len(trace.session_names)),
+        sessions_at_once=trace.steady.busy_lanes,
     )
 
 
@@ -159,11 +159,7 @@ def savings_of(
     """Returns None unless a price is known."""
     if not prices.any_known:
         return None
-    served, computed = (
-        trace.steady_rate(blocks) * trace.block_tokens
-        for blocks in (outcome.node_hits, trace.blocks - outcome.hits)
-    )
-    freed = prices.engines_freed(served, computed)
+    freed = prices.engines_freed(*token_rates(trace, outcome))
     flash_bytes = setup.flash_blocks * block_bytes / LIVE_SHARE
     cost = prices.monthly_cost(setup.dram_blocks * block_bytes, flash_bytes, freed)
     return Savings(prices, freed, cost)

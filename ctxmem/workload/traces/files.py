@@ -45,6 +45,8 @@ def read_trace(
                     "not a trace in a known format: weka and AgentX have `requests`, and "
                     "Mooncake, AIPerf and Bailian have `hash_ids`"
                 )
+            if kind is MooncakeReader and AiperfReader in map(_reader_for, first.values):
+                kind = AiperfReader
             reader = reader or kind(block_tokens)
             reader.read_file(_plain_name(path), _of_format(reader, chain([first], batches)))
     if reader is None or not len((recording := reader.finish()).forest):
@@ -84,7 +86,9 @@ def _of_format(reader: Reader, batches: Iterator[Batch]) -> Iterator[Batch]:
             if (kind := _reader_for(value)) in fitting:
                 continue
             if kind:
-                raise batch.record(row).error(f"a {kind.format} record in a {reader.format} trace")
+                raise batch.record(row).error(
+                    f"this record is {kind.format}, but the trace is {reader.format}"
+                )
             if not isinstance(value, dict):
                 raise batch.record(row).error(f"expected a JSON object, not {value!r:.40}")
         yield batch

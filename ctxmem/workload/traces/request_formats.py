@@ -12,7 +12,7 @@ from pydantic import ConfigDict, TypeAdapter
 from ctxmem.workload.records import Batch
 from ctxmem.workload.traces.forest import NO_BLOCK
 from ctxmem.workload.traces.reader import Ids, Reader, Time, Tokens
-from ctxmem.workload.traces.trace import Counts, Turn, turn_rows
+from ctxmem.workload.traces.trace import Counts, Recording, Turn, turn_rows
 
 UNTIMED_GAP_MS = 1000
 
@@ -111,6 +111,7 @@ class _Conversation:
 
     number: int
     ids: str = ""
+    first_id: str = ""  # of that turn, as the file has it
     input_tokens: int = 0
     time_ms: float = 0
 
@@ -123,6 +124,7 @@ class AiperfReader(_RequestReader):
     def __init__(self, block_tokens: int | None) -> None:
         super().__init__(block_tokens)
         self._recording.timed = False
+        self._whole_turns = self._appended_turns = 0
 
     def read_file(self, name: str, batches: Iterator[Batch]) -> None:
         self._forest.new_scope()
@@ -153,9 +155,29 @@ class AiperfReader(_RequestReader):
             rows = self._rows(batch, first_number, times, prompts, lengths)
             recording.add_turns(rows, np.array(sessions))
 
+    def finish(self) -> Recording:
+        if self._appended_turns and self._whole_turns:
+            self._recording.warnings.append(
+                f"the trace is ambiguous: {self._whole_turns:,} turns seem to have their whole "
+                f"prompt, and {self._appended_turns:,} only their new blocks."
+            )
+        return self._recording
+
+    def _is_whole_prompt(self, talk: _Conversation, first_id: str) -> bool:
+        """A turn that starts like the one before it is a whole prompt.
+
+        One that does not may be whole too, after an edit, so it counts as most turns so far have.
+        """
+        whole = first_id == talk.first_id or self._whole_turns > self._appended_turns
+        self._whole_turns += whole
+        self._appended_turns += not whole
+        return whole
+
     def _add_to_prompt(self, talk: _Conversation, ids: str, tokens: int | None) -> None:
-        # A turn that starts with the session's first block is a whole prompt.
-        if talk.ids and ids.partition(",")[0].strip() != talk.ids.partition(",")[0].strip():
+        first_id = ids.partition(",")[0].strip()
+        appends = talk.ids and not (ids and self._is_whole_prompt(talk, first_id))
+        talk.first_id = first_id
+        if appends:
             ids = f"{talk.ids},{ids}" if ids else talk.ids
             tokens = tokens if tokens is None else tokens + talk.input_tokens
         if tokens is None:

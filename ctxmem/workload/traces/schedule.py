@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ctxmem.errors import UsageError
 from ctxmem.workload.traces.forest import NO_BLOCK, run_starts
-from ctxmem.workload.traces.trace import Counts, Recording, Trace, Turn, to_ms
+from ctxmem.workload.traces.trace import Counts, Recording, SteadySpan, Trace, Turn, to_ms
 
 LANES = 64
 MAX_GAP_SECONDS = 300.0
@@ -62,22 +62,28 @@ def schedule(
         session_names=names,
         named_sessions=recording.named_sessions,
         lanes=lanes,
-        shared_clock=recording.shared_clock,
         timed=recording.timed,
-        steady_ms=_steady_ms(columns["time_ms"], columns["lane"], recording.shared_clock),
+        steady=_steady_span(columns["time_ms"], columns["lane"], recording.shared_clock),
         parent=parent,
         depth=depth,
         **{name: column[order] for name, column in columns.items()},
     )
 
 
-def _steady_ms(time_ms: Counts, lane: Counts, shared_clock: bool) -> int:
-    """When a tenth of the lanes have played their last request."""
+def _steady_span(time_ms: Counts, lane: Counts, shared_clock: bool) -> SteadySpan:
+    """Ends when a tenth of the lanes have played their last request.
+
+    It starts when the last lane has opened, or at the latest three quarters of the way.
+    """
     if shared_clock:
-        return int(time_ms.max())
-    ends = np.zeros(lane.max() + 1, np.int64)
-    np.maximum.at(ends, lane, time_ms)
-    return int(np.sort(ends)[len(ends) // 10]) or int(time_ms.max())
+        return SteadySpan(0, int(time_ms.max()), None)
+    opens, closes = np.full(lane.max() + 1, time_ms.max()), np.zeros(lane.max() + 1, np.int64)
+    np.minimum.at(opens, lane, time_ms)
+    np.maximum.at(closes, lane, time_ms)
+    end = int(np.sort(closes)[len(closes) // 10]) or int(time_ms.max())
+    start = min(int(opens.max()), end * 3 // 4)
+    busy_ms = int((closes.clip(start, end) - opens.clip(start, end)).sum())
+    return SteadySpan(start, end, max(1, round(busy_ms / max(1, end - start))))
 
 
 def _queue_for_lanes(

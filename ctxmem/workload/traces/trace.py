@@ -14,6 +14,7 @@ from ctxmem.errors import UsageError
 from ctxmem.workload.traces.forest import NO_BLOCK, Forest, run_starts
 
 Counts = NDArray[np.int64]
+Amounts = Counts | NDArray[np.float64]
 
 
 class Hint(enum.IntEnum):
@@ -60,6 +61,7 @@ class Recording:
     shared_clock: bool = True  # if not, each session's time starts at its own zero
     named_sessions: bool = True  # if not, sessions are inferred, and are not passed to a node
     timed: bool = True  # if not, only the order of the requests is known
+    warnings: list[str] = field(default_factory=list)
     _parts: list[tuple[Counts, Counts]] = field(default_factory=list)
 
     def add_session(self, name: str, turns: Sequence[Turn]) -> None:
@@ -86,6 +88,14 @@ class Recording:
             yield name, list(map(Turn._make, own.tolist()))
 
 
+class SteadySpan(NamedTuple):
+    """The time after the lanes have opened, and before they run out of sessions."""
+
+    start_ms: int
+    end_ms: int
+    busy_lanes: int | None  # on average; None if the sessions keep their own times
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """Requests in time order, over a forest of blocks in which `parent[i] < i`."""
@@ -96,9 +106,8 @@ class Trace:
     session_names: list[str]
     named_sessions: bool
     lanes: int
-    shared_clock: bool  # if not, sessions have queued for the lanes
     timed: bool
-    steady_ms: int  # From then on lanes run out of sessions, and the load fades.
+    steady: SteadySpan
     parent: NDArray[np.int32]
     depth: NDArray[np.int32]
     # One entry for each request:
@@ -155,15 +164,17 @@ class Trace:
         """Returns the sum of `blocks` as a share of all the blocks that the trace requests."""
         return int(blocks.sum()) / int(self.blocks.sum())
 
-    def steady_rate(self, counts: Counts) -> float:
-        """Returns the sum of `counts` for each second, up to where the load fades."""
-        return int(counts[self.time_ms <= self.steady_ms].sum()) / (self.steady_ms / 1000)
+    def steady_rate(self, counts: Amounts) -> float:
+        """Returns the sum of `counts` for each second of the steady load."""
+        start, end, _ = self.steady
+        within = (start <= self.time_ms) & (self.time_ms <= end)
+        return float(counts[within].sum()) / ((end - start) / 1000)
 
     def check_rates(self, remedy: str) -> None:
         """Raises UsageError unless `steady_rate` means something for this trace."""
         if not self.timed:
             raise UsageError(f"the trace has no times, so it has no rates; {remedy}")
-        if not self.steady_ms:
+        if not self.steady.end_ms:
             raise UsageError(f"the trace's requests all come at one time; {remedy}")
 
     @property

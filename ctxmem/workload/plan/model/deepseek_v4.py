@@ -17,7 +17,7 @@ _RATIO_OF_LAYER = {
 _COMPRESSORS = {_SPARSE: (8, 4), _HEAVY: (128, 8)}
 
 
-def deepseek_v4(config: ConfigFile, kv_dtype: str, tp: int) -> Caches:
+def v4_caches(config: ConfigFile, kv_dtype: str, tp: int) -> Caches:
     """The windows are stored only before each block's end, so they are spread over its tokens."""
     ratios, latent = _ratios(config, (0, _SPARSE, _HEAVY)), _latent_bytes(config, kv_dtype)
     if not 0 < (window := config.need("sliding_window")) <= _V4_BLOCK_TOKENS:
@@ -48,7 +48,7 @@ def deepseek_v4(config: ConfigFile, kv_dtype: str, tp: int) -> Caches:
     return Caches(description, layers, _V4_BLOCK_TOKENS, kv_dtype, _V4_BLOCK_TOKENS, blocks)
 
 
-def deepseek_v41(config: ConfigFile, kv_dtype: str, tp: int) -> Caches:
+def v41_caches(config: ConfigFile, kv_dtype: str, tp: int) -> Caches:
     """Most layers read an earlier one's latent, and vLLM computes the windows again after a hit."""
     fields, ratios, latent = (
         config.fields,
