@@ -1,4 +1,4 @@
-"""`python -m bench.directory`: what a turn costs as the pool grows, and what a router can ask."""
+"""`python -m bench.directory`: what a turn costs as a cluster grows, and what a router can ask."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ def _simulated(folder: Path) -> str:
     read = files.read_trace(files.trace_files([folder]), None, lambda _: None)
     trace, rows = schedule.schedule(read, lanes=64, max_gap=300), []
     for nodes, each in ((1, TRACE_BLOCKS), (4, TRACE_BLOCKS // 4), (256, TRACE_BLOCKS // 2)):
-        played = _native.simulate_pool(
+        played = _native.simulate_cluster(
             trace.parent,
             trace.time_ms,
             trace.leaf.astype(np.int32),
@@ -155,7 +155,7 @@ def _simulated(folder: Path) -> str:
 @click.option(
     "--trace",
     type=click.Path(exists=True, path_type=Path),
-    help="Also play this trace through simulated pools.",
+    help="Also play this trace through simulated clusters.",
 )
 def main(runs: int, trace: Path | None) -> None:
     """Measure the directory on 32 nodes. Run it on an idle machine with 6 GiB free."""

@@ -7,8 +7,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 PYTHON = (
-    "_native v1 errors text sizes durations logs audit files addresses types credentials client "
-    "__init__ connectors index tiers cluster node doctor workload cli __main__"
+    "_native v1 errors text sizes durations logs audit files threads addresses types credentials "
+    "client __init__ connectors index tiers cluster node doctor workload cli __main__"
 )
 NATIVE = (
     "base types codec routing wire movers client dram index policy telemetry cache tiering store "

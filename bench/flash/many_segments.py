@@ -13,6 +13,7 @@ from bench import system
 from bench.flash import tiny_segments
 from bench.flash.rig import Chains, Rig, chain_keys, connect, flush, require
 from bench.memory import private_bytes
+from ctxmem.types.keys import split_keys
 from ctxmem.workload.speed import MIB, Meter, Stats
 
 FEW, DRIVES, ROUNDS = 500, 8, 5
@@ -109,6 +110,6 @@ class _Subject:
         )
         keys = [tiny_segments.key_of(n) for n in range(0, count, count // SAMPLED_BLOCKS)]
         blocks = np.zeros(len(keys) * identity.block_bytes, np.uint8)
-        result = cache.get(np.frombuffer(b"".join(keys), np.uint8).reshape(-1, 16), blocks)
+        result = cache.get(split_keys(b"".join(keys)), blocks)
         expected = b"".join(map(tiny_segments.block_of, keys))
         require(result.ok.all() and blocks.tobytes() == expected, "a segment did not read back")

@@ -60,8 +60,8 @@ def doctor(
     """Check this host and every node, and name the remedy for each problem.
 
     It looks at RDMA, memlock, huge pages, direct I/O, certificates and versions, sends a block
-    through each mover and tier, and explains a namespace that never hits. Exits with status 1 if
-    a check fails.
+    through each transport and tier, and explains a namespace that never hits. Exits with status 1
+    if a check fails.
     """
     named = context.get_parameter_source("node") != ParameterSource.DEFAULT
     sender = Credentials.of(read_tokens(tenant_token_file)[-1] if tenant_token_file else None)

@@ -63,8 +63,8 @@ _GRANULE = 64  # a node rounds each block up to a multiple of this
 @click.option("--flash-blocks", type=workload.BLOCKS, default=0, help="The blocks that they hold.")
 @sizing.price_options
 @click.option(
-    "--price",
     "--engine-price",
+    "--price",
     "engine_price",
     type=sizing.PRICE,
     help="The price of one engine's GPUs for an hour.",

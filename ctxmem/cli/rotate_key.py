@@ -12,9 +12,10 @@ def rotate_key(key_file: Path) -> None:
 
     A running node notices within seconds, and rewrites its segments under the new key.
     """
-    from ctxmem.tiers.keyring import KeepingAccess, add_key
+    from ctxmem.tiers.disk import OwnerPreservingDisk
+    from ctxmem.tiers.keyring import add_key
 
-    add_key(key_file, KeepingAccess())
+    add_key(key_file, OwnerPreservingDisk())
     click.echo(
         "Added a key. The lines before the last can be deleted once `ctxmem status` shows "
         "neither segments under an old key (old_key_segments) nor a failing volume."

@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 @click.option(
     "--advertise", metavar="HOST[:PORT]", help="How others reach this node.  [default: --listen]"
 )
-@click.option("--demote-to", metavar="HOST:PORT", help="Be a DRAM pool in front of that node.")
+@click.option("--demote-to", metavar="HOST:PORT", help="Be a pool node in front of that node.")
 @click.option(
     "--insecure",
     is_flag=True,

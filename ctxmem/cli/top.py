@@ -141,7 +141,7 @@ def _largest_sessions(addresses: str) -> list[View] | None:
 
 def _render(view: View) -> Group:
     if problem := view.get("problem"):
-        return Group(Text(f"{printable(problem)}; trying on", "red"))
+        return Group(Text(f"{printable(problem)}; retrying", "red"))
     asked = view["asked_blocks"]
     hit_rate = f"Hit rate {_share(view['hit_rate'])} of {asked:,} blocks"
     saved = f"{view['saved_tokens_per_s']:,.0f} tokens/s saved"

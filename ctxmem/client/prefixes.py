@@ -1,6 +1,5 @@
 """A router's question: how much of a prompt is stored, and where."""
 
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from ctxmem import _native
 from ctxmem.errors import UsageError
 from ctxmem.types.arguments import Keys, as_keys, as_text
 from ctxmem.types.identity import Identity
@@ -19,7 +19,6 @@ TIERS = ("dram", "peer", "flash", "object")  # in the order of the native Lookup
 _FRESH_SECONDS = 5.0  # for a model's list of namespaces
 _MAX_MODELS = 1024
 _MAX_SEARCHES = 8  # for one prompt: a model may be served in several ways at once
-_OTHER_RANK = re.compile(r"(?<![\d-])0*[1-9]\d*/\d|heads=[1-9]")
 
 ListSpaces = Callable[[str, str, float | None], list[bytes]]
 Search = Callable[[bytes, Keys, bool, float | None], tuple[int, dict[bytes, list[int]]]]
@@ -38,18 +37,16 @@ class _Space(NamedTuple):
     encoded: bytes
     block_tokens: int
     has_page_hashes: bool  # whether its keys are SGLang's, as portable ones are too
-    is_first: bool  # among an engine's shards and groups, which are stored and lost together
+    is_primary: bool  # among an engine's shards and groups, which are stored and lost together
 
     @classmethod
     def decode(cls, encoded: bytes) -> "_Space":
         identity = Identity.decode(encoded)
-        group = identity.group
-        is_attention = group in ("", "kv") or group.startswith(("full", "layers=0-"))
         return cls(
             encoded,
             identity.block_tokens,
             identity.layout.startswith(("sglang/", "portable/")),
-            is_attention and not _OTHER_RANK.search(identity.shard),
+            _native.is_primary(encoded),
         )
 
     def keys(self, token_ids: ArrayLike, salt: str) -> Keys:
@@ -98,7 +95,7 @@ class PrefixFinder:
             return _prefix_of(*found, space.block_tokens)
 
         spaces = self._spaces(model, tenant, deadline)
-        firsts = ([space for space in spaces if space.is_first] or spaces)[:_MAX_SEARCHES]
+        firsts = ([space for space in spaces if space.is_primary] or spaces)[:_MAX_SEARCHES]
         best = max(map(search, firsts), key=lambda prefix: prefix.tokens, default=Prefix(0, {}))
         for space in spaces if prefetch and best.tokens else ():
             if space not in firsts:

@@ -46,10 +46,11 @@ class Channels:
             if timeout <= GREETING_SECONDS or _is_alive(known, credentials.token):
                 try:
                     return ask(known)
-                except ConnectError as error:
+                except UnreachableError:
+                    pass
+                except ConnectError:
                     self._drop(address, known)
-                    if not isinstance(error, UnreachableError):
-                        raise
+                    raise
             self._drop(address, known)  # The node may have restarted, and on another port.
         remote = Remote(address, credentials)
         fresh = _Link(remote, remote.open_channel())

@@ -10,7 +10,8 @@ import numpy as np
 from ctxmem import _native, audit
 from ctxmem._native import MigrationGoal
 from ctxmem.errors import UsageError
-from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.arguments import Keys
+from ctxmem.types.keys import split_keys
 from ctxmem.types.status import Status
 from ctxmem.v1 import control_pb2 as pb
 
@@ -147,4 +148,4 @@ def scan(store: _native.Store, leaves_only: bool) -> Iterator[tuple[bytes, Keys,
         spaces, start = store.scan_page(start, leaves_only)
         for space, roots, others in spaces:
             for joined, are_roots in ((roots, True), (others, False)):
-                yield space, np.frombuffer(joined, np.uint8).reshape(-1, KEY_BYTES), are_roots
+                yield space, split_keys(joined), are_roots

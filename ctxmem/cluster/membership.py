@@ -11,8 +11,8 @@ from ctxmem.addresses import parse_address
 from ctxmem.cluster.etcd import Etcd, EtcdError, Position
 from ctxmem.cluster.purge_log import PurgeLog
 from ctxmem.errors import UsageError
+from ctxmem.types.capacity import MAX_NODES
 
-MAX_MEMBERS = 256
 RENEW_SECONDS = 1.0
 # A restored store may have come back to the very revision that a node saw last.
 REFRESH_SECONDS = 5.0
@@ -127,10 +127,10 @@ class Membership:
     def _adopt(self, members: set[str], roster: set[str]) -> None:
         self.purges.catch_up(all_present=roster <= members)
         others = sorted(members - {self._address})
-        if len(others) >= MAX_MEMBERS:
-            log.warning("etcd lists more than %d nodes; the rest are left out", MAX_MEMBERS)
+        if len(others) >= MAX_NODES:
+            log.warning("etcd lists more than %d nodes; the rest are left out", MAX_NODES)
         view = View(
-            tuple(sorted([self._address, *others[: MAX_MEMBERS - 1]])),
+            tuple(sorted([self._address, *others[: MAX_NODES - 1]])),
             tuple(sorted(roster - members - {self._address})),
         )
         if view.members != self.view.members:

@@ -121,7 +121,7 @@ class PurgeLog:
         if durable:
             log.info("applied a purge that this node had missed")
         else:
-            log.warning("cannot record a purge that this node had missed; trying on")
+            log.warning("cannot record a purge that this node had missed; retrying")
         return durable
 
     def _note_listed(self, listed: set[str]) -> None:

@@ -11,6 +11,7 @@ from ctxmem import _native
 from ctxmem._native import MigrationGoal
 from ctxmem.cluster.drain import BATCH_KEYS, scan
 from ctxmem.errors import Error
+from ctxmem.threads import background
 from ctxmem.types.arguments import Keys
 from ctxmem.types.status import Status
 
@@ -42,15 +43,8 @@ class Repair:
         self._stopping = threading.Event()
         self.copying, self.copied_bytes = False, 0
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[threading.Thread]:
-        thread = threading.Thread(target=self._watch, name="repair", daemon=True)
-        thread.start()
-        try:
-            yield thread
-        finally:
-            self._stopping.set()
-            thread.join()
+    def running(self) -> contextlib.AbstractContextManager[threading.Thread]:
+        return background("repair", self._watch, self._stopping)
 
     def _watch(self) -> None:
         known, complete = set(self._members()), True

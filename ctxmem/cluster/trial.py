@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ctxmem.addresses import format_address, parse_address
 from ctxmem.cluster.authority import Authority, Pem
-from ctxmem.tiers.keyring import KeepingAccess
+from ctxmem.tiers.disk import OwnerPreservingDisk
 
 OPERATORS = ("admin", "monitor")
 
@@ -138,7 +138,7 @@ def write_files(directory: Path, files: Mapping[str, str]) -> None:
         draft.touch(0o600 if file.suffix in (".key", ".token") else 0o644, exist_ok=False)
         draft.write_text(text, encoding="utf-8")
         if file.exists():
-            KeepingAccess().rename(draft, file)
+            OwnerPreservingDisk().rename(draft, file)
         else:
             draft.rename(file)
 

@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
 
 import ctxmem
+from ctxmem.addresses import DEFAULT_ADDRESS
+from ctxmem.client.memory import MAX_PARTS
 from ctxmem.connectors.meter import export
 from ctxmem.connectors.portable.checkpoint import describe
 from ctxmem.connectors.portable.model import Model, refuse
@@ -29,7 +31,6 @@ __all__ = ["PrefixCache"]
 
 TokenIds = torch.Tensor | NDArray[np.integer[Any]] | Sequence[int]
 
-_MAX_PARTS = 4096  # The limit of ctxmem.Pages.
 _PROBE_TOKENS = 2
 _WEIGHT_SAMPLES = 16
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
@@ -48,7 +49,7 @@ class PrefixCache:
     def __init__(
         self,
         model: PreTrainedModel,
-        node: str | ctxmem.Client = "127.0.0.1:7420",
+        node: str | ctxmem.Client = DEFAULT_ADDRESS,
         *,
         block_tokens: int = 64,
         portable: bool = False,
@@ -249,7 +250,7 @@ class _Spec:
 
 
 def _can_address_heads(specs: list[_Spec]) -> bool:
-    return sum(spec.heads for spec in specs) <= _MAX_PARTS
+    return sum(spec.heads for spec in specs) <= MAX_PARTS
 
 
 def _pages(blocks: list[torch.Tensor], direct: bool) -> ctxmem.Pages:

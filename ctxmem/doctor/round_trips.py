@@ -1,4 +1,4 @@
-"""Sends a block from this host to a node and back: over each mover, and through its first tier."""
+"""Sends a block to a node and back: over each transport, and through its first tier."""
 
 import os
 import secrets

@@ -47,7 +47,7 @@ class Control:
         self,
         store: _native.Store,
         inventory: Inventory,
-        figures: Stats,
+        stats: Stats,
         access: Access,
         neighbours: Neighbours,
         drain: Drain,
@@ -55,7 +55,7 @@ class Control:
         diagnosis: Diagnosis,
         info: pb.NodeInfo,
     ) -> None:
-        self._store, self._inventory, self._figures, self._info = store, inventory, figures, info
+        self._store, self._inventory, self._stats, self._info = store, inventory, stats, info
         self._access, self._neighbours, self._drain = access, neighbours, drain
         self._node, self._diagnosis = neighbours.address, diagnosis
         self._repair, self._prefixes = repair, _prefix_finder(store, neighbours)
@@ -197,6 +197,7 @@ class Control:
             raise UsageError(f"wait_seconds is at most {MAX_PURGE_WAIT_SECONDS}")
         wait = request.wait_seconds or PURGE_WAIT_SECONDS
         selector = self._selector(request.selector, caller, request.tenant)
+        was_moving = self._is_moving()  # A move may end while the cold tiers are rewritten.
         blocks, (durable, failures) = self._inventory.purge(selector, wait)
         # A tenant's ids are not kept, or its purges would displace those of others.
         if (membership := self._neighbours.membership) and request.id and not caller.scope:
@@ -207,11 +208,15 @@ class Control:
                 membership.purges.add(request)
         if self._neighbours.clustered:
             failures = [f"{self._node}, {failure}" for failure in failures]
-        moving = self._drain.closed or self._repair.copying or bool(self._neighbours.backing)
+        moving = was_moving or self._is_moving()
         return pb.PurgeResponse(blocks=blocks, failures=failures, moving=moving)
 
+    def _is_moving(self) -> bool:
+        """Whether blocks may be on their way to another node, which may have purged already."""
+        return self._drain.closed or self._repair.copying or bool(self._neighbours.backing)
+
     def GetStatus(self, request: pb.GetStatusRequest, caller: Caller) -> pb.NodeStatus:
-        status = self._figures.status(caller)
+        status = self._stats.status(caller)
         status.info.CopyFrom(self._info)
         status.state, status.demote_to = self._drain.progress().state, self._neighbours.backing
         return status
@@ -288,8 +293,8 @@ class Control:
 def _prefix_finder(store: _native.Store, neighbours: Neighbours) -> PrefixFinder:
     if neighbours.clustered:
         return PrefixFinder(
-            lambda *question: neighbours.pool_client().list_spaces(*question),
-            lambda *question: neighbours.pool_client().find_prefix(*question),
+            lambda *question: neighbours.cluster_client().list_spaces(*question),
+            lambda *question: neighbours.cluster_client().find_prefix(*question),
         )
     return PrefixFinder(
         lambda model, tenant, _: _native.list_spaces(store, model, tenant),

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ctxmem import _native
 from ctxmem.node import systemd
+from ctxmem.threads import background
 
 CHECK_SECONDS = 1
 LIVENESS_SECONDS = 5
@@ -21,7 +22,7 @@ class Health:
         self._serving = False
 
     @property
-    def reluctance(self) -> str | None:
+    def not_ready_reason(self) -> str | None:
         """Says why the node should be given no new work."""
         if not self._serving:
             return "it is starting or stopping"
@@ -44,15 +45,12 @@ class Health:
                     self.fault = fault
                     changed(fault is None)
 
-        watcher = threading.Thread(target=run, name="health", daemon=True)
         self._serving = True
-        watcher.start()
-        try:
-            yield
-        finally:
-            self._serving = False
-            stopping.set()
-            watcher.join()
+        with background("health", run, stopping):
+            try:
+                yield
+            finally:
+                self._serving = False
 
     def _find_fault(self, threads: Sequence[threading.Thread]) -> str | None:
         if dead := [thread.name for thread in threads if not thread.is_alive()]:

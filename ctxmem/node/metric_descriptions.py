@@ -60,7 +60,7 @@ _DESCRIPTIONS = {
     "unwritten_blocks_total": "Blocks that write-behind gave up, for any cause.",
     "turned_away_blocks_total": "Blocks not written because of the dwpd budget.",
     "oversized_blocks_total": "Blocks not written because they exceed an eighth of the volume.",
-    "reclaimed_segments_total": "Segments deleted or handed down.",
+    "reclaimed_segments_total": "Segments deleted, or moved to the object tier.",
     "rewritten_blocks_total": "Blocks copied out of reclaimed segments.",
     "damaged_blocks_total": "Records that failed their checks.",
     "damaged_segments_total": "Segments that failed their checks.",
@@ -89,7 +89,7 @@ _DESCRIPTIONS = {
 }
 
 
-def meaning_of(name: str) -> str:
+def description_of(name: str) -> str:
     if name in _DESCRIPTIONS:
         return _DESCRIPTIONS[name]
     tier, _, rest = name.partition("_")

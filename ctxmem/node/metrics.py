@@ -16,22 +16,22 @@ from prometheus_client.utils import floatToGoString
 import ctxmem
 from ctxmem import _native
 from ctxmem.node.access import Caller
-from ctxmem.node.metric_descriptions import PART_LABELS, meaning_of
+from ctxmem.node.metric_descriptions import PART_LABELS, description_of
 from ctxmem.node.status import Stats
 
 
 class Metrics(Collector):
     """Covers only the figures that the caller may see."""
 
-    def __init__(self, figures: Stats, caller: Caller) -> None:
-        self._figures, self._caller = figures, caller
+    def __init__(self, stats: Stats, caller: Caller) -> None:
+        self._stats, self._caller = stats, caller
 
     def collect(self) -> Iterator[Metric]:
-        yield from _families("ctxmem_", [], {(): self._figures.of_node(self._caller)})
-        tenants = self._figures.of_tenants(self._caller)
+        yield from _families("ctxmem_", [], {(): self._stats.of_node(self._caller)})
+        tenants = self._stats.of_tenants(self._caller)
         yield from _families("ctxmem_tenant_", ["tenant"], {(t,): c for t, c in tenants.items()})
         if not self._caller.scope:
-            yield _durations(self._figures.latencies())
+            yield _durations(self._stats.latencies())
             yield InfoMetricFamily("ctxmem_build", "The release.", {"version": ctxmem.__version__})
 
 
@@ -46,7 +46,7 @@ def _families(
             if name not in families:
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
                 names = [*labels, PART_LABELS[name]] if part else labels
-                families[name] = kind(prefix + name, meaning_of(name), labels=names)
+                families[name] = kind(prefix + name, description_of(name), labels=names)
             families[name].add_metric([*owner, *part], figures[figure])
     return iter(families.values())
 

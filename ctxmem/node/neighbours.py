@@ -30,7 +30,7 @@ class Neighbours:
         self._server, self._etcd, self._rdma = server, Etcd(config.etcd), rdma
         self.channels = Channels()
         self._lock = threading.Lock()
-        self._pool_client: _native.Client | None = None
+        self._cluster_client: _native.Client | None = None
         self.configure(config)
         host, port = config.advertise or config.listen
         self._own = _LOOPBACKS.get(host, host), (config.advertise and port) or server.port
@@ -47,26 +47,26 @@ class Neighbours:
         https = certificates.https_client(etcd_tls or Tls()) if config.etcd else None
         self._config, self.tls = config, tls
         self._etcd.tls = https
-        self.renew_pool_client()
+        self.reset_cluster_client()
 
-    def pool_client(self) -> _native.Client:
+    def cluster_client(self) -> _native.Client:
         """A client of the whole cluster, which is made when it is first needed."""
         with self._lock:
-            if self._pool_client is None:
-                self._pool_client = self.connect([self.address], follow=True)
-            return self._pool_client
+            if self._cluster_client is None:
+                self._cluster_client = self.connect([self.address], follow=True)
+            return self._cluster_client
 
-    def renew_pool_client(self) -> None:
+    def reset_cluster_client(self) -> None:
         """For new credentials. The old client ends when the last call on it does."""
         with self._lock:
-            self._pool_client = None
+            self._cluster_client = None
 
     def close(self) -> None:
         self.channels.keep_only(())
-        if self._pool_client:
-            self._pool_client.close()
+        if self._cluster_client:
+            self._cluster_client.close()
 
-    def look_around(
+    def load_membership(
         self,
         apply: Callable[[pb.PurgeRequest | None], bool],
         is_empty: Callable[[], bool],

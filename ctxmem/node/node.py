@@ -4,8 +4,7 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 
 from typing_extensions import Self
 
@@ -32,6 +31,7 @@ from ctxmem.node.status import Stats
 from ctxmem.node.values import filters_of
 from ctxmem.node.web import WebServer
 from ctxmem.sizes import format_size
+from ctxmem.threads import background
 from ctxmem.tiers.cold import MAX_READERS, ColdTiers, Settings
 from ctxmem.tiers.counters import Counters
 from ctxmem.tiers.disk import Disk
@@ -93,7 +93,7 @@ class Node:
                 self._neighbours.backing,
                 self._moving,
             )
-            self._neighbours.look_around(
+            self._neighbours.load_membership(
                 self._apply_missed_purge, self._inventory.is_empty, self._dram_file
             )
             self._drain = self._prepare_drain()
@@ -347,7 +347,7 @@ class Node:
         config, info = self._config, self._info
         neighbours, drain = self._neighbours, self._drain
         info.name = neighbours.address if neighbours.clustered else ""
-        figures = Stats(self._store, self._server, self.counters, self._dwpd, bool(config.tenants))
+        stats = Stats(self._store, self._server, self.counters, self._dwpd, bool(config.tenants))
         volumes = self._cold.volumes if self._cold else []
         diagnosis = Diagnosis(
             lambda: self._config,
@@ -358,7 +358,7 @@ class Node:
             neighbours,
         )
         rpc = RpcServer(lambda: self._certificates)
-        web = WebServer(figures, self._access, self._health, lambda: self._certificates)
+        web = WebServer(stats, self._access, self._health, lambda: self._certificates)
         stack.callback(drain.cancel)
         stack.callback(rpc.stop)
         stack.callback(web.stop)
@@ -374,7 +374,7 @@ class Node:
         control = Control(
             self._store,
             self._inventory,
-            figures,
+            stats,
             self._access,
             neighbours,
             drain,
@@ -393,8 +393,7 @@ class Node:
         log.info("%s", index_limit.describe(config, self._limits.entries))
         return rpc
 
-    @contextmanager
-    def _housekeeping(self) -> Iterator[threading.Thread]:
+    def _housekeeping(self) -> AbstractContextManager[threading.Thread]:
         stopping, rounds, started = threading.Event(), itertools.count(), self._started
         shortages = index_limit.ShortageLog(self._config)
 
@@ -404,7 +403,7 @@ class Node:
                     shortages.note(self._block_counters())
                 self._store.sweep()
                 if self._access.reread_tokens():
-                    self._neighbours.renew_pool_client()
+                    self._neighbours.reset_cluster_client()
                 self._server.close_unauthorized()
                 if started.is_set():
                     self._info.rdma = self._server.rdma_ports()
@@ -414,13 +413,7 @@ class Node:
                 self._forward_log()
             self._forward_log()
 
-        thread = threading.Thread(target=run, name="housekeeping", daemon=True)
-        thread.start()
-        try:
-            yield thread
-        finally:
-            stopping.set()
-            thread.join()
+        return background("housekeeping", run, stopping)
 
     def _forward_log(self) -> None:
         for level, line in self._server.take_log():

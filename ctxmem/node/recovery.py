@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from ctxmem import _native
 from ctxmem.index.manifest import Origin
 from ctxmem.index.tombstones import Tombstones
+from ctxmem.threads import background
 from ctxmem.tiers.counters import Counters
 
 CHECKPOINT_SECONDS = 2
@@ -66,13 +67,10 @@ class Recovery:
                     self._native.checkpoint(False)
                 self._report()
 
-        thread = threading.Thread(target=run, name="recovery", daemon=True)
-        thread.start()
         try:
-            yield thread
+            with background("recovery", run, stopping) as thread:
+                yield thread
         finally:
-            stopping.set()
-            thread.join()
             self._native.checkpoint(True)
             self._report()
 

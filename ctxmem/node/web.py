@@ -22,14 +22,14 @@ MAX_SCRAPES = 16
 SCRAPE_TIMEOUT = 10
 
 
-def _handler(figures: Stats, access: Access, health: Health) -> type[BaseHTTPRequestHandler]:
+def _handler(stats: Stats, access: Access, health: Health) -> type[BaseHTTPRequestHandler]:
     class Handler(MetricsHandler):
         def do_GET(self) -> None:
             match self.path.partition("?")[0]:
                 case "/healthz":
                     self._answer_probe(health.fault)
                 case "/readyz":
-                    self._answer_probe(health.reluctance)
+                    self._answer_probe(health.not_ready_reason)
                 case "/metrics":
                     self._answer_scrape()
                 case _:
@@ -44,7 +44,7 @@ def _handler(figures: Stats, access: Access, health: Health) -> type[BaseHTTPReq
             if caller is None or caller.role == Role.PEER:
                 return self._send(HTTPStatus.UNAUTHORIZED, "the node needs a token that it knows")
             self.registry = registry = CollectorRegistry()
-            registry.register(Metrics(figures, caller))
+            registry.register(Metrics(stats, caller))
             if not caller.scope:
                 ProcessCollector(registry=registry)
             super().do_GET()
@@ -94,12 +94,12 @@ class _HttpServer(socketserver.ThreadingTCPServer):
 class WebServer:
     def __init__(
         self,
-        figures: Stats,
+        stats: Stats,
         access: Access,
         health: Health,
         certificates: Callable[[], Certificates | None],
     ) -> None:
-        self._handler, self._certificates = _handler(figures, access, health), certificates
+        self._handler, self._certificates = _handler(stats, access, health), certificates
         self._http: _HttpServer | None = None
 
     def serve(self, host: str, port: int) -> int:

@@ -106,7 +106,7 @@ class ColdTiers:
             self._loading = Loading(segments, self._managers, self._stopping)
             stack.callback(self._stop)
             for manager in self._managers:
-                self._spawn("volumemanager", functools.partial(self._manage, manager))
+                self._spawn("volume manager", functools.partial(self._manage, manager))
             self._loading.wait()
             keyring.ensure_key(self._disk)
             with contextlib.suppress(OSError):  # the next purge names the failure

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -92,3 +93,16 @@ def replace_file(disk: Disk, path: Path, chunks: Iterable[bytes]) -> None:
         disk.unlink(partial)
         raise
     sync_directory(disk, path.parent)
+
+
+class OwnerPreservingDisk(Disk):
+    """Preserves a replaced file's owner and mode.
+
+    Otherwise a key rotation run by root would leave a key file that the node cannot read.
+    """
+
+    def rename(self, source: Path, target: Path) -> None:
+        old = target.stat()
+        os.chown(source, old.st_uid, old.st_gid)
+        source.chmod(stat.S_IMODE(old.st_mode))
+        super().rename(source, target)

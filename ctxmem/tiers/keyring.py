@@ -6,7 +6,6 @@ import hashlib
 import os
 import re
 import secrets
-import stat
 import threading
 from pathlib import Path
 
@@ -57,19 +56,6 @@ class Keyring:
         if self._encrypt and self.current == PLAIN:
             add_key(self.path, disk)
             self.reload()
-
-
-class KeepingAccess(Disk):
-    """Preserves a replaced file's owner and mode.
-
-    Otherwise a key rotation run by root would leave a key file that the node cannot read.
-    """
-
-    def rename(self, source: Path, target: Path) -> None:
-        old = target.stat()
-        os.chown(source, old.st_uid, old.st_gid)
-        source.chmod(stat.S_IMODE(old.st_mode))
-        super().rename(source, target)
 
 
 def add_key(path: Path, disk: Disk) -> None:

@@ -17,6 +17,7 @@ from ctxmem.index.selectors import identity_of
 from ctxmem.tiers.buffers import Arena, Buffer
 from ctxmem.tiers.worth import Worth, as_worth
 from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.keys import split_keys
 from ctxmem.types.status import Status
 
 TIER, SEGMENT = _native.Tier.PEER, 1  # to the store, the peer is one segment
@@ -50,7 +51,7 @@ class PeerTier:
     def __enter__(self) -> "PeerTier":
         self._client = self._connect()
         if failure := self._client.first_failure():
-            log.warning("cannot demote to %s; trying on", failure[0].decode(errors="replace"))
+            log.warning("cannot demote to %s; retrying", failure[0].decode(errors="replace"))
         self._port.add_segment(SEGMENT, 0, TIER)
         self._port.enable()
         self._set_online(not failure)
@@ -119,7 +120,7 @@ class PeerTier:
 
     def _promote(self) -> None:
         staging = _StagingBuffer()
-        while batch := self._port.take_faults(TIER, BATCH_BYTES // 2, BATCH_BLOCKS):
+        while batch := self._port.take_loads(TIER, BATCH_BYTES // 2, BATCH_BLOCKS):
             with self._arena.borrow(batch) as (blocks, pieces):
                 rows, outcomes = blocks.rows, np.full(len(blocks), LoadOutcome.FAILED, np.uint8)
                 for run in _alike(blocks, range(len(blocks))):
@@ -163,7 +164,7 @@ class PeerTier:
         with self._moving:
             spaces, start = self._store.scan_page(start, False)
             for space, roots, others in spaces:
-                keys = np.frombuffer(roots + others, np.uint8).reshape(-1, KEY_BYTES)
+                keys = split_keys(roots + others)
                 call = self._client.lookup(space, keys, _native.LookupKind.PEEK)
                 gone = keys[np.frombuffer(call.statuses(), np.uint8) == Status.MISSING]
                 rows = np.zeros(len(gone), ROW)

@@ -16,10 +16,11 @@ from ctxmem.tiers.segment import Segment, State
 from ctxmem.tiers.segments import Segments
 from ctxmem.tiers.volume import NoRoomError, Volume
 from ctxmem.tiers.worth import Worth
+from ctxmem.types.capacity import LIVE_SHARE
 
 # Shares of live bytes. The last tier evicts chains until some segment is at most NEARLY_DEAD live,
-# or the whole volume is at most FULL_ENOUGH live; then it rewrites segments.
-NEARLY_DEAD, FULL_ENOUGH = 0.05, 0.8
+# or the whole volume is at most LIVE_SHARE live; then it rewrites segments.
+NEARLY_DEAD = 0.05
 # Rewrites may add this share to the bytes that write-behind has written. Beyond that, eviction goes
 # on down to the volume's LiveFloor.
 REWRITE_BUDGET = 0.15
@@ -113,12 +114,12 @@ class Reclaimer:
 
     def _affordable(self, emptiest: list[Candidate], live_share: float) -> list[Segment]:
         floor = self._floor.at(self._volume.new_bytes)
-        if live_share > (FULL_ENOUGH if self._update_budget() > 0 else floor):
+        if live_share > (LIVE_SHARE if self._update_budget() > 0 else floor):
             return []
         # Fuller segments than the first join it only if it is too small to be worth a rewrite.
         least = min(candidate.live_share for candidate in emptiest)
-        similar = self._worth_rewriting(emptiest, min(FULL_ENOUGH, least + NEARLY_DEAD))
-        return similar or self._worth_rewriting(emptiest, FULL_ENOUGH)
+        similar = self._worth_rewriting(emptiest, min(LIVE_SHARE, least + NEARLY_DEAD))
+        return similar or self._worth_rewriting(emptiest, LIVE_SHARE)
 
     def _worth_rewriting(self, candidates: list[Candidate], at_most: float) -> list[Segment]:
         """Returns the emptiest segments whose rewrite frees space, each at most `at_most` live.
@@ -128,7 +129,7 @@ class Reclaimer:
         candidates = sorted(candidates, key=lambda candidate: candidate.live_share)
         candidates = [candidate for candidate in candidates if candidate.live_share <= at_most]
         # The copies must fit into the one segment that is reserved for reclaim.
-        merged, room = [], FULL_ENOUGH * self._volume.segment_bytes
+        merged, room = [], LIVE_SHARE * self._volume.segment_bytes
         for candidate in candidates:
             if (room := room - candidate.live_bytes) >= 0:
                 merged.append(candidate)
@@ -162,7 +163,7 @@ class Reclaimer:
             self._oversized.pop()
         elif not (volume.low_on_space and emptiest):
             volume.shrinking = False
-        elif batch := self._worth_rewriting(emptiest, FULL_ENOUGH):
+        elif batch := self._worth_rewriting(emptiest, LIVE_SHARE):
             self._rewriter.rewrite(*batch)
         else:
             return self._shed(emptiest[0].segment, volume.segment_bytes // 4)

@@ -14,6 +14,10 @@ from ctxmem.types.arguments import KEY_BYTES, Keys, as_count, as_integers, as_te
 Extra = Mapping[int, bytes | str]
 
 
+def split_keys(joined: bytes | bytearray) -> Keys:
+    return np.frombuffer(joined, np.uint8).reshape(-1, KEY_BYTES)
+
+
 def salt_digest(salt: str) -> bytes:
     """The parent of a chain's first block."""
     return sha256(b"ctxmem salt v1\0" + as_text(salt, "salt", math.inf)).digest()[:KEY_BYTES]
@@ -28,7 +32,7 @@ def chain_keys(token_ids: ArrayLike, block_tokens: int, parent: bytes, extra: Ex
         content = tokens[block * step : (block + 1) * step]
         parent = sha256(parent + count + content + suffixes.get(block, b"")).digest()[:KEY_BYTES]
         keys += parent
-    return np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)
+    return split_keys(keys)
 
 
 def _suffixes(extra: Extra | None, blocks: int) -> dict[int, bytes]:

@@ -7,10 +7,10 @@ same hashes.
 from collections.abc import Mapping
 from hashlib import sha256
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ctxmem.types.arguments import KEY_BYTES, Keys, as_integers
+from ctxmem.types.keys import split_keys
 
 
 class PortableChain:
@@ -32,4 +32,4 @@ class PortableChain:
             suffix = extra.get(block, "").encode(errors="surrogatepass")
             self._parent = sha256(self._parent + content + suffix).digest()
             keys += self._parent[:KEY_BYTES]
-        return np.frombuffer(keys, np.uint8).reshape(-1, KEY_BYTES)
+        return split_keys(keys)

@@ -1,4 +1,4 @@
-# A node on each host labelled ctxmem/node=true. docs/deploy.md has the steps, and the Secret.
+# A node on each host labelled ctxmem/node=true. docs/kubernetes.md has the steps, and the Secret.
 apiVersion: v1
 kind: Namespace
 metadata:

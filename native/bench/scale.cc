@@ -263,7 +263,7 @@ void cold_path() {
     // Without a timeout the get does not wait, and its lease pins the blocks in any case.
     const Lease lease = store.read(kSpace, keys.last(kWindow));
     check(lease.statuses().back() == Status::kBusy);
-    port.loaded(*port.take_faults(Tier::kFlash, kGiB, kWindow), filled);
+    port.loaded(*port.take_loads(Tier::kFlash, kGiB, kWindow), filled);
   });
 }
 

@@ -57,6 +57,12 @@ inline std::vector<wire::Endpoint> endpoints_of(const Endpoints& pairs) {
   return endpoints;
 }
 
+// For work whose result is turned into Python objects afterwards.
+auto without_gil(const auto& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
 inline Keys keys_of(const KeyArray& array) {
   return {reinterpret_cast<const Key*>(array.data()), array.shape(0)};
 }

@@ -23,7 +23,7 @@ using SinkArray = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
 // A tier that Python reads: an object store, or a disk that a test makes fail.
 class PythonSource final : public flash::Source {
  public:
-  PythonSource(ReadCall read, size_t max_turns) : Source(max_turns), read_(std::move(read)) {}
+  PythonSource(ReadCall read, size_t max_readers) : Source(max_readers), read_(std::move(read)) {}
 
   std::unique_ptr<flash::File> open(const std::string& name) override {
     return std::make_unique<File>(read_, name);
@@ -119,14 +119,15 @@ void bind_format(nb::module_& module) {
 void bind_files(nb::module_& module) {
   nb::class_<SourceHandle>(module, "Source")
       .def_static("directory",
-                  [](const nb::bytes& path, size_t max_turns) {
+                  [](const nb::bytes& path, size_t max_readers) {
                     return SourceHandle{
-                        std::make_shared<flash::DirectorySource>(string_of(path), max_turns)};
+                        std::make_shared<flash::DirectorySource>(string_of(path), max_readers)};
                   })
-      .def_static("calling",
-                  [](ReadCall read, size_t max_turns) {
-                    return SourceHandle{std::make_shared<PythonSource>(std::move(read), max_turns)};
-                  })
+      .def_static(
+          "calling",
+          [](ReadCall read, size_t max_readers) {
+            return SourceHandle{std::make_shared<PythonSource>(std::move(read), max_readers)};
+          })
       .def_prop_rw(
           "readable", [](const SourceHandle& self) { return self.source->readable.load(); },
           [](SourceHandle& self, bool readable) { self.source->readable = readable; })
@@ -156,10 +157,11 @@ void bind_reader(nb::module_& module) {
       .def("serve",
            [](Reader& self, TierPort& port, Tier tier, size_t batch_bytes, nb::handle report) {
              const nb::gil_scoped_release released;
-             self.serve(port, tier, batch_bytes, [&](SegmentId id, const Reader::Trouble& trouble) {
-               const nb::gil_scoped_acquire acquired;
-               report(id, trouble.damaged_blocks, exception_of(trouble.error));
-             });
+             self.serve(port, tier, batch_bytes,
+                        [&](SegmentId id, const Reader::SegmentErrors& trouble) {
+                          const nb::gil_scoped_acquire acquired;
+                          report(id, trouble.damaged_blocks, exception_of(trouble.error));
+                        });
            })
       .def("unseal", [](Reader& self, SegmentId segment, const std::vector<OriginTuple>& origins,
                         const RowBytes& rows, nb::handle out) {
@@ -173,17 +175,17 @@ void bind_reader(nb::module_& module) {
 }
 
 void bind_need(nb::module_& module) {
-  using Need = Writer::Need;
-  nb::class_<Need>(module, "Need")
+  using SpaceNeeded = Writer::SpaceNeeded;
+  nb::class_<SpaceNeeded>(module, "SpaceNeeded")
       .def_static("of_records",
                   [](const std::vector<OriginTuple>& origins, const RowBytes& rows) {
                     return with_manifest(origins, rows, [](ManifestView view) {
                       size_t bytes = 0;
                       for (const Row& row : view.rows) bytes += row.length - flash::kTagBytes;
-                      return Need::of(view.origins, view.rows.size(), bytes);
+                      return SpaceNeeded::of(view.origins, view.rows.size(), bytes);
                     });
                   })
-      .def_prop_ro("segment_bytes", &Need::segment_bytes);
+      .def_prop_ro("segment_bytes", &SpaceNeeded::segment_bytes);
 }
 
 void bind_writer(nb::module_& module) {

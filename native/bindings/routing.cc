@@ -1,7 +1,7 @@
 // The client's searches for routers, and the locations that a scheduler hands to its workers.
 #include "bindings/client.h"
 #include "client/prefixes.h"
-#include "client/remote_pool.h"
+#include "client/remote_cluster.h"
 #include "server/server_connection.h"
 
 namespace ctxmem::python {
@@ -30,6 +30,9 @@ nb::bytes encoded(const std::optional<ChainLocation>& location) {
 }  // namespace
 
 void bind_routing(nb::module_& module, nb::class_<ClientHandle>& client) {
+  module.def("is_primary", [](const nb::bytes& space) {
+    return wire::Namespace::decode(string_of(space)).is_primary();
+  });
   client
       .def("find_prefix",
            [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys, bool prefetch,
@@ -48,14 +51,14 @@ void bind_routing(nb::module_& module, nb::class_<ClientHandle>& client) {
       .def("location_for_get",
            [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys) {
              return encoded(self.get()->cluster.locations.for_get(
-                 RemotePool::owner_of(string_of(space)), keys_of(keys)));
+                 RemoteCluster::owner_of(string_of(space)), keys_of(keys)));
            })
       .def(
           "location_for_put",
           [](ClientHandle& self, const nb::bytes& space, const KeyArray& keys,
              const std::optional<KeyArray>& parent, size_t replicas, const nb::bytes& session) {
             const auto placed = self.get()->cluster.locations.for_put(
-                RemotePool::owner_of(string_of(space)),
+                RemoteCluster::owner_of(string_of(space)),
                 parent ? std::optional(keys_of(*parent).front()) : std::nullopt, keys_of(keys),
                 replicas, {string_of(session), {}});
             return encoded(placed ? std::optional(placed->location) : std::nullopt);
@@ -66,7 +69,7 @@ void bind_routing(nb::module_& module, nb::class_<ClientHandle>& client) {
         ChainLocation location;
         wire::Reader reader({static_cast<const std::byte*>(bytes.data()), bytes.size()});
         reader(location);
-        self.get()->cluster.locations.add(RemotePool::owner_of(string_of(space)), keys_of(keys),
+        self.get()->cluster.locations.add(RemoteCluster::owner_of(string_of(space)), keys_of(keys),
                                           location, replicas, false);
       });
 

@@ -1,10 +1,10 @@
 #include "simulate/simulator.h"
 
 #include "bindings/bindings.h"
+#include "simulate/cluster_simulator.h"
 #include "simulate/forest_builder.h"
 #include "simulate/lru.h"
 #include "simulate/optimum.h"
-#include "simulate/pool_simulator.h"
 
 namespace ctxmem::python {
 namespace {
@@ -27,18 +27,18 @@ nb::bytearray copy_from(const std::vector<int32_t>& column, size_t first) {
   return nb::bytearray(rest.data(), rest.size_bytes());
 }
 
-// Returns PoolSimulator::Outcome for each request.
-nb::bytearray simulate_pool(const Vector<int32_t>& parents, const Vector<int64_t>& times_ms,
-                            const Vector<int32_t>& leaves, size_t nodes, size_t blocks_per_node,
-                            uint32_t block_tokens) {
-  std::vector<PoolSimulator::Outcome> outcomes;
+// Returns ClusterSimulator::Outcome for each request.
+nb::bytearray simulate_cluster(const Vector<int32_t>& parents, const Vector<int64_t>& times_ms,
+                               const Vector<int32_t>& leaves, size_t nodes, size_t blocks_per_node,
+                               uint32_t block_tokens) {
+  std::vector<ClusterSimulator::Outcome> outcomes;
   {
     const nb::gil_scoped_release released;
     const Forest forest(span_of(parents));
-    PoolSimulator simulator({nodes, blocks_per_node, block_tokens});
+    ClusterSimulator simulator({nodes, blocks_per_node, block_tokens});
     for (size_t i = 0; i < std::min(times_ms.size(), leaves.size()); ++i) {
       const std::vector<Key> keys = forest.keys_to(leaves(i));
-      outcomes.push_back(keys.empty() ? PoolSimulator::Outcome{}
+      outcomes.push_back(keys.empty() ? ClusterSimulator::Outcome{}
                                       : simulator.play(times_ms(i), keys));
     }
   }
@@ -75,14 +75,11 @@ void bind_simulator(nb::module_& module) {
 
   module.def("lru_hits", [](const Vector<int32_t>& parents, const Vector<int64_t>& leaves,
                             const Vector<int64_t>& engines, uint64_t capacity) {
-    std::vector<int64_t> hits;
-    {
-      const nb::gil_scoped_release released;
-      hits = lru_hits(Forest(span_of(parents)), span_of(leaves), span_of(engines), capacity);
-    }
-    return copy_of(hits);
+    return copy_of(without_gil([&] {
+      return lru_hits(Forest(span_of(parents)), span_of(leaves), span_of(engines), capacity);
+    }));
   });
-  module.def("simulate_pool", simulate_pool);
+  module.def("simulate_cluster", simulate_cluster);
   module.def("optimum",
              [](const Vector<int32_t>& parents, const Vector<int32_t>& leaves, uint64_t capacity) {
                const nb::gil_scoped_release released;

@@ -17,8 +17,7 @@ Store::Clock steady_unix_clock() {
 }
 
 bool is_recurrent(std::string_view space) {
-  return wire::Namespace::decode(wire::Namespace::without_tenant(space))
-      .group.starts_with("recurrent");
+  return wire::Namespace::decode_with_tenant(space).group.starts_with("recurrent");
 }
 
 // Calls work(space, keys) without the GIL.

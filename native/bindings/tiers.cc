@@ -48,7 +48,7 @@ void bind_queues(nb::class_<TierPort>& port) {
       .def("last_ticket", &TierPort::last_ticket)
       .def("purges", &TierPort::purges)
       .def("evicted_and_stored", &TierPort::evicted_and_stored)
-      .def("take_faults", &TierPort::take_faults, WithoutGil(), nb::keep_alive<0, 1>())
+      .def("take_loads", &TierPort::take_loads, WithoutGil(), nb::keep_alive<0, 1>())
       .def(
           "loaded",
           [](TierPort& self, Batch& batch, const Vector<uint8_t>& outcomes) {
@@ -61,11 +61,13 @@ void bind_queues(nb::class_<TierPort>& port) {
 void bind_mirror(nb::class_<TierPort>& port) {
   using Origins = std::vector<OriginTuple>;
   using Segments = std::vector<SegmentId>;
-  port.def("add_segment", &TierPort::add_segment)
-      .def("seal_segment",
-           [](TierPort& self, SegmentId segment, VolumeId volume, uint64_t size, double packing) {
-             self.seal_segment(segment, {volume, size, packing});
-           })
+  port.def("add_segment", &TierPort::add_segment, WithoutGil())
+      .def(
+          "seal_segment",
+          [](TierPort& self, SegmentId segment, VolumeId volume, uint64_t size, double packing) {
+            self.seal_segment(segment, {volume, size, packing});
+          },
+          WithoutGil())
       .def("survey_volume", &TierPort::survey_volume, WithoutGil())
       .def("move_segment",
            [](TierPort& self, SegmentId segment, Tier tier, const Origins& origins,
@@ -110,7 +112,7 @@ void bind_mirror(nb::class_<TierPort>& port) {
       .def("locate",
            [](TierPort& self, const KeyArray& keys) {
              nb::list found;
-             for (const auto& seen : self.locate(keys_of(keys))) {
+             for (const auto& seen : without_gil([&] { return self.locate(keys_of(keys)); })) {
                found.append(
                    nb::make_tuple(seen.key, tuple_of(seen.origin), seen.in_dram, seen.segment));
              }
@@ -119,7 +121,9 @@ void bind_mirror(nb::class_<TierPort>& port) {
       .def("spaces",
            [](TierPort& self) {
              nb::dict spaces;
-             for (const auto& [space, totals] : self.spaces()) spaces[bytes_of(space)] = totals;
+             for (const auto& [space, totals] : without_gil([&] { return self.spaces(); })) {
+               spaces[bytes_of(space)] = totals;
+             }
              return spaces;
            })
       .def("counters", &TierPort::counters, WithoutGil());

@@ -168,7 +168,7 @@ class Catalog final : private Chains::Cache {
   size_t unerased_runs GUARDED_BY(may::use_policy) = 0;
 
  private:
-  void set_rank(const Rank& rank) USES_POLICY override;
+  void set_priority(const Priority& priority) USES_POLICY override;
   bool has_blocks_of(ChainId chain) const USES_POLICY override;
   size_t entries() const USES_POLICY override { return index.size(); }
   uint32_t tenant_of(std::string_view space) USES_POLICY override {

@@ -10,9 +10,9 @@ constexpr uint64_t kEntryCost = 256;
 // So that the smallest quota still holds a few blocks with the longest names.
 constexpr uint64_t kLeastMetadata = 64 * kKiB;
 
-void Catalog::set_rank(const Rank& rank) {
-  dram_.set_rank(rank);
-  cold_.set_rank(rank);
+void Catalog::set_priority(const Priority& priority) {
+  dram_.set_priority(priority);
+  cold_.set_priority(priority);
 }
 
 bool Catalog::has_blocks_of(ChainId chain) const {

@@ -3,6 +3,8 @@
 #include <map>
 #include <unordered_set>
 
+#include "base/hash.h"
+#include "base/system.h"
 #include "cache/catalog.h"
 
 namespace ctxmem {
@@ -13,8 +15,11 @@ struct SessionName {
   std::string name;
 
   auto operator<=>(const SessionName&) const = default;
-  // 0 for no session.
-  uint64_t hash() const { return name.empty() ? 0 : std::hash<std::string>{}(name) + tenant; }
+  // 0 for no session. The seed keeps a tenant from choosing a name that has another's hash.
+  uint64_t hash() const {
+    static const uint64_t kSeed = random_u64();
+    return name.empty() ? 0 : hash_text(name, fold_multiply(kSeed + tenant, kGoldenRatio)) | 1;
+  }
 };
 
 // Sessions that are pinned: their blocks and those blocks' ancestors neither go nor expire until

@@ -7,7 +7,7 @@ namespace {
 constexpr size_t kWindowBytes = 8 * kMiB;
 // A smaller window is not worth another connection.
 constexpr size_t kLeastWindowBytes = kMiB;
-// Each range can become three segments, and a frame holds 4 MiB.
+// Each range can become three remote ranges, and a frame holds 4 MiB.
 constexpr size_t kWindowRanges = 32768;
 
 }  // namespace

@@ -15,13 +15,15 @@ class Client {
 
   // Runs the call on this thread. A large transfer gets help from the thread pool.
   void run(const std::shared_ptr<Call>& call) {
-    call->run(cluster, [&] { transfers_.enqueue(call, width_of(*call) - 1); });
+    call->run(cluster,
+              [&] { transfers_.enqueue(call, width_of(*call) - 1, ThreadPool::IfFull::kGiveUp); });
     call->wait_until(Steady::time_point::max());
   }
 
   void submit(const std::shared_ptr<Call>& call) {
     const bool lookup = dynamic_cast<LookupCall*>(call.get()) != nullptr;
-    if (!(lookup ? lookups_ : transfers_).enqueue(call, width_of(*call))) call->run(cluster);
+    if (!(lookup ? lookups_ : transfers_).enqueue(call, width_of(*call), ThreadPool::IfFull::kWait))
+      call->run(cluster);
   }
 
   // Shares or registers memory now, so that no transfer has to.

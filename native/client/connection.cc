@@ -99,7 +99,7 @@ void Connection::use_arena(std::shared_ptr<ArenaSlot> slot) {
 }
 
 void Connection::prove_path() {
-  wire::Segment target = staging(sizeof(uint64_t));
+  wire::RemoteRange target = staging(sizeof(uint64_t));
   target.length = sizeof(uint64_t);
   ask<wire::Done>(wire::Probe{target});
   if (std::memcmp(staging_->bytes().data(), &welcome_.boot_id, target.length) != 0) {
@@ -117,8 +117,8 @@ bool Connection::probe(uintptr_t word) {
   return true;
 }
 
-std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& region,
-                                                wire::Segment* flush) {
+std::optional<wire::RemoteRange> Connection::expose(const std::shared_ptr<Region>& region,
+                                                    wire::RemoteRange* flush) {
   if (transport_ == Transport::kRdma) {
     std::string refusal;
     const auto ordering = flush != nullptr ? ordering_ : rdma::Ordering::kStrict;
@@ -127,7 +127,7 @@ std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& r
     if (!keys) return std::nullopt;
     const uintptr_t start = address_of(region->bytes().data());
     if (flush != nullptr && keys->flush != keys->data) *flush = {keys->flush, 1, start};
-    return wire::Segment{keys->data, 0, start};
+    return wire::RemoteRange{keys->data, 0, start};
   }
   if (transport_ != Transport::kShm || !region->file()) return std::nullopt;
   if (!shared_.contains(region->number())) {
@@ -138,17 +138,17 @@ std::optional<wire::Segment> Connection::expose(const std::shared_ptr<Region>& r
     wire::receive<wire::Done>(socket_);
     shared_[region->number()] = region;
   }
-  return wire::Segment{region->number(), 0, 0};
+  return wire::RemoteRange{region->number(), 0, 0};
 }
 
 bool Connection::reaches(uintptr_t address) {
   const auto region = AddressMap::instance().find(address).region;
-  wire::Segment flush{};
+  wire::RemoteRange flush{};
   return region && expose(region, &flush);
 }
 
 bool Connection::reaches(std::span<const Bytes> ranges) {
-  wire::Segment flush{};
+  wire::RemoteRange flush{};
   Plan plan = new_plan(false, flush);
   for (const Bytes range : ranges) plan.add(0, 0, range);
   return plan.staging_bytes() == 0;
@@ -173,22 +173,22 @@ const std::shared_ptr<Region>& Connection::scratch(size_t size) {
   return staging_;
 }
 
-wire::Segment Connection::expose_scratch(const std::shared_ptr<Region>& region) {
+wire::RemoteRange Connection::expose_scratch(const std::shared_ptr<Region>& region) {
   const auto seen_at = expose(region);
   if (!seen_at) throw Refusal(Refusal::kTransport, "cannot register a staging buffer");
   return *seen_at;
 }
 
-wire::Segment Connection::staging(size_t size) { return expose_scratch(scratch(size)); }
+wire::RemoteRange Connection::staging(size_t size) { return expose_scratch(scratch(size)); }
 
 void Connection::stage(Plan& plan, const Layout& layout) {
   if (plan.staging_bytes() == 0) return;
   require_reach(layout, false);
-  const wire::Segment seen_at = staging(plan.staging_bytes());
+  const wire::RemoteRange seen_at = staging(plan.staging_bytes());
   plan.stage_in(staging_->bytes(), seen_at);
 }
 
-Plan Connection::new_plan(bool whole_pages, wire::Segment& flush) {
+Plan Connection::new_plan(bool whole_pages, wire::RemoteRange& flush) {
   return {[this, &flush](const auto& region) { return expose(region, &flush); }, whole_pages};
 }
 
@@ -221,8 +221,8 @@ bool Connection::goes_in_parts(const Layout& layout, size_t first, size_t bytes)
   return !reaches(address_of(layout.start(first)));
 }
 
-wire::Segment Connection::part_of_staging(size_t size) {
-  wire::Segment part = staging(std::max(kPartBytes, size));
+wire::RemoteRange Connection::part_of_staging(size_t size) {
+  wire::RemoteRange part = staging(std::max(kPartBytes, size));
   part.length = static_cast<uint32_t>(size);
   stats_.staged_bytes += size;
   return part;
@@ -230,7 +230,7 @@ wire::Segment Connection::part_of_staging(size_t size) {
 
 void Connection::receive_in_parts(RangeCursor targets) {
   while (targets.left() > 0) {
-    const wire::Segment part = part_of_staging(std::min(kPartBytes, targets.left()));
+    const wire::RemoteRange part = part_of_staging(std::min(kPartBytes, targets.left()));
     wire::send(socket_, wire::Part{part});
     wire::receive<wire::Done>(socket_);
     Copier copier;
@@ -242,9 +242,9 @@ void Connection::receive_in_parts(RangeCursor targets) {
 }
 
 // Returns the last part, which goes with the FILL.
-wire::Segment Connection::send_in_parts(RangeCursor sources) {
+wire::RemoteRange Connection::send_in_parts(RangeCursor sources) {
   for (;;) {
-    const wire::Segment part = part_of_staging(std::min(kPutPartBytes, sources.left()));
+    const wire::RemoteRange part = part_of_staging(std::min(kPutPartBytes, sources.left()));
     Copier::gather(staging_->bytes().data(), sources.take(part.length));
     if (sources.left() == 0) return part;
     wire::send(socket_, wire::Part{part});
@@ -327,10 +327,10 @@ wire::Blocks Connection::receive(wire::Get request, const std::shared_ptr<Region
   const size_t count = request.keys.size();
   const size_t stride = scratch_bytes(request) / count;
   if (transport_ != Transport::kTcp) {
-    const wire::Segment start = expose_scratch(scratch);
+    const wire::RemoteRange start = expose_scratch(scratch);
     const uint32_t longest = wire::reply_bytes(request.span, request.span_of);
     for (size_t i = 0; i < count; ++i) {
-      request.segments.push_back({start.handle, longest, start.address + i * stride});
+      request.ranges.push_back({start.handle, longest, start.address + i * stride});
     }
   }
   send(wire::encode(request));
@@ -352,7 +352,7 @@ wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, si
     });
   }
   stage(plan, layout);
-  request.segments = plan.segments();
+  request.ranges = plan.remote_ranges();
   try {
     send(wire::encode(request));
     auto reply = receive_blocks<wire::Blocks>(count, request.span, request.span_of);
@@ -383,14 +383,14 @@ wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const 
   // Staging is never used again after a failure, so a late read of it needs no confirmation.
   wire::Fill fill;
   if (const RangeCursor sources(payload); goes_in_parts(layout, first, sources.left())) {
-    fill.segments = {send_in_parts(sources)};
+    fill.ranges = {send_in_parts(sources)};
   } else if (transport_ != Transport::kTcp) {
-    wire::Segment flush{};
+    wire::RemoteRange flush{};
     Plan plan = new_plan(false, flush);
     for (const Bytes range : payload) plan.add(0, 0, range);
     stage(plan, layout);
     stats_.staged_bytes += plan.copy_to_staging();
-    fill = {!plan.direct().empty(), plan.segments()};
+    fill = {!plan.direct().empty(), plan.remote_ranges()};
   }
   return finish_fill(reserved, fill, payload);
 }
@@ -404,10 +404,10 @@ wire::PutState Connection::fill(const wire::PutState& reserved, std::span<const 
   if (payload.empty()) return reserved;
   wire::Fill fill;
   if (transport_ != Transport::kTcp) {
-    const wire::Segment start = expose_scratch(scratch);
+    const wire::RemoteRange start = expose_scratch(scratch);
     for (const Bytes block : payload) {
-      fill.segments.push_back({start.handle, static_cast<uint32_t>(block.size()),
-                               start.address + (block.data() - scratch->bytes().data())});
+      fill.ranges.push_back({start.handle, static_cast<uint32_t>(block.size()),
+                             start.address + (block.data() - scratch->bytes().data())});
     }
   }
   stats_.staged_bytes += RangeCursor(payload).left();

@@ -110,18 +110,18 @@ class Connection {
 
  private:
   // If the region's ordering is relaxed, this sets `flush`. Without `flush` it is strict.
-  std::optional<wire::Segment> expose(const std::shared_ptr<Region>& region,
-                                      wire::Segment* flush = nullptr);
-  wire::Segment expose_scratch(const std::shared_ptr<Region>& region);
-  Plan new_plan(bool whole_pages, wire::Segment& flush);
-  wire::Segment staging(size_t size);
+  std::optional<wire::RemoteRange> expose(const std::shared_ptr<Region>& region,
+                                          wire::RemoteRange* flush = nullptr);
+  wire::RemoteRange expose_scratch(const std::shared_ptr<Region>& region);
+  Plan new_plan(bool whole_pages, wire::RemoteRange& flush);
+  wire::RemoteRange staging(size_t size);
   void stage(Plan& plan, const Layout& layout);
   wire::Blocks get_by_plan(wire::Get request, const Layout& layout, size_t first);
   // A large window of memory that the node cannot reach passes through the staging buffer in parts.
   bool goes_in_parts(const Layout& layout, size_t first, size_t bytes);
-  wire::Segment part_of_staging(size_t size);
+  wire::RemoteRange part_of_staging(size_t size);
   void receive_in_parts(RangeCursor targets);
-  wire::Segment send_in_parts(RangeCursor sources);
+  wire::RemoteRange send_in_parts(RangeCursor sources);
   template <typename Reply>
   Reply receive_blocks(size_t asked, wire::Span span, wire::SpanOf span_of);
   wire::PutState finish_fill(const wire::PutState& reserved, const wire::Fill& fill,

@@ -2,7 +2,7 @@
 
 #include "base/copy.h"
 #include "client/packing.h"
-#include "client/remote_pool.h"
+#include "client/remote_cluster.h"
 
 namespace ctxmem {
 namespace {
@@ -40,7 +40,7 @@ void GetCall::plan(ClusterClient& cluster) {
 
 bool GetCall::follow_location(ClusterClient& cluster) {
   const auto location =
-      cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
+      cluster.locations.for_get(RemoteCluster::owner_of(target_.space), target_.keys);
   if (!location) return false;
   untried_.resize(peers_->size());
   for (const auto [node, first, end] : location->holders) {

@@ -28,38 +28,39 @@ void Plan::add(size_t block, size_t offset, Bytes range) {
   }
 }
 
-void Plan::reach(Bytes range, const wire::Segment& region) {
+void Plan::reach(Bytes range, const wire::RemoteRange& region) {
   const auto size = static_cast<uint32_t>(range.size());
   const uint64_t address =
       region.address + backing_.offset + (address_of(range.data()) - backing_.begin);
-  const bool after_direct = !segments_.empty() && (staged_segments_.empty() ||
-                                                   staged_segments_.back() + 1 < segments_.size());
-  if (after_direct && segments_.back().handle == region.handle &&
-      segments_.back().address + segments_.back().length == address &&
+  const bool after_direct =
+      !remote_ranges_.empty() &&
+      (staged_ranges_.empty() || staged_ranges_.back() + 1 < remote_ranges_.size());
+  if (after_direct && remote_ranges_.back().handle == region.handle &&
+      remote_ranges_.back().address + remote_ranges_.back().length == address &&
       direct_.back().data() + direct_.back().size() == range.data()) {
-    segments_.back().length += size;
+    remote_ranges_.back().length += size;
     direct_.back() = {direct_.back().data(), direct_.back().size() + size};
   } else {
-    segments_.push_back({region.handle, size, address});
+    remote_ranges_.push_back({region.handle, size, address});
     direct_.push_back(range);
   }
 }
 
 void Plan::stage(size_t block, size_t offset, Bytes range) {
-  if (staged_segments_.empty() || staged_segments_.back() + 1 < segments_.size()) {
-    staged_segments_.push_back(segments_.size());
-    segments_.push_back({0, 0, staging_bytes_});
+  if (staged_ranges_.empty() || staged_ranges_.back() + 1 < remote_ranges_.size()) {
+    staged_ranges_.push_back(remote_ranges_.size());
+    remote_ranges_.push_back({0, 0, staging_bytes_});
   }
-  segments_.back().length += static_cast<uint32_t>(range.size());
+  remote_ranges_.back().length += static_cast<uint32_t>(range.size());
   staged_.push_back({block, offset, range, staging_bytes_});
   staging_bytes_ += range.size();
 }
 
-void Plan::stage_in(Bytes staging, const wire::Segment& seen_at) {
+void Plan::stage_in(Bytes staging, const wire::RemoteRange& seen_at) {
   staging_ = staging;
-  for (const size_t i : staged_segments_) {
-    segments_[i].handle = seen_at.handle;
-    segments_[i].address += seen_at.address;
+  for (const size_t i : staged_ranges_) {
+    remote_ranges_[i].handle = seen_at.handle;
+    remote_ranges_[i].address += seen_at.address;
   }
 }
 

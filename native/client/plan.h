@@ -6,12 +6,12 @@
 
 namespace ctxmem {
 
-// Describes a window of the caller's memory as segments for the node. What the node cannot reach
+// Describes a window of the caller's memory as ranges for the node. What the node cannot reach
 // passes through a staging region.
 class Plan {
  public:
-  // The segment at which the node sees a region's first byte, if it can see it.
-  using Expose = std::function<std::optional<wire::Segment>(const std::shared_ptr<Region>&)>;
+  // The range at which the node sees a region's first byte, if it can see it.
+  using Expose = std::function<std::optional<wire::RemoteRange>(const std::shared_ptr<Region>&)>;
 
   // With `whole_pages`, partial pages are staged, so that revoking pages disturbs no neighbour.
   Plan(Expose expose, bool whole_pages) : expose_(std::move(expose)), whole_pages_(whole_pages) {}
@@ -21,9 +21,9 @@ class Plan {
 
   size_t staging_bytes() const { return staging_bytes_; }
   // This must be called if staging_bytes() is not 0.
-  void stage_in(Bytes staging, const wire::Segment& seen_at);
+  void stage_in(Bytes staging, const wire::RemoteRange& seen_at);
 
-  const std::vector<wire::Segment>& segments() const { return segments_; }
+  const std::vector<wire::RemoteRange>& remote_ranges() const { return remote_ranges_; }
   // The caller's memory that the node touches itself.
   const std::vector<Bytes>& direct() const { return direct_; }
 
@@ -40,14 +40,14 @@ class Plan {
   };
 
   void stage(size_t block, size_t offset, Bytes range);
-  void reach(Bytes range, const wire::Segment& region);
+  void reach(Bytes range, const wire::RemoteRange& region);
 
   Expose expose_;
   bool whole_pages_;
   Backing backing_;  // the last one used, and how the node sees it
-  std::optional<wire::Segment> exposed_;
-  std::vector<wire::Segment> segments_;
-  std::vector<size_t> staged_segments_;
+  std::optional<wire::RemoteRange> exposed_;
+  std::vector<wire::RemoteRange> remote_ranges_;
+  std::vector<size_t> staged_ranges_;
   std::vector<Staged> staged_;
   std::vector<Bytes> direct_;
   Bytes staging_;

@@ -27,7 +27,7 @@ PrefixCopier::PrefixCopier(const std::string& space, Steady::time_point deadline
       deadline_(deadline),
       durability_(durability),
       going_(std::move(going)),
-      block_bytes_(wire::Namespace::decode(wire::Namespace::without_tenant(space)).block_bytes),
+      block_bytes_(wire::Namespace::decode_with_tenant(space).block_bytes),
       window_(std::clamp<size_t>(kCopyWindowBytes / block_bytes_, 1, wire::kMaxTransferKeys)) {}
 
 bool PrefixCopier::copy(ConnectionPool& from, ConnectionPool& to, const std::vector<Key>& keys) {

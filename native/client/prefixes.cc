@@ -1,6 +1,6 @@
 #include "client/prefixes.h"
 
-#include "client/remote_pool.h"
+#include "client/remote_cluster.h"
 
 namespace ctxmem {
 
@@ -14,16 +14,16 @@ void PrefixPlaces::add(const std::string& node, std::span<const LookupOutcome> o
 PrefixPlaces find_prefix(ClusterClient& cluster, const std::string& space, Keys keys, bool prefetch,
                          Steady::time_point deadline) {
   const auto peers = cluster.peers(deadline);
-  RemotePool pool(*peers, space, deadline);
+  RemoteCluster members(*peers, space, deadline);
   PrefixPlaces places;
   for (size_t first = 0; first < keys.size() && places.blocks == first;
        first += wire::kMaxLookupKeys) {
     Search::Request request =
-        pool.request(keys.subspan(first, std::min(wire::kMaxLookupKeys, keys.size() - first)));
+        members.request(keys.subspan(first, std::min(wire::kMaxLookupKeys, keys.size() - first)));
     request.intent = prefetch ? Intent::kPrefetch : Intent::kPeek;
     request.plans = false;
     request.from_start = first == 0;
-    const Search search(pool, request);
+    const Search search(members, request);
     places.blocks += search.prefix();
     for (size_t node = 0; node < peers->size(); ++node) {
       if (const auto& found = search.found()[node]) {

@@ -1,7 +1,7 @@
 #include "client/put.h"
 
 #include "client/packing.h"
-#include "client/remote_pool.h"
+#include "client/remote_cluster.h"
 
 namespace ctxmem {
 
@@ -47,7 +47,7 @@ void PutCall::plan(ClusterClient& cluster) {
     batch_for(peers->front().pool).add({0, sizes_.size()});
   } else {
     const InflightPuts::Pools ahead = wait_for_parent_put(cluster.timeout());
-    if (options_.chain && RemotePool::can_search(*peers, sizes_.size() + 1)) {
+    if (options_.chain && RemoteCluster::can_search(*peers, sizes_.size() + 1)) {
       std::optional<ChainLocation> location = cached_location(cluster, *peers);
       if (location) pools = follow(*location, *peers);
       if (pools.empty() && ahead.empty()) {
@@ -73,7 +73,7 @@ void PutCall::plan_again(ClusterClient& cluster, const std::deque<NodeBatch>& en
   const bool left = std::ranges::any_of(
       statuses_, [](Status status) { return status == kPending || status == Status::kBusy; });
   if (!failed_.empty() || std::ranges::none_of(ended, failed)) return;
-  cluster.locations.forget(RemotePool::owner_of(target_.space), target_.keys);
+  cluster.locations.forget(RemoteCluster::owner_of(target_.space), target_.keys);
   if (!left && options_.replicas == 1) return;
   for (const NodeBatch& batch : ended) {
     if (failed(batch)) failed_.push_back(batch.pool);
@@ -89,12 +89,12 @@ InflightPuts::Pools PutCall::wait_for_parent_put(Millis timeout) {
 }
 
 std::optional<ChainLocation> PutCall::cached_location(ClusterClient& cluster, const Peers& peers) {
-  auto placed = cluster.locations.for_put(RemotePool::owner_of(target_.space), options_.parent,
+  auto placed = cluster.locations.for_put(RemoteCluster::owner_of(target_.space), options_.parent,
                                           target_.keys, options_.replicas, options_.label);
   if (!placed) return std::nullopt;
   if (!placed->to_advertise.empty()) {
-    RemotePool pool(peers, target_.space, target_.deadline);
-    advertise(pool, placed->to_advertise, placed->first_new, placed->nodes);
+    RemoteCluster members(peers, target_.space, target_.deadline);
+    advertise(members, placed->to_advertise, placed->first_new, placed->nodes);
   }
   return std::move(placed->location);
 }
@@ -103,16 +103,16 @@ std::optional<ChainLocation> PutCall::cached_location(ClusterClient& cluster, co
 std::optional<ChainLocation> PutCall::search(ClusterClient& cluster, const Peers& peers) {
   std::vector<Key> chain = target_.keys;
   if (options_.parent) chain.insert(chain.begin(), *options_.parent);
-  RemotePool pool(peers, target_.space, target_.deadline);
-  Search::Request request = pool.request(chain);
+  RemoteCluster members(peers, target_.space, target_.deadline);
+  Search::Request request = members.request(chain);
   request.replicas = options_.replicas;
   request.intent = Intent::kPeek;
   request.from_start = !options_.parent;
-  Search search(pool, request);
+  Search search(members, request);
   // A parent that is still being written is no hit, but the put must go where it goes.
   if (options_.parent && search.prefix() == 0) return std::nullopt;
   ChainLocation location = search.plan();
-  cluster.locations.add(pool.owner(), chain, location, options_.replicas, request.from_start);
+  cluster.locations.add(members.owner(), chain, location, options_.replicas, request.from_start);
   search.announce(location);
   return cached_location(cluster, peers);
 }

@@ -1,6 +1,6 @@
 #include "client/queries.h"
 
-#include "client/remote_pool.h"
+#include "client/remote_cluster.h"
 
 namespace ctxmem {
 namespace {
@@ -17,7 +17,7 @@ void LookupCall::plan(ClusterClient& cluster) {
   const auto peers = cluster.peers(target_.deadline);
   const bool alone = peers->size() == 1 && !peers->front().others_absent;
   const bool chain = kind_ == Kind::kSurvey || (kind_ == Kind::kPrefix && !alone);
-  if (chain && RemotePool::can_search(*peers, statuses_.size())) return search(cluster, *peers);
+  if (chain && RemoteCluster::can_search(*peers, statuses_.size())) return search(cluster, *peers);
   if (kind_ == Kind::kPeek && all_at_location(cluster, *peers)) return;
   for (size_t first = 0; first < statuses_.size() && going(); first += wire::kMaxLookupKeys) {
     const size_t count = std::min(wire::kMaxLookupKeys, statuses_.size() - first);
@@ -44,13 +44,13 @@ void LookupCall::plan(ClusterClient& cluster) {
 }
 
 void LookupCall::search(ClusterClient& cluster, const Peers& peers) {
-  RemotePool pool(peers, target_.space, target_.deadline);
-  Search::Request request = pool.request(target_.keys);
+  RemoteCluster members(peers, target_.space, target_.deadline);
+  Search::Request request = members.request(target_.keys);
   request.replicas = replicas_;
-  Search search(pool, request);
+  Search search(members, request);
   if (peers.size() > 1) {
     ChainLocation location = search.plan();
-    cluster.locations.add(pool.owner(), target_.keys, location, replicas_, true);
+    cluster.locations.add(members.owner(), target_.keys, location, replicas_, true);
     search.announce(location);
   }
 
@@ -76,9 +76,9 @@ void LookupCall::search(ClusterClient& cluster, const Peers& peers) {
 
 // Only a block that is found settles the question, since another client may have put it elsewhere.
 bool LookupCall::all_at_location(ClusterClient& cluster, const Peers& peers) {
-  if (peers.size() <= Search::kSmallPool) return false;
+  if (peers.size() <= Search::kSmallCluster) return false;
   const auto location =
-      cluster.locations.for_get(RemotePool::owner_of(target_.space), target_.keys);
+      cluster.locations.for_get(RemoteCluster::owner_of(target_.space), target_.keys);
   if (!location) return false;
   Peers holders;
   for (const NodeId id : location->nodes()) {
@@ -170,7 +170,7 @@ bool LookupCall::peek(const Peers& peers, const std::vector<Key>& keys, std::spa
 void SessionCall::plan(ClusterClient& cluster) {
   Peers peers = *cluster.peers(target_.deadline);
   // A hint is about the turn that has just been put, so other nodes have no use for it.
-  if (request_.action >= SessionAction::kToolCall && peers.size() > Search::kSmallPool) {
+  if (request_.action >= SessionAction::kToolCall && peers.size() > Search::kSmallCluster) {
     const std::vector<NodeId> nodes = cluster.locations.nodes_of(request_.session);
     const auto elsewhere = [&](const Peer& peer) {
       return std::ranges::count(nodes, peer.id) == 0;

@@ -22,11 +22,12 @@ ThreadPool::~ThreadPool() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-bool ThreadPool::enqueue(const std::shared_ptr<Call>& call, size_t runners) try {
+bool ThreadPool::enqueue(const std::shared_ptr<Call>& call, size_t runners, IfFull if_full) try {
   if (runners == 0) return true;
   const size_t connections = cluster_.parallelism();
   {
     const MutexLock lock(mutex_);
+    if (queue_.size() >= kMaxQueued && if_full == IfFull::kGiveUp) return false;
     while (queue_.size() >= kMaxQueued) taken_.wait(mutex_);
     running_.resize(std::max(running_.size(), connections));
     threads_.reserve(connections);

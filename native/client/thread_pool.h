@@ -15,9 +15,10 @@ class ThreadPool {
   // Cancels what is queued or running.
   ~ThreadPool();
 
-  // Has up to `runners` threads join the call, and waits while the queue is full. Returns false if
-  // no thread can be started.
-  bool enqueue(const std::shared_ptr<Call>& call, size_t runners);
+  enum class IfFull : uint8_t { kWait, kGiveUp };
+
+  // Has up to `runners` threads join the call. Returns false if none will.
+  bool enqueue(const std::shared_ptr<Call>& call, size_t runners, IfFull if_full);
 
  private:
   struct Job {

@@ -25,7 +25,7 @@ size_t alignment_of(const SegmentFiles::Segment& segment) {
 }  // namespace
 
 void Reader::serve(TierPort& port, Tier tier, size_t batch_bytes, const Report& report) {
-  while (const auto batch = port.take_faults(tier, batch_bytes, kBatchBlocks)) {
+  while (const auto batch = port.take_loads(tier, batch_bytes, kBatchBlocks)) {
     try {
       const Result result =
           load({batch->origins, batch->rows, batch->segments, batch->pieces, batch->first_piece});
@@ -51,7 +51,7 @@ bool Reader::decode(const Blocks& blocks, size_t number, const SegmentKey& key, 
   const auto pieces = blocks.pieces.subspan(first, blocks.first_piece[number + 1] - first);
   Bytes block = pieces.size() == 1 ? pieces[0] : whole_.take(row.size);
   const Codec codec{row.codec};
-  const Bytes payload = codec == Codec::kRaw ? block : packed_.take(sealed.size() - kTagBytes);
+  const Bytes payload = codec == Codec::kRaw ? block : compressed_.take(sealed.size() - kTagBytes);
   if (!cipher_.open(key, row, space, sealed, payload)) return false;
   if (codec != Codec::kRaw && !decompress(codec, payload, block)) return false;
   if (pieces.size() == 1) return true;
@@ -97,7 +97,7 @@ Reader::Result Reader::read(std::span<const Row> rows, std::span<const SegmentId
       first = last;
     }
   }
-  for (Scratch* scratch : {&stored_, &packed_, &whole_}) scratch->trim();
+  for (Scratch* scratch : {&stored_, &compressed_, &whole_}) scratch->trim();
   return std::move(job.result);
 }
 
@@ -129,9 +129,9 @@ std::vector<Reader::Range> Reader::plan(std::span<const Row> rows,
 }
 
 void Reader::read_from_one_source(std::span<const Range> ranges, Job& job) {
-  std::optional<Source::Turn> turn;
+  std::optional<Source::ReadPermit> permit;
   try {
-    turn.emplace(*ranges.front().segment.source);
+    permit.emplace(*ranges.front().segment.source);
   } catch (const std::system_error&) {
     job.result.troubles[ranges.front().id].error = std::current_exception();
     return;
@@ -173,7 +173,7 @@ void Reader::deliver(const Range& range, const Read& read, Job& job) {
     auto now = files_.find(range.id);
     if (now && now->serial == range.segment.serial && now->source != range.segment.source) {
       moved_.emplace_back(range).segment = std::move(*now);
-    } else if (Trouble& trouble = job.result.troubles[range.id]; !trouble.error) {
+    } else if (SegmentErrors& trouble = job.result.troubles[range.id]; !trouble.error) {
       trouble.error = read.error;
     }
     return;

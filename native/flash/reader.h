@@ -14,14 +14,14 @@ class Reader {
   using Outcome = TierPort::Outcome;
 
   // What went wrong with one segment.
-  struct Trouble {
+  struct SegmentErrors {
     size_t damaged_blocks = 0;
     std::exception_ptr error;  // the first read that failed
   };
 
   struct Result {
     std::vector<Outcome> outcomes;
-    std::map<SegmentId, Trouble> troubles;
+    std::map<SegmentId, SegmentErrors> troubles;
   };
 
   // Cold blocks and the memory for them, as in a Batch.
@@ -33,13 +33,13 @@ class Reader {
     std::span<const size_t> first_piece;
   };
 
-  using Report = std::function<void(SegmentId, const Trouble&)>;
+  using Report = std::function<void(SegmentId, const SegmentErrors&)>;
 
   explicit Reader(SegmentFiles& files, bool may_use_io_uring = true)
       : files_(files), queue_(may_use_io_uring) {}
 
-  // Fills the blocks that gets and prefetches ask of that tier, until the port closes. Trouble is
-  // reported before any get learns of it.
+  // Fills the blocks that gets and prefetches ask of that tier, until the port closes.
+  // SegmentErrors is reported before any get learns of it.
   void serve(TierPort& port, Tier tier, size_t batch_bytes, const Report& report);
 
   // Fills the blocks' memory.
@@ -81,7 +81,7 @@ class Reader {
   ReadQueue queue_;
   RecordCipher cipher_;
   Scratch stored_;
-  Scratch packed_;
+  Scratch compressed_;
   Scratch whole_;
   std::vector<Range> moved_;  // to another source while they were being read
 };

@@ -8,7 +8,7 @@
 namespace ctxmem::flash {
 namespace {
 
-constexpr Millis kLongestWaitForTurn{5'000};
+constexpr Millis kLongestWaitForPermit{5'000};
 
 class PosixFile final : public File {
  public:
@@ -36,21 +36,21 @@ class PosixFile final : public File {
 
 }  // namespace
 
-Source::Turn::Turn(Source& source) : source_(source) {
-  const auto give_up = Steady::now() + kLongestWaitForTurn;
+Source::ReadPermit::ReadPermit(Source& source) : source_(source) {
+  const auto give_up = Steady::now() + kLongestWaitForPermit;
   const MutexLock lock(source_.mutex_);
-  while (source_.free_turns_ == 0) {
-    if (!source_.turn_ended_.wait_until(source_.mutex_, give_up) && source_.free_turns_ == 0) {
+  while (source_.free_permits_ == 0) {
+    if (!source_.turn_ended_.wait_until(source_.mutex_, give_up) && source_.free_permits_ == 0) {
       source_.readable = false;
       throw std::system_error(ETIMEDOUT, std::generic_category(), "reads hang");
     }
   }
-  --source_.free_turns_;
+  --source_.free_permits_;
 }
 
-Source::Turn::~Turn() {
+Source::ReadPermit::~ReadPermit() {
   const MutexLock lock(source_.mutex_);
-  ++source_.free_turns_;
+  ++source_.free_permits_;
   source_.turn_ended_.notify_one();
 }
 

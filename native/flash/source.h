@@ -25,19 +25,19 @@ class Source {
  public:
   // The right to have reads in flight on a source. Their number is limited, or one hung drive would
   // tie up every reader thread.
-  class Turn {
+  class ReadPermit {
    public:
-    // Throws std::system_error, and makes the source unreadable, if no other turn ends in time.
-    explicit Turn(Source& source);
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn();
+    // Throws std::system_error, and makes the source unreadable, if no permit is free in time.
+    explicit ReadPermit(Source& source);
+    ReadPermit(const ReadPermit&) = delete;
+    ReadPermit& operator=(const ReadPermit&) = delete;
+    ~ReadPermit();
 
    private:
     Source& source_;
   };
 
-  explicit Source(size_t max_turns) : free_turns_(max_turns) {}
+  explicit Source(size_t max_readers) : free_permits_(max_readers) {}
   virtual ~Source() = default;
 
   virtual std::unique_ptr<File> open(const std::string& name) = 0;
@@ -51,13 +51,14 @@ class Source {
  private:
   Mutex mutex_;
   CondVar turn_ended_;
-  size_t free_turns_ GUARDED_BY(mutex_);
+  size_t free_permits_ GUARDED_BY(mutex_);
 };
 
 // Reads with direct I/O where the file system allows it. Failures are std::system_error.
 class DirectorySource final : public Source {
  public:
-  DirectorySource(std::string path, size_t max_turns) : Source(max_turns), path_(std::move(path)) {}
+  DirectorySource(std::string path, size_t max_readers)
+      : Source(max_readers), path_(std::move(path)) {}
   std::unique_ptr<File> open(const std::string& name) override;
   bool is_local() const override { return true; }
 

@@ -31,12 +31,13 @@ size_t footer_bytes(size_t manifest_bytes) {
 
 }  // namespace
 
-Writer::Need Writer::Need::of(std::span<const Origin> origins, size_t rows, size_t payload_bytes) {
+Writer::SpaceNeeded Writer::SpaceNeeded::of(std::span<const Origin> origins, size_t rows,
+                                            size_t payload_bytes) {
   const size_t manifest = manifest_bytes(origins, rows);
   return {footer_bytes(manifest + payload_bytes + rows * kTagBytes), manifest};
 }
 
-size_t Writer::Need::segment_bytes() const {
+size_t Writer::SpaceNeeded::segment_bytes() const {
   return kHeaderBytes + extent + footer_bytes(manifest);
 }
 
@@ -66,13 +67,13 @@ void Writer::begin(SegmentId segment, const SegmentKey& key, uint64_t size, Sink
   rows_.clear();
 }
 
-bool Writer::fits(const Need& need) const {
+bool Writer::fits(const SpaceNeeded& need) const {
   const size_t footer = footer_bytes(manifest_bytes_ + need.manifest);
   return length_ + need.extent + footer <= size_ && (rows_.empty() || footer <= kMaxFooterBytes);
 }
 
-std::optional<Writer::Need> Writer::need_of(TierPort& port, Batch& batch,
-                                            const Admission& admission) {
+std::optional<Writer::SpaceNeeded> Writer::need_of(TierPort& port, Batch& batch,
+                                                   const Admission& admission) {
   const Admitted admitted = admit(port, batch, admission);
   if (!admitted.rows.empty()) return admitted.need;
   write_batch(port, batch, admitted);
@@ -117,7 +118,7 @@ Writer::Admitted Writer::admit(TierPort& port, const Batch& batch, const Admissi
     const Row& row = batch.rows[i];
     if (worth[i] == Worth::kDead) continue;
     const bool oversized = row.size > admission.largest_block;
-    const bool turned_away = static_cast<int>(worth[i]) < admission.least_worth;
+    const bool turned_away = !oversized && static_cast<int>(worth[i]) < admission.least_worth;
     refusals.oversized += oversized ? 1 : 0;
     refusals.turned_away += turned_away ? 1 : 0;
     if (oversized || turned_away) continue;
@@ -129,7 +130,7 @@ Writer::Admitted Writer::admit(TierPort& port, const Batch& batch, const Admissi
     numbers.push_back(i);
     bytes += row.size;
   }
-  need = Need::of(origins, rows.size(), bytes);
+  need = SpaceNeeded::of(origins, rows.size(), bytes);
   return admitted;
 }
 
@@ -142,7 +143,7 @@ ConstBytes Writer::pack(const Batch& batch, size_t number, Row& row) {
     for (const Bytes piece : pieces) end = std::ranges::copy(piece, end).out;
   }
   const Codec codec = codec_for(batch.origins[batch.rows[number].origin].space);
-  const Bytes packed = codec == Codec::kRaw ? block : packed_.take(block.size());
+  const Bytes packed = codec == Codec::kRaw ? block : compressed_.take(block.size());
   const auto size = compress(codec, block, packed);
   row.codec = static_cast<uint8_t>(size ? codec : Codec::kRaw);
   return size ? packed.first(*size) : block;
@@ -158,11 +159,11 @@ void Writer::append(ManifestView manifest, std::span<const ConstBytes> payloads)
   check(payloads.size() == manifest.rows.size());
   size_t bytes = 0;
   for (const ConstBytes payload : payloads) bytes += payload.size();
-  write_records(manifest, Need::of(manifest.origins, payloads.size(), bytes),
+  write_records(manifest, SpaceNeeded::of(manifest.origins, payloads.size(), bytes),
                 [&](Row&, size_t i) { return payloads[i]; });
 }
 
-void Writer::write_records(ManifestView manifest, const Need& need, const Pack& pack) {
+void Writer::write_records(ManifestView manifest, const SpaceNeeded& need, const Pack& pack) {
   check(fits(need));
   const Bytes memory = extent_.take(need.extent);
   size_t at = sizeof(ExtentHead);
@@ -213,7 +214,7 @@ void Writer::write_extent(Bytes memory, size_t records_end, std::span<const Orig
   std::memcpy(&extent[length - sizeof offset], &offset, sizeof offset);
   sink_(extent, length_);
   length_ += length;
-  for (Scratch* scratch : {&extent_, &gathered_, &packed_}) scratch->trim();
+  for (Scratch* scratch : {&extent_, &gathered_, &compressed_}) scratch->trim();
 }
 
 }  // namespace ctxmem::flash

@@ -16,11 +16,11 @@ class Writer {
   using ChooseCodec = std::function<Codec(const std::string& space)>;
 
   // Upper bounds on what an extent adds to its segment and to the footer's manifest.
-  struct Need {
+  struct SpaceNeeded {
     size_t extent = 0;
     size_t manifest = 0;
 
-    static Need of(std::span<const Origin> origins, size_t rows, size_t payload_bytes);
+    static SpaceNeeded of(std::span<const Origin> origins, size_t rows, size_t payload_bytes);
     // Of a segment that holds only this extent.
     size_t segment_bytes() const;
   };
@@ -46,10 +46,10 @@ class Writer {
 
   // Starts on a segment of at most `size` bytes, whose header is written already.
   void begin(SegmentId segment, const SegmentKey& key, uint64_t size, Sink sink);
-  bool fits(const Need& need) const;
+  bool fits(const SpaceNeeded& need) const;
 
   // The room that the batch's admitted blocks need. If it has none, this settles it.
-  std::optional<Need> need_of(TierPort& port, Batch& batch, const Admission& admission);
+  std::optional<SpaceNeeded> need_of(TierPort& port, Batch& batch, const Admission& admission);
   // Writes the batch and settles it, or puts it back if it does not fit. Then it does the same with
   // further batches that fit, for as long as TierPort::take_more_dirty() gives some, but only for a
   // fraction of a second. If it throws, the batch that it was writing has been put back.
@@ -74,7 +74,7 @@ class Writer {
     std::vector<Origin> origins;
     std::vector<Row> rows;
     std::vector<size_t> numbers;  // of those rows in the batch
-    Need need;
+    SpaceNeeded need;
     Refusals refusals;
   };
 
@@ -82,7 +82,7 @@ class Writer {
   void write_batch(TierPort& port, Batch& batch, Admitted admitted);
   ConstBytes pack(const Batch& batch, size_t number, Row& row);
   Codec codec_for(const std::string& space);
-  void write_records(ManifestView manifest, const Need& need, const Pack& pack);
+  void write_records(ManifestView manifest, const SpaceNeeded& need, const Pack& pack);
   void write_extent(Bytes memory, size_t records_end, std::span<const Origin> origins,
                     std::span<const Row> rows);
 
@@ -91,7 +91,7 @@ class Writer {
   RecordCipher records_;
   Scratch extent_;
   Scratch gathered_;
-  Scratch packed_;
+  Scratch compressed_;
   Refusals refusals_;
 
   SegmentId segment_ = 0;

@@ -5,7 +5,7 @@
 #include "base/relaxed.h"
 #include "dram/arena.h"
 #include "types/block.h"
-#include "types/rank.h"
+#include "types/priority.h"
 
 namespace ctxmem {
 
@@ -29,7 +29,7 @@ struct LruNode {
   EntryId older : 31 = kNoEntry;
   uint32_t parked : 1 = 0;
   EntryId newer : 31 = kNoEntry;
-  uint32_t prefetch_queued : 1 = 0;  // Faults keeps this in the cold order's node.
+  uint32_t prefetch_queued : 1 = 0;  // LoadQueue keeps this in the cold order's node.
 };
 
 // Where a block's cold copy lies.

@@ -4,20 +4,20 @@
 
 namespace ctxmem {
 
-wire::Segment SegmentCursor::next(size_t at_most) {
+wire::RemoteRange RemoteRangeCursor::next(size_t at_most) {
   while (!left_.empty() && used_ == left_.front().length) {
     left_ = left_.subspan(1);
     used_ = 0;
   }
-  if (left_.empty()) throw Refusal(Refusal::kMalformed, "the segments are shorter than the blocks");
-  const wire::Segment& first = left_.front();
+  if (left_.empty()) throw Refusal(Refusal::kMalformed, "the ranges are shorter than the blocks");
+  const wire::RemoteRange& first = left_.front();
   const auto length = static_cast<uint32_t>(std::min<size_t>(at_most, first.length - used_));
   return {first.handle, length, first.address + std::exchange(used_, used_ + length)};
 }
 
-void SegmentCursor::pair(Bytes local, std::vector<Move>& out) {
+void RemoteRangeCursor::pair(Bytes local, std::vector<Move>& out) {
   while (!local.empty()) {
-    const wire::Segment remote = next(local.size());
+    const wire::RemoteRange remote = next(local.size());
     Move* last = out.empty() ? nullptr : &out.back();
     if (last != nullptr && last->handle == remote.handle &&
         last->address + last->local.size() == remote.address &&
@@ -30,7 +30,7 @@ void SegmentCursor::pair(Bytes local, std::vector<Move>& out) {
   }
 }
 
-void SegmentCursor::skip(size_t size) {
+void RemoteRangeCursor::skip(size_t size) {
   while (size > 0) size -= next(size).length;
 }
 

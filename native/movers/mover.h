@@ -13,19 +13,19 @@ struct Move {
   uint64_t address;
 };
 
-// Walks the client's segments, which together form one stream of bytes. Throws Refusal at its end.
-class SegmentCursor {
+// Walks the client's ranges, which together form one stream of bytes. Throws Refusal at its end.
+class RemoteRangeCursor {
  public:
-  explicit SegmentCursor(std::span<const wire::Segment> segments) : left_(segments) {}
+  explicit RemoteRangeCursor(std::span<const wire::RemoteRange> ranges) : left_(ranges) {}
 
   // Matches `local` with the stream's next bytes. Neighbouring moves are merged.
   void pair(Bytes local, std::vector<Move>& out);
   void skip(size_t size);
 
  private:
-  wire::Segment next(size_t at_most);
+  wire::RemoteRange next(size_t at_most);
 
-  std::span<const wire::Segment> left_;
+  std::span<const wire::RemoteRange> left_;
   uint32_t used_ = 0;  // of the first
 };
 
@@ -39,10 +39,10 @@ class Mover {
   virtual ~Mover() = default;
 
   // On return, the bytes are in place and visible to the client. `flush` is that of a GET.
-  virtual void push(std::span<const Move> moves, const wire::Segment& flush) = 0;
+  virtual void push(std::span<const Move> moves, const wire::RemoteRange& flush) = 0;
   virtual void pull(std::span<const Move> moves) = 0;
   // Writes `value` to the client's 8 bytes, which proves the path.
-  virtual void probe(const wire::Segment& target, uint64_t value) = 0;
+  virtual void probe(const wire::RemoteRange& target, uint64_t value) = 0;
 };
 
 }  // namespace ctxmem

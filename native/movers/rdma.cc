@@ -46,13 +46,13 @@ RdmaMover::Plan RdmaMover::plan(std::span<const Move> moves, bool write) const {
   return plan;
 }
 
-void RdmaMover::run(Plan plan, const wire::Segment& flush) {
+void RdmaMover::run(Plan plan, const wire::RemoteRange& flush) {
   if (plan.requests.empty()) return;
   // A WRITE completes when the peer's NIC has it, which may be before it is in memory, and our
   // reply takes another path. A READ behind it completes only after the WRITEs are placed, provided
   // that it reads strictly ordered memory. A client whose memory is not names some that is.
   if (const Request last = plan.requests.back(); last.write) {
-    const auto read = flush.length > 0 ? flush : wire::Segment{last.rkey, 1, last.address};
+    const auto read = flush.length > 0 ? flush : wire::RemoteRange{last.rkey, 1, last.address};
     plan.requests.push_back({false, read.handle, read.address, plan.scatters.size(), 1});
     plan.scatters.push_back({scratch_.data() + sizeof(uint64_t), 1, scratch_registration_.lkey});
   }
@@ -78,7 +78,7 @@ void RdmaMover::run(Plan plan, const wire::Segment& flush) {
   counters_.bytes += plan.bytes;
 }
 
-void RdmaMover::probe(const wire::Segment& target, uint64_t value) {
+void RdmaMover::probe(const wire::RemoteRange& target, uint64_t value) {
   std::memcpy(scratch_.data(), &value, sizeof value);
   run({{{true, target.handle, target.address, 0, 1}},
        {{scratch_.data(), sizeof value, scratch_registration_.lkey}}});

@@ -65,11 +65,11 @@ class RdmaMover final : public Mover {
   RdmaMover(std::shared_ptr<const Nic> nic, std::unique_ptr<QueuePair> queue_pair,
             const Socket& peer, Counters& counters);
 
-  void push(std::span<const Move> moves, const wire::Segment& flush) override {
+  void push(std::span<const Move> moves, const wire::RemoteRange& flush) override {
     run(plan(moves, true), flush);
   }
   void pull(std::span<const Move> moves) override { run(plan(moves, false)); }
-  void probe(const wire::Segment& target, uint64_t value) override;
+  void probe(const wire::RemoteRange& target, uint64_t value) override;
 
  private:
   struct Plan {
@@ -79,7 +79,7 @@ class RdmaMover final : public Mover {
   };
 
   Plan plan(std::span<const Move> moves, bool write) const;
-  void run(Plan plan, const wire::Segment& flush = {});
+  void run(Plan plan, const wire::RemoteRange& flush = {});
 
   const std::shared_ptr<const Nic> nic_;
   const Socket& peer_;

@@ -63,7 +63,7 @@ void ShmMover::copy(std::span<const Move> moves, bool to_client) const {
     const auto found = regions_.find(move.handle);
     if (found == regions_.end() || move.address > found->second.mapping->size() ||
         move.local.size() > found->second.mapping->size() - move.address) {
-      throw Refusal(Refusal::kMalformed, "a segment lies outside the shared regions");
+      throw Refusal(Refusal::kMalformed, "a range lies outside the shared regions");
     }
     std::byte* remote = found->second.mapping->data() + move.address;
     steps.push_back(to_client ? Step{remote, move.local.data(), found->second.staging}
@@ -79,7 +79,7 @@ void ShmMover::copy(std::span<const Move> moves, bool to_client) const {
   }
 }
 
-void ShmMover::probe(const wire::Segment& target, uint64_t value) {
+void ShmMover::probe(const wire::RemoteRange& target, uint64_t value) {
   const Move move{std::as_writable_bytes(std::span(&value, 1)), target.handle, target.address};
   push({&move, 1}, {});
 }

@@ -38,11 +38,11 @@ class ShmMover final : public Mover {
   void share(const wire::Share& share, const Fd& file);
   void unshare(uint32_t handle) { regions_.erase(handle); }
 
-  void push(std::span<const Move> moves, const wire::Segment& /*flush*/) override {
+  void push(std::span<const Move> moves, const wire::RemoteRange& /*flush*/) override {
     copy(moves, true);
   }
   void pull(std::span<const Move> moves) override { copy(moves, false); }
-  void probe(const wire::Segment& target, uint64_t value) override;
+  void probe(const wire::RemoteRange& target, uint64_t value) override;
 
  private:
   struct Region {

@@ -139,7 +139,8 @@ uint32_t Chains::pace_of(const History& history) const {
 
 // A known chain has been asked for again. If the request branches off before the tip, it becomes a
 // new chain with the same history, and the old tail is left behind.
-Chains::Chain& Chains::come_back(const Anchors::Match& match, std::string_view space, Keys keys) {
+Chains::Chain& Chains::record_return(const Anchors::Match& match, std::string_view space,
+                                     Keys keys) {
   Chain& old = chains_[match.slot];
   const uint32_t shared = match.anchor == Anchor::kTip         ? old.length
                           : match.anchor == Anchor::kBeforeTip ? old.length - 1
@@ -198,7 +199,7 @@ ChainId Chains::ask(const Request& request, bool any_stored, uint64_t now_ms) {
     // A router, a scheduler and each rank may all ask for one request.
     const bool repeated = found.anchor == Anchor::kTip && found.at + 1 == keys.size() &&
                           chain->busy && is_being_served(chain->id, now_ms_);
-    if (!repeated) chain = &come_back(found, space, keys);
+    if (!repeated) chain = &record_return(found, space, keys);
   }
   chain->asked_ms = now_ms_;
   set_busy(*chain, true);
@@ -262,7 +263,7 @@ ChainId Chains::begin_put(const Put& put, uint64_t session, ChainId owner, bool 
   } else if (is_being_served(owner, now_ms_)) {
     chain = find(owner);
   } else if (found.slot != 0 && found.anchor != Anchor::kCursor) {
-    chain = &come_back(found, put.space, put.keys);
+    chain = &record_return(found, put.space, put.keys);
   } else if (above.slot != 0 && above.anchor == Anchor::kTip) {
     // The engine had the prefix: the chain is alive, but keeping it has gained nothing so far.
     chain = &chains_[above.slot];

@@ -30,7 +30,7 @@ class Chains {
   // What the policy needs of the cache that it serves.
   class Cache {
    public:
-    virtual void set_rank(const Rank& rank) USES_POLICY = 0;
+    virtual void set_priority(const Priority& priority) USES_POLICY = 0;
     virtual bool has_blocks_of(ChainId chain) const USES_POLICY = 0;
     virtual size_t entries() const USES_POLICY = 0;
     virtual uint32_t tenant_of(std::string_view space) USES_POLICY = 0;
@@ -137,19 +137,21 @@ class Chains {
   ChainId take_slot() USES_POLICY;
   Chain& create(std::string_view space) USES_POLICY;
   Chain& create_first_turn(std::string_view space, size_t new_blocks) USES_POLICY;
-  Chain& come_back(const Anchors::Match& match, std::string_view space, Keys keys) USES_POLICY;
+  Chain& record_return(const Anchors::Match& match, std::string_view space, Keys keys) USES_POLICY;
   void end_intervals(Chain& chain, double yield);
   void begin_interval(Chain& chain, uint32_t kind);
   uint32_t pace_of(const History& history) const;
   void set_busy(Chain& chain, bool busy) USES_POLICY;
 
-  static Rank idle_rank(const Chain& chain);
+  static Priority idle_priority(const Chain& chain);
   void publish(const Chain& chain) USES_POLICY;
   double worth(uint32_t grade, uint32_t bin) const;
-  uint32_t bin_of(const Rank& rank) const { return ReturnModel::bin_of(now_ms_ - rank.since_ms); }
+  uint32_t bin_of(const Priority& priority) const {
+    return ReturnModel::bin_of(now_ms_ - priority.since_ms);
+  }
   bool learnt() const { return returns_ >= kLeastReturns; }
   void end_overdue_requests(const Ranking& ranking) USES_POLICY;
-  void search_bins(const Ranking::Grade& ranks, uint32_t grade, uint32_t first, uint32_t end,
+  void search_bins(const Ranking::Grade& priorities, uint32_t grade, uint32_t first, uint32_t end,
                    Candidate& least) const;
 
   // With fewer returns than this the model says too little, and the order is LRU.

@@ -18,16 +18,16 @@ constexpr size_t kSampledAtOnce = 512;
 
 }  // namespace
 
-Rank Chains::idle_rank(const Chain& chain) {
+Priority Chains::idle_priority(const Chain& chain) {
   const IdleInterval interval = chain.hinted.value_or(chain.interval);
   return {2 * interval.kind + (chain.recurrent ? 1 : 0), interval.since_ms, chain.serial, chain.id};
 }
 
 void Chains::publish(const Chain& chain) {
-  if (learnt() && !chain.busy) return cache_.set_rank(idle_rank(chain));
+  if (learnt() && !chain.busy) return cache_.set_priority(idle_priority(chain));
   // Until the model has learnt, all chains are of one kind, and go in the order of their last use.
   const uint32_t grade = learnt() ? kBusyGrade : static_cast<uint32_t>(chain.recurrent);
-  cache_.set_rank({grade, chain.busy_ms, chain.used, chain.id});
+  cache_.set_priority({grade, chain.busy_ms, chain.used, chain.id});
 }
 
 double Chains::worth(uint32_t grade, uint32_t bin) const {
@@ -38,7 +38,7 @@ double Chains::worth(uint32_t grade, uint32_t bin) const {
 // puts have written half of the arena.
 void Chains::end_overdue_requests(const Ranking& ranking) {
   for (size_t ended = 0; ended < StoreLock::kStep; ++ended) {
-    const Rank* busy = ranking.oldest(kBusyGrade);
+    const Priority* busy = ranking.oldest(kBusyGrade);
     if (busy == nullptr) return;
     Chain& chain = *find(busy->chain);
     if (now_ms_ - chain.busy_ms < kServingMs && put_bytes_ - chain.busy_bytes < dram_bytes_ / 2) {
@@ -50,22 +50,22 @@ void Chains::end_overdue_requests(const Ranking& ranking) {
 
 // Looks for a chain that is worth less than `least` in the age bins [first, end) of one grade. It
 // tries the least valued bin first, so that most bins are ruled out without a search of the tree.
-void Chains::search_bins(const Ranking::Grade& ranks, uint32_t grade, uint32_t first, uint32_t end,
-                         Candidate& least) const {
+void Chains::search_bins(const Ranking::Grade& priorities, uint32_t grade, uint32_t first,
+                         uint32_t end, Candidate& least) const {
   if (first >= end) return;
   const uint32_t bin = model_.worths(grade / 2).least_bin(first, end);
   if (worth(grade, bin) > least.worth) return;
 
   // The oldest chain in this bin, or else in the nearest younger one that has any.
   const uint64_t too_old = ReturnModel::age_of(bin + 1);
-  const auto found = ranks.lower_bound({grade, now_ms_ + 1 - std::min(too_old, now_ms_ + 1)});
-  if (found != ranks.end()) {
+  const auto found = priorities.lower_bound({grade, now_ms_ + 1 - std::min(too_old, now_ms_ + 1)});
+  if (found != priorities.end()) {
     const uint32_t found_bin = bin_of(*found);
     least = std::min(least, {worth(grade, found_bin), found->serial, found->chain});
     if (found_bin == bin) return;
-    search_bins(ranks, grade, first, found_bin, least);
+    search_bins(priorities, grade, first, found_bin, least);
   }
-  search_bins(ranks, grade, bin + 1, end, least);
+  search_bins(priorities, grade, bin + 1, end, least);
 }
 
 ChainId Chains::least(const Ranking& ranking, bool for_own_put) {
@@ -73,17 +73,17 @@ ChainId Chains::least(const Ranking& ranking, bool for_own_put) {
   if (ranking.empty()) return kNoChain;  // only chains without blocks were ranked
   if (learnt() && model_.stale(size())) fit_due_ = true;
 
-  const Rank* busy = ranking.oldest(kBusyGrade);
+  const Priority* busy = ranking.oldest(kBusyGrade);
   Candidate least{std::numeric_limits<double>::infinity(), 0, busy ? busy->chain : kNoChain};
   // The oldest chains come first, since the least of them rules out most searches of a tree.
-  for (const auto& [grade, ranks] : ranking.grades()) {
-    if (grade == kBusyGrade || ranks.empty()) continue;
-    const Rank& oldest = *ranks.begin();
+  for (const auto& [grade, priorities] : ranking.grades()) {
+    if (grade == kBusyGrade || priorities.empty()) continue;
+    const Priority& oldest = *priorities.begin();
     least = std::min(least, {worth(grade, bin_of(oldest)), oldest.serial, oldest.chain});
   }
-  for (const auto& [grade, ranks] : ranking.grades()) {
-    if (grade == kBusyGrade || ranks.empty()) continue;
-    search_bins(ranks, grade, 0, bin_of(*ranks.begin()), least);
+  for (const auto& [grade, priorities] : ranking.grades()) {
+    if (grade == kBusyGrade || priorities.empty()) continue;
+    search_bins(priorities, grade, 0, bin_of(*priorities.begin()), least);
   }
 
   Chain* incoming = for_own_put ? find(declinable_) : nullptr;
@@ -91,8 +91,8 @@ ChainId Chains::least(const Ranking& ranking, bool for_own_put) {
       usual_log_gap_ < std::log2(kLeastGapToDeclineMs)) {
     return least.chain;
   }
-  const Rank rank = idle_rank(*incoming);
-  incoming->declined = worth(rank.grade, bin_of(rank)) < least.worth;
+  const Priority priority = idle_priority(*incoming);
+  incoming->declined = worth(priority.grade, bin_of(priority)) < least.worth;
   return incoming->declined ? kNoChain : least.chain;
 }
 

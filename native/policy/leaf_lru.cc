@@ -101,9 +101,9 @@ void LeafLru::park(EntryId id, EntryId list) {
 EntryId LeafLru::enlist(EntryId id) {
   const ChainId chain = index_[id].chain;
   const TenantId tenant = index_.tenant_of(id);
-  while (sides_.size() <= tenant) add_side();
+  while (by_tenant_.size() <= tenant) add_tenant();
   List& list = lists_[slot_of(chain)];
-  if (chain == kNoChain || list.rank.chain != chain ||
+  if (chain == kNoChain || list.priority.chain != chain ||
       index_[id].used.has(LastUse::demoted(order_))) {
     return unchained(tenant);
   }
@@ -137,9 +137,10 @@ void LeafLru::unlink(EntryId id) {
   node(newer).older = older;
 }
 
-void LeafLru::add_side() {
-  const auto tenant = static_cast<TenantId>(sides_.size());
-  sides_.emplace_back().ends = {empty_list(unchained(tenant)), empty_list(last_resorts(tenant))};
+void LeafLru::add_tenant() {
+  const auto tenant = static_cast<TenantId>(by_tenant_.size());
+  by_tenant_.emplace_back().ends = {empty_list(unchained(tenant)),
+                                    empty_list(last_resorts(tenant))};
 }
 
 void LeafLru::add_list() {
@@ -147,12 +148,12 @@ void LeafLru::add_list() {
   lists_.append().ends = empty_list(ends);
 }
 
-void LeafLru::set_rank(const Rank& rank) {
-  const uint32_t slot = slot_of(rank.chain);
+void LeafLru::set_priority(const Priority& priority) {
+  const uint32_t slot = slot_of(priority.chain);
   while (lists_.size() <= slot) add_list();
   List& list = lists_[slot];
   const EntryId ends = kEnds | slot;
-  if (list.rank.chain != rank.chain && list.ends.newer != ends) {
+  if (list.priority.chain != priority.chain && list.ends.newer != ends) {
     LruNode& forgotten = node(unchained(list.tenant));
     node(forgotten.older).newer = list.ends.newer;
     node(list.ends.newer).older = forgotten.older;
@@ -161,7 +162,7 @@ void LeafLru::set_rank(const Rank& rank) {
     list.ends.older = list.ends.newer = ends;
   }
   unrank(list);
-  list.rank = rank;
+  list.priority = priority;
   if (list.ends.newer != ends) this->rank(list);
 }
 
@@ -170,16 +171,16 @@ bool LeafLru::lists_any_of(ChainId chain) const {
 }
 
 void LeafLru::rank(List& list) {
-  Side& side = sides_[list.tenant];
-  list.place = side.ranking.insert(list.rank);
+  TenantLists& own = by_tenant_[list.tenant];
+  list.place = own.ranking.insert(list.priority);
   list.ranked = true;
-  side.chosen = kNoChain;
+  own.chosen = kNoChain;
 }
 
 void LeafLru::unrank(List& list) {
   if (!std::exchange(list.ranked, false)) return;
-  sides_[list.tenant].ranking.erase(list.place);
-  sides_[list.tenant].chosen = kNoChain;
+  by_tenant_[list.tenant].ranking.erase(list.place);
+  by_tenant_[list.tenant].chosen = kNoChain;
 }
 
 }  // namespace ctxmem

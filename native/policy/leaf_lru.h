@@ -39,7 +39,7 @@ class LeafLru {
   void demote(EntryId id) WRITES_INDEX;
 
   // Another chain's rank in the same slot means that the old chain is forgotten.
-  void set_rank(const Rank& rank) USES_POLICY;
+  void set_priority(const Priority& priority) USES_POLICY;
   bool lists_any_of(ChainId chain) const USES_POLICY;
 
   // The tenant's member to go next, or kNoEntry. It stays a member. `least` picks from a Ranking,
@@ -47,16 +47,16 @@ class LeafLru {
   // `steps`, and with none left it gives kNoEntry.
   template <typename Judge, typename Least>
   EntryId victim(TenantId tenant, Judge judge, Least least, size_t& steps) WRITES_INDEX {
-    if (tenant >= sides_.size()) return kNoEntry;
+    if (tenant >= by_tenant_.size()) return kNoEntry;
     if (const EntryId id = first_to_go(unchained(tenant), tenant, judge, steps)) return id;
-    for (Side& side = sides_[tenant]; steps > 0 && !side.ranking.empty();) {
-      if (side.chosen == kNoChain) side.chosen = slot_of(least(side.ranking));
-      if (side.ranking.empty()) break;
-      if (side.chosen == kNoChain) return kNoEntry;
-      if (const EntryId id = first_to_go(kEnds | side.chosen, tenant, judge, steps)) return id;
+    for (TenantLists& own = by_tenant_[tenant]; steps > 0 && !own.ranking.empty();) {
+      if (own.chosen == kNoChain) own.chosen = slot_of(least(own.ranking));
+      if (own.ranking.empty()) break;
+      if (own.chosen == kNoChain) return kNoEntry;
+      if (const EntryId id = first_to_go(kEnds | own.chosen, tenant, judge, steps)) return id;
       if (steps == 0) break;
       steps -= std::min(steps, kStepsPerList);
-      unrank(lists_[std::exchange(side.chosen, kNoChain)]);
+      unrank(lists_[std::exchange(own.chosen, kNoChain)]);
     }
     return first_to_go(last_resorts(tenant), tenant, judge, steps);
   }
@@ -73,12 +73,12 @@ class LeafLru {
     LruNode ends;
     TenantId tenant = 0;
     bool ranked = false;  // true of every list that is not empty
-    Rank rank;
+    Priority priority;
     Ranking::Place place;
   };
 
   // One tenant's part of the order. Its two lists are numbered behind those of the chains.
-  struct Side {
+  struct TenantLists {
     std::array<LruNode, 2> ends;
     Ranking ranking;
     uint32_t chosen = kNoChain;  // the least chain's slot, until the ranking changes
@@ -106,7 +106,7 @@ class LeafLru {
     if ((id & kEnds) == 0) return node(index_[id]);
     const uint32_t list = id & ~kEnds;
     if (list < kChainSlots) return lists_[list].ends;
-    return sides_[(list - kChainSlots) / 2].ends[list % 2];
+    return by_tenant_[(list - kChainSlots) / 2].ends[list % 2];
   }
 
   static LruNode empty_list(EntryId ends) { return {.older = ends, .newer = ends}; }
@@ -121,14 +121,14 @@ class LeafLru {
   void link(EntryId id, EntryId older, EntryId newer) USES_POLICY;
   void unlink(EntryId id) USES_POLICY;
   void add_list();
-  void add_side();
+  void add_tenant();
   void rank(List& list);
   void unrank(List& list);
 
   Index& index_;
   Order order_;
   StableArray<List> lists_{kChainSlots};
-  std::deque<Side> sides_;
+  std::deque<TenantLists> by_tenant_;
 };
 
 }  // namespace ctxmem

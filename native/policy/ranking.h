@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "types/rank.h"
+#include "types/priority.h"
 
 namespace ctxmem {
 
@@ -13,26 +13,26 @@ namespace ctxmem {
 // chain, and since a chain that is ranked again nearly always becomes its grade's newest.
 class Ranking {
  public:
-  using Grade = std::set<Rank>;
+  using Grade = std::set<Priority>;
   struct Place {
     Grade* grade = nullptr;
-    Grade::iterator rank;
+    Grade::iterator priority;
   };
 
-  Place insert(const Rank& rank) {
-    Grade& grade = grades_[rank.grade];
+  Place insert(const Priority& priority) {
+    Grade& grade = grades_[priority.grade];
     ++size_;
-    return {&grade, grade.insert(grade.end(), rank)};
+    return {&grade, grade.insert(grade.end(), priority)};
   }
   void erase(const Place& place) {
-    place.grade->erase(place.rank);
+    place.grade->erase(place.priority);
     --size_;
   }
 
   bool empty() const { return size_ == 0; }
   // A grade stays here when its last chain has gone.
   const std::map<uint32_t, Grade>& grades() const { return grades_; }
-  const Rank* oldest(uint32_t grade) const {
+  const Priority* oldest(uint32_t grade) const {
     const auto found = grades_.find(grade);
     return found == grades_.end() || found->second.empty() ? nullptr : &*found->second.begin();
   }

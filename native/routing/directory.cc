@@ -2,8 +2,8 @@
 
 namespace ctxmem {
 
-Directory::Directory(size_t hints)
-    : memory_(Mapping::on_demand(std::max(sizeof(Bucket), hints * sizeof(Slot)))),
+Directory::Directory(size_t entries)
+    : memory_(Mapping::on_demand(std::max(sizeof(Bucket), entries * sizeof(Slot)))),
       buckets_(reinterpret_cast<Bucket*>(memory_.data()), memory_.size() / sizeof(Bucket)) {}
 
 uint64_t Directory::hash_of(std::string_view text) const { return hash_text(text, seeds_[0]); }
@@ -15,19 +15,19 @@ uint64_t Directory::name_of(uint64_t space, Mark mark) const {
 
 std::optional<Directory::Nodes> Directory::read(uint64_t name) {
   const size_t bucket = name % buckets_.size();
-  Stripe& stripe = stripes_[bucket % stripes_.size()];
-  const MutexLock lock(stripe.mutex);
+  Shard& shard = shards_[bucket % shards_.size()];
+  const MutexLock lock(shard.mutex);
   const auto slot = std::ranges::find(buckets_[bucket], name, &Slot::name);
   if (slot == buckets_[bucket].end()) return std::nullopt;
-  slot->used = ++stripe.clock;
+  slot->used = ++shard.clock;
   return slot->nodes;
 }
 
 void Directory::write(uint64_t name, uint32_t tenant, const Nodes& nodes) {
   Bucket& bucket = buckets_[name % buckets_.size()];
-  Stripe& stripe = stripes_[name % buckets_.size() % stripes_.size()];
-  const MutexLock lock(stripe.mutex);
-  const uint32_t now = ++stripe.clock;
+  Shard& shard = shards_[name % buckets_.size() % shards_.size()];
+  const MutexLock lock(shard.mutex);
+  const uint32_t now = ++shard.clock;
   Slot& victim = *std::ranges::max_element(bucket, {}, [&](const Slot& slot) {
     const auto taken = std::ranges::count(bucket, slot.tenant, &Slot::tenant);
     return std::tuple(slot.name == name, slot.name == 0, taken + (slot.tenant == tenant ? 1 : 0),

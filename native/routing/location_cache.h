@@ -20,7 +20,7 @@ class LocationCache {
 
   struct Placed {
     ChainLocation location;
-    // The whole chain and its nodes, if this put takes it past an anchor, so that it needs hints.
+    // The whole chain and its nodes, if this put takes it past an anchor, so that it needs entries.
     std::vector<Mark> to_advertise = {};
     size_t first_new = 0;
     std::vector<NodeId> nodes = {};

@@ -25,12 +25,12 @@ namespace ctxmem {
 
 using Mark = uint64_t;     // stands for a key
 using NodeId = uint64_t;   // a node's boot id, which is the same under all of its names
-using NodeTag = uint32_t;  // stands for a NodeId in a hint
+using NodeTag = uint32_t;  // stands for a NodeId in an entry
 
-constexpr size_t kMaxHintNodes = 8;
+constexpr size_t kMaxListedNodes = 8;
 constexpr size_t kMaxMarks = 512;  // in one request
 
-// The directory's answer. It has no nodes if no mark had a hint.
+// The directory's answer. It has no nodes if no mark had an entry.
 struct Holders {
   uint16_t mark = 0;  // which of the request's
   std::vector<NodeTag> nodes;
@@ -54,11 +54,11 @@ size_t anchor_of(size_t length);
 // the chain's end and sparse far from it, so they include a tip of any shorter length of the chain.
 std::vector<size_t> samples(size_t length, size_t anchor);
 
-// The few of those positions that get hints, deepest first. Each level has two, since the next turn
-// often replaces the chain's last block.
+// The few of those positions that get entries, deepest first. Each level has two, since the next
+// turn often replaces the chain's last block.
 std::vector<size_t> tips(size_t length, size_t anchor);
 
-// Of all nodes, the one with the highest score keeps the hints of chains with that anchor.
+// Of all nodes, the one with the highest score keeps the entries of chains with that anchor.
 uint64_t score(NodeId node, Mark anchor);
 
 }  // namespace marks

@@ -9,33 +9,34 @@ namespace {
 constexpr size_t kMaxProbes = 3;
 constexpr size_t kEvenSamples = 16;
 
-std::optional<size_t> directory_for(const Pool& pool, Mark anchor) {
-  const auto best = std::ranges::max_element(pool.members, {}, [&](const Pool::Member& member) {
-    return member.id == 0 ? 0 : marks::score(member.id, anchor);
-  });
-  return best->id == 0 ? std::nullopt : std::optional<size_t>(best - pool.members.begin());
+std::optional<size_t> directory_for(const Cluster& cluster, Mark anchor) {
+  const auto best =
+      std::ranges::max_element(cluster.members, {}, [&](const Cluster::Member& member) {
+        return member.id == 0 ? 0 : marks::score(member.id, anchor);
+      });
+  return best->id == 0 ? std::nullopt : std::optional<size_t>(best - cluster.members.begin());
 }
 
-std::vector<size_t> all_of(const Pool& pool) {
-  std::vector<size_t> nodes(pool.members.size());
+std::vector<size_t> all_of(const Cluster& cluster) {
+  std::vector<size_t> nodes(cluster.members.size());
   std::iota(nodes.begin(), nodes.end(), 0);
   return nodes;
 }
 
 }  // namespace
 
-Search::Search(Pool& pool, const Request& request)
-    : pool_(pool),
+Search::Search(Cluster& cluster, const Request& request)
+    : cluster_(cluster),
       request_(request),
-      asked_(pool.members.size()),
-      found_(pool.members.size()),
+      asked_(cluster.members.size()),
+      found_(cluster.members.size()),
       outcomes_(length_, LookupOutcome::kNeverStored),
-      probes_(pool.members.size()) {
-  if (pool.members.size() <= kSmallPool) {
-    find(all_of(pool));
+      probes_(cluster.members.size()) {
+  if (cluster.members.size() <= kSmallCluster) {
+    find(all_of(cluster));
     return;
   }
-  if (request.from_start) follow_hint();
+  if (request.from_start) ask_directory();
   const auto settled = [&] { return ends_here() && (probed_ || !request_.plans || rest_fits()); };
   for (size_t probes = 0; probes < kMaxProbes && !settled(); ++probes) {
     const size_t before = prefix_;
@@ -45,11 +46,11 @@ Search::Search(Pool& pool, const Request& request)
   }
 }
 
-// A chain that has just grown past an anchor still has its hints under the one before.
-void Search::follow_hint() {
+// A chain that has just grown past an anchor still has its entries under the one before.
+void Search::ask_directory() {
   const size_t newest = marks::anchor_of(length_);
   for (size_t anchor = newest;; anchor = marks::anchor_of(anchor)) {
-    const auto directory = directory_for(pool_, mark_of(request_.keys[anchor]));
+    const auto directory = directory_for(cluster_, mark_of(request_.keys[anchor]));
     if (!directory) return;
     const std::vector<size_t> positions = marks::samples(length_, anchor);
     std::vector<Mark> asked;
@@ -61,26 +62,26 @@ void Search::follow_hint() {
         tips.push_back(std::ranges::find(positions, tip) - positions.begin());
       }
     }
-    Holders hint = pool_.resolve(*directory, std::move(asked), std::move(tips));
-    if (!hint.nodes.empty()) {
-      hinted_at_ = positions[hint.mark];
-      hinted_anchor_ = anchor;
-      hinted_nodes_ = std::move(hint.nodes);
+    Holders entry = cluster_.resolve(*directory, std::move(asked), std::move(tips));
+    if (!entry.nodes.empty()) {
+      listed_at_ = positions[entry.mark];
+      listed_anchor_ = anchor;
+      listed_nodes_ = std::move(entry.nodes);
       break;
     }
     if (anchor == 0) return;
   }
-  std::vector<size_t> nodes = all_of(pool_);
+  std::vector<size_t> nodes = all_of(cluster_);
   std::erase_if(nodes, [&](size_t node) {
-    const NodeId id = pool_.members[node].id;
-    return id == 0 || std::ranges::count(hinted_nodes_, tag_of(id)) == 0;
+    const NodeId id = cluster_.members[node].id;
+    return id == 0 || std::ranges::count(listed_nodes_, tag_of(id)) == 0;
   });
   find(nodes);
 }
 
 void Search::find(const std::vector<size_t>& nodes) {
   if (nodes.empty()) return;
-  auto replies = pool_.find(nodes, request_.keys, request_.intent);
+  auto replies = cluster_.find(nodes, request_.keys, request_.intent);
   for (size_t i = 0; i < nodes.size(); ++i) {
     asked_[nodes[i]] = true;
     all_answered_ = all_answered_ && replies[i];
@@ -107,9 +108,9 @@ void Search::probe() {
   keys.reserve(positions.size());
   for (const size_t position : positions) keys.push_back(request_.keys[position]);
 
-  std::vector<size_t> nodes = all_of(pool_);
+  std::vector<size_t> nodes = all_of(cluster_);
   std::erase_if(nodes, [&](size_t node) { return asked_[node]; });
-  auto replies = pool_.probe(nodes, keys);
+  auto replies = cluster_.probe(nodes, keys);
   for (size_t i = 0; i < nodes.size(); ++i) {
     all_answered_ = all_answered_ && replies[i];
     probes_[nodes[i]] = std::move(replies[i]);
@@ -126,11 +127,11 @@ void Search::find_best_probed() {
     };
     auto copies = static_cast<size_t>(std::ranges::count_if(chosen, offers_it));
     for (size_t node = 0; node < asked_.size(); ++node) {
-      copies += has(node, probe_positions_[sample]) && !pool_.members[node].behind ? 1 : 0;
+      copies += has(node, probe_positions_[sample]) && !cluster_.members[node].behind ? 1 : 0;
     }
     for (const bool behind : {false, true}) {
       for (size_t node = 0; node < asked_.size() && copies < request_.replicas; ++node) {
-        if (!offers_it(node) || pool_.members[node].behind != behind) continue;
+        if (!offers_it(node) || cluster_.members[node].behind != behind) continue;
         if (std::ranges::count(chosen, node) > 0) continue;
         chosen.push_back(node);
         ++copies;
@@ -164,7 +165,7 @@ bool Search::awaited() const {
 size_t Search::copies_of(size_t position) const {
   size_t copies = 0;
   for (size_t node = 0; node < found_.size(); ++node) {
-    copies += may_have(node, position) && !pool_.members[node].behind ? 1 : 0;
+    copies += may_have(node, position) && !cluster_.members[node].behind ? 1 : 0;
   }
   return copies;
 }
@@ -172,15 +173,15 @@ size_t Search::copies_of(size_t position) const {
 // Whether no other node can have more of the chain, unless a fault has made a put turn to it.
 bool Search::ends_here() const {
   if (prefix_ == length_) return true;
-  // Every chain that starts alike has the first key's hint.
-  if (prefix_ == 0 || (!probed_ && hinted_at_ == 0)) return false;
+  // Every chain that starts alike has the first key's entry.
+  if (prefix_ == 0 || (!probed_ && listed_at_ == 0)) return false;
   if (copies_of(prefix_ - 1) > request_.replicas) return false;
   if (std::any_of(outcomes_.begin() + static_cast<ptrdiff_t>(prefix_), outcomes_.end(), is_hit)) {
     return false;
   }
   for (size_t node = 0; node < found_.size(); ++node) {
     if (!has(node, prefix_ - 1)) continue;
-    if (found_[node]->branches > 1 || !found_[node]->open || segment_end(node) <= prefix_) {
+    if (found_[node]->branches > 1 || !found_[node]->open || stripe_end(node) <= prefix_) {
       return false;
     }
   }
@@ -191,34 +192,35 @@ bool Search::ends_here() const {
 bool Search::rest_fits() const {
   size_t takers = 0;
   for (size_t node = 0; node < found_.size(); ++node) {
-    const bool takes = has(node, prefix_ - 1) && found_[node]->open && !pool_.members[node].behind;
-    if (takes && prefix_ < length_ && segment_end(node) < length_) return false;
+    const bool takes =
+        has(node, prefix_ - 1) && found_[node]->open && !cluster_.members[node].behind;
+    if (takes && prefix_ < length_ && stripe_end(node) < length_) return false;
     takers += takes ? 1 : 0;
   }
   return takers >= request_.replicas;
 }
 
-void advertise(Pool& pool, std::span<const Mark> chain, size_t first,
+void advertise(Cluster& cluster, std::span<const Mark> chain, size_t first,
                const std::vector<NodeId>& nodes) {
-  if (pool.members.size() <= Search::kSmallPool || nodes.empty()) return;
+  if (cluster.members.size() <= Search::kSmallCluster || nodes.empty()) return;
   const size_t anchor = marks::anchor_of(chain.size());
   std::vector<Mark> tips;
   for (const size_t tip : marks::tips(chain.size(), anchor)) {
     if (tip >= first || tip == 0) tips.push_back(chain[tip]);
   }
-  std::vector<NodeTag> tags(std::min(nodes.size(), kMaxHintNodes));
+  std::vector<NodeTag> tags(std::min(nodes.size(), kMaxListedNodes));
   std::transform(nodes.begin(), nodes.begin() + std::ssize(tags), tags.begin(), tag_of);
-  const auto directory = directory_for(pool, chain[anchor]);
-  if (directory && !tips.empty()) pool.advertise(*directory, std::move(tips), std::move(tags));
+  const auto directory = directory_for(cluster, chain[anchor]);
+  if (directory && !tips.empty()) cluster.advertise(*directory, std::move(tips), std::move(tags));
 }
 
-// Keys that other chains share get no hint. A chain that had lost its own would be led by it to
+// Keys that other chains share get no entry. A chain that had lost its own would be led by it to
 // some copy of the prefix, and might be taken to end there.
 size_t Search::first_own_position(const ChainLocation& location) const {
   if (!location.receivers.empty() || (prefix_ > 0 && copies_of(prefix_ - 1) > request_.replicas)) {
     return prefix_;
   }
-  if (!probed_) return std::max<size_t>(1, hinted_at_.value_or(0));
+  if (!probed_) return std::max<size_t>(1, listed_at_.value_or(0));
   size_t first = prefix_;
   for (size_t sample = probe_positions_.size(); sample-- > 0;) {
     if (copies_of(probe_positions_[sample]) > request_.replicas) return first;
@@ -228,27 +230,27 @@ size_t Search::first_own_position(const ChainLocation& location) const {
 }
 
 void Search::announce(const ChainLocation& location) {
-  if (pool_.members.size() <= kSmallPool) return;
+  if (cluster_.members.size() <= kSmallCluster) return;
   const std::vector<NodeId> nodes = location.nodes();
   if (request_.from_start) {
-    const auto hinted = [&](NodeId id) {
-      return std::ranges::count(hinted_nodes_, tag_of(id)) > 0;
+    const auto listed = [&](NodeId id) {
+      return std::ranges::count(listed_nodes_, tag_of(id)) > 0;
     };
     const size_t anchor = marks::anchor_of(length_);
-    const bool up_to_date = hinted_anchor_ == anchor && hinted_at_ > anchor &&
-                            nodes.size() == hinted_nodes_.size() &&
-                            std::ranges::all_of(nodes, hinted);
+    const bool up_to_date = listed_anchor_ == anchor && listed_at_ > anchor &&
+                            nodes.size() == listed_nodes_.size() &&
+                            std::ranges::all_of(nodes, listed);
     if (!up_to_date) {
       const std::vector<Mark> chain = marks_of(request_.keys);
-      advertise(pool_, chain, first_own_position(location), nodes);
-      // The first key's hint lets the next chain with this prefix learn its length before it
+      advertise(cluster_, chain, first_own_position(location), nodes);
+      // The first key's entry lets the next chain with this prefix learn its length before it
       // probes.
-      if (!hinted_at_ && anchor > 0) advertise(pool_, std::span(chain).first(1), 0, nodes);
+      if (!listed_at_ && anchor > 0) advertise(cluster_, std::span(chain).first(1), 0, nodes);
     }
   }
-  std::vector<size_t> unasked = all_of(pool_);
+  std::vector<size_t> unasked = all_of(cluster_);
   std::erase_if(unasked, [&](size_t node) {
-    return asked_[node] || std::ranges::count(nodes, pool_.members[node].id) == 0;
+    return asked_[node] || std::ranges::count(nodes, cluster_.members[node].id) == 0;
   });
   if (request_.intent == Intent::kUse) find(unasked);
 }

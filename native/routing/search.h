@@ -1,20 +1,20 @@
 #pragma once
 
+#include "routing/cluster.h"
 #include "routing/location.h"
 #include "routing/placement.h"
-#include "routing/pool.h"
 
 namespace ctxmem {
 
-// Finds one chain in a pool while asking few nodes, and plans where its missing blocks will go.
+// Finds one chain in a cluster while asking few nodes, and plans where its missing blocks will go.
 //
-// It asks the directory, and then the nodes that the hint names. That is all, if the rest of the
+// It asks the directory, and then the nodes that the entry names. That is all, if the rest of the
 // chain could be nowhere else: placement would have put it on the same nodes. Otherwise it sends
 // every node a probe of a few keys, and asks those that have more. Not thread-safe.
 class Search {
  public:
   // So few nodes are all asked at once, which takes one round trip less.
-  static constexpr size_t kSmallPool = 3;
+  static constexpr size_t kSmallCluster = 3;
 
   struct Request {
     Keys keys;  // at least one
@@ -28,7 +28,7 @@ class Search {
     bool from_start = true;
   };
 
-  Search(Pool& pool, const Request& request);
+  Search(Cluster& cluster, const Request& request);
 
   // Where the chain lies, and where its missing blocks should go.
   ChainLocation plan();
@@ -42,12 +42,12 @@ class Search {
   size_t prefix() const { return prefix_; }
   // Whether a put is writing the key after the prefix.
   bool awaited() const;
-  // Whether the search could not tell by the hint that the chain ends where it does.
-  bool asked_all() const { return probed_ || pool_.members.size() <= kSmallPool; }
+  // Whether the search could not tell by the entry that the chain ends where it does.
+  bool asked_all() const { return probed_ || cluster_.members.size() <= kSmallCluster; }
   bool all_answered() const { return all_answered_; }
 
  private:
-  void follow_hint();
+  void ask_directory();
   void find(const std::vector<size_t>& nodes);
   void probe();
   void find_best_probed();
@@ -57,8 +57,8 @@ class Search {
   bool awaits(size_t node) const;
   size_t copies_of(size_t position) const;
   size_t run_start(size_t node, size_t end) const;
-  size_t segment_blocks(uint64_t room) const;
-  size_t segment_end(size_t node) const;
+  size_t stripe_blocks(uint64_t room) const;
+  size_t stripe_end(size_t node) const;
   bool ends_here() const;
   bool rest_fits() const;
 
@@ -67,14 +67,14 @@ class Search {
   void plan_tail(std::vector<placement::Offer> offers, size_t first, ChainLocation& location) const;
   size_t first_own_position(const ChainLocation& location) const;
 
-  Pool& pool_;
+  Cluster& cluster_;
   const Request request_;
   const size_t length_ = request_.keys.size();
 
-  // What the directory has said: the position that had a hint, and under which anchor.
-  std::optional<size_t> hinted_at_;
-  size_t hinted_anchor_ = 0;
-  std::vector<NodeTag> hinted_nodes_;
+  // What the directory has said: the position that had an entry, and under which anchor.
+  std::optional<size_t> listed_at_;
+  size_t listed_anchor_ = 0;
+  std::vector<NodeTag> listed_nodes_;
 
   std::vector<bool> asked_;
   std::vector<std::optional<Found>> found_;
@@ -88,7 +88,7 @@ class Search {
 };
 
 // Tells the directory that those nodes hold the chain, for its keys from `first` on.
-void advertise(Pool& pool, std::span<const Mark> chain, size_t first,
+void advertise(Cluster& cluster, std::span<const Mark> chain, size_t first,
                const std::vector<NodeId>& nodes);
 
 }  // namespace ctxmem

@@ -4,14 +4,14 @@
 namespace ctxmem {
 namespace {
 
-// A chain goes on in a new segment, on another node, once its last one has this many tokens, so
+// A chain goes on in a new stripe, on another node, once its last one has this many tokens, so
 // that a very long prefix loads over several links.
-constexpr size_t kSegmentTokens = size_t{256} << 10;
+constexpr size_t kStripeTokens = size_t{256} << 10;
 // It does so too before it would fill its node. Smaller shares cost hits on agent traces, since
-// each node evicts by itself, and a chain's later segments are useless once an earlier one has
+// each node evicts by itself, and a chain's later stripes are useless once an earlier one has
 // gone.
-constexpr double kSegmentShare = 0.75;
-// A smaller segment would load no faster from a node of its own.
+constexpr double kStripeShare = 0.75;
+// A smaller stripe would load no faster from a node of its own.
 constexpr size_t kLeastBytesToLoadApart = kMiB;
 
 void add_extent(std::vector<ChainLocation::Extent>& extents, NodeId node, size_t first,
@@ -23,10 +23,10 @@ void add_extent(std::vector<ChainLocation::Extent>& extents, NodeId node, size_t
 
 }  // namespace
 
-size_t Search::segment_blocks(uint64_t room) const {
-  const size_t by_tokens = std::max({kSegmentTokens / std::max<uint32_t>(1, request_.block_tokens),
+size_t Search::stripe_blocks(uint64_t room) const {
+  const size_t by_tokens = std::max({kStripeTokens / std::max<uint32_t>(1, request_.block_tokens),
                                      kLeastBytesToLoadApart / request_.block_bytes, size_t{1}});
-  const auto most_bytes = static_cast<size_t>(kSegmentShare * static_cast<double>(room));
+  const auto most_bytes = static_cast<size_t>(kStripeShare * static_cast<double>(room));
   return std::clamp<size_t>(most_bytes / request_.block_bytes, 1, by_tokens);
 }
 
@@ -37,10 +37,10 @@ size_t Search::run_start(size_t node, size_t end) const {
   return std::find_if_not(outcomes.rbegin(), outcomes.rend(), is_hit).base() - outcomes.begin();
 }
 
-// Where the segment with the prefix's last block is full, on a node that has that block.
-size_t Search::segment_end(size_t node) const {
+// Where the stripe with the prefix's last block is full, on a node that has that block.
+size_t Search::stripe_end(size_t node) const {
   const size_t start = run_start(node, prefix_);
-  const size_t end = start + segment_blocks(found_[node]->room);
+  const size_t end = start + stripe_blocks(found_[node]->room);
   return start > 0 ? end : end - std::min<size_t>(end, found_[node]->ancestors);
 }
 
@@ -60,7 +60,7 @@ std::vector<placement::Offer> Search::offers() const {
       if (prefix_ > 0) add(may_have(node, prefix_ - 1));
       if (prefix_ < length_) add(awaits(node));
     }
-    const Pool::Member& member = pool_.members[node];
+    const Cluster::Member& member = cluster_.members[node];
     if (member.id == 0) info.reset();
     offers.push_back({member.name, member.behind, std::move(info)});
   }
@@ -73,34 +73,34 @@ void Search::plan_head(size_t end, ChainLocation& location) const {
     std::vector<std::tuple<bool, size_t, size_t>> runs;
     for (size_t node = 0; node < found_.size(); ++node) {
       if (!has(node, end - 1)) continue;
-      runs.emplace_back(pool_.members[node].behind, run_start(node, end), node);
+      runs.emplace_back(cluster_.members[node].behind, run_start(node, end), node);
     }
     std::ranges::sort(runs);
     runs.resize(std::min(runs.size(), request_.replicas));
     for (const auto& [behind, start, node] : runs) {
-      add_extent(location.targets, pool_.members[node].id, start, end);
+      add_extent(location.targets, cluster_.members[node].id, start, end);
     }
     end = std::get<1>(runs.front());
   }
 }
 
-// Each new segment goes to the best nodes among those that have the fewest of the chain's.
+// Each new stripe goes to the best nodes among those that have the fewest of the chain's.
 void Search::plan_tail(std::vector<placement::Offer> offers, size_t first,
                        ChainLocation& location) const {
   while (first < length_) {
     std::vector<size_t> ranked = placement::rank(offers, request_.keys[first]);
     std::ranges::stable_sort(ranked, {}, [&](size_t node) {
-      return std::ranges::count(location.targets, pool_.members[node].id,
+      return std::ranges::count(location.targets, cluster_.members[node].id,
                                 &ChainLocation::Extent::node);
     });
     ranked.resize(std::min(ranked.size(), request_.replicas));
     size_t blocks = SIZE_MAX;
     for (const size_t node : ranked) {
-      blocks = std::min(blocks, segment_blocks(offers[node].info->room));
+      blocks = std::min(blocks, stripe_blocks(offers[node].info->room));
     }
     if (ranked.empty()) return;
     for (const size_t node : ranked) {
-      add_extent(location.targets, pool_.members[node].id, first, first + blocks);
+      add_extent(location.targets, cluster_.members[node].id, first, first + blocks);
       offers[node].info->used += blocks * request_.block_bytes;
     }
     first += blocks;
@@ -114,7 +114,7 @@ ChainLocation Search::plan() {
     const std::vector<LookupOutcome>& own = found_[node]->outcomes;
     for (auto run = std::ranges::find_if(own, is_hit); run != own.end();) {
       const auto end = std::find_if_not(run, own.end(), is_hit);
-      add_extent(location.holders, pool_.members[node].id, run - own.begin(), end - own.begin());
+      add_extent(location.holders, cluster_.members[node].id, run - own.begin(), end - own.begin());
       run = std::find_if(end, own.end(), is_hit);
     }
     if (prefix_ > 0 && has(node, prefix_ - 1) && location.salt.empty()) {
@@ -128,30 +128,30 @@ ChainLocation Search::plan() {
       all, request_.keys.subspan(parent, std::min(length_, prefix_ + 1) - parent),
       request_.replicas);
 
-  // The last segment, as the node that has the longest run of it sees it.
+  // The last stripe, as the node that has the longest run of it sees it.
   size_t start = prefix_;
   size_t end = SIZE_MAX;
   bool branched = false;
   for (size_t node = 0; prefix_ > 0 && node < found_.size(); ++node) {
     if (!has(node, prefix_ - 1)) continue;
-    location.suppliers.push_back(pool_.members[node].id);
+    location.suppliers.push_back(cluster_.members[node].id);
     start = std::min(start, run_start(node, prefix_));
-    end = std::min(end, std::max(prefix_, segment_end(node)));
+    end = std::min(end, std::max(prefix_, stripe_end(node)));
     branched = branched || found_[node]->branches > 0;
   }
   for (const size_t node : choice.nodes) {
-    end = std::min(end, std::max(prefix_, start + segment_blocks(all[node].info->room)));
+    end = std::min(end, std::max(prefix_, start + stripe_blocks(all[node].info->room)));
   }
   // What follows a stored chain that has branches may be another, which must choose its own nodes.
   if (choice.nodes.empty() || (prefix_ == length_ && branched)) end = prefix_;
 
-  // A full segment is copied only to replace a replica.
+  // A full stripe is copied only to replace a replica.
   const bool moves = end > prefix_ || location.suppliers.size() < request_.replicas;
   plan_head(moves && !choice.nodes.empty() ? start : prefix_, location);
   for (const size_t node : moves ? choice.nodes : std::vector<size_t>()) {
-    add_extent(location.targets, pool_.members[node].id, start, end);
+    add_extent(location.targets, cluster_.members[node].id, start, end);
     if (prefix_ > 0 && !has(node, prefix_ - 1))
-      location.receivers.push_back(pool_.members[node].id);
+      location.receivers.push_back(cluster_.members[node].id);
   }
   location.depth = static_cast<uint32_t>(prefix_);
   plan_tail(all, end, location);

@@ -41,18 +41,18 @@ std::vector<T> to_vector(std::span<const T> items) {
   return {items.begin(), items.end()};
 }
 
-std::vector<Move> pair_up(std::span<const Bytes> local, std::span<const wire::Segment> segments) {
-  SegmentCursor remote(segments);
+std::vector<Move> pair_up(std::span<const Bytes> local, std::span<const wire::RemoteRange> ranges) {
+  RemoteRangeCursor remote(ranges);
   std::vector<Move> moves;
   for (const Bytes piece : local) remote.pair(piece, moves);
   return moves;
 }
 
 std::vector<Move> next_part(RangeCursor& payload, const wire::Frame& frame) {
-  const wire::Segment segment = frame.as<wire::Part>().segment;
-  require(segment.length > 0 && segment.length <= payload.left(), Refusal::kMalformed,
+  const wire::RemoteRange range = frame.as<wire::Part>().range;
+  require(range.length > 0 && range.length <= payload.left(), Refusal::kMalformed,
           "a part is empty, or longer than the rest of the payload");
-  return pair_up(payload.take(segment.length), {&segment, 1});
+  return pair_up(payload.take(range.length), {&range, 1});
 }
 
 // Pieces that are neighbours in the arena become one extent.
@@ -158,7 +158,7 @@ void ServerConnection::dispatch(const wire::Frame& frame) {
     case Type::kRdmaConnect:
       return connect_rdma(frame.as<wire::RdmaConnect>());
     default: {
-      const wire::Segment target = frame.as<wire::Probe>().segment;
+      const wire::RemoteRange target = frame.as<wire::Probe>().range;
       require(target.length == sizeof(uint64_t), Refusal::kMalformed, "a probe is 8 bytes long");
       mover().probe(target, services_.welcome.boot_id);
       return wire::send(socket_, wire::Done{});
@@ -229,8 +229,7 @@ Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
   // A block that is read by layers saves its tokens only once, and one that another node reads
   // saves none.
   if (portion.offset == 0 && principal_->role != Grant::Role::kNode) {
-    portion.tokens =
-        wire::Namespace::decode(wire::Namespace::without_tenant(request.space)).tokens_saved();
+    portion.tokens = wire::Namespace::decode_with_tenant(request.space).tokens_saved();
   }
   Lease lease = services_.store.read(request.space, request.keys, timeout_of(request), portion);
   reply = {to_vector(lease.statuses()), to_vector(lease.sizes())};
@@ -245,7 +244,7 @@ void ServerConnection::get(const wire::Get& request) {
   if (!mover_) return wire::send(socket_, reply, lease->all_pieces());
 
   const uint32_t stride = wanted_bytes(request);
-  SegmentCursor remote(request.segments);
+  RemoteRangeCursor remote(request.ranges);
   std::vector<Move> moves;
   for (size_t i = 0; i < lease->count(); ++i) {
     for (const Bytes piece : lease->pieces(i)) remote.pair(piece, moves);
@@ -353,7 +352,7 @@ void ServerConnection::fill(RangeCursor payload) {
   const auto request = step.as<wire::Fill>();
   const std::vector<Bytes> rest = payload.take(payload.left());
   if (mover_) {
-    mover_->pull(pair_up(rest, request.segments));
+    mover_->pull(pair_up(rest, request.ranges));
   } else {
     socket_.receive(rest);
   }
@@ -383,7 +382,7 @@ void ServerConnection::connect_rdma(const wire::RdmaConnect& theirs) {
 }
 
 Mover& ServerConnection::mover() {
-  require(mover_ != nullptr, Refusal::kMalformed, "a TCP connection has no segments");
+  require(mover_ != nullptr, Refusal::kMalformed, "a TCP connection has no ranges");
   return *mover_;
 }
 

@@ -36,14 +36,15 @@ class Replaceable {
 
 // What all of a node's connections share.
 struct Services {
-  static constexpr size_t kBlocksPerHint = 32;
-  static constexpr size_t kLeastHints = 16384;
+  static constexpr size_t kBlocksPerDirectoryEntry = 32;
+  static constexpr size_t kLeastDirectoryEntries = 16384;
 
   Services(Store& served, wire::Welcome identity) : store(served), welcome(std::move(identity)) {}
 
   Store& store;
   wire::Welcome welcome;
-  Directory directory{std::max(kLeastHints, store.max_blocks() / kBlocksPerHint)};
+  Directory directory{
+      std::max(kLeastDirectoryEntries, store.max_blocks() / kBlocksPerDirectoryEntry)};
   ReplicatedSpaces replicated;
   Authenticator authenticator;
   Replaceable<std::shared_ptr<const TlsContext>> tls;  // null without TLS
@@ -139,7 +140,7 @@ Request ServerConnection::checked(const wire::Frame& frame, size_t max_keys) {
     require(request.keys.size() <= max_keys, Refusal::kLimit, "too many keys in one frame");
   }
   if (principal_->role == Grant::Role::kNode) {
-    wire::Namespace::decode(wire::Namespace::without_tenant(request.space));
+    wire::Namespace::decode_with_tenant(request.space);
   } else {
     wire::Namespace::decode(request.space);
     request.space += principal_->tenant;

@@ -76,7 +76,7 @@ void Simulator::get(Keys keys, Outcome& outcome) {
     outcome.dram_hits += std::ranges::count(lease.statuses(), Status::kOk);
     outcome.flash_hits += cold;
     if (cold > 0 && flash_->counters().at("loading_bytes") > 0) {
-      const auto batch = flash_->take_faults(Tier::kFlash, kWindow * kBlockBytes, kWindow);
+      const auto batch = flash_->take_loads(Tier::kFlash, kWindow * kBlockBytes, kWindow);
       flash_->loaded(*batch, std::vector(batch->rows.size(), TierPort::Outcome::kFilled));
     }
     keys = keys.subspan(lease.count());

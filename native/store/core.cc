@@ -4,7 +4,7 @@ namespace ctxmem {
 
 void StoreCore::wake_tier_readers() {
   for (const Tier tier : {Tier::kFlash, Tier::kObject, Tier::kPeer}) {
-    if (faults.waiting(tier)) to_read[static_cast<size_t>(tier)].notify_one();
+    if (loads.waiting(tier)) to_read[static_cast<size_t>(tier)].notify_one();
   }
 }
 

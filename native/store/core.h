@@ -6,7 +6,7 @@
 #include "cache/scoped_pin.h"
 #include "cache/session_pins.h"
 #include "store/eraser.h"
-#include "tiering/faults.h"
+#include "tiering/load_queue.h"
 #include "tiering/write_behind.h"
 
 namespace ctxmem {
@@ -51,7 +51,7 @@ struct StoreCore {
   std::array<std::condition_variable_any, kTiers> to_read;
   Catalog catalog;
   WriteBehind dirty{catalog};
-  Faults faults{catalog};
+  LoadQueue loads{catalog};
   SessionPins session_pins;
   Eraser eraser{catalog, changed};
 };

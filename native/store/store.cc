@@ -47,7 +47,7 @@ void Store::restore_policy(std::string_view snapshot) {
 }
 
 bool Store::space_may_come() const {
-  return leases_ > 0 || core_.faults.busy() || core_.dirty.moving() || catalog_.unerased_runs > 0;
+  return leases_ > 0 || core_.loads.busy() || core_.dirty.moving() || catalog_.unerased_runs > 0;
 }
 
 Lease::Claims& Store::claims_of(Lease& lease) {

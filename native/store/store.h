@@ -35,11 +35,11 @@ class Store {
 
   // What a query for presence is about, and what it does to the blocks that it finds.
   enum class Query : uint8_t {
-    kPrefix,    // uses the leading run of hits, and may give up soon after the first miss
-    kChain,     // the same, but reports on every key, since other nodes may have the missing ones
-    kSegments,  // as kChain, but uses every hit, since other nodes may have the keys before it
-    kEach,      // unrelated keys; uses every hit
-    kPeek,      // uses nothing
+    kPrefix,   // uses the leading run of hits, and may give up soon after the first miss
+    kChain,    // the same, but reports on every key, since other nodes may have the missing ones
+    kStriped,  // as kChain, but uses every hit, since other nodes may have the keys before it
+    kEach,     // unrelated keys; uses every hit
+    kPeek,     // uses nothing
   };
 
   struct Flushed {
@@ -165,7 +165,7 @@ class Store {
 
   void pin_resident(Get& get);
   LookupLog& report_get(Get& get);
-  std::vector<EntryId> pin_or_fault(WriteLock& lock, Get& get, bool last_try) WRITES_INDEX;
+  std::vector<EntryId> pin_or_load(WriteLock& lock, Get& get, bool last_try) WRITES_INDEX;
   void read_cold(Get& get, Millis timeout);
   void add_hit(Get& get, Arena::Run run, uint32_t size) READS_INDEX;
   void persist_again(std::span<const EntryId> pinned);

@@ -10,7 +10,7 @@ constexpr uint32_t kMostAncestorsCounted = 16384;  // under one hold of the lock
 }  // namespace
 
 Found Store::find(std::string_view space, Keys keys, Intent intent) {
-  Found found{presence(space, keys, intent == Intent::kUse ? Query::kSegments : Query::kPeek)};
+  Found found{presence(space, keys, intent == Intent::kUse ? Query::kStriped : Query::kPeek)};
   const auto& outcomes = found.outcomes;
   const size_t end =
       std::find_if(outcomes.rbegin(), outcomes.rend(), is_hit).base() - outcomes.begin();
@@ -55,8 +55,11 @@ PlacementInfo Store::placement_info(std::string_view space, Keys keys) {
     const EntryId last = deepest ? index.find(space, keys[*deepest]) : kNoEntry;
     info.branches = std::max(index.children(index[last], Order::kDram),
                              index.children(index[last], Order::kCold));
-    for (EntryId id = last; info.branches > 0 && id != kNoEntry; id = index[id].parent()) {
-      info.prefix_bytes += index.size_of(id);
+    // The sum is only an estimate, so the walk ends early if its entry goes while it yields.
+    for (EntryRef at(index, last); info.branches > 0 && at.id != kNoEntry && at.is_same_key(index);
+         lock.yield()) {
+      info.prefix_bytes += index.size_of(at.id);
+      at = {index, index[at.id].parent()};
     }
   }
   const PolicyLock lock(core_.lock);

@@ -134,7 +134,7 @@ void Store::persist_again(std::span<const EntryId> pinned) {
 
 // Pins the get's remaining blocks from the front, and asks for the cold ones, until one finds no
 // room. Returns their entries, with kNoEntry for a miss.
-std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_try) {
+std::vector<EntryId> Store::pin_or_load(WriteLock& lock, Get& get, bool last_try) {
   const uint64_t now = core_.clock();
   const Index& index = catalog_.index;
   const size_t capacity = catalog_.arena.capacity();
@@ -174,7 +174,7 @@ std::vector<EntryId> Store::pin_or_fault(WriteLock& lock, Get& get, bool last_tr
       continue;
     }
     catalog_.pin(id);
-    if (cold && !core_.faults.demand(lock, id) && !last_try) {
+    if (cold && !core_.loads.demand(lock, id) && !last_try) {
       catalog_.unpin(id);
       break;
     }
@@ -203,7 +203,7 @@ void Store::read_cold(Get& get, Millis timeout) {
   WriteLock lock(core_.lock);
   std::vector<EntryId> ids;
   for (bool last_try = false;;) {
-    ids = pin_or_fault(lock, get, last_try);
+    ids = pin_or_load(lock, get, last_try);
     if (!ids.empty() || get.lease.count() > 0) break;
     last_try =
         !space_may_come() || core_.changed.wait_until(lock, give_up) == std::cv_status::timeout;

@@ -17,7 +17,7 @@ void Store::log_lookup(LookupLog& log, std::string_view space, Keys keys,
   size_t first = 0;
   size_t prefix = leading_hits(outcomes);
   // Keys that this node has never had are taken to lie on others, as far as it has later ones.
-  while (query == Query::kSegments) {
+  while (query == Query::kStriped) {
     const auto rest = outcomes.subspan(prefix);
     const size_t next =
         std::ranges::find_if(

@@ -57,7 +57,7 @@ bool Store::any_stored(std::string_view space, Keys keys) {
     const LookupOutcome outcome = outcomes[i] = catalog_.outcome_of(entry, stamp, keys[i], now);
     gap = outcome == LookupOutcome::kNeverStored ? gap + 1 : 0;
     if (outcome == LookupOutcome::kExpired && entry.stored()) out.expired.push_back(id);
-    const bool leading = prefix == i || query == Query::kSegments;
+    const bool leading = prefix == i || query == Query::kStriped;
     if (!is_hit(outcome) || query == Query::kPeek || (chained && !leading)) return true;
     entry.chain.update(chain);
     out.uses.add(id, entry, now);
@@ -96,7 +96,7 @@ std::vector<LookupOutcome> Store::presence(std::string_view space, Keys keys, Qu
     catalog_.chains.answered(chain, found.used, keys.subspan(found.prefix));
     for (const EntryRef& block : found.to_prefetch) {
       if (block.is_still_stored(catalog_.index) && !catalog_.index[block.id].resident()) {
-        core_.faults.prefetch(block.id);
+        core_.loads.prefetch(block.id);
       }
       lock.step();
     }

@@ -91,7 +91,7 @@ void Store::load_duplicates(const Put& put, WriteLock& lock, Steady::time_point 
     if (!catalog_.is_available(entry, now) || entry.resident() || entry.suspect()) continue;
     catalog_.pin(id);
     pins.emplace_back(catalog_, id);
-    if (core_.faults.demand(lock, id)) continue;
+    if (core_.loads.demand(lock, id)) continue;
     pins.pop_back();
     break;
   }

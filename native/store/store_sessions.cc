@@ -56,7 +56,7 @@ size_t Store::promote(std::span<const EntryRef> heads_first) {
       chain = catalog_.chains.expect(entry.chain, catalog_.index.space_of(entry), now);
     }
     if (catalog_.use(block.id, chain, now) && budget.wants(catalog_.index, entry)) {
-      cold += core_.faults.prefetch(block.id) ? 1 : 0;
+      cold += core_.loads.prefetch(block.id) ? 1 : 0;
     }
   }
   core_.wake_tier_readers();
@@ -142,7 +142,7 @@ SessionReply Store::pin_session(const SessionName& session, uint64_t duration_ms
   }
   PrefetchBudget budget(catalog_.arena.capacity());
   for (const EntryId id : ids) {
-    if (budget.wants(catalog_.index, catalog_.index[id])) core_.faults.prefetch(id);
+    if (budget.wants(catalog_.index, catalog_.index[id])) core_.loads.prefetch(id);
   }
   core_.wake_tier_readers();
   return {Status::kOk, ids.size()};

@@ -57,7 +57,7 @@ class Batch {
 
   TierPort& port_;
   std::vector<WriteBehind::Item> dirty_;
-  Faults::Taken faults_;
+  LoadQueue::Taken loads_;
   LabelId last_label_ = 0;  // of the last origin
 };
 
@@ -109,7 +109,7 @@ class TierPort {
   uint64_t last_ticket();
 
   // Null once the port is closed.
-  std::unique_ptr<Batch> take_faults(Tier tier, size_t max_bytes, size_t max_blocks);
+  std::unique_ptr<Batch> take_loads(Tier tier, size_t max_bytes, size_t max_blocks);
   void loaded(Batch& batch, std::span<const Outcome> outcomes);
 
   // Ids lie in [1, kSegmentIds).

@@ -1,4 +1,4 @@
-// The TierPort's queues: write-behind, syncs and faults.
+// The TierPort's queues: write-behind, syncs and loads.
 #include "base/checksum.h"
 #include "store/tier_port.h"
 
@@ -12,7 +12,7 @@ constexpr Millis kGather{20};
 
 void Batch::abandon() {
   if (!dirty_.empty()) port_.written(*this, 0, {});
-  if (!faults_.ids.empty()) port_.loaded(*this, {});
+  if (!loads_.ids.empty()) port_.loaded(*this, {});
 }
 
 void TierPort::enable() {
@@ -156,27 +156,27 @@ uint64_t TierPort::last_ticket() {
   return core_.dirty.last_ticket();
 }
 
-std::unique_ptr<Batch> TierPort::take_faults(Tier tier, size_t max_bytes, size_t max_blocks) {
+std::unique_ptr<Batch> TierPort::take_loads(Tier tier, size_t max_bytes, size_t max_blocks) {
   WriteLock lock(core_.lock);
-  Faults::Taken taken;
+  LoadQueue::Taken taken;
   while (!closed_) {
-    const uint64_t loading = core_.faults.bytes();
-    taken = core_.faults.take(tier, max_bytes, max_blocks);
-    if (taken.demanded && core_.faults.bytes() != loading) core_.changed.notify_all();
+    const uint64_t loading = core_.loads.bytes();
+    taken = core_.loads.take(tier, max_bytes, max_blocks);
+    if (taken.demanded && core_.loads.bytes() != loading) core_.changed.notify_all();
     if (!taken.ids.empty()) break;
     taken.interrupted ? lock.yield() : core_.to_read[static_cast<size_t>(tier)].wait(lock);
   }
   if (taken.ids.empty()) return nullptr;
   std::unique_ptr<Batch> batch(new Batch(*this));
-  batch->faults_ = std::move(taken);
-  demanded_batches_ += batch->faults_.demanded ? 1 : 0;
-  for (const EntryId id : batch->faults_.ids) describe(id, *batch);
+  batch->loads_ = std::move(taken);
+  demanded_batches_ += batch->loads_.demanded ? 1 : 0;
+  for (const EntryId id : batch->loads_.ids) describe(id, *batch);
   core_.wake_tier_readers();
   return batch;
 }
 
 void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
-  const auto ids = std::exchange(batch.faults_.ids, {});
+  const auto ids = std::exchange(batch.loads_.ids, {});
   check(!ids.empty());
   std::vector<uint32_t> checksums;
   if (catalog_.records) {
@@ -194,16 +194,16 @@ void TierPort::loaded(Batch& batch, std::span<const Outcome> outcomes) {
     const Location read{batch.segments[i], batch.rows[i].offset, batch.rows[i].length};
     if (outcome != Outcome::kFilled && entry.has_location() &&
         catalog_.index.cold_copy(entry).location != read) {
-      core_.faults.retry(ids[i]);  // reclaim has moved it meanwhile
+      core_.loads.retry(ids[i]);  // reclaim has moved it meanwhile
       continue;
     }
     if (outcome == Outcome::kDamaged) catalog_.drop(ids[i], LookupOutcome::kCorrupt);
     if (outcome == Outcome::kFilled && entry.named() && catalog_.records) {
       catalog_.record(ids[i], checksums[i]);
     }
-    core_.faults.finish(ids[i], outcome == Outcome::kFilled);
+    core_.loads.finish(ids[i], outcome == Outcome::kFilled);
   }
-  if (batch.faults_.demanded && --demanded_batches_ == 0 && !core_.dirty.empty()) {
+  if (batch.loads_.demanded && --demanded_batches_ == 0 && !core_.dirty.empty()) {
     core_.to_write.notify_one();
   }
   core_.changed.notify_all();

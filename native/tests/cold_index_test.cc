@@ -31,7 +31,7 @@ class ColdIndexTest : public testing::Test {
     for (size_t i = 0; i < keys.size(); ++i) {
       const Lease late = store.read(kSpace, keys.subspan(i, 1));
       ASSERT_EQ(late.statuses()[0], Status::kBusy);
-      const auto batch = port.take_faults(Tier::kFlash, kGiB, 1);
+      const auto batch = port.take_loads(Tier::kFlash, kGiB, 1);
       const Row& row = batch->rows.at(0);
       ASSERT_TRUE(row.key == keys[i] && batch->segments[0] == segment &&
                   row.offset == rows[i].offset && row.length == rows[i].length);

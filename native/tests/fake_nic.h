@@ -46,7 +46,7 @@ class FakeNic final : public Device {
   }
 
   // Client memory, as the wire names it.
-  wire::Segment expose(Bytes bytes, Ordering ordering = Ordering::kStrict) {
+  wire::RemoteRange expose(Bytes bytes, Ordering ordering = Ordering::kStrict) {
     return {register_memory(bytes, Role::kTarget, ordering).rkey,
             static_cast<uint32_t>(bytes.size()), address_of(bytes.data())};
   }

@@ -80,7 +80,7 @@ class FlashReaderTest : public testing::TestWithParam<bool> {
     return std::ranges::count(load(step).outcomes, Loaded::kFilled);
   }
 
-  static int error_number(const Reader::Trouble& trouble) {
+  static int error_number(const Reader::SegmentErrors& trouble) {
     try {
       if (trouble.error) std::rethrow_exception(trouble.error);
     } catch (const std::system_error& error) {

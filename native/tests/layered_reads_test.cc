@@ -49,7 +49,7 @@ class LayeredReadsTest : public testing::TestWithParam<Policy> {
  private:
   uint32_t next_key_ = 1;
   const std::jthread tier_{[this] {
-    while (const auto batch = port.take_faults(Tier::kFlash, kGiB, 1000)) {
+    while (const auto batch = port.take_loads(Tier::kFlash, kGiB, 1000)) {
       loads += batch->rows.size();
       port.loaded(*batch, std::vector(batch->rows.size(), TierPort::Outcome::kFilled));
     }

@@ -62,6 +62,14 @@ TEST(GhostCache, KeepTheLatestCauseAndForgetTheOldestBlocks) {
   }
 }
 
+TEST(Found, DoesNotFitWithAnUnknownOutcomeOrAKeyThatWasNotAsked) {
+  const std::vector outcomes(2, LookupOutcome::kNeverStored);
+  EXPECT_TRUE((Found{outcomes, 1}.fits(2)));
+  EXPECT_FALSE((Found{outcomes, 2}.fits(2)));
+  EXPECT_FALSE(Found{outcomes}.fits(3));
+  EXPECT_FALSE(Found{{LookupOutcome{200}}}.fits(1));
+}
+
 TEST(Namespaces, OnlyTheFirstRankOfFullAttentionCountsTokens) {
   const auto tokens = [](const std::string& shard, const std::string& group) {
     return wire::Namespace{1, 64, "m", "d", "l", shard, group}.tokens_saved();
@@ -69,6 +77,9 @@ TEST(Namespaces, OnlyTheFirstRankOfFullAttentionCountsTokens) {
   EXPECT_EQ(tokens("", ""), 64U);
   EXPECT_EQ(tokens("0/16", "kv"), 64U);
   EXPECT_EQ(tokens("tp=0/8,pp=0/2,dcp=0/2x16", "full/a1"), 64U);
+  EXPECT_EQ(tokens("heads=0-13/28", "layers=0-15/ab"), 64U);
+  EXPECT_EQ(tokens("heads=4-7/8", "layers=0-15/ab"), 0U);
+  EXPECT_EQ(tokens("heads=0-3/8", "layers=16-31/ab"), 0U);
   EXPECT_EQ(tokens("10/16", "kv"), 0U);
   EXPECT_EQ(tokens("tp=0/8,pp=1/2", "full/a1"), 0U);
   EXPECT_EQ(tokens("tp=0/8", "recurrent/a1"), 0U);

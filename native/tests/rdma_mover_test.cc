@@ -6,8 +6,9 @@ namespace {
 
 constexpr QueuePair::Limits kRoomy{256, 16, kGiB};
 
-std::vector<Move> pair_up(std::span<const Bytes> pieces, std::span<const wire::Segment> segments) {
-  SegmentCursor cursor(segments);
+std::vector<Move> pair_up(std::span<const Bytes> pieces,
+                          std::span<const wire::RemoteRange> segments) {
+  RemoteRangeCursor cursor(segments);
   std::vector<Move> moves;
   for (const Bytes piece : pieces) cursor.pair(piece, moves);
   return moves;
@@ -42,7 +43,7 @@ TEST(RdmaMover, MovesExactBytesWithinAnyLimits) {
     const auto locals = scatter(arena, total, random);
     const auto remotes = scatter(client, total, random);
     const uint32_t whole = nic.expose(client).handle;
-    std::vector<wire::Segment> segments;
+    std::vector<wire::RemoteRange> segments;
     for (const Bytes remote : remotes) {
       segments.push_back(nic.expose(remote));
       if (!random.one_in(4)) segments.back().handle = whole;
@@ -154,10 +155,10 @@ TEST(RdmaMover, ATinyStoreInConstantReuseGivesExactBytesOrAMiss) {
   store.expect_no_leak();
 }
 
-TEST(SegmentCursor, SkipsAcrossSegmentsAndRefusesToRunPastThem) {
+TEST(RemoteRangeCursor, SkipsAcrossSegmentsAndRefusesToRunPastThem) {
   std::array<std::byte, 4> local{};
-  const std::array<wire::Segment, 3> segments{{{1, 3, 100}, {2, 0, 200}, {3, 6, 300}}};
-  SegmentCursor cursor(segments);
+  const std::array<wire::RemoteRange, 3> segments{{{1, 3, 100}, {2, 0, 200}, {3, 6, 300}}};
+  RemoteRangeCursor cursor(segments);
   std::vector<Move> moves;
   cursor.skip(5);
   cursor.pair(local, moves);

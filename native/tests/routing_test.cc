@@ -4,28 +4,30 @@
 
 #include "routing/location_cache.h"
 #include "routing/search.h"
-#include "simulate/pool_simulator.h"
+#include "simulate/cluster_simulator.h"
 #include "tests/test_store.h"
 
 namespace ctxmem {
 namespace {
 
-// Conversations on one root, which grow by turns in a simulated pool.
+// Conversations on one root, which grow by turns in a simulated cluster.
 class Conversations {
  public:
-  Conversations(const PoolSimulator::Settings& settings, size_t count, size_t root)
-      : pool(settings), chains(count, fresh(root)) {}
+  Conversations(const ClusterSimulator::Settings& settings, size_t count, size_t root)
+      : cluster(settings), chains(count, fresh(root)) {}
 
   std::vector<Key> fresh(size_t count) {
     return keys_from(std::exchange(next_, next_ + count), count);
   }
   // Every third turn or so replaces the last block of the one before.
-  PoolSimulator::Outcome turn(size_t chain, size_t most_blocks, bool may_edit = true) {
+  ClusterSimulator::Outcome turn(size_t chain, size_t most_blocks, bool may_edit = true) {
     if (may_edit && random_() % 3 == 0) chains[chain].pop_back();
     std::ranges::copy(fresh(4 + random_() % most_blocks), std::back_inserter(chains[chain]));
     return ask(chain);
   }
-  PoolSimulator::Outcome ask(size_t chain) { return pool.play(now_ms_ += 100, chains[chain]); }
+  ClusterSimulator::Outcome ask(size_t chain) {
+    return cluster.play(now_ms_ += 100, chains[chain]);
+  }
   void start(size_t most_blocks) {
     for (size_t chain = 0; chain < chains.size(); ++chain) {
       std::ranges::copy(fresh(4), std::back_inserter(chains[chain]));
@@ -39,7 +41,7 @@ class Conversations {
   std::mt19937 random_{1};
 
  public:
-  PoolSimulator pool;
+  ClusterSimulator cluster;
   std::vector<std::vector<Key>> chains;
 };
 
@@ -90,7 +92,7 @@ TEST(Search, FindsWhatAskingEveryoneWouldWhileNodesComeAndGo) {
     int64_t hits = 0;
     int64_t stored = 0;
     for (size_t round = 0; round < 16; ++round) {
-      talk.pool.pool().set_up(round / 2, round % 2 == 1);
+      talk.cluster.cluster().set_up(round / 2, round % 2 == 1);
       for (size_t chain = 0; chain < talk.chains.size(); ++chain) {
         const auto outcome = talk.turn(chain, 20);
         hits += outcome.hits;
@@ -104,7 +106,7 @@ TEST(Search, FindsWhatAskingEveryoneWouldWhileNodesComeAndGo) {
 TEST(Search, ChainsOnOneRootAreFoundWhenEveryHintIsLost) {
   Conversations talk({.nodes = 16, .blocks_per_node = 4000, .block_tokens = 16}, 20, 200);
   talk.start(8);
-  for (size_t node = 0; node < 16; ++node) talk.pool.pool().set_up(node, true);
+  for (size_t node = 0; node < 16; ++node) talk.cluster.cluster().set_up(node, true);
   for (size_t chain = 0; chain < talk.chains.size(); ++chain) {
     const auto before = std::ssize(talk.chains[chain]);
     ASSERT_EQ(talk.turn(chain, 700, false).hits, before);
@@ -133,7 +135,7 @@ TEST(LocationCache, ServesOtherShardsButNotOtherModelsOrBranches) {
   EXPECT_FALSE(cache.for_put({1, 1}, keys[9], all.subspan(10, 10), 2, {}));
   EXPECT_TRUE(cache.for_put({1, 1}, keys[19], all.subspan(20, 3), 1, {"s", "salt"}));
   EXPECT_EQ(cache.for_put({1, 1}, keys[22], all.subspan(23, 2), 1, {})->location.salt, "salt");
-  EXPECT_FALSE(cache.for_put({1, 1}, keys[24], all.subspan(25, 1), 1, {}));  // a new segment
+  EXPECT_FALSE(cache.for_put({1, 1}, keys[24], all.subspan(25, 1), 1, {}));  // a new stripe
   EXPECT_EQ(cache.nodes_of("s"), std::vector<NodeId>{7});
 
   ChainLocation other{{}, {{9, 0, 25}}, {}, {7}, 10, {}};

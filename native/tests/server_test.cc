@@ -132,8 +132,8 @@ TEST_F(ServerTest, ABadRequestEndsOnlyItsConnection) {
   EXPECT_EQ(refusal_of(tcp_connection(), wire::Get{space_, 0, keys_from(0, 4097), {}}),
             Refusal::kLimit);
   EXPECT_THROW(shm_connection(memory_file(0)), Refusal);
-  for (const wire::Segment outside :
-       {wire::Segment{2, 8, 0}, {1, 8, kMiB}, {1, 8, UINT64_MAX - 3}}) {
+  for (const wire::RemoteRange outside :
+       {wire::RemoteRange{2, 8, 0}, {1, 8, kMiB}, {1, 8, UINT64_MAX - 3}}) {
     EXPECT_EQ(refusal_of(shm_connection(memory_file(F_SEAL_SHRINK)), wire::Probe{outside}),
               Refusal::kMalformed);
   }

@@ -42,7 +42,7 @@ class TierPortTest : public testing::Test {
   }
 
   void load(TierPort::Outcome outcome) {
-    const auto batch = port.take_faults(Tier::kFlash, kGiB, 1000);
+    const auto batch = port.take_loads(Tier::kFlash, kGiB, 1000);
     for (size_t i = 0; i < batch->rows.size(); ++i) {
       const auto payload = payload_of(number_of(batch->rows[i].key), batch->rows[i].size);
       const std::byte* from = payload.data();
@@ -96,7 +96,7 @@ TEST_F(TierPortTest, ALookupPrefetchesHeadsFirstAndADemandGoesAhead) {
   EXPECT_EQ(store.lookup(kSpace, chain), 2U);
   EXPECT_EQ(store.read(kSpace, urgent).statuses()[0], Status::kBusy);
   for (const uint64_t expected : {100, 1, 2}) {
-    EXPECT_EQ(number_of(port.take_faults(Tier::kFlash, kGiB, 1)->rows.at(0).key), expected);
+    EXPECT_EQ(number_of(port.take_loads(Tier::kFlash, kGiB, 1)->rows.at(0).key), expected);
   }
   EXPECT_EQ(store.counter("pins"), 0U);
 }
@@ -180,7 +180,7 @@ TEST_F(TierPortTest, APurgeDuringALoadIsAMiss) {
   const auto keys = keys_from(1, 1);
   put_cold(keys, {.label = {.session = "s", .salt = {}}});
   EXPECT_EQ(store.read(kSpace, keys).statuses()[0], Status::kBusy);
-  const auto batch = port.take_faults(Tier::kFlash, kGiB, 1);
+  const auto batch = port.take_loads(Tier::kFlash, kGiB, 1);
   EXPECT_EQ(port.purge({.session = "s", .salt = {}, .spaces = {{std::string(kSpace)}}}), 1U);
   port.loaded(*batch, std::array{TierPort::Outcome::kFilled});
   EXPECT_EQ(store.presence(keys), "0");
@@ -218,7 +218,7 @@ TEST(TierPort, HoldsWhileEveryKindOfCallRunsAtOnce) {
     }
   });
   std::thread reader([&] {
-    while (const auto batch = port.take_faults(Tier::kFlash, kGiB, 100)) {
+    while (const auto batch = port.take_loads(Tier::kFlash, kGiB, 100)) {
       for (size_t i = 0; i < batch->rows.size(); ++i) {
         std::ranges::copy(payload_of(number_of(batch->rows[i].key), kSize),
                           batch->pieces[i].begin());

@@ -140,6 +140,13 @@ struct Found {
   uint64_t used = 0;
   uint64_t room = 0;
   bool open = true;
+
+  // Whether it can answer that many keys. A client indexes arrays by what a node has sent.
+  bool fits(size_t keys) const {
+    const auto known = [](LookupOutcome outcome) { return outcome <= LookupOutcome::kNeverStored; };
+    return outcomes.size() == keys && std::ranges::all_of(outcomes, known) &&
+           (awaited == kNone || awaited < keys);
+  }
 };
 
 // A run of stored blocks that can be copied to another node with one put.

@@ -34,13 +34,15 @@ std::string Endpoint::text() const {
   return (v6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
 }
 
-uint32_t Namespace::tokens_saved() const {
-  // A shard names each of its ranks as RANK/SIZE.
+bool Namespace::is_primary() const {
+  // A shard names each of its parts as RANK/SIZE or FIRST-LAST/SIZE.
   for (size_t slash = 0; (slash = shard.find('/', slash + 1)) != std::string::npos;) {
-    const size_t start = shard.find_last_not_of("0123456789", slash - 1) + 1;
-    if (shard.find_first_not_of('0', start) < slash) return 0;
+    const size_t start = shard.find_last_not_of("0123456789-", slash - 1) + 1;
+    const size_t end = std::min(slash, shard.find('-', start));
+    if (shard.find_first_not_of('0', start) < end) return false;
   }
-  return group.empty() || group == "kv" || group.starts_with("full") ? block_tokens : 0;
+  return group.empty() || group == "kv" || group.starts_with("full") ||
+         group.starts_with("layers=0-");
 }
 
 bool Namespace::is_of(std::string_view name) const {

@@ -27,12 +27,12 @@ constexpr size_t kMaxExtents = 65536;
 constexpr size_t kMaxPorts = 256;
 
 // A range of the client's memory. shm: a region's number and an offset. RDMA: rkey and address.
-struct Segment {
+struct RemoteRange {
   uint32_t handle;
   uint32_t length;
   uint64_t address;
 
-  bool operator==(const Segment&) const = default;
+  bool operator==(const RemoteRange&) const = default;
 };
 
 enum class Fabric : uint8_t { kInfiniBand = 0, kRoceV1 = 1, kRoceV2 = 2 };
@@ -76,13 +76,15 @@ struct Namespace {
   std::string encode() const;
   // The tokens that a hit saves. An engine spreads a token over several namespaces, so only the one
   // of rank 0 and full attention gives block_tokens, and the others give 0.
-  uint32_t tokens_saved() const;
+  uint32_t tokens_saved() const { return is_primary() ? block_tokens : 0; }
+  // Whether it is the first of an engine's shards and groups, which are stored and lost together.
+  bool is_primary() const;
   // Whether `name` is the model's, with or without its revision or its organisation.
   bool is_of(std::string_view name) const;
   // Inside a node, and between nodes, the tenant's name follows the encoding. Throws Refusal.
   static std::string_view tenant_in(std::string_view space);
-  static std::string_view without_tenant(std::string_view space) {
-    return space.substr(0, space.size() - tenant_in(space).size());
+  static Namespace decode_with_tenant(std::string_view space) {
+    return decode(space.substr(0, space.size() - tenant_in(space).size()));
   }
   static void fields(auto& m, auto& io) {
     io(m.block_bytes, m.block_tokens, m.model, m.dtype, m.layout, m.shard, m.group);
@@ -353,12 +355,12 @@ struct Get {
   std::string space;
   uint32_t timeout_ms = 0;
   std::vector<Key> keys;
-  std::vector<Segment> segments;
+  std::vector<RemoteRange> ranges;
   Span span = {};
   SpanOf span_of = SpanOf::kStored;
-  Segment flush = {};  // what the node reads after its RDMA writes, if not the last of them
+  RemoteRange flush = {};  // what the node reads after its RDMA writes, if not the last of them
   static void fields(auto& m, auto& io) {
-    io(m.space, m.timeout_ms, m.keys, m.segments, m.span);
+    io(m.space, m.timeout_ms, m.keys, m.ranges, m.span);
     io.trailing(m.span_of, m.flush);
   }
 };
@@ -409,8 +411,8 @@ struct Leased {
 
 struct Part {
   static constexpr Type kType = Type::kPart;
-  Segment segment{};
-  static void fields(auto& m, auto& io) { io(m.segment); }
+  RemoteRange range{};
+  static void fields(auto& m, auto& io) { io(m.range); }
 };
 
 struct Blocks {
@@ -448,9 +450,9 @@ struct PutState {
 struct Fill {
   static constexpr Type kType = Type::kFill;
   bool confirm = false;
-  std::vector<Segment> segments;
+  std::vector<RemoteRange> ranges;
   std::string padding = {};
-  static void fields(auto& m, auto& io) { io(m.confirm, m.segments, m.padding); }
+  static void fields(auto& m, auto& io) { io(m.confirm, m.ranges, m.padding); }
 };
 
 template <Type kWhich>
@@ -539,8 +541,8 @@ struct RdmaConnect {
 
 struct Probe {
   static constexpr Type kType = Type::kProbe;
-  Segment segment{};
-  static void fields(auto& m, auto& io) { io(m.segment); }
+  RemoteRange range{};
+  static void fields(auto& m, auto& io) { io(m.range); }
 };
 
 }  // namespace ctxmem::wire

@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import grpc
 import pytest
@@ -8,7 +9,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import ctxmem
 from ctxmem.cli.remote import call, node_status
-from ctxmem.node.control import MAX_LISTED, MAX_LOOKUP_KEYS
+from ctxmem.node.control import MAX_LISTED, MAX_LOOKUP_KEYS, Control
 from ctxmem.types.identity import Identity
 from ctxmem.v1 import control_pb2 as pb
 from tests.support import WAIT_SECONDS, contents, new_keys, wire
@@ -125,3 +126,19 @@ def test_a_namespace_whose_name_is_not_utf8_is_still_listed(node):
         peer.expect(wire.Type.PUT_STATE)
     (listed,) = namespaces(node).namespaces
     assert listed.identity.model == "org/m\N{REPLACEMENT CHARACTER}1"
+
+
+def test_a_purge_reports_a_move_that_has_ended_meanwhile():
+    inventory, repair = mock.Mock(), mock.Mock(copying=True)
+    neighbours = mock.Mock(membership=None, clustered=False, backing=None)
+
+    def purge(_selector, _wait):
+        repair.copying = False
+        return 0, (True, [])
+
+    inventory.purge = purge
+    store, stats, access, diagnosis = (mock.Mock() for _ in range(4))
+    drain, caller = mock.Mock(closed=False), mock.Mock(scope="")
+    control = Control(store, inventory, stats, access, neighbours, drain, repair, diagnosis, None)
+    request = pb.PurgeRequest(selector=pb.Selector(session="s"))
+    assert [control.Purge(request, caller).moving for _ in range(2)] == [True, False]

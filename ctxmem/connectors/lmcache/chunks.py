@@ -13,6 +13,7 @@ from pydantic import BaseModel, PositiveInt
 
 import ctxmem
 from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.keys import split_keys
 
 _FORM_BYTES = 2048
 
@@ -138,7 +139,7 @@ def _data_key(name: Name, form: Form) -> Keys:
 
 def _keys(texts: Sequence[str]) -> Keys:
     digests = (sha256(text.encode(errors="surrogatepass")).digest()[:KEY_BYTES] for text in texts)
-    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, KEY_BYTES)
+    return split_keys(b"".join(digests))
 
 
 def _finish(calls: Sequence[ctxmem.Pending[ctxmem.Result]]) -> list[bool]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ctxmem.errors import Error
 from ctxmem.types.arguments import Keys
+from ctxmem.types.keys import split_keys
 
 log = logging.getLogger("ctxmem")
 
@@ -82,7 +83,7 @@ class AnnouncedBlocks(Generic[Name]):
                 self._polling = set(batch)
             if not batch:
                 continue
-            keys = np.frombuffer(b"".join(batch), np.uint8).reshape(-1, 16)
+            keys = split_keys(b"".join(batch))
             try:
                 missing = keys[~self._exists(keys)]
             except Error as error:  # the client has been closed

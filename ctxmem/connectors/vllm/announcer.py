@@ -10,7 +10,8 @@ from vllm.config import VllmConfig
 from ctxmem.connectors.vllm.events import BlockEvents
 from ctxmem.connectors.vllm.groups import Group, Kind, leading
 from ctxmem.connectors.vllm.tracked import Tracked
-from ctxmem.types.arguments import KEY_BYTES, Keys
+from ctxmem.types.arguments import Keys
+from ctxmem.types.keys import split_keys
 
 
 class Announcer:
@@ -51,7 +52,7 @@ class Announcer:
         if self._events and keys is None:
             self._events.lost()
         elif self._events and keys:
-            self._events.lost(np.frombuffer(b"".join(keys), np.uint8).reshape(-1, KEY_BYTES))
+            self._events.lost(split_keys(b"".join(keys)))
 
     def take(self) -> list[Any]:
         return self._events.take() if self._events else []

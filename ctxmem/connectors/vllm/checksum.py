@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ctxmem.connectors.vllm.messages import Weights
+from ctxmem.connectors.vllm.messages import WeightStatus
 
 log = logging.getLogger("ctxmem")
 
@@ -20,13 +20,13 @@ log = logging.getLogger("ctxmem")
 _RUN_BYTES = 32 << 10
 
 
-class History:
+class WeightHistory:
     def __init__(self, worker: Any) -> None:
         self.updated = False
         self._last = _checksum(worker)
         self._first: str | None = self._last
 
-    def review(self, worker: Any) -> Weights:
+    def review(self, worker: Any) -> WeightStatus:
         checksum, updated, self.updated = _checksum(worker), self.updated, False
         # An update may have changed only what the checksum leaves out. vLLM empties a parameter
         # once a CPU's kernel has packed it.
@@ -35,7 +35,7 @@ class History:
         changed, self._last = is_unsure or checksum != self._last, checksum
         if is_unsure:
             self._first = None
-        return Weights(checksum, updated, changed, original=checksum == self._first)
+        return WeightStatus(checksum, updated, changed, original=checksum == self._first)
 
 
 def _parameters(worker: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -17,7 +17,7 @@ from ctxmem.connectors.engines import interface_of
 from ctxmem.connectors.vllm.control import join_engine
 from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.messages import Handshake, Report, Step
-from ctxmem.connectors.vllm.multi import Ours
+from ctxmem.connectors.vllm.multi import CtxmemConnectorMixin
 from ctxmem.connectors.vllm.options import Options, check_engine
 from ctxmem.connectors.vllm.scheduler import Scheduler
 from ctxmem.connectors.vllm.stats import Exporter, Stats
@@ -27,7 +27,7 @@ from ctxmem.connectors.vllm.worker import Worker
 _HIT_SOURCES = {0: "host", 1: "p2p", 2: "disk"}
 
 
-class CtxmemConnector(KVConnectorBase_V1, SupportsHMA, Ours):
+class CtxmemConnector(KVConnectorBase_V1, SupportsHMA, CtxmemConnectorMixin):
     """Moves blocks straight between vLLM's KV pages and a node. See docs/vllm.md."""
 
     holds_pages = True

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 
 from ctxmem.connectors.vllm.identity import digest
-from ctxmem.connectors.vllm.messages import Handshake, Weights
+from ctxmem.connectors.vllm.messages import Handshake, WeightStatus
 
 log = logging.getLogger("ctxmem")
 
@@ -64,7 +64,7 @@ class Epoch:
     def set_version(self, version: str) -> None:
         self._version, self._version_is_new = version, True
 
-    def review(self, ranks: Sequence[Weights]) -> None:
+    def review(self, ranks: Sequence[WeightStatus]) -> None:
         """Decides the name from what each rank says of its weights."""
         self._reviews += 1
         before = self.name

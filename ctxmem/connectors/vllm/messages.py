@@ -24,7 +24,7 @@ class Handshake(KVConnectorHandshakeMetadata):
     portable: dict[int, list[NamespaceIdentity]] = field(default_factory=dict)
 
 
-class Weights(NamedTuple):
+class WeightStatus(NamedTuple):
     checksum: str
     updated: bool  # by one of vLLM's methods, since the worker was last asked
     changed: bool  # since then

@@ -11,7 +11,7 @@ from ctxmem.connectors.vllm.epoch import STAMP_PARAM, Epoch
 from ctxmem.connectors.vllm.wrapping import wrap
 
 
-class Ours:
+class CtxmemConnectorMixin:
     """What both of our connectors do about their siblings. It is used in the scheduler."""
 
     holds_pages = False  # whether its own transfers use vLLM's pages
@@ -46,7 +46,7 @@ class _Handshakes(KVConnectorHandshakeMetadata):
 
 
 def ours_in(connector: Any) -> Iterator[Any]:
-    if isinstance(connector, Ours):
+    if isinstance(connector, CtxmemConnectorMixin):
         yield connector
     for child in getattr(connector, "sub_connectors", ()):
         yield from ours_in(child)

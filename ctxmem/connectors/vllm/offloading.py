@@ -23,11 +23,11 @@ from ctxmem.connectors.vllm.control import join_engine
 from ctxmem.connectors.vllm.epoch import Epoch
 from ctxmem.connectors.vllm.identity import Engine
 from ctxmem.connectors.vllm.messages import Handshake
-from ctxmem.connectors.vllm.multi import Ours
+from ctxmem.connectors.vllm.multi import CtxmemConnectorMixin
 from ctxmem.connectors.vllm.options import Options, check_engine
 from ctxmem.connectors.vllm.shard import group_tensors, identify
 from ctxmem.connectors.vllm.tier import BUILDING, CtxmemTier
-from ctxmem.connectors.vllm.updates import Updates
+from ctxmem.connectors.vllm.updates import UpdateWatch
 from ctxmem.errors import UsageError
 
 LoadedAdapter = tuple[str, int, str | None]  # an adapter's name, number and contents
@@ -57,7 +57,7 @@ class _Report(OffloadingWorkerMetadata):
         )
 
 
-class _AdapterRecorder(Updates):
+class _AdapterRecorder(UpdateWatch):
     """Collects the adapters that a worker loads, to pass them on to the scheduler."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class _AdapterRecorder(Updates):
         self.loaded_adapters.append((name, number, contents))
 
 
-class CtxmemOffloadingConnector(OffloadingConnector, Ours):
+class CtxmemOffloadingConnector(OffloadingConnector, CtxmemConnectorMixin):
     """Takes the settings of `OffloadingConnector`. See docs/vllm.md."""
 
     @interface_of("vllm")

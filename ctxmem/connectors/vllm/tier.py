@@ -35,7 +35,7 @@ from ctxmem.connectors.vllm.messages import Blocks, Handshake
 from ctxmem.connectors.vllm.pool import pool_groups
 from ctxmem.connectors.vllm.tracked import Tracked, Tracker
 from ctxmem.connectors.vllm.transfers import Transfer
-from ctxmem.connectors.vllm.updates import Updates
+from ctxmem.connectors.vllm.updates import UpdateWatch
 
 # True while CtxmemOffloadingConnector has vLLM build its tiers.
 BUILDING = ContextVar("building", default=False)
@@ -91,7 +91,7 @@ class CtxmemTier(SecondaryTierManager):
         self._client = self._settings.connect()
         self._meter = meter.Meter(self._client)
         self._pool = ctxmem.Pages([self._client.register(np.asarray(primary_kv_view))])
-        self.updates = Updates()
+        self.updates = UpdateWatch()
         self._groups: list[Group] = []
         self._requests: dict[str, _Request] = {}  # requests that are not here bypass the node
         self._jobs: list[_Job] = []

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ctxmem.connectors.loading import versions_of
-from ctxmem.connectors.vllm.checksum import History
+from ctxmem.connectors.vllm.checksum import WeightHistory
 from ctxmem.connectors.vllm.keys import adapter_id, adapter_source
-from ctxmem.connectors.vllm.messages import Adapter, Weights
+from ctxmem.connectors.vllm.messages import Adapter, WeightStatus
 from ctxmem.connectors.vllm.sources import adapter_manager
 from ctxmem.connectors.vllm.wrapping import wrap
 from ctxmem.errors import Error
@@ -29,12 +29,13 @@ _MAX_ADAPTER_NAMES = 1 << 17
 _MAX_READ_AHEAD = 16
 _CHANGING_WEIGHTS = {"reload_weights", "reset_weights", "update_weights", "finish_weight_update"}
 
-_watches: "weakref.WeakSet[Updates]" = weakref.WeakSet()
-_histories: "weakref.WeakKeyDictionary[Any, History]" = weakref.WeakKeyDictionary()  # by worker
+_watches: "weakref.WeakSet[UpdateWatch]" = weakref.WeakSet()
+# Each worker has its own.
+_histories: "weakref.WeakKeyDictionary[Any, WeightHistory]" = weakref.WeakKeyDictionary()
 _read_ahead: dict[tuple[str, int, str], Any] = {}  # adapters that vLLM has yet to ask for
 
 
-class Updates:
+class UpdateWatch:
     def __init__(self) -> None:
         self.weights_changed = False
         self.reviews = 0
@@ -105,17 +106,17 @@ def _change_weights(method: Callable[..., Any], worker: Any, *args: Any, **kwarg
 def _note_first_weights(method: Callable[..., Any], worker: Any) -> Any:
     """vLLM asks for the handshake after the warm-up, and again after each sleep."""
     if worker not in _histories:
-        _histories[worker] = History(worker)
+        _histories[worker] = WeightHistory(worker)
     return method(worker)
 
 
-def _review_weights(worker: Any) -> Weights:
+def _review_weights(worker: Any) -> WeightStatus:
     """From here on, the scheduler answers for the weights."""
     for watch in _watches:
         watch.weights_changed, watch.reviews = False, watch.reviews + 1
     if history := _histories.get(worker):
         return history.review(worker)
-    return Weights(secrets.token_hex(), updated=False, changed=True, original=False)
+    return WeightStatus(secrets.token_hex(), updated=False, changed=True, original=False)
 
 
 def _read_adapter(method: Callable[..., Any], manager: Any, lora_request: Any) -> Any:

@@ -23,7 +23,7 @@ from ctxmem.connectors.vllm.portable import PortableShard
 from ctxmem.connectors.vllm.shard import Shard, group_tensors
 from ctxmem.connectors.vllm.steps import Steps
 from ctxmem.connectors.vllm.transfers import Transfer
-from ctxmem.connectors.vllm.updates import Updates
+from ctxmem.connectors.vllm.updates import UpdateWatch
 
 
 class Worker:
@@ -32,7 +32,7 @@ class Worker:
         self._engine = Engine.of(config, options.weights_id)
         self._client = options.connect()
         self.meter = Meter(self._client)
-        self._updates = Updates()
+        self._updates = UpdateWatch()
         self._steps = Steps()
         self._shards: dict[int, Shard] = {}
         self._storages: list[torch.Tensor] = []

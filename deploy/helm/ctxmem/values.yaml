@@ -100,7 +100,7 @@ podDisruptionBudget:
   # For a DaemonSet, for which Kubernetes takes no other kind of budget.
   minAvailable: 1
 
-# A vLLM pod that uses the pool. Its image needs ctxmem installed.
+# A vLLM pod that uses the cluster. Its image needs ctxmem installed.
 exampleEngine:
   enabled: false
   image: vllm-with-ctxmem

@@ -15,13 +15,13 @@ constexpr uint32_t kFirstChainSlot = 1;
 constexpr uint32_t slot_of(ChainId chain) { return chain % kChainSlots; }
 
 // A chain's place in the eviction order. Chains of equal grade and age have equal value.
-struct Rank {
+struct Priority {
   uint32_t grade = 0;
   uint64_t since_ms = 0;
   uint64_t serial = 0;  // breaks ties within a millisecond
   ChainId chain = kNoChain;
 
-  auto operator<=>(const Rank&) const = default;
+  auto operator<=>(const Priority&) const = default;
 };
 
 }  // namespace ctxmem

@@ -1,19 +1,19 @@
-#include "simulate/pool_simulator.h"
+#include "simulate/cluster_simulator.h"
 
 #include "routing/search.h"
 
 namespace ctxmem {
 namespace {
 
-constexpr std::string_view kPoolSpace = "pool";
+constexpr std::string_view kClusterSpace = "cluster";
 constexpr size_t kKeysPerPut = 4096;
 
 }  // namespace
 
-PoolSimulator::PoolSimulator(const Settings& settings)
-    : settings_(settings), pool_(kPoolSpace, make_stores()) {}
+ClusterSimulator::ClusterSimulator(const Settings& settings)
+    : settings_(settings), cluster_(kClusterSpace, make_stores()) {}
 
-std::vector<std::unique_ptr<Store>> PoolSimulator::make_stores() {
+std::vector<std::unique_ptr<Store>> ClusterSimulator::make_stores() {
   std::vector<std::unique_ptr<Store>> stores(settings_.nodes);
   for (auto& store : stores) {
     store = std::make_unique<Store>(
@@ -24,37 +24,42 @@ std::vector<std::unique_ptr<Store>> PoolSimulator::make_stores() {
   return stores;
 }
 
-size_t PoolSimulator::stored_prefix(Keys keys) {
+size_t ClusterSimulator::stored_prefix(Keys keys) {
   size_t prefix = 0;
   for (size_t node = 0, in_vain = 0; in_vain < settings_.nodes && prefix < keys.size(); ++in_vain) {
     node = (node + 1) % settings_.nodes;
-    Store& store = pool_.store(node);
-    if (pool_.members[node].id == 0) continue;
-    if (store.peek(kPoolSpace, keys.subspan(prefix, 1))[0] != Status::kOk) continue;
-    prefix += leading_hits(store.presence(kPoolSpace, keys.subspan(prefix), Store::Query::kPeek));
+    Store& store = cluster_.store(node);
+    if (cluster_.members[node].id == 0) continue;
+    if (store.peek(kClusterSpace, keys.subspan(prefix, 1))[0] != Status::kOk) continue;
+    prefix +=
+        leading_hits(store.presence(kClusterSpace, keys.subspan(prefix), Store::Query::kPeek));
     in_vain = 0;
   }
   return prefix;
 }
 
-void PoolSimulator::put(Store& store, Keys keys, size_t first, size_t end) {
+void ClusterSimulator::put(Store& store, Keys keys, size_t first, size_t end) {
   const std::vector<uint32_t> sizes(std::min(kKeysPerPut, keys.size()), Arena::kGranule);
   while (first < end) {
     const size_t count = std::min(end - first, kKeysPerPut);
     const auto parent = first > 0 ? std::optional(keys[first - 1]) : std::nullopt;
-    Reservation reservation = store.reserve(
-        {kPoolSpace, {}, true, parent, keys.subspan(first, count), std::span(sizes).first(count)},
-        {});
+    Reservation reservation = store.reserve({kClusterSpace,
+                                             {},
+                                             true,
+                                             parent,
+                                             keys.subspan(first, count),
+                                             std::span(sizes).first(count)},
+                                            {});
     store.commit(reservation);
     first += reservation.count();
   }
 }
 
-PoolSimulator::Outcome PoolSimulator::play(uint64_t time_ms, Keys keys) {
+ClusterSimulator::Outcome ClusterSimulator::play(uint64_t time_ms, Keys keys) {
   now_ms_ = std::max(now_ms_, time_ms + 1);
   const size_t stored = stored_prefix(keys);
-  pool_.reached.clear();
-  Search search(pool_, {keys, Arena::kGranule, settings_.block_tokens, settings_.replicas});
+  cluster_.reached.clear();
+  Search search(cluster_, {keys, Arena::kGranule, settings_.block_tokens, settings_.replicas});
   const size_t prefix = search.prefix();
   const ChainLocation location = search.plan();
   search.announce(location);
@@ -64,21 +69,23 @@ PoolSimulator::Outcome PoolSimulator::play(uint64_t time_ms, Keys keys) {
     for (const ChainLocation::Extent& holder : location.holders) {
       const size_t end = std::min<size_t>(holder.end, prefix);
       for (; holder.first <= got && got < end; progress = true) {
-        got += pool_.reach(holder.node)->read(kPoolSpace, keys.subspan(got, end - got)).count();
+        got +=
+            cluster_.reach(holder.node)->read(kClusterSpace, keys.subspan(got, end - got)).count();
       }
     }
   }
   for (const ChainLocation::Extent& target : location.targets) {
     const size_t end = std::min<size_t>(target.end, keys.size());
     if (end <= prefix) continue;
-    Store& store = *pool_.reach(target.node);
+    Store& store = *cluster_.reach(target.node);
     if (target.first < prefix && std::ranges::count(location.receivers, target.node) > 0) {
-      const auto has = store.presence(kPoolSpace, keys.subspan(target.first), Store::Query::kPeek);
+      const auto has =
+          store.presence(kClusterSpace, keys.subspan(target.first), Store::Query::kPeek);
       put(store, keys, target.first + leading_hits(has), prefix);
     }
     put(store, keys, std::max<size_t>(target.first, prefix), end);
   }
-  return {static_cast<int64_t>(got), static_cast<int64_t>(stored), std::ssize(pool_.reached)};
+  return {static_cast<int64_t>(got), static_cast<int64_t>(stored), std::ssize(cluster_.reached)};
 }
 
 }  // namespace ctxmem

@@ -4,9 +4,10 @@
 
 namespace ctxmem {
 
-// The nodes of a pool, as a search in one namespace sees them. A client asks them over the network,
-// and the simulator asks Stores in its own process. A node that does not answer has no reply.
-class Pool {
+// The nodes of a cluster, as a search in one namespace sees them. A client asks them over the
+// network, and the simulator asks Stores in its own process. A node that does not answer has no
+// reply.
+class Cluster {
  public:
   struct Member {
     NodeId id = 0;      // 0 while the node is down
@@ -15,10 +16,10 @@ class Pool {
   };
   using Nodes = std::span<const size_t>;  // positions among the members
 
-  Pool() = default;
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
-  virtual ~Pool() = default;
+  Cluster() = default;
+  Cluster(const Cluster&) = delete;
+  Cluster& operator=(const Cluster&) = delete;
+  virtual ~Cluster() = default;
 
   // These two are Directory's.
   virtual Holders resolve(size_t node, std::vector<Mark> marks, std::vector<uint16_t> tips) = 0;

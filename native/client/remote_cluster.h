@@ -6,9 +6,9 @@
 namespace ctxmem {
 
 // A client's nodes, for the searches of one call in one namespace.
-class RemotePool final : public Pool {
+class RemoteCluster final : public Cluster {
  public:
-  RemotePool(const Peers& peers, const std::string& space, Steady::time_point deadline);
+  RemoteCluster(const Peers& peers, const std::string& space, Steady::time_point deadline);
 
   // Whether a chain of that many keys can be searched for. Otherwise a call asks every node.
   static bool can_search(const Peers& peers, size_t keys);

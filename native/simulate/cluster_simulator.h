@@ -1,13 +1,13 @@
 #pragma once
 
 #include "routing/location.h"
-#include "simulate/simulated_pool.h"
+#include "simulate/simulated_cluster.h"
 
 namespace ctxmem {
 
-// Plays requests against a pool of DRAM nodes, through the clients' own Search and the nodes' own
-// Stores and Directories, on a virtual clock and with no payload. Not thread-safe.
-class PoolSimulator {
+// Plays requests against a cluster of DRAM nodes, through the clients' own Search and the nodes'
+// own Stores and Directories, on a virtual clock and with no payload. Not thread-safe.
+class ClusterSimulator {
  public:
   struct Settings {
     size_t nodes;
@@ -21,11 +21,11 @@ class PoolSimulator {
     int64_t reached = 0;  // nodes, by the lookup, the get and the put together
   };
 
-  explicit PoolSimulator(const Settings& settings);
+  explicit ClusterSimulator(const Settings& settings);
 
   // Looks the chain up, gets its prefix and puts the rest. Requests must come in time order.
   Outcome play(uint64_t time_ms, Keys keys);
-  SimulatedPool& pool() { return pool_; }
+  SimulatedCluster& cluster() { return cluster_; }
 
  private:
   std::vector<std::unique_ptr<Store>> make_stores();
@@ -34,7 +34,7 @@ class PoolSimulator {
 
   const Settings settings_;
   uint64_t now_ms_ = 1;
-  SimulatedPool pool_;
+  SimulatedCluster cluster_;
 };
 
 }  // namespace ctxmem

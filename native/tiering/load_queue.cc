@@ -1,4 +1,4 @@
-#include "tiering/faults.h"
+#include "tiering/load_queue.h"
 
 namespace ctxmem {
 namespace {
@@ -9,22 +9,22 @@ constexpr size_t kMostSkipped = 1024;
 
 }  // namespace
 
-Faults::Queues& Faults::queues_of(EntryId id) {
+LoadQueue::Queues& LoadQueue::queues_of(EntryId id) {
   const Tier tier = catalog_.segments.at(catalog_.index.segment_of(catalog_.index[id])).tier;
   return queues_[static_cast<size_t>(tier)];
 }
 
-bool Faults::has_room(EntryId id, size_t cap) const {
+bool LoadQueue::has_room(EntryId id, size_t cap) const {
   return !busy() || bytes_ + catalog_.index.size_of(id) <= cap;
 }
 
-bool Faults::begin(EntryId id) {
+bool LoadQueue::begin(EntryId id) {
   if (!catalog_.begin_load(id)) return false;
   bytes_ += catalog_.index.size_of(id);
   return true;
 }
 
-bool Faults::demand(WriteLock& lock, EntryId id) {
+bool LoadQueue::demand(WriteLock& lock, EntryId id) {
   const Entry& entry = catalog_.index[id];
   for (; !catalog_.index.details(entry).loading && !entry.resident() && entry.has_location();
        lock.yield()) {
@@ -38,7 +38,7 @@ bool Faults::demand(WriteLock& lock, EntryId id) {
   return true;
 }
 
-bool Faults::prefetch(EntryId id) {
+bool LoadQueue::prefetch(EntryId id) {
   Entry& entry = catalog_.index[id];
   if (catalog_.index.details(entry).loading || entry.cold.prefetch_queued) return true;
   Account& account = catalog_.account(id);
@@ -49,12 +49,12 @@ bool Faults::prefetch(EntryId id) {
   return true;
 }
 
-bool Faults::waiting(Tier tier) const {
+bool LoadQueue::waiting(Tier tier) const {
   const Queues& queues = queues_[static_cast<size_t>(tier)];
   return !queues.demanded.empty() || !queues.prefetches.empty();
 }
 
-Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
+LoadQueue::Taken LoadQueue::take(Tier tier, size_t max_bytes, size_t max_blocks) {
   Queues& queues = queues_[static_cast<size_t>(tier)];
   Taken taken{{}, !queues.demanded.empty()};
   std::deque<Item>& queue = taken.demanded ? queues.demanded : queues.prefetches;
@@ -90,7 +90,7 @@ Faults::Taken Faults::take(Tier tier, size_t max_bytes, size_t max_blocks) {
   return taken;
 }
 
-void Faults::finish(EntryId id, bool filled) {
+void LoadQueue::finish(EntryId id, bool filled) {
   bytes_ -= catalog_.index.size_of(id);
   catalog_.end_load(id, filled);
 }

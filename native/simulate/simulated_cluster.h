@@ -2,18 +2,19 @@
 
 #include <set>
 
+#include "routing/cluster.h"
 #include "routing/directory.h"
-#include "routing/pool.h"
 #include "store/store.h"
 
 namespace ctxmem {
 
-// A pool whose nodes are Stores and Directories in this process. It counts what it is asked.
-class SimulatedPool final : public Pool {
+// A cluster whose nodes are Stores and Directories in this process. It counts what it is asked.
+class SimulatedCluster final : public Cluster {
  public:
-  SimulatedPool(std::string_view space, std::vector<std::unique_ptr<Store>> stores);
+  SimulatedCluster(std::string_view space, std::vector<std::unique_ptr<Store>> stores);
 
-  // A node that is down answers nothing. One that comes back has a new id, and has lost its hints.
+  // A node that is down answers nothing. One that comes back has a new id, and has lost its
+  // entries.
   void set_up(size_t node, bool up);
   Store& store(size_t node) { return *stores_[node]; }
   // Counts the node as reached. Null if it is down or has restarted.

@@ -30,7 +30,7 @@ class PrefetchBudget {
 // Blocks being loaded may take a quarter of the arena, and prefetches half of that. A prefetch
 // takes its space only when its turn comes, and what it has loaded is evictable like any other
 // block.
-class Faults {
+class LoadQueue {
  public:
   struct Taken {
     std::vector<EntryId> ids;
@@ -38,7 +38,7 @@ class Faults {
     bool interrupted = false;  // another take() may find more, once the lock has been yielded
   };
 
-  explicit Faults(Catalog& catalog) : catalog_(catalog) {}
+  explicit LoadQueue(Catalog& catalog) : catalog_(catalog) {}
 
   // Starts loading a pinned block, unless it is resident or has lost its cold copy. False if there
   // is no room now. It may yield the lock.
