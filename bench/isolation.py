@@ -22,12 +22,18 @@ from ctxmem.workload.speed import MeasurementError, Stats
 
 QUIET_ENV = {
     "DO_NOT_TRACK": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "LMCACHE_LOG_LEVEL": "WARNING",
     "AWS_EC2_METADATA_DISABLED": "true",
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }
 UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
 SIOCSIFFLAGS, UP_LOOPBACK_RUNNING = 0x8914, 0x49
+# The checkout goes last in the path, so that it does not hide the environment's build of ctxmem.
+_RUN_AFTER_INSTALLED_PACKAGES = (
+    "import runpy, sys; sys.path.append('.'); runpy.run_module(sys.argv.pop(1), None, '__main__')"
+)
 _RESTARTED = "CTXMEM_BENCH_ISOLATED"
 
 
@@ -38,11 +44,19 @@ def require_namespaces() -> None:
         sys.exit(f"`{' '.join(UNSHARE)}` (from util-linux) must work here; it may need root.")
 
 
-def run_isolated(module: str, arguments: Sequence[str], seconds: float) -> Stats:
-    """Runs a module that calls `child_main`, and returns its figures."""
+def run_isolated(
+    module: str, arguments: Sequence[str], seconds: float, environment: Path | None = None
+) -> Stats:
+    """Runs a module that calls `child_main`, and returns its figures.
+
+    `environment` is an engine's virtual environment, to use in place of this one.
+    """
+    python = [sys.executable, "-m"]
+    if environment:
+        python = [str(environment / "bin/python"), "-P", "-c", _RUN_AFTER_INSTALLED_PACKAGES]
     with tempfile.NamedTemporaryFile("r") as results, tempfile.TemporaryFile() as log:
         child = subprocess.Popen(
-            [*UNSHARE, sys.executable, "-m", module, results.name, *arguments],
+            [*UNSHARE, *python, module, results.name, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -14,6 +14,7 @@ from bench.dram import report
 from bench.dram.cases import CASES, MEMORY_CASES
 from bench.stores import valkey
 from ctxmem.workload.speed import Stats
+from tests.engines.support import engine_env
 
 SECONDS_PER_GIB = 120  # only ends a case that hangs
 
@@ -39,7 +40,7 @@ SECONDS_PER_GIB = 120  # only ends a case that hangs
 def main(
     cases: Sequence[str], runs: int, gib: int, valkey_server: str | None, json_path: Path | None
 ) -> None:
-    """Measure ctxmem beside Mooncake Store, Valkey and the machine's limits, on loopback.
+    """Measure ctxmem beside Mooncake Store, LMCache, Valkey and the machine's limits, on loopback.
 
     Run it on an idle machine. It exits 1 if a case fails, and 0 if a target is merely missed.
     """
@@ -50,7 +51,12 @@ def main(
         )
     cores, load = command.prepare(cases, json_path)
 
+    lmcache = engine_env("lmcache") if "lmcache" in cases else None
+
     def measure(case: str) -> Stats:
+        if case == "lmcache":
+            seconds = SECONDS_PER_GIB * gib
+            return isolation.run_isolated("bench.stores.lmcache", [str(gib)], seconds, lmcache)
         arguments = [case, str(gib), valkey_server or ""]
         return isolation.run_isolated("bench.dram.cases", arguments, SECONDS_PER_GIB * gib)
 

@@ -24,6 +24,7 @@ SPEED_CASES = (
     "ctxmem-shm-owned",
     "ctxmem-shm-parts",
     "ctxmem-shm-owned-parts",
+    "lmcache",
     "memcpy",
     "ctxmem-tcp",
     "ctxmem-tls",
