@@ -129,9 +129,10 @@ test-release: build ## Prove compatibility with the released commit, built from 
 	$(OWN_LOOPBACK) $(BIN)/pytest tests/release $(ARGS)
 
 test-chaos: build ## Check the promises on a cluster that is made to fail; ARGS=--help
-	@scripts/apt-install iproute2 nftables
+	@scripts/apt-install git iproute2 nftables
 	@scripts/conda-tool etcd etcd
 	@scripts/conda-tool seaweedfs seaweedfs
+	scripts/build-release $(RELEASE)
 	$(OWN_NETWORK) --mount $(BIN)/python -m tests.chaos $(ARGS)
 
 # The system's pyverbs loads only in the Python version that it was built for.

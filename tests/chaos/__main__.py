@@ -5,9 +5,7 @@ fix how the processes interleave.
 """
 
 import argparse
-import collections
 import contextlib
-import itertools
 import random
 import shutil
 import tempfile
@@ -17,46 +15,35 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.chaos import volumes
 from tests.chaos.cluster import Cluster
+from tests.chaos.coverage import Coverage
 from tests.chaos.crowd import Crowd
-from tests.chaos.faults import FAULTS
+from tests.chaos.directory import Strangers
 from tests.chaos.resources import Footprints, check_at_rest
+from tests.chaos.schedule import CHANGE, rounds
 from tests.chaos.witness import Witness
 from tests.support import eventually
 
-FAULTS_A_ROUND, ROUNDS_A_REST = 5, 2
 LEAST_RESTS = 3  # or there is nothing to compare for growth
+SPARE_ROUNDS = 18  # for a run that is otherwise over to reach what it has not
 # Seconds. Beyond a client's timeout, a lease and stall_timeout, and the object store's timeout.
 LENGTHS, ODDS = (0.1, 0.8, 2.5, 6), (3, 6, 4, 1)
 
 
-def rounds(rng, targets):
-    """Each is a list of (fault, target). Every fault comes once before any comes again.
-
-    The first node and the first crowd never end, so that a leak in them can show.
-    """
-    deck = []
-    while True:
-        chosen, deck = [], deck or rng.sample(FAULTS, len(FAULTS))
-        for fault in deck.copy():
-            taken = [target for _, target in chosen]
-            free = [t for t in targets[fault.strikes][fault.ends_process :] if t not in taken]
-            if free and len(chosen) < FAULTS_A_ROUND:
-                chosen.append((fault, rng.choice(free)))
-                deck.remove(fault)
-        yield chosen
-
-
 def play(chosen, rng, cluster, witness):
     """Returns whether a purge in the middle of the faults was answered."""
-    length, purger = rng.choices(LENGTHS, ODDS)[0], rng.choice(cluster.nodes)
+    length = rng.choices(LENGTHS, ODDS)[0]
+    # A released node forgets a purge that has missed a node if it ends before it reaches etcd.
+    changing = [target for fault, target in chosen if fault is CHANGE]
+    purger = rng.choice([n for n in cluster.nodes if not n.released and n not in changing])
     told = (f"{fault.name} {getattr(target, 'name', '')}".strip() for fault, target in chosen)
     print(f"  {length} s: {', '.join(told)}", flush=True)
 
     def strike(fault, target, seed):
         own = random.Random(seed)
         time.sleep(own.uniform(0, 0.2))
-        with witness.checking_dram(fault, target), fault.during(target, own):
+        with witness.checking_dram(fault, target, own), fault.during(target, own):
             time.sleep(length)
 
     with ThreadPoolExecutor(len(chosen)) as pool:
@@ -72,54 +59,62 @@ def play(chosen, rng, cluster, witness):
     return answered
 
 
+def check_rest(rng, cluster, witness, strangers):
+    strangers.check()
+    witness.check_phantoms()
+    witness.check_back_pressure(rng.choice(cluster.nodes))
+    for node in cluster.nodes:
+        witness.check_packed(node)
+    for node in cluster.nodes:
+        check_at_rest(cluster, node)
+    for node in cluster.stores:
+        volumes.check_sizes(node)
+
+
 def run(options, cluster, crowds):
-    rng, counts = random.Random(options.seed), collections.Counter()
-    witness = Witness(cluster, np.random.default_rng(options.seed))
-    footprints = Footprints([cluster.nodes[0], crowds[0]])
-    targets = {
-        "node": cluster.nodes,
-        "store": cluster.stores,
-        "dram file": [node for node in cluster.nodes if node.dram_file],
-        "crowd": crowds,
-        "bucket": [cluster.bucket],
-        "etcd": [cluster.etcd],
-    }
-    start, faults = time.monotonic(), collections.Counter()
+    rng, keys_rng = random.Random(options.seed), np.random.default_rng(options.seed)
+    witness, strangers = Witness(cluster, keys_rng), Strangers(cluster, keys_rng)
+    footprints, coverage = Footprints([cluster.nodes[0], crowds[0]]), Coverage(cluster)
+    start, counts, faults, spare_rounds = time.monotonic(), cluster.counts, 0, SPARE_ROUNDS
     eventually(cluster.is_well)
-    for number, chosen in zip(itertools.count(1), rounds(rng, targets)):
+    for number, chosen in enumerate(rounds(rng, cluster, crowds), 1):
         print(f"round {number} at {time.monotonic() - start:.0f} s,", end="")
         witness.store(f"doomed-{number}")
+        if volumes.fill(cluster, keys_rng):
+            counts["flushed chains found after a flood"] += witness.count_all_flushed()
+        coverage.read_nodes()
         answered = play(chosen, rng, cluster, witness)
-        faults.update(fault.name for fault, _ in chosen)
+        counts.update(fault.name for fault, _ in chosen)
+        faults += len(chosen)
         for crowd in crowds:
             crowd.check()
         eventually(cluster.is_well)
         witness.check(answered)
-        if number % ROUNDS_A_REST:
+        if (CHANGE, cluster.changing) in chosen:
+            found = witness.count_flushed(cluster.changing)
+            counts["flushed chains found after a change of release"] += found
+        if number % options.rest_every:
             continue
         for crowd in crowds:
             counts.update(crowd.rest())
-        witness.check_phantoms()
-        witness.check_back_pressure(rng.choice(cluster.nodes))
-        for node in cluster.nodes:
-            check_at_rest(cluster, node)
+        check_rest(rng, cluster, witness, strangers)
+        # Their number follows the load, and each takes a third of a MiB under TLS.
+        eventually(lambda: not any(c.has_spare_connections() for c in crowds if not c.released))
         footprints.measure()
+        coverage.read_nodes()
         long_enough = time.monotonic() - start > 60 * options.minutes
-        if (
-            long_enough
-            and faults.total() >= options.faults
-            and number >= LEAST_RESTS * ROUNDS_A_REST
-        ):
-            break
+        if long_enough and faults >= options.faults and number >= LEAST_RESTS * options.rest_every:
+            if not coverage.missing() or spare_rounds <= 0:
+                break
+            spare_rounds -= options.rest_every
         for crowd in crowds:
             crowd.go()
 
     minutes = (time.monotonic() - start) / 60
-    print(f"{faults.total():,} faults in {minutes:.1f} minutes")
-    for name, count in sorted((faults | counts | witness.counts).items()):
+    print(f"{faults:,} faults in {minutes:.1f} minutes")
+    for name, count in sorted(counts.items()):
         print(f"{count:>16,} {name}")
-    assert counts["blocks read"] and witness.counts["flushed chains found"], "nothing was checked"
-    assert witness.counts["unflushed chains found in DRAM"], "no DRAM file was checked"
+    assert not coverage.missing(), f"the run has had none of these: {coverage.missing()}"
     footprints.check()
 
 
@@ -127,7 +122,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="an odd one turns TLS on")
     parser.add_argument("--minutes", type=float, default=0, help="run at least this long")
-    parser.add_argument("--faults", type=int, default=len(FAULTS), help="and through this many")
+    parser.add_argument("--faults", type=int, default=0, help="and through this many")
+    parser.add_argument("--rest-every", type=int, default=2, help="rounds between checks at rest")
     parser.add_argument("--leak", type=int, default=0, help="bytes a second, to see the run fail")
     options = parser.parse_args()
     directory = Path(tempfile.mkdtemp(prefix="ctxmem-chaos-"))
@@ -136,11 +132,11 @@ def main():
         Cluster(directory, options.seed % 2, options.leak) as cluster,
         contextlib.ExitStack() as stack,
     ):
-        crowds = []
-        for number, wrapper in enumerate(
-            [*(node.host.wrapper for node in cluster.nodes[:2]), cluster.pool.host.wrapper, []], 1
-        ):
-            crowds.append(Crowd(f"crowd{number}", cluster, wrapper, options.seed).start())
+        # The last crowd is of the released build. It reaches one node over shared memory, too.
+        crowds, hosts = [], [*cluster.nodes[:2], cluster.pool, cluster.changing]
+        for number, node in enumerate(hosts, 1):
+            name, released = f"crowd{number}", number == len(hosts)
+            crowds.append(Crowd(name, cluster, node.host.wrapper, options.seed, released).start())
             stack.callback(crowds[-1].kill)
         run(options, cluster, crowds)
     shutil.rmtree(directory)

@@ -1,7 +1,9 @@
 """Three small nodes with every tier and a pool node, on hosts of their own, with etcd and S3."""
 
+import collections
 import contextlib
 import re
+from pprint import pformat
 
 import ctxmem
 from ctxmem.client.client import open_client
@@ -11,7 +13,9 @@ from ctxmem.v1 import control_pb2 as pb
 from tests.chaos import heap
 from tests.hosts.etcd import PORT, EtcdProcess
 from tests.hosts.network import HUB, Network, run
+from tests.release.builds import RELEASED
 from tests.support import WAIT_SECONDS, NodeProcess, s3
+from tests.support.conversations import joined
 from tests.support.memory import tmpfs_directory
 from tests.support.trial import Trial
 
@@ -19,11 +23,32 @@ DRAM, FLASH, OBJECT = 8 << 20, 16 << 20, 32 << 20
 SETTINGS = f"lease = 2\nstall_timeout = 2\ndrain_timeout = 2\nobject_size = {OBJECT}\n"
 
 
+class Node(NodeProcess):
+    """While `released` is set, a start runs the released build."""
+
+    def __init__(self, cluster, folder, host, flags, config):
+        super().__init__(folder, flags, config, f"{host.ip}:7420")
+        self.cluster, self.name, self.host = cluster, folder.name, host
+        self.drive = self.object_url = self.dram_file = self.heap = None
+        self.released = False
+
+    def start(self):
+        environment = (f"{name}={value}" for name, value in self.cluster.bucket.environment.items())
+        probe = heap.probed(self.heap, self.cluster.leak) if self.heap else []
+        self._wrapper = [*self.host.wrapper, "env", *environment, *probe]
+        self._python = RELEASED.python if self.released else None
+        return super().start()
+
+
 class Cluster:
-    """It needs a network and a mount namespace of its own."""
+    """It needs a network and a mount namespace of its own.
+
+    Four nodes are the fewest whose clients use the directory.
+    """
 
     def __init__(self, directory, tls, leak=0):
-        self.directory, self.tls, self._leak = directory, tls, leak
+        self.directory, self.tls, self.leak = directory, tls, leak
+        self.counts = collections.Counter()  # of all that the run has done and checked
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -38,10 +63,10 @@ class Cluster:
             settings = self.trial.directory / "etcd/etcd.yaml"
             self.etcd = EtcdProcess(self._folder("etcd"), etcd_host, settings).start()
             stack.callback(self.etcd.kill)
-            server = stack.enter_context(s3.S3Server(self._folder("s3")))
-            self.bucket = stack.enter_context(s3.Proxy(server, HUB))
+            self.s3 = stack.enter_context(s3.S3Server(self._folder("s3")))
+            self.bucket = stack.enter_context(s3.Proxy(self.s3, HUB))
             self.stores = [self._add_store(n, host, stack) for n, host in enumerate(hosts[:-1], 1)]
-            self.backing = self.stores[-1]
+            _, self.changing, self.backing = self.stores
             self.pool = self._add_node(
                 len(hosts), hosts[-1], stack, "--demote-to", self.backing.address
             )
@@ -49,8 +74,10 @@ class Cluster:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_):
-        self._stack.close()
+    def __exit__(self, failure, *_):
+        with self._stack:
+            for node in self.nodes if failure else ():
+                (self.directory / node.name / "counters").write_text(pformat(self.counters(node)))
 
     def _folder(self, name):
         (self.directory / name).mkdir()
@@ -60,9 +87,10 @@ class Cluster:
         drive = self._folder(f"drive{number}")
         run("mount", "-t", "tmpfs", "-o", f"size={2 * FLASH}", "drive", drive)
         stack.callback(run, "umount", drive)
-        flags = ("--flash", f"{drive}/flash:{FLASH}", "--object", f"{self.bucket.url}-{number}")
+        url = f"{self.bucket.url}-{number}"
+        flags = ("--flash", f"{drive}/flash:{FLASH}", "--object", url)
         node = self._add_node(number, host, stack, *flags)
-        node.drive = drive
+        node.drive, node.object_url = drive, url
         return node
 
     def _add_node(self, number, host, stack, *flags):
@@ -73,14 +101,14 @@ class Cluster:
         if not self.tls:
             config = re.sub(r"\[tls\]\n(.+\n)+", "", config)
         flags += ("--dram", str(DRAM))
-        # One store has no DRAM file, so that a start with empty DRAM is tried too.
-        dram_file = None if number == 2 else self._memory / f"dram{number}"
+        # The store that changes its release has no DRAM file, which the released build lacks. So a
+        # start with empty DRAM is tried too.
+        released = number == 2
+        dram_file = None if released else self._memory / f"dram{number}"
         flags += ("--dram-file", dram_file) if dram_file else ()
-        environment = (f"{name}={value}" for name, value in self.bucket.environment.items())
-        wrapper = [*host.wrapper, "env", *environment, *heap.probed(folder / "heap", self._leak)]
-        node = NodeProcess(folder, flags, SETTINGS + config, f"{host.ip}:7420", wrapper)
-        node.name, node.host, node.heap = f"node{number}", host, folder / "heap"
-        node.dram_file = dram_file
+        node = Node(self, folder, host, flags, SETTINGS + config)
+        node.dram_file, node.released = dram_file, released
+        node.heap = folder / "heap" if number == 1 else None  # The probe slows each start.
         stack.callback(node.kill)
         return node.start()
 
@@ -88,10 +116,18 @@ class Cluster:
         given = self.trial.credentials(holder)
         return Credentials(given.token, given.tls if self.tls else None)
 
+    def connect_options(self, tenant):
+        """The credentials, in a form that can be passed to another process."""
+        given = self.credentials(f"tenants/{tenant}")
+        return {"token": given.token, "tls": given.tls and str(given.tls.ca)}
+
     def connect_to(self, node, tenant):
         """A client of that node alone."""
+        return self.connect_to_all([node], tenant)
+
+    def connect_to_all(self, nodes, tenant):
         credentials = self.credentials(f"tenants/{tenant}")
-        return open_client(node.address, "tcp", credentials, WAIT_SECONDS, follow=False)
+        return open_client(joined(nodes), "tcp", credentials, WAIT_SECONDS, follow=False)
 
     def call(self, node, method, request, reply, alone=False):
         return Remote(node.address, self.credentials("admin")).call(

@@ -4,36 +4,38 @@ import json
 import select
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.chaos import heap
 from tests.chaos.traffic import TENANTS
+from tests.release.builds import RELEASED
 from tests.support import WAIT_SECONDS
 
 CLIENTS_EACH = 6
+TRAFFIC = "tests.chaos.traffic"
+# The checkout goes last on the path, so it supplies the tests and leaves ctxmem to the release.
+AS_RELEASED = (
+    f"import runpy, sys; sys.path.append({str(Path(__file__).parents[2])!r});"
+    f"runpy.run_module({TRAFFIC!r}, run_name='__main__')"
+)
 
 
 class Crowd:
     """On a node's host it reaches that node over shared memory, and the others over TCP."""
 
-    def __init__(self, name, cluster, wrapper, seed):
-        self.name, self._seed, self._starts = name, seed, 0
+    def __init__(self, name, cluster, wrapper, seed, released=False):
+        self.name, self.released, self._seed, self._starts = name, released, seed, 0
         self._log = cluster.directory / f"{name}.log"
         self.heap = cluster.directory / f"{name}.heap"
-        self._command = [
-            *wrapper,
-            "nice",
-            *heap.probed(self.heap),
-            sys.executable,
-            "-m",
-            "tests.chaos.traffic",
-        ]
-        given = {tenant: cluster.credentials(f"tenants/{tenant}") for tenant in TENANTS}
+        if released:
+            program = [RELEASED.python, "-c", AS_RELEASED]
+        else:
+            program = [*heap.probed(self.heap), sys.executable, "-m", TRAFFIC]
+        self._command = [*wrapper, "nice", *program]
+        self._least_sockets = CLIENTS_EACH * len(cluster.nodes) + 1  # with the heap's probe
         self._settings = {
             "address": ",".join(node.address for node in cluster.nodes),
-            "credentials": {
-                tenant: {"token": one.token, "tls": one.tls and str(one.tls.ca)}
-                for tenant, one in given.items()
-            },
+            "credentials": {tenant: cluster.connect_options(tenant) for tenant in TENANTS},
             "clients": CLIENTS_EACH,
         }
 
@@ -69,6 +71,11 @@ class Crowd:
             self.process.wait()
         self.check()
         return json.loads(line)
+
+    def has_spare_connections(self):
+        """A client closes all but one connection to each node, once they have been idle a while."""
+        links = Path(f"/proc/{self.process.pid}/fd").iterdir()
+        return sum(link.is_socket() for link in links) > self._least_sockets
 
     def kill(self):
         self.process.kill()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.chaos.cluster import DRAM
+from tests.chaos.leases import frozen_copy
 from tests.hosts.etcd import PORT
 
 HEADER_AREA = 2 << 20
@@ -18,7 +19,7 @@ HEADER_AREA = 2 << 20
 @dataclass(frozen=True)
 class Fault:
     name: str
-    strikes: str  # a key of the targets in __main__.py; a "store" is a node with a drive
+    strikes: str  # a key of the targets in schedule.py; a "store" is a node with a drive
     during: Callable
     ends_process: bool
     may_lose_blocks: bool  # by damage, or because flash drops what the object tier cannot take
@@ -73,6 +74,17 @@ def kill_node(node, rng):
 def restart_node(node, rng):
     assert node.terminate() == 0, node.log()
     yield
+    node.start()
+
+
+@fault("changing", ends_process=True)
+def change_release(node, rng):
+    if rng.random() < 0.5:
+        node.kill()
+    else:
+        assert node.terminate() == 0, node.log()
+    yield
+    node.released = not node.released
     node.start()
 
 
@@ -157,6 +169,12 @@ def freeze_clients(crowd, rng):
         yield
 
 
+@fault("current node")
+def freeze_copy(node, rng):
+    with frozen_copy(node, rng):
+        yield
+
+
 @fault("bucket", may_lose_blocks=True)
 def stall_object_store(bucket, rng):
     bucket.mode = rng.choice(["slow", "busy", "down"])
@@ -170,7 +188,8 @@ def freeze_etcd(etcd, rng):
         yield
 
 
-@fault("etcd")
+# A released node does not write its keys again, and so would stay out of the cluster.
+@fault("etcd of current nodes")
 def delete_keys_in_etcd(etcd, rng):
     etcd.ctl("del", "--prefix", rng.choice(["/ctxmem/", "/ctxmem/default/members/"]))
     yield

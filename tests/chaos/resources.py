@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from ctxmem.types.packing import PREFIX
+from ctxmem.v1 import control_pb2 as pb
 from tests.chaos import heap
 from tests.chaos.cluster import DRAM, FLASH, OBJECT
 from tests.support import eventually
@@ -14,10 +16,20 @@ from tests.support import eventually
 SLACK = {"KiB of heap": 6144, "descriptors": 16, "mappings": 64}
 # A volume here has 64 segments. Each is open once to be read, and a few also to be written.
 MAX_OPEN_SEGMENTS = 80
+# The arena rounds a block up to this. Here only packed blocks have a size that needs it.
+ALIGNMENT = 64
 BUSY = ("pins", "dram_reserved_bytes", "loading_bytes", "dirty_bytes")
 
 
+def count_packed(cluster, node):
+    request, reply = pb.ListNamespacesRequest(), pb.ListNamespacesResponse
+    listed = cluster.call(node, "ListNamespaces", request, reply, alone=True).namespaces
+    return sum(one.blocks for one in listed if one.identity.dtype.startswith(PREFIX))
+
+
 def check_at_rest(cluster, node):
+    packed = count_packed(cluster, node)
+
     def resting():
         counters = cluster.counters(node)
         return counters and not any(counters[name] for name in BUSY) and counters
@@ -27,7 +39,8 @@ def check_at_rest(cluster, node):
     except AssertionError:
         held = {name: cluster.counters(node).get(name) for name in BUSY}
         raise AssertionError(f"promise 4: {node.name} has {held}") from None
-    assert counters["dram_free_bytes"] + counters["dram_bytes"] == DRAM, counters
+    padding = DRAM - counters["dram_free_bytes"] - counters["dram_bytes"]
+    assert 0 <= padding <= (ALIGNMENT - 1) * min(packed, counters["dram_blocks"]), counters
     assert counters.get("flash_file_bytes", 0) <= FLASH, counters
     assert counters.get("object_file_bytes", 0) <= OBJECT, counters
     assert "Traceback" not in node.log(), node.log()

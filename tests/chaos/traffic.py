@@ -1,12 +1,13 @@
 """One process of clients, which checks every call: python -m tests.chaos.traffic SETTINGS
 
 It takes the lines `rest` and `go`, and answers `rest` with its counts once no call is running.
-A broken promise ends it with a traceback.
+A broken promise ends it with a traceback. It also runs on the released build.
 """
 
 import collections
 import contextlib
 import faulthandler
+import inspect
 import json
 import os
 import random
@@ -30,13 +31,21 @@ PUT_BYTES = 6 << 10
 CONVERSATIONS, ROOT_BLOCKS = 200, 4
 # dtype, block_bytes and replicas
 MODELS = [("bfloat16", 4096, 2), ("bfloat16", 25_600, 1), ("uint8", 256 << 10, 1)]
+PACKED_MODELS = [("bfloat16", 25_600, 2), ("bfloat16", 128 << 10, 1)]
 TENANTS = ("alpha", "beta")
+IS_RELEASED = "packed" not in inspect.signature(ctxmem.connect).parameters
 
 
 def blocks_of(keys, block_bytes, tenant):
-    """Tenants share keys, but not bytes. The exponents are alike, so bfloat16 compresses."""
+    """Tenants share keys, but not bytes. Most exponents are alike, so bfloat16 compresses.
+
+    The codec has other paths for outliers and for noise, so it gets some of each.
+    """
     rows = contents(keys ^ np.uint8(TENANTS.index(tenant) * 0x55), block_bytes)
+    outliers, is_noise = rows[:, 1::202].copy(), keys[:, 0] < 16
+    noise = rows[is_noise]
     rows[:, 1::2] = rows[:, 1::2] & 0x81 | 0x3E
+    rows[:, 1::202], rows[is_noise] = outliers, noise
     return rows
 
 
@@ -52,7 +61,11 @@ class Talker:
 
     def __init__(self, client, tenant, rng):
         self._client, self._tenant, self._rng = client, tenant, rng
-        self._caches = [
+        self._packed = [
+            client.namespace("chaos", dtype, 4, size, replicas=replicas, packed=True)
+            for dtype, size, replicas in ([] if IS_RELEASED else PACKED_MODELS)
+        ]
+        self._caches = self._packed + [
             client.namespace("chaos", dtype, 4, size, replicas=replicas)
             for dtype, size, replicas in MODELS
         ]
@@ -91,12 +104,21 @@ class Talker:
         start, stop = 0, cache.block_bytes
         if self._rng.random() < 0.2:
             start, stop = sorted(self._rng.sample(range(stop + 1), 2))
+        before = collections.Counter(self._client.counters())
         with self._buffer(len(keys), stop - start) as rows:
             result = self._call(cache.get, cache.submit_get, keys, rows, span=(start, stop))
             expected = blocks_of(keys, cache.block_bytes, self._tenant)[:, start:stop]
             assert (rows == expected)[result.ok].all(), "promise 1 or 6: a get gave wrong bytes"
-        self.counts["blocks read"] += int(result.ok.sum())
-        self.counts["bytes read"] += int(result.sizes.sum())
+        moved = collections.Counter(self._client.counters()) - before
+        blocks, size = int(result.ok.sum()), int(result.sizes.sum())
+        self.counts["blocks read"] += blocks
+        self.counts["blocks read by released clients"] += blocks * IS_RELEASED
+        self.counts["bytes read"] += size
+        self.counts["bytes read from a mapped arena"] += moved["mapped_bytes"]
+        if cache in self._packed and 0 < moved["mapped_bytes"] + moved["staged_bytes"] < size:
+            self.counts["packed gets that moved fewer bytes"] += 1
+            is_span = stop - start < cache.block_bytes
+            self.counts["packed gets that moved fewer bytes, of spans"] += is_span
 
     def _put(self, cache, keys, parent, session):
         ttl = self._rng.choice([None, None, None, 1])

@@ -11,11 +11,13 @@ import numpy as np
 import ctxmem
 from ctxmem.v1 import control_pb2 as pb
 from tests.chaos.cluster import DRAM
+from tests.chaos.traffic import blocks_of
 from tests.support import WAIT_SECONDS, contents, new_keys
 from tests.support.conversations import is_whole, open_cache
 
 BLOCK, CHAIN = 4096, 4
 TTL, CHECKED_FOR = 300, 120
+KEPT = "kept"  # the session of the flushed chains
 
 
 class Witness:
@@ -23,7 +25,7 @@ class Witness:
         self._cluster, self._rng = cluster, rng
         self._flushed = {node: collections.deque() for node in cluster.stores}  # of time and keys
         self._purged, self._doomed = [], None
-        self.counts = collections.Counter()
+        self.counts = cluster.counts
 
     @contextlib.contextmanager
     def _cache(self, node, tenant="witness"):
@@ -43,19 +45,35 @@ class Witness:
             cache.put(doomed, contents(doomed, BLOCK), session=session)
         with self._cache(node) as (client, cache):
             cache.put(doomed, contents(doomed, BLOCK), session=session)
-            cache.put(keys[:2], contents(keys[:2], BLOCK), ttl=TTL)  # so two are duplicates
-            if cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all() and client.flush():
+            labels = {"session": KEPT, "ttl": TTL}
+            cache.put(keys[:2], contents(keys[:2], BLOCK), **labels)  # so two are duplicates
+            if cache.put(keys, contents(keys, BLOCK), **labels).ok.all() and client.flush():
                 assert is_whole(cache, keys), f"promise 4: {node.name} lacks what it took"
                 holder = self._cluster.backing if node is self._cluster.pool else node
                 self._flushed[holder].append((time.monotonic(), keys))
 
-    @contextlib.contextmanager
-    def checking_dram(self, fault, node):
+    def checking_dram(self, fault, node, rng):
         """Puts a chain just before the fault ends a node with a DRAM file, and does not flush."""
-        if fault.may_lose_blocks or not (fault.ends_process and getattr(node, "dram_file", None)):
-            yield
-            return
-        keys = new_keys(CHAIN)
+        if not (fault.ends_process and getattr(node, "dram_file", None)):
+            return contextlib.nullcontext()
+        check = self._checking_damaged_dram if fault.may_lose_blocks else self._checking_kept_dram
+        return check(node, np.random.default_rng(rng.getrandbits(64)))
+
+    @contextlib.contextmanager
+    def _checking_damaged_dram(self, node, rng):
+        """The chain takes a quarter of the arena, so that some of the damage falls on it."""
+        keys, block_bytes = new_keys(32, rng), DRAM // 128
+        with self._cluster.connect_to(node, "beta") as client:
+            open_cache(client, "damaged", block_bytes).put(keys, contents(keys, block_bytes))
+        yield
+        with self._cluster.connect_to(node, "beta") as client:
+            is_whole(open_cache(client, "damaged", block_bytes), keys)  # asserts the bytes of hits
+        damaged = self._cluster.counters(node).get("damaged_blocks_total")
+        self.counts["damaged DRAM files read"] += bool(damaged)
+
+    @contextlib.contextmanager
+    def _checking_kept_dram(self, node, rng):
+        keys = new_keys(CHAIN, rng)
         with self._cache(node) as (_, cache):
             stored = cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all()
         yield
@@ -86,6 +104,22 @@ class Witness:
                     assert is_whole(behind, keys), "promise 4: the pool flushed what is nowhere"
                 self.counts["chains put again"] += 1
 
+    def check_packed(self, node):
+        """A node that is well serves a packed span. A crowd would take a refusal for a miss."""
+        keys, block_bytes = new_keys(CHAIN, self._rng), 3 * BLOCK
+        keys[0, 0] = 0  # for a block of noise
+        blocks = blocks_of(keys, block_bytes, "beta")
+        start, stop = sorted(self._rng.choice(block_bytes, 2, replace=False).tolist())
+        spans = np.empty((CHAIN, stop - start), np.uint8)
+        with self._cluster.connect_to(node, "witness") as client:
+            cache = client.namespace("witness", "bfloat16", 4, block_bytes, packed=True)
+            result = cache.put(keys, blocks, ttl=TTL)
+            assert result.ok.all(), f"promise 7: {node.name} refused a put: {result.status}"
+            result = cache.get(keys, spans, span=(start, stop))
+        assert result.ok.all(), f"{node.name} does not serve packed spans: {result.status}"
+        assert (spans == blocks[:, start:stop]).all(), "promise 1: a packed span has wrong bytes"
+        self.counts["packed spans read from the released node"] += node.released
+
     def excuse(self, node):
         self._flushed[node].clear()
 
@@ -115,13 +149,22 @@ class Witness:
         self._purged.append(self._doomed[1])
         holders = self._holders(np.concatenate(self._purged))
         assert not holders, f"promise 5: purged blocks are back on {holders}"
-        for node, flushed in self._flushed.items():
-            while flushed and flushed[0][0] < time.monotonic() - CHECKED_FOR:
-                flushed.popleft()
-            with self._cache(node) as (_, cache):
-                for _, keys in flushed:
-                    assert is_whole(cache, keys), f"promise 5: {node.name} lost flushed blocks"
-            self.counts["flushed chains found"] += len(flushed)
+        self.counts["flushed chains found"] += self.count_all_flushed()
+
+    def count_all_flushed(self):
+        return sum(map(self.count_flushed, self._cluster.stores))
+
+    def count_flushed(self, node):
+        """Asserts that the node has its flushed chains, and returns their number."""
+        flushed = self._flushed[node]
+        while flushed and flushed[0][0] < time.monotonic() - CHECKED_FOR:
+            flushed.popleft()
+        with self._cache(node) as (client, cache):
+            # A copy in DRAM would hide the loss of the flushed one.
+            client.session(KEPT).demote()
+            for _, keys in flushed:
+                assert is_whole(cache, keys), f"promise 5: {node.name} lost flushed blocks"
+        return len(flushed)
 
     def check_back_pressure(self, node):
         """A put of twice the DRAM waits for flash, and does not fail."""
@@ -129,3 +172,5 @@ class Witness:
             cache, keys = open_cache(client, "flood", DRAM // 64), new_keys(128, self._rng)
             result = cache.put(keys, contents(keys, cache.block_bytes), chain=False)
         assert result.ok.all(), f"promise 7: {node.name} refused a large put: {result.status}"
+        holder = self._cluster.backing if node is self._cluster.pool else node
+        self.counts["flushed chains found after a flood"] += self.count_flushed(holder)

@@ -107,6 +107,10 @@ class S3Server:
                 found[item["path"]] = bytes(obstore.get(self._store, item["path"]).bytes())
         return found
 
+    def sizes(self, url):
+        listed = obstore.list(self._store, url.rpartition("/")[2]).collect()
+        return {item["path"]: item["size"] for item in listed}
+
     def _ask(self, port, method, path):
         assert self.process.poll() is None, (self._directory / "log").read_text()
         connection = http.client.HTTPConnection(HOST, self._ports[port], timeout=WAIT_SECONDS)
