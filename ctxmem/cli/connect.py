@@ -20,6 +20,7 @@ from ctxmem.text import printable
 CHECK_SECONDS = 2.0
 
 _Command = Callable[..., None]
+_Settings = Mapping[str, object]
 
 
 @click.group()
@@ -31,6 +32,7 @@ def connect() -> None:
 
 
 def _engine(command: _Command) -> click.Command:
+    """Adds the options of every engine, and passes them to the command as connector settings."""
     weights_option = click.option(
         "--weights-id",
         metavar="NAME",
@@ -39,15 +41,33 @@ def _engine(command: _Command) -> click.Command:
     packed_option = click.option(
         "--packed", is_flag=True, help="Keep blocks compressed on the wire and in DRAM."
     )
+    replicas_option = click.option(
+        "--replicas",
+        type=click.IntRange(1, 2),
+        default=1,
+        metavar="N",
+        show_default=True,
+        help="How many nodes of a cluster keep each block.",
+    )
     check_option = click.option("--no-check", is_flag=True, help="Do not contact the node.")
 
     @functools.wraps(command)
-    def checked(node: str, no_check: bool, **options: object) -> None:
-        command(node, **options)
+    def checked(
+        node: str,
+        weights_id: str | None,
+        packed: bool,
+        replicas: int,
+        no_check: bool,
+        portable: bool = False,
+        **options: object,
+    ) -> None:
+        command(_settings(node, weights_id, packed, portable, replicas), **options)
         for address in () if no_check else split_addresses(node):
             _check(address)
 
-    with_options = weights_option(packed_option(check_option(json_option(checked))))
+    with_options = weights_option(
+        packed_option(replicas_option(check_option(json_option(checked))))
+    )
     return connect.command()(node_option(with_options))
 
 
@@ -85,19 +105,15 @@ def _pool_size(text: str) -> int:
 )
 @_portable_option
 @_nixl_option
-def vllm(
-    node: str,
-    weights_id: str | None,
-    packed: bool,
-    as_json: bool,
-    tier: int | None,
-    portable: bool,
-    nixl: str | None,
-) -> None:
-    """Flags for `vllm serve`."""
-    if tier and portable:
+def vllm(settings: _Settings, as_json: bool, tier: int | None, nixl: str | None) -> None:
+    """Flags for `vllm serve`.
+
+    \b
+    Paste them, or pass them with eval, which removes their quotes:
+      eval "vllm serve MODEL $(ctxmem connect vllm)"
+    """
+    if tier and "portable" in settings:
         raise click.UsageError("--portable needs the direct connector, so it excludes --tier")
-    settings = _settings(node, weights_id, packed, portable)
     transfer = _vllm_direct(settings) if tier is None else _vllm_tier(settings, tier)
     _show(as_json, args=["--kv-transfer-config", _compact(_beside_nixl(transfer, nixl))])
 
@@ -105,18 +121,16 @@ def vllm(
 @_engine
 @_portable_option
 @_nixl_option
-def dynamo(
-    node: str, weights_id: str | None, packed: bool, as_json: bool, portable: bool, nixl: str | None
-) -> None:
+def dynamo(settings: _Settings, as_json: bool, nixl: str | None) -> None:
     """Flags for a `python -m dynamo.vllm` worker."""
-    transfer = _beside_nixl(_vllm_direct(_settings(node, weights_id, packed, portable)), nixl)
+    transfer = _beside_nixl(_vllm_direct(settings), nixl)
     mode = ["--disaggregation-mode", nixl] if nixl else []
     _show(as_json, args=[*mode, "--kv-transfer-config", _compact(transfer)])
 
 
 @_engine
 @_portable_option
-def sglang(node: str, weights_id: str | None, packed: bool, as_json: bool, portable: bool) -> None:
+def sglang(settings: _Settings, as_json: bool) -> None:
     """Flags for `sglang serve`."""
     extra = {
         "backend_name": "ctxmem",
@@ -124,7 +138,7 @@ def sglang(node: str, weights_id: str | None, packed: bool, as_json: bool, porta
         "class_name": "CtxmemStorage",
         "interface_v1": 1,
         "hicache_storage_pass_prefix_keys": True,
-        **_settings(node, weights_id, packed, portable),
+        **settings,
     }
     backend = ["--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
     _show(as_json, args=[*backend, "--hicache-storage-backend-extra-config", _compact(extra)])
@@ -132,13 +146,10 @@ def sglang(node: str, weights_id: str | None, packed: bool, as_json: bool, porta
 
 @_engine
 @click.option("--l2", is_flag=True, help="Print the flag for `lmcache server` instead.")
-def lmcache(node: str, weights_id: str | None, packed: bool, as_json: bool, l2: bool) -> None:
+def lmcache(settings: _Settings, as_json: bool, l2: bool) -> None:
     """Environment variables for an engine that runs LMCache."""
-    settings, module = (
-        _settings(node, weights_id, packed),
-        {"module_path": "ctxmem.connectors.lmcache"},
-    )
-    if weights_id is None:
+    module = {"module_path": "ctxmem.connectors.lmcache"}
+    if "weights_id" not in settings:
         click.echo(
             "Without --weights-id, chunks are shared only if the weights can be identified.",
             err=True,
@@ -160,10 +171,12 @@ def lmcache(node: str, weights_id: str | None, packed: bool, as_json: bool, l2: 
 
 
 def _settings(
-    node: str, weights_id: str | None, packed: bool, portable: bool = False
-) -> dict[str, object]:
+    node: str, weights_id: str | None, packed: bool, portable: bool, replicas: int
+) -> _Settings:
     settings: dict[str, object] = {"address": ",".join(split_addresses(node))}
     settings |= {name: True for name, on in (("portable", portable), ("packed", packed)) if on}
+    if replicas > 1:
+        settings["replicas"] = replicas
     for name in CREDENTIALS:
         if value := os.environ.get(variable_of(name)):
             settings[name] = value if name.endswith("name") else str(Path(value).absolute())
@@ -172,7 +185,7 @@ def _settings(
     return settings if weights_id is None else {**settings, "weights_id": weights_id}
 
 
-def _vllm_direct(settings: Mapping[str, object]) -> dict[str, object]:
+def _vllm_direct(settings: _Settings) -> dict[str, object]:
     return {
         "kv_connector": "CtxmemConnector",
         "kv_connector_module_path": "ctxmem.connectors.vllm",
@@ -182,7 +195,7 @@ def _vllm_direct(settings: Mapping[str, object]) -> dict[str, object]:
     }
 
 
-def _vllm_tier(settings: Mapping[str, object], host_bytes: int) -> dict[str, object]:
+def _vllm_tier(settings: _Settings, host_bytes: int) -> dict[str, object]:
     tier = {"type": "CtxmemTier", "module_path": "ctxmem.connectors.vllm", **settings}
     return {
         "kv_connector": "CtxmemOffloadingConnector",

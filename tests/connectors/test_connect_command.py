@@ -47,7 +47,7 @@ def printed_by(*args):
 
 
 @pytest.mark.parametrize("way", SETTINGS_IN)
-def test_the_connector_is_told_the_node_and_the_weights(way):
+def test_the_connector_is_told_its_settings(way):
     def settings(*flags):
         given = SETTINGS_IN[way](printed_by(*way.split(), *flags))
         return Settings.read({name: given[name] for name in given if name in Settings.model_fields})
@@ -56,6 +56,7 @@ def test_the_connector_is_told_the_node_and_the_weights(way):
     assert settings("--node", "kv1:7420, [::1]:9", "--weights-id", "step-7") == Settings(
         address="kv1:7420,[::1]:9", weights_id="step-7"
     )
+    assert settings("--replicas", "2", "--packed") == Settings(replicas=2, packed=True)
 
 
 @pytest.mark.parametrize("way", SETTINGS_IN)
@@ -95,6 +96,7 @@ def test_the_tier_gets_its_host_pool_in_bytes():
         (["lmcache", "--weights-id", ""], "must not be empty"),
         (["vllm", "--tier", "lots"], "is not a size"),
         (["vllm", "--tier", "0"], "more than 0"),
+        (["vllm", "--replicas", "3"], "not in the range"),
         (["tgi"], "No such command"),
     ],
 )
