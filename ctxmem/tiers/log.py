@@ -64,7 +64,7 @@ class Log:
         self._scratch = Scratch()
         self._open: _Open | None = None
 
-    def reserve(self, need: _native.Need) -> int:
+    def reserve(self, need: _native.SpaceNeeded) -> int:
         """Makes room for an extent, or raises NoRoomError. Returns the store's count of purges.
 
         At one moment within this call, the open segment is newer than every tombstone. A live block

@@ -111,7 +111,7 @@ class Rewriter:
     ) -> list[_Copy]:
         if not payloads.intact.any():
             return []
-        log.reserve(_native.Need.of_records(part.origins, part.row_bytes))
+        log.reserve(_native.SpaceNeeded.of_records(part.origins, part.row_bytes))
         live = payloads.intact & (self.survey(segment, part) != Worth.DEAD)
         if not live.any():
             return []
