@@ -99,7 +99,7 @@ def test_in_a_terminal_it_outlasts_an_outage_and_ends_on_ctrl_c(busy_node):
             wait_for(b"Hit rate 100%")
             wait_for(rb"[red]large\x1b")
             busy_node.kill()
-            wait_for(b"trying on")
+            wait_for(b"retrying")
             top.send_signal(signal.SIGINT)
             wait_for(b"\x1b[?1049l")  # leaves the alternate screen
             assert top.wait(WAIT_SECONDS) == 0
