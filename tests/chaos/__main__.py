@@ -21,7 +21,7 @@ from tests.chaos.coverage import Coverage
 from tests.chaos.crowd import Crowd
 from tests.chaos.directory import Strangers
 from tests.chaos.resources import Footprints, check_at_rest
-from tests.chaos.schedule import CHANGE, rounds
+from tests.chaos.schedule import CHANGE, CYCLE, rounds
 from tests.chaos.witness import Witness
 from tests.support import eventually
 
@@ -126,6 +126,8 @@ def main():
     parser.add_argument("--rest-every", type=int, default=2, help="rounds between checks at rest")
     parser.add_argument("--leak", type=int, default=0, help="bytes a second, to see the run fail")
     options = parser.parse_args()
+    if options.rest_every < 1 or options.rest_every % (CYCLE // 2) == 0:
+        parser.error("with that --rest-every, no rest would fall beside a released node")
     directory = Path(tempfile.mkdtemp(prefix="ctxmem-chaos-"))
     print(f"Seed {options.seed}. A failure leaves the logs in {directory}", flush=True)
     with (

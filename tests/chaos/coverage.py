@@ -8,7 +8,9 @@ REQUIRED = (
     "flushed chains found",
     # Mapped arenas
     "bytes read from a mapped arena",
-    "copies frozen past their lease",
+    "plain copies frozen through a purge",
+    "plain copies frozen past their lease",
+    "packed copies frozen past their lease",
     # DRAM files
     "unflushed chains found in DRAM",
     "damaged DRAM files read",

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.chaos.cluster import DRAM
-from tests.chaos.leases import frozen_copy
+from tests.chaos.leases import frozen_copies
 from tests.hosts.etcd import PORT
 
 HEADER_AREA = 2 << 20
@@ -170,8 +170,8 @@ def freeze_clients(crowd, rng):
 
 
 @fault("current node")
-def freeze_copy(node, rng):
-    with frozen_copy(node, rng):
+def freeze_copies(node, rng):
+    with frozen_copies(node, rng):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Has a node take its blocks back from a client that is frozen while it copies them."""
+"""Purges blocks from under clients that are frozen while they copy them from the arena."""
 
 import contextlib
 import json
@@ -6,39 +6,71 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from ctxmem.v1 import control_pb2 as pb
-from tests.chaos.reader import TENANT
+from tests.chaos.reader import TENANT, cache_of, keys_of
 from tests.support import WAIT_SECONDS, eventually
 
 
 @contextlib.contextmanager
-def frozen_copy(node, rng):
-    """The client continues as soon as the node has zeroed the blocks, which ends its lease."""
-    cluster, seed, packed = node.cluster, rng.getrandbits(64), rng.random() < 0.5
-    session = f"frozen-{seed}"
-    settings = {"address": node.address, "session": session, "packed": packed, "seed": seed}
-    command = [sys.executable, "-m", "tests.chaos.reader"]
-    command.append(json.dumps(settings | cluster.connect_options(TENANT)))
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*node.host.wrapper, *command], **pipes) as reader:
+def frozen_copies(node, rng):
+    with ThreadPoolExecutor() as pool:
+        readers = [
+            pool.submit(
+                _freeze, node, packed, rng.choice([32 << 10, 128 << 10]), rng.getrandbits(64)
+            )
+            for packed in (False, True)
+        ]
+        yield
+    for kind, reader in zip(("plain", "packed"), readers, strict=True):
+        first, second = reader.result()
+        node.cluster.counts[f"{kind} copies frozen through a purge"] += first == "whole"
+        node.cluster.counts[f"{kind} copies frozen past their lease"] += second == "torn"
+
+
+def _freeze(node, packed, block_bytes, seed):
+    """Returns how a reader's two copies have ended.
+
+    The first goes on as soon as its blocks are hidden, while its lease should keep their bytes.
+    The second goes on once they are zeroed, which the node may do only when the lease has ended.
+    """
+    first, second = sessions = f"frozen-{seed}-1", f"frozen-{seed}-2"
+    settings = node.cluster.connect_options(TENANT) | {"address": node.address, "seed": seed}
+    settings |= {"block_bytes": block_bytes, "packed": packed, "sessions": sessions}
+    command = [*node.host.wrapper, sys.executable, "-m", "tests.chaos.reader", json.dumps(settings)]
+    with (
+        node.cluster.connect_to(node, TENANT) as client,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as reader,
+        ThreadPoolExecutor() as pool,
+    ):
+        cache = cache_of(client, block_bytes, packed)
         try:
-            # It ends without a stop if another fault has made its get miss.
-            changes = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG
-            change = eventually(lambda: os.waitid(os.P_PID, reader.pid, changes))
-            yield
-            eventually(lambda: _is_zeroed(node, session))
-            reader.send_signal(signal.SIGCONT)
-            torn, errors = reader.communicate(timeout=WAIT_SECONDS)
+            with _stopped(reader):
+                purge = pool.submit(_is_zeroed_by_purge, node, first)
+                eventually(lambda: not cache.exists(keys_of(first), peek=True).any())
+            with _stopped(reader):
+                eventually(lambda: _is_zeroed_by_purge(node, second))
+            purge.result()
+            endings, errors = reader.communicate(timeout=WAIT_SECONDS)
         finally:
             reader.kill()
-    assert reader.returncode == 0, f"a frozen client has ended with {reader.returncode}:\n{errors}"
-    if change.si_code == os.CLD_STOPPED and json.loads(torn):
-        cluster.counts["copies frozen past their lease"] += 1
-        cluster.counts["copies frozen past their lease, packed"] += packed
+    assert reader.returncode == 0, (
+        f"a reader has ended with {reader.returncode}:\n{errors.decode()}"
+    )
+    return json.loads(endings)
 
 
-def _is_zeroed(node, session):
+@contextlib.contextmanager
+def _stopped(reader):
+    """Waits until the reader has stopped or ended, and continues it after the block."""
+    changes = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG
+    eventually(lambda: reader.poll() is not None or os.waitid(os.P_PID, reader.pid, changes))
+    yield
+    reader.send_signal(signal.SIGCONT)
+
+
+def _is_zeroed_by_purge(node, session):
     request = pb.PurgeRequest(selector=pb.Selector(session=session), wait_seconds=1)
     reply = node.cluster.call(node, "Purge", request, pb.PurgeResponse, alone=True)
     return not any(failure.endswith("dram: still erasing") for failure in reply.failures)
