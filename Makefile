@@ -45,7 +45,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	test-arm test-engines $(ENGINE_TESTS) proto bench bench-dram bench-codec bench-flash \
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
-	bench-portable bench-directory bench-packed bench-agentx bench-simulator gpu-kit test-gpu-kit \
+	bench-planning bench-portable bench-directory bench-packed bench-agentx bench-simulator gpu-kit test-gpu-kit \
 	test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
@@ -217,7 +217,7 @@ proto: ## Regenerate the gRPC messages
 
 bench: bench-dram bench-codec bench-flash ## Run the next three benchmarks
 
-bench-dram: build $(VENV)/.bench ## Measure DRAM beside Mooncake Store and Valkey
+bench-dram: build $(VENV)/.bench ## Measure DRAM beside Mooncake Store, LMCache and Valkey
 	@scripts/conda-tool valkey valkey-server
 	PATH="$(CURDIR)/.tools/valkey/bin:$$PATH" $(BIN)/python -m bench.dram $(ARGS)
 
@@ -249,6 +249,9 @@ bench-load: build ## Measure how time and memory grow with clients, conversation
 
 bench-record: build ## Measure what `ctxmem record` adds to a first token
 	$(BIN)/python -m bench.record $(ARGS)
+
+bench-planning: build ## Time `replay` and `plan`, and check their sampled curves; needs TRACES=FOLDER
+	$(BIN)/python -m bench.planning $(TRACES)
 
 bench-retention: build ## Compare hit rates with their targets and with LRU; needs TRACES=FOLDER
 	$(BIN)/python -m bench.retention $(TRACES) $(ARGS)

@@ -37,8 +37,14 @@ SECONDS_PER_GIB = 120  # only ends a case that hangs
     help="valkey-server, if it is neither on PATH nor in .tools/valkey.",
 )
 @command.json_option("Also write the medians and every run to this file.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="An SVG to write.")
 def main(
-    cases: Sequence[str], runs: int, gib: int, valkey_server: str | None, json_path: Path | None
+    cases: Sequence[str],
+    runs: int,
+    gib: int,
+    valkey_server: str | None,
+    json_path: Path | None,
+    plot: Path | None,
 ) -> None:
     """Measure ctxmem beside Mooncake Store, LMCache, Valkey and the machine's limits, on loopback.
 
@@ -68,6 +74,8 @@ def main(
     if json_path:
         setup = {"working_set_gib": gib, "cores": cores, "load": load}
         json_path.write_text(json.dumps({**setup, "medians": medians, "runs": samples}, indent=1))
+    if plot:
+        plot.write_text(report.gets_chart(medians))
     if failed := [case for case in cases if case not in samples]:
         sys.exit(f"Failed: {', '.join(failed)}.")
 

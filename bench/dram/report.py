@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bench import markdown
+from bench.bar_chart import bar_chart
 from bench.dram.cases import SPEED_CASES
 from bench.dram.targets import TARGETS
 from ctxmem.workload.speed import LOOKUP_COUNTS, SIZES, Stats
@@ -20,6 +21,16 @@ COLUMNS = {
         ".0f",
     ),
 }
+_CHARTED = {
+    "ctxmem-shm-owned": "ctxmem, shared memory",
+    "mooncake-shm": "Mooncake, shared memory",
+    "lmcache": "LMCache, inside the engine",
+    "memcpy": "memcpy, one core",
+    "ctxmem-tcp": "ctxmem, TCP",
+    "valkey": "Valkey",
+    "mooncake-tcp": "Mooncake, TCP",
+    "tcp-2": "Bare TCP, two streams",
+}
 
 
 def figures_table(results: dict[str, Stats]) -> str:
@@ -29,6 +40,15 @@ def figures_table(results: dict[str, Stats]) -> str:
         if case in results
     ]
     return markdown.table([" / ".join(SIZES), *COLUMNS], rows)
+
+
+def gets_chart(results: dict[str, Stats]) -> str:
+    rates = {
+        label: results[case]["get_1MiB_gb_per_s"]
+        for case, label in _CHARTED.items()
+        if case in results
+    }
+    return bar_chart("Gets of 1 MiB blocks, GB/s", rates)
 
 
 def targets_table(results: dict[str, Stats]) -> str:

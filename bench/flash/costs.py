@@ -1,4 +1,8 @@
-"""What a cold byte costs the node at one block size: its CPU time, and its time under the GIL."""
+"""What a cold byte costs the node at one block size: its CPU time, and its time under the GIL.
+
+The blocks move from and into the caller's own memory. The client then copies what it gets, so the
+node's CPU time for a get is that of the cold path alone.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""Puts into a volume that has to reclaim, while half of it holds conversations that go on."""
+"""Puts into a volume that has to reclaim, while half of it holds conversations that go on.
+
+Each conversation takes one turn in every round, and is then sometimes replaced by a new one, so
+every segment holds blocks that last long. The timed turns come after three times the volume's size
+has been written. They get nothing, and prefetch is off, since reads would hide slower puts. The
+empty rate is the mean of the same turns on a new volume before and on one after. Write
+amplification is all that the node writes, over the new blocks' size as stored.
+"""
 
 from __future__ import annotations
 

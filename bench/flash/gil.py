@@ -1,4 +1,8 @@
-"""The time for which another process holds the GIL, as gil_clock.c adds it up."""
+"""The time for which another process holds the GIL, as gil_clock.c adds it up.
+
+The time is exact, not sampled: the preloaded library reads the clock at every take and release. It
+is wall time, so it includes the library's own cost, and a holder that waits or is preempted.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Puts, cold gets and idle CPU with as many segments as 120 TB have, against a few hundred."""
+"""Puts, cold gets and idle CPU with as many segments as 120 TB have, against a few hundred.
+
+Each of those segments has one small encrypted block, and lies on tmpfs. The two nodes take turns,
+while the other is stopped. New segments are small, so that a cost for each new segment shows.
+"""
 
 from __future__ import annotations
 

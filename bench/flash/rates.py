@@ -1,4 +1,8 @@
-"""Sustained puts, cold gets, and gets after a prefetch."""
+"""Sustained puts, cold gets, and gets after a prefetch.
+
+One thread makes the calls. Puts are timed to the end of the flush, and cold gets follow a restart
+with the page cache dropped.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""A start with many small blocks on flash: its time, and the memory that their index takes."""
+"""A start with many small blocks on flash: its time, and the memory that their index takes.
+
+The node had a clean stop, and none of its files is in the page cache. The times include Python's
+start. DRAM counts as served once a put and a get have succeeded, and everything once the drive has
+loaded. The memory is all that the node has privately beyond an empty node's.
+"""
 
 from __future__ import annotations
 

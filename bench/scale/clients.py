@@ -1,4 +1,8 @@
-"""A thousand clients that all want more connections than the node has, and then go idle."""
+"""A thousand clients that all want more connections than the node has, and then go idle.
+
+The node allows a quarter of the connections that they want, and must answer every status call
+meanwhile. Their timeouts are long, since thousands of threads share the cores.
+"""
 
 from __future__ import annotations
 

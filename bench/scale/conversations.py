@@ -1,4 +1,11 @@
-"""200 conversations that each grow to a million tokens, through DRAM that holds a tenth of them."""
+"""200 conversations that each grow to a million tokens, through DRAM that holds a tenth of them.
+
+All are live at once. Eight clients each serve one turn at a time, without pause and with the
+default timeout. A turn looks up the whole prompt, gets the stored prefix into the client's own
+memory, checks every byte, and puts the rest. A conversation takes a few turns in a row and then
+waits for all the others; the turn after that wait is a resumed one. Blocks are tiny, so load times
+show the cost of a block and not of a byte.
+"""
 
 from __future__ import annotations
 
