@@ -153,8 +153,13 @@ rdma-guest: build
 test-engines: ## Run the connectors in the real engines, or one: make test-vllm; LATEST=1 for the newest
 	$(MAKE) --no-print-directory --keep-going $(ENGINE_TESTS)
 
-test-vllm test-dynamo: test-%: build
-	$(BIN)/pytest tests/engines/$* $(ARGS)
+test-vllm: build
+	@scripts/apt-install iproute2
+	@scripts/conda-tool etcd etcd
+	$(BIN)/pytest tests/engines/vllm $(ARGS)
+
+test-dynamo: build
+	$(BIN)/pytest tests/engines/dynamo $(ARGS)
 
 # These import the engine, so they run in its environment, where the checkout must not hide the wheel.
 in_engine = PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= $$env/bin/pytest --import-mode=append $(1) $(ARGS)
