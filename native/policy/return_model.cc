@@ -34,7 +34,7 @@ const auto kEdges = []() noexcept {
 }();
 
 // An age's four leading bits and their position. Ages that share them span at most two bins.
-constexpr uint32_t leading_bits(uint64_t age_ms) {
+constexpr uint32_t leading_bits(uint64_t age_ms) noexcept {
   const auto dropped = static_cast<uint32_t>(std::bit_width(age_ms >> 4));
   return 8 * dropped + static_cast<uint32_t>(age_ms >> dropped);
 }
