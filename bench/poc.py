@@ -18,7 +18,7 @@ from ctxmem.workload.tables import Table, duration, percent
 from ctxmem.workload.traces import schedule
 from tests.engines.vllm.harness import BLOCK
 
-TOKEN_BYTES = 30 * 2 * 3 * 64 * 4  # SmolLM2-135M in float32
+LAYERS = 30  # all of the model
 ALONE, MOONCAKE, DRAM = "vLLM alone", "Mooncake", "DRAM"
 FLASH, NO_PREFETCH = "DRAM and flash", "Without prefetch"
 CASES = (ALONE, MOONCAKE, DRAM, FLASH, NO_PREFETCH)
@@ -35,18 +35,22 @@ TARGETS = {
 class Plan:
     replay_flags: list[str]
     sizes: served.Sizes
+    dtype: str
 
 
-def plan_for(traces: Path | None, sessions: int, turns: int, longest: int, time_scale: int) -> Plan:
+def plan_for(
+    traces: Path | None, sessions: int, turns: int, longest: int, time_scale: int, dtype: str
+) -> Plan:
     """Scales the longest request to `longest` tokens, and gives the engine just room for it."""
     recording = served.read_or_generate(traces, sessions)
     trace = schedule.schedule(recording, sessions, sessions=sessions, most_turns=turns)
     scale = float(f"{0.99 * longest / (trace.input_tokens + trace.output_tokens).max():.3g}")
-    flags = {"sessions": sessions, "lanes": sessions, "turns": turns, "length-scale": scale}
-    flags |= {"time-scale": time_scale, "page-tokens": BLOCK, "price": 1}
+    flags: dict[str, object] = {"sessions": sessions, "lanes": sessions, "turns": turns}
+    flags |= {"length-scale": scale, "time-scale": time_scale, "page-tokens": BLOCK, "price": 1}
+    flags |= {"hardware": f"No GPU: vLLM's CPU backend on one thread, in {dtype}"}
     named = [f"--{name}={value}" for name, value in flags.items()]
-    sizes = served.sizes_for(trace, scale, longest, TOKEN_BYTES)
-    return Plan([str(traces or "--generate"), *named], sizes)
+    sizes = served.sizes_for(trace, scale, longest, served.kv_bytes(LAYERS, dtype))
+    return Plan([str(traces or "--generate"), *named], sizes, dtype)
 
 
 def play(case: str, plan: Plan, out: Path) -> dict[str, float]:
@@ -58,10 +62,11 @@ def play(case: str, plan: Plan, out: Path) -> dict[str, float]:
             store = served.mooncake_store(stack, plan.sizes)
         elif case != ALONE:
             store = served.ctxmem_store(stack, plan.sizes, case != DRAM, case != NO_PREFETCH)
-        url = served.start_engine(stack, plan.sizes, store, out / f"{case}.log")
+        log = out / f"{case}.log"
+        url = served.start_engine(stack, plan.sizes, store, log, f"--dtype={plan.dtype}")
         command = [*CTXMEM, "replay", *plan.replay_flags, f"--engine={url}"]
         if subprocess.run([*command, f"--out={out / case}.json"], check=False).returncode:
-            raise click.ClickException(f"that run is not whole; see {out / case}.log")
+            raise click.ClickException(f"that run is not whole; see {log}")
         return store.node.counters() if store.node else {}
 
 
@@ -102,13 +107,20 @@ def load_times(counters: dict[str, dict[str, float]]) -> Table:
 @click.option("--turns", type=click.IntRange(2), default=10, help="Of each session.")
 @click.option("--longest", type=click.IntRange(64, 8000), default=1024, help="Tokens of a request.")
 @click.option("--time-scale", type=click.IntRange(1), default=20, help="Divides the pauses.")
+@served.dtype_option
 @click.option("--out", type=click.Path(resolve_path=True, path_type=Path), default="build/poc")
 def main(
-    traces: Path | None, sessions: int, turns: int, longest: int, time_scale: int, out: Path
+    traces: Path | None,
+    sessions: int,
+    turns: int,
+    longest: int,
+    time_scale: int,
+    dtype: str,
+    out: Path,
 ) -> None:
     """Play TRACES, or else made-up agents, through SmolLM2-135M on vLLM's CPU backend."""
     served.prepare()
-    plan = plan_for(traces, sessions, turns, longest, time_scale)
+    plan = plan_for(traces, sessions, turns, longest, time_scale, dtype)
     out.mkdir(parents=True, exist_ok=True)
     counters = {case: play(case, plan, out) for case in CASES}
     saved = [out / f"{case}.json" for case in CASES]

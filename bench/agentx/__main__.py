@@ -20,9 +20,7 @@ from ctxmem.workload.speed import Stats
 
 # Fewer layers cut a token's prefill and its KV alike, and let a CPU play many more requests.
 LAYERS = 2
-TOKEN_BYTES = LAYERS * 2 * 3 * 64 * 2  # SmolLM2-135M's heads, in bfloat16
 ENGINE_FLAGS = (
-    "--dtype=bfloat16",
     "--load-format=dummy",
     f"--hf-overrides={json.dumps({'num_hidden_layers': LAYERS})}",
     "--enable-logging-iteration-details",
@@ -48,6 +46,7 @@ def computed_tokens(log: str) -> int:
     default=served.DRAM_SHARE,
     help="Each store's DRAM, as a share of the working set.",
 )
+@served.dtype_option
 @command.runs_option
 @click.option(
     "--aiperf",
@@ -63,6 +62,7 @@ def main(
     turns: int,
     time_scale: int,
     dram_share: float,
+    dtype: str,
     runs: int,
     program: Path,
     out: Path,
@@ -74,7 +74,8 @@ def main(
     served.prepare()
     trace = workload.select(served.read_or_generate(traces, sessions), sessions, turns, lanes)
     longest = round(HEADROOM * (trace.blocks + workload.output_lengths(trace)).max())
-    sizes = served.sizes_for(trace, 1 / trace.block_tokens, longest, TOKEN_BYTES, dram_share)
+    token_bytes, flags = served.kv_bytes(LAYERS, dtype), [*ENGINE_FLAGS, f"--dtype={dtype}"]
+    sizes = served.sizes_for(trace, 1 / trace.block_tokens, longest, token_bytes, dram_share)
     numbers = {case: itertools.count(1) for case in report.CASES}
 
     def measure(case: str, played: Path) -> Stats:
@@ -87,7 +88,7 @@ def main(
                 store = served.mooncake_store(stack, sizes)
             elif case == report.CTXMEM:
                 store = served.ctxmem_store(stack, sizes)
-            url = served.start_engine(stack, sizes, store, folder / "vllm.log", *ENGINE_FLAGS)
+            url = served.start_engine(stack, sizes, store, folder / "vllm.log", *flags)
             figures = aiperf.profile(program, url, trace, played, folder)
         # Each answer's tokens but its first take a step of decoding, which no cache can save.
         decoded = figures["output_tokens"] - len(trace)

@@ -30,6 +30,14 @@ from tests.engines.vllm.server import serving
 
 MIN_WORKING_SET_RATIO = 3  # the least ratio of the working set to the engine's cache
 DRAM_SHARE = 0.4  # of the working set
+VALUE_BYTES = {"float32": 4, "bfloat16": 2}
+
+dtype_option = click.option(
+    "--dtype",
+    type=click.Choice(list(VALUE_BYTES)),
+    default="float32",
+    help="bfloat16 is faster on a CPU that has it, and far slower on others.",
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +59,11 @@ class Store:
 class Compared(NamedTuple):
     recomputed: float
     mean_ttft: float
+
+
+def kv_bytes(layers: int, dtype: str) -> int:
+    """Returns the size of a token's KV in that many layers of SmolLM2-135M."""
+    return layers * 2 * 3 * 64 * VALUE_BYTES[dtype]
 
 
 def prepare() -> None:
