@@ -46,7 +46,7 @@ struct Sample {
 std::vector<Sample> samples() {
   const std::string key = " 0900000000000000 0000000000000000 ";
   const std::vector keys{key_of(9)};
-  const Segment segment{1, 2, 3};
+  const RemoteRange remote{1, 2, 3};
   const std::string range = " 01000000 02000000 0300000000000000";
   return {
       {Error{Refusal::kLimit, "no"}, "4358 0000 06000000 0300 0200 6e6f"},
@@ -58,11 +58,11 @@ std::vector<Sample> samples() {
       {Prefix{5}, "4358 0400 04000000 05000000"},
       {Exists{"s", keys}, "4358 0500 17000000 0100 73 01000000" + key},
       {Presence{{Status::kOk, Status::kMissing}}, "4358 0600 06000000 02000000 00 01"},
-      {Get{"s", 1000, keys, {segment}, {5, 6}}, "4358 0700 37000000 0100 73 e8030000 01000000" +
-                                                    key + "01000000" + range + "05000000 06000000"},
+      {Get{"s", 1000, keys, {remote}, {5, 6}}, "4358 0700 37000000 0100 73 e8030000 01000000" +
+                                                   key + "01000000" + range + "05000000 06000000"},
       {Open{"s", 1000, keys, {5, 6}},
        "4358 1400 23000000 0100 73 e8030000 01000000" + key + "05000000 06000000"},
-      {Part{segment}, "4358 1500 10000000" + range},
+      {Part{remote}, "4358 1500 10000000" + range},
       {Peek{"s", keys}, "4358 1600 17000000 0100 73 01000000" + key},
       {Blocks{{Status::kOk}, {4}}, "4358 0800 0f000000 01000000 00 01000000 04000000 0000"},
       {Put{"s", 1000, {"a", "b", 6}, true, {}, keys, {4}},
@@ -70,7 +70,7 @@ std::vector<Sample> samples() {
            key + "01000000 04000000"},
       {PutState{{1, 2}, {Status::kFull, Status::kTooLarge, Status::kBusy, Status::kWanted}},
        "4358 0a00 18000000 0100000000000000 0200000000000000 04000000 02 03 04 ff"},
-      {Fill{true, {segment}}, "4358 0b00 17000000 01 01000000" + range + "0000"},
+      {Fill{true, {remote}}, "4358 0b00 17000000 01 01000000" + range + "0000"},
       {Commit{}, "4358 0c00 00000000"},
       {Flush{1000, 2}, "4358 0d00 0c000000 e8030000 0200000000000000"},
       {Flushed{FlushState::kProgressing, 3}, "4358 0e00 09000000 02 0300000000000000"},
@@ -78,7 +78,7 @@ std::vector<Sample> samples() {
       {Unshare{2}, "4358 1000 04000000 02000000"},
       {RdmaConnect{Fabric::kRoceV2, {9}, 1, 17, 0x123456, 1024, 16, kGiB},
        "4358 1100 22000000 02" + key + "0100 11000000 56341200 0004 10 00000040"},
-      {Probe{segment}, "4358 1200 10000000" + range},
+      {Probe{remote}, "4358 1200 10000000" + range},
       {Done{}, "4358 1300 00000000"},
       {Seek{"s", keys, true}, "4358 1900 18000000 0100 73 01000000" + key + "01"},
       {LookupOutcomes{{LookupOutcome::kFlash, LookupOutcome::kNeverStored}},

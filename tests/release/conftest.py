@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from tests.hosts.network import Network
 from tests.release.builds import CURRENT, RELEASED
 
 
@@ -7,3 +10,9 @@ from tests.release.builds import CURRENT, RELEASED
 def builds(request):
     """A client's build, and a node's."""
     return request.param
+
+
+@pytest.fixture(scope="package")
+def network():
+    with contextlib.closing(Network()) as network:
+        yield network

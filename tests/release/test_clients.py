@@ -10,7 +10,7 @@ import pytest
 import ctxmem
 from tests.client import test_packed
 from tests.hosts.etcd import EtcdProcess
-from tests.hosts.network import Network, run
+from tests.hosts.network import run
 from tests.release.builds import CURRENT, RELEASED
 from tests.security.support import tenants, token
 from tests.support import WAIT_SECONDS, eventually, wire
@@ -69,12 +69,6 @@ def test_a_pool_node_in_front_of_the_other_build(builds, start_node, tmp_path):
     assert RELEASED.program("whole", address=pool.address, names=NAMES) == NAMES
     pool.kill()
     assert RELEASED.program("whole", address=backing.address, names=NAMES) == NAMES
-
-
-@pytest.fixture(scope="module")
-def network():
-    with contextlib.closing(Network()) as network:
-        yield network
 
 
 def test_a_mixed_cluster(builds, network, start_node, tmp_path):
