@@ -134,7 +134,8 @@ def test_what_it_cannot_parse_passes_all_the_same(start):
 
 
 def test_a_full_disk_costs_only_the_trace_its_end(start):
-    recorder = start(wrapper=["prlimit", "--fsize=1000"])
+    # Python would keep a .pyc file that the limit has cut short, and later imports would fail.
+    recorder = start(wrapper=["env", "PYTHONDONTWRITEBYTECODE=1", "prlimit", "--fsize=1000"])
     assert [status_of(recorder.url, chat("a", turn)) for turn in range(1, 7)] == [200] * 6
     counts = recorder.stop()
     (session,) = recorder.sessions()
