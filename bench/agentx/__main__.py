@@ -36,9 +36,9 @@ def computed_tokens(log: str) -> int:
 
 @click.command(context_settings={"show_default": True})
 @click.argument("traces", required=False, type=TRACE_PATH)
-@click.option("--sessions", type=click.IntRange(1), default=48, help="Each is played once.")
-@click.option("--lanes", type=click.IntRange(1), default=32, help="Sessions at once.")
-@click.option("--turns", type=click.IntRange(2), default=12, help="Of each session.")
+@click.option("--sessions", type=click.IntRange(1), default=28, help="Each is played once.")
+@click.option("--lanes", type=click.IntRange(1), default=28, help="Sessions at once.")
+@click.option("--turns", type=click.IntRange(2), default=10, help="Of each session.")
 @click.option("--time-scale", type=click.IntRange(1), default=20, help="Divides the pauses.")
 @click.option(
     "--dram-share",
