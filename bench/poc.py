@@ -47,7 +47,7 @@ def plan_for(
     scale = float(f"{0.99 * longest / (trace.input_tokens + trace.output_tokens).max():.3g}")
     flags: dict[str, object] = {"sessions": sessions, "lanes": sessions, "turns": turns}
     flags |= {"length-scale": scale, "time-scale": time_scale, "page-tokens": BLOCK, "price": 1}
-    flags |= {"hardware": f"No GPU: vLLM's CPU backend on one thread, in {dtype}"}
+    flags |= {"hardware": f"No GPU: vLLM on one thread of the CPU, in {dtype}"}
     named = [f"--{name}={value}" for name, value in flags.items()]
     sizes = served.sizes_for(trace, scale, longest, served.kv_bytes(LAYERS, dtype))
     return Plan([str(traces or "--generate"), *named], sizes, dtype)

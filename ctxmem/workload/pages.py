@@ -26,7 +26,7 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { border-bottom: 1px solid var(--rule); padding: 0.25rem 0 0.25rem 0.8rem;
   text-align: right; overflow-wrap: normal; }
 th:first-child, td:first-child { padding-left: 0; text-align: left; overflow-wrap: anywhere;
-  min-width: 3.6rem; white-space: normal; }
+  min-width: 5.6rem; white-space: normal; }
 td { white-space: nowrap; }
 svg text { fill: var(--soft); font-size: 13px; text-anchor: middle; }
 svg text.y { text-anchor: end; } svg line { stroke: var(--rule); }

@@ -36,8 +36,8 @@ def introduction(runs: Sequence[Run]) -> list[str]:
     paragraphs = [_describe_one(runs[0]) if len(runs) == 1 else _describe_best(runs)]
     for run in runs:
         work = (
-            f"{run.planned_requests:,} requests of {run.source} to {run.model}, with lengths at "
-            f"{run.length_scale:g} and pauses at {1 / run.time_scale:.3g} of the trace's"
+            f'{run.planned_requests:,} requests of {run.source} to the model "{run.model}", with '
+            f"lengths at {run.length_scale:g} and pauses at {1 / run.time_scale:.3g} of the trace's"
         )
         if run is runs[0]:
             paragraphs.append(f"Measured on a running engine: {work}.")
@@ -70,8 +70,7 @@ def _describe_best(runs: Sequence[Run]) -> str:
     if "recomputed_share" in change:
         ours, theirs = best.summary.recomputed_share, base.summary.recomputed_share
         clauses.append(f"recomputes {ours:.0%} of the prompts in place of {theirs:.0%}")
-    subject = f'"{best.label}"'
-    subject = f"the fastest other run, {subject}," if len(rivals) > 1 else subject
+    subject = f'"{best.label}"' + (" does best: it" if len(rivals) > 1 else "")
     gains = f"{', '.join(clauses[:-1])} and {clauses[-1]}"
     return f'Against "{base.label}", {subject} {gains}.'
 
