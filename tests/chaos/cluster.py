@@ -30,6 +30,7 @@ class Node(NodeProcess):
         super().__init__(folder, flags, config, f"{host.ip}:7420")
         self.cluster, self.name, self.host = cluster, folder.name, host
         self.drive = self.object_url = self.dram_file = self.heap = None
+        self.pid_at_full_drive = None
         self.released = False
 
     def start(self):

@@ -22,10 +22,21 @@ def fill(cluster, rng):
 
 
 def _fill(node, rng):
-    def is_full():
+    def read(*names):
         counters = node.cluster.counters(node)
-        flash, objects = (counters.get(f"{tier}_file_bytes", 0) for tier in ("flash", "object"))
-        return flash >= FULL * FLASH and objects >= FULL * OBJECT
+        return [counters.get(name, 0) for name in names]
+
+    (written_before,) = read("flash_written_bytes_total")
+
+    def is_full():
+        flash, objects, written = read(
+            "flash_file_bytes", "object_file_bytes", "flash_written_bytes_total"
+        )
+        # A node that has run out of space takes what it held then as the volume's size, for ten
+        # minutes. That size is unknown here, but writing the configured size must reach it.
+        is_reduced = node.process.pid == node.pid_at_full_drive
+        flash_is_full = flash >= FULL * FLASH or (is_reduced and written >= written_before + FLASH)
+        return flash_is_full and objects >= FULL * OBJECT
 
     def put_more():
         with node.cluster.connect_to(node, "beta") as client:
