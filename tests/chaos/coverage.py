@@ -32,6 +32,7 @@ REQUIRED = (
     # Full volumes
     "blocks evicted from full volumes",
     "flushed chains found after a flood",
+    "flushed chains found after reclaim",
 )
 
 

@@ -39,15 +39,26 @@ def _fill(node, rng):
         return flash_is_full and objects >= FULL * OBJECT
 
     def put_more():
-        with node.cluster.connect_to(node, "beta") as client:
-            keys = new_keys(BLOCKS, rng)
-            open_cache(client, "ballast", BLOCK).put(keys, contents(keys, BLOCK))
+        _put_ballast(node, rng, BLOCKS * BLOCK)
         return is_full()
 
     if is_full():
         return False
     with _explained(f"the volumes of {node.name} do not fill"):
         return eventually(put_more)
+
+
+def turn_over(node, rng):
+    """Writes more than both volumes hold, so that reclaim has to free the segments of now."""
+    _put_ballast(node, rng, (FLASH + OBJECT) * 3 // 2)
+
+
+def _put_ballast(node, rng, size):
+    with node.cluster.connect_to(node, "beta") as client:
+        cache = open_cache(client, "ballast", BLOCK)
+        for _ in range(0, size, BLOCKS * BLOCK):
+            keys = new_keys(BLOCKS, rng)
+            cache.put(keys, contents(keys, BLOCK))
 
 
 def check_sizes(node):

@@ -10,6 +10,7 @@ import numpy as np
 
 import ctxmem
 from ctxmem.v1 import control_pb2 as pb
+from tests.chaos import volumes
 from tests.chaos.cluster import DRAM
 from tests.chaos.traffic import blocks_of
 from tests.support import WAIT_SECONDS, contents, new_keys
@@ -165,6 +166,18 @@ class Witness:
             for _, keys in flushed:
                 assert is_whole(cache, keys), f"promise 5: {node.name} lost flushed blocks"
         return len(flushed)
+
+    def check_reclaim(self, node):
+        """A flushed chain outlasts its segments, although nobody reads it meanwhile."""
+        keys = new_keys(CHAIN, self._rng)
+        with self._cache(node) as (client, cache):
+            stored = cache.put(keys, contents(keys, BLOCK), session=KEPT, ttl=TTL).ok.all()
+            if stored and client.flush():
+                self._flushed[node].append((time.monotonic(), keys))
+            # From a copy in DRAM, the node would write a lost block again.
+            client.session(KEPT).demote()
+        volumes.turn_over(node, self._rng)
+        self.counts["flushed chains found after reclaim"] += self.count_flushed(node)
 
     def check_back_pressure(self, node):
         """A put of twice the DRAM waits for flash, and does not fail."""
