@@ -42,7 +42,9 @@ constexpr uint32_t leading_bits(uint64_t age_ms) noexcept {
 const auto kOldestBinByLeadingBits = []() noexcept {
   std::array<uint8_t, leading_bits(UINT64_MAX) + 1> bins{};
   for (uint32_t bin = 0; bin < kBins; ++bin) {
-    std::fill(bins.begin() + leading_bits(kEdges[bin]), bins.end(), bin);
+    for (size_t bits = leading_bits(kEdges[bin]); bits < bins.size(); ++bits) {
+      bins[bits] = static_cast<uint8_t>(bin);
+    }
   }
   return bins;
 }();
