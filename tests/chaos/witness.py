@@ -13,7 +13,7 @@ from ctxmem.v1 import control_pb2 as pb
 from tests.chaos import volumes
 from tests.chaos.cluster import DRAM
 from tests.chaos.traffic import blocks_of
-from tests.support import WAIT_SECONDS, contents, new_keys
+from tests.support import WAIT_SECONDS, contents, eventually, new_keys
 from tests.support.conversations import is_whole, open_cache
 
 BLOCK, CHAIN = 4096, 4
@@ -33,6 +33,10 @@ class Witness:
         with self._cluster.connect_to(node, tenant) as client:
             yield client, open_cache(client, "witness", BLOCK)
 
+    def _holder(self, node):
+        """The node whose cold tiers take that node's blocks."""
+        return self._cluster.backing if node is self._cluster.pool else node
+
     def store(self, session):
         """On each node, a chain to keep and a copy of one to purge, which beta has too."""
         self._doomed = session, new_keys(CHAIN, self._rng)
@@ -50,8 +54,7 @@ class Witness:
             cache.put(keys[:2], contents(keys[:2], BLOCK), **labels)  # so two are duplicates
             if cache.put(keys, contents(keys, BLOCK), **labels).ok.all() and client.flush():
                 assert is_whole(cache, keys), f"promise 4: {node.name} lacks what it took"
-                holder = self._cluster.backing if node is self._cluster.pool else node
-                self._flushed[holder].append((time.monotonic(), keys))
+                self._flushed[self._holder(node)].append((time.monotonic(), keys))
 
     def checking_dram(self, fault, node, rng):
         """Puts a chain just before the fault ends a node with a DRAM file, and does not flush."""
@@ -79,12 +82,16 @@ class Witness:
             stored = cache.put(keys, contents(keys, BLOCK), ttl=TTL).ok.all()
         yield
         if stored:
+            eventually(lambda: self._cluster.counters(node))  # It may be slow to greet at first.
             request = pb.LocateRequest(keys=keys.tobytes())
             places = self._cluster.call(
                 node, "Locate", request, pb.LocateResponse, alone=True
             ).places
-            in_dram = sum(place.tier == "dram" for place in places)
-            assert in_dram == CHAIN, f"{node.name} has lost DRAM that its file should keep"
+            if sum(place.tier == "dram" for place in places) < CHAIN:
+                # While the other tenants' blocks are all pinned, even the witness's leave DRAM if
+                # they have a cold copy. That copy is looked for when the faults have ended.
+                self._flushed[self._holder(node)].append((time.monotonic(), keys))
+                return
             with self._cache(node) as (_, cache):
                 assert is_whole(cache, keys), f"{node.name} does not serve what its file has kept"
             self.counts["unflushed chains found in DRAM"] += 1
@@ -185,5 +192,4 @@ class Witness:
             cache, keys = open_cache(client, "flood", DRAM // 64), new_keys(128, self._rng)
             result = cache.put(keys, contents(keys, cache.block_bytes), chain=False)
         assert result.ok.all(), f"promise 7: {node.name} refused a large put: {result.status}"
-        holder = self._cluster.backing if node is self._cluster.pool else node
-        self.counts["flushed chains found after a flood"] += self.count_flushed(holder)
+        self.counts["flushed chains found after a flood"] += self.count_flushed(self._holder(node))
