@@ -136,7 +136,8 @@ def cut_link_to_etcd(node, rng):
 
 @fault("store", may_lose_blocks=True)
 def fill_drive(node, rng):
-    filler, node.pid_at_full_drive = node.drive / "filler", node.process.pid
+    node.pid_at_full_drive = node.process.pid
+    filler = node.drive / "filler"
     with filler.open("wb", buffering=0) as file:
         try:
             while file.write(bytes(1 << 20)):

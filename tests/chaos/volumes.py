@@ -49,7 +49,7 @@ def _fill(node, rng):
 
 
 def turn_over(node, rng):
-    """Writes more than both volumes hold, so that reclaim has to free the segments of now."""
+    """Writes more than both volumes hold, so that reclaim must free their current segments."""
     _put_ballast(node, rng, (FLASH + OBJECT) * 3 // 2)
 
 

@@ -37,6 +37,9 @@ class Witness:
         """The node whose cold tiers take that node's blocks."""
         return self._cluster.backing if node is self._cluster.pool else node
 
+    def _expect_cold_copy(self, node, keys):
+        self._flushed[self._holder(node)].append((time.monotonic(), keys))
+
     def store(self, session):
         """On each node, a chain to keep and a copy of one to purge, which beta has too."""
         self._doomed = session, new_keys(CHAIN, self._rng)
@@ -54,7 +57,7 @@ class Witness:
             cache.put(keys[:2], contents(keys[:2], BLOCK), **labels)  # so two are duplicates
             if cache.put(keys, contents(keys, BLOCK), **labels).ok.all() and client.flush():
                 assert is_whole(cache, keys), f"promise 4: {node.name} lacks what it took"
-                self._flushed[self._holder(node)].append((time.monotonic(), keys))
+                self._expect_cold_copy(node, keys)
 
     def checking_dram(self, fault, node, rng):
         """Puts a chain just before the fault ends a node with a DRAM file, and does not flush."""
@@ -90,7 +93,7 @@ class Witness:
             if sum(place.tier == "dram" for place in places) < CHAIN:
                 # While the other tenants' blocks are all pinned, even the witness's leave DRAM if
                 # they have a cold copy. That copy is looked for when the faults have ended.
-                self._flushed[self._holder(node)].append((time.monotonic(), keys))
+                self._expect_cold_copy(node, keys)
                 return
             with self._cache(node) as (_, cache):
                 assert is_whole(cache, keys), f"{node.name} does not serve what its file has kept"
@@ -180,8 +183,8 @@ class Witness:
         with self._cache(node) as (client, cache):
             stored = cache.put(keys, contents(keys, BLOCK), session=KEPT, ttl=TTL).ok.all()
             if stored and client.flush():
-                self._flushed[node].append((time.monotonic(), keys))
-            # From a copy in DRAM, the node would write a lost block again.
+                self._expect_cold_copy(node, keys)
+            # A copy in DRAM would hide a loss, since the node would write it again.
             client.session(KEPT).demote()
         volumes.turn_over(node, self._rng)
         self.counts["flushed chains found after reclaim"] += self.count_flushed(node)
