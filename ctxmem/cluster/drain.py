@@ -17,6 +17,9 @@ from ctxmem.v1 import control_pb2 as pb
 
 BATCH_KEYS = 1024
 POLL_SECONDS = 0.01
+# The copies must be this old before the originals go. A lookup asks the nodes one after another, so
+# it would miss a block that moved in between, and a client takes a second to learn of a new node.
+OVERLAP_SECONDS = 1.5
 
 State = pb.DrainResponse
 
@@ -104,6 +107,7 @@ class Drain:
         self._migrate(client, MigrationGoal.REPLACE)
         # A tail may have expired meanwhile, and a full node may have evicted what it was given.
         self._migrate(client, MigrationGoal.COMPLETE)
+        self._cancelled.wait(OVERLAP_SECONDS if self._blocks else 0)
         left = self._migrate(client, MigrationGoal.CHECK)
         if self._cancelled.is_set():
             return State.INCOMPLETE, "it was cancelled"

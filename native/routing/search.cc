@@ -41,7 +41,8 @@ Search::Search(Cluster& cluster, const Request& request)
   for (size_t probes = 0; probes < kMaxProbes && !settled(); ++probes) {
     const size_t before = prefix_;
     probe();
-    find_best_probed();
+    while (!find_best_probed()) {
+    }
     if (prefix_ == before) break;
   }
 }
@@ -119,7 +120,9 @@ void Search::probe() {
 }
 
 // Asks as few nodes as give each sample its replicas, since all may have a copy of a shared prefix.
-void Search::find_best_probed() {
+// Returns false if one of them has failed or lost a sample since the probe, so that the caller turns
+// to the other copies.
+bool Search::find_best_probed() {
   std::vector<size_t> chosen;
   for (size_t sample = probe_positions_.size(); sample-- > 0;) {
     const auto offers_it = [&](size_t node) {
@@ -139,6 +142,16 @@ void Search::find_best_probed() {
     }
   }
   find(chosen);
+  return std::ranges::all_of(chosen, [&](size_t node) { return has_its_samples(node); });
+}
+
+bool Search::has_its_samples(size_t node) const {
+  if (!found_[node]) return false;
+  for (size_t sample = 0; sample < probe_positions_.size(); ++sample) {
+    const bool offered = probes_[node]->statuses[sample] == Status::kOk;
+    if (offered && !has(node, probe_positions_[sample])) return false;
+  }
+  return true;
 }
 
 bool Search::has(size_t node, size_t position) const {

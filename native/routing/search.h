@@ -50,9 +50,10 @@ class Search {
   void ask_directory();
   void find(const std::vector<size_t>& nodes);
   void probe();
-  void find_best_probed();
+  bool find_best_probed();
 
   bool has(size_t node, size_t position) const;
+  bool has_its_samples(size_t node) const;
   bool may_have(size_t node, size_t position) const;
   bool awaits(size_t node) const;
   size_t copies_of(size_t position) const;

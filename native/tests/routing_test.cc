@@ -45,6 +45,34 @@ class Conversations {
   std::vector<std::vector<Key>> chains;
 };
 
+// Lets a test change the nodes between a search's probe and its next step.
+class PausingCluster final : public Cluster {
+ public:
+  PausingCluster(Cluster& nodes, std::function<void()> after_probe)
+      : nodes_(nodes), after_probe_(std::move(after_probe)) {
+    members = nodes.members;
+  }
+
+  Holders resolve(size_t /*node*/, std::vector<Mark> /*marks*/,
+                  std::vector<uint16_t> /*tips*/) override {
+    return {};
+  }
+  void advertise(size_t /*node*/, std::vector<Mark> /*marks*/,
+                 std::vector<NodeTag> /*nodes*/) override {}
+  std::vector<std::optional<Found>> find(Nodes nodes, Keys keys, Intent intent) override {
+    return nodes_.find(nodes, keys, intent);
+  }
+  std::vector<std::optional<PlacementInfo>> probe(Nodes nodes, Keys keys) override {
+    auto replies = nodes_.probe(nodes, keys);
+    after_probe_();
+    return replies;
+  }
+
+ private:
+  Cluster& nodes_;
+  std::function<void()> after_probe_;
+};
+
 TEST(Marks, ALookupSamplesANearTipOfAnyShorterLength) {
   std::mt19937 random(1);
   for (int round = 0; round < 300; ++round) {
@@ -111,6 +139,29 @@ TEST(Search, ChainsOnOneRootAreFoundWhenEveryHintIsLost) {
     const auto before = std::ssize(talk.chains[chain]);
     ASSERT_EQ(talk.turn(chain, 700, false).hits, before);
     ASSERT_LE(talk.turn(chain, 10).reached, 3);
+  }
+}
+
+TEST(Search, TurnsToAnotherCopyIfANodeLosesItsOwnAfterTheProbe) {
+  const std::vector<Key> chain = keys_from(0, 20);
+  for (const bool fails : {false, true}) {
+    std::vector<std::unique_ptr<Store>> stores;
+    std::vector<TestStore*> nodes;
+    while (nodes.size() < 4) {
+      auto store = std::make_unique<TestStore>(64);
+      nodes.push_back(store.get());
+      stores.push_back(std::move(store));
+    }
+    nodes[0]->put(chain);
+    nodes[2]->put(chain);
+    SimulatedCluster simulated(kSpace, std::move(stores));
+    PausingCluster cluster(simulated, [&] {
+      if (fails) return simulated.set_up(0, false);
+      nodes[0]->now_ms += 60'000;
+      nodes[0]->put_others(1, 64 * kBlock);
+      ASSERT_EQ(nodes[0]->presence(chain), std::string(chain.size(), '0'));
+    });
+    EXPECT_EQ(Search(cluster, {chain, kBlock}).prefix(), chain.size()) << fails;
   }
 }
 
