@@ -18,7 +18,9 @@ _Keys = NDArray[np.uint8]
 _PathFilters = list[tuple[str, int | None, int | None]]
 _Log = list[tuple[int, bytes]]
 
-_Placement = tuple[object, NDArray[np.int64], NDArray[np.int64] | None, object]
+_Placement = tuple[
+    object, NDArray[np.int64], NDArray[np.int64] | None, object, NDArray[np.int64] | None
+]
 
 class Failure(Exception): ...
 
@@ -212,16 +214,6 @@ class Codec(enum.IntEnum):
     LZ4 = 3
     ZSTD = 4
 
-def repack(
-    slices: NDArray[np.int64],
-    pages: NDArray[np.int64],
-    blocks: NDArray[np.uint8],
-    block_bytes: int,
-    tokens: int,
-    element_bytes: int,
-    into_pages: bool,
-    /,
-) -> None: ...
 def require_codecs() -> None: ...
 def compress(codec: int, source: _Buffer, out: _Buffer, /) -> int | None: ...
 def decompress(codec: int, source: _Buffer, out: _Buffer, /) -> bool: ...

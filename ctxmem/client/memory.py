@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     parts: NDArray[np.int64]  # a row for each: address, stride, bytes a page
     pages: NDArray[np.int64] | None
     gpu: int | None = None
+    # A row for each native HeadSlice, if the pages' layout is not that of their blocks.
+    slices: NDArray[np.int64] | None = None
 
 
 class Pages:

@@ -14,14 +14,11 @@
 #define SCOPED_CAPABILITY THREAD_ATTRIBUTE(scoped_lockable)
 #define GUARDED_BY(x) THREAD_ATTRIBUTE(guarded_by(x))
 #define REQUIRES(...) THREAD_ATTRIBUTE(requires_capability(__VA_ARGS__))
-#define REQUIRES_SHARED(...) THREAD_ATTRIBUTE(requires_shared_capability(__VA_ARGS__))
 #define EXCLUDES(...) THREAD_ATTRIBUTE(locks_excluded(__VA_ARGS__))
 #define ACQUIRE(...) THREAD_ATTRIBUTE(acquire_capability(__VA_ARGS__))
-#define ACQUIRE_SHARED(...) THREAD_ATTRIBUTE(acquire_shared_capability(__VA_ARGS__))
 #define RELEASE(...) THREAD_ATTRIBUTE(release_generic_capability(__VA_ARGS__))
 // The analysis does not follow a lock into a lambda, so a lambda that relies on one asserts it.
 #define ASSERT_HELD(...) THREAD_ATTRIBUTE(assert_capability(__VA_ARGS__))
-#define ASSERT_HELD_SHARED(...) THREAD_ATTRIBUTE(assert_shared_capability(__VA_ARGS__))
 #define NO_THREAD_SAFETY_ANALYSIS THREAD_ATTRIBUTE(no_thread_safety_analysis)
 
 namespace ctxmem {

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/mempolicy.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -12,21 +11,16 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
-#include <filesystem>
-#include <set>
+#include <vector>
 
 #include "base/system.h"
 
 namespace ctxmem {
 namespace {
 
-// Older C libraries lack these names. Linux has the first since 5.14, and the second since 6.1.
-constexpr int kPopulateWrite = 23;
-constexpr int kCollapse = 25;
-
 constexpr unsigned kMaxNumaNodes = 1024;
 // Starting a thread is not worth it for less.
-constexpr size_t kBytesAThread = 32 * kMiB;
+constexpr size_t kMinBytesPerThread = 32 * kMiB;
 
 // The calling thread's next pages come from that node for as long as it has any.
 void prefer_numa_node(unsigned node) {
@@ -39,7 +33,7 @@ bool allocate_stripe(Bytes stripe, int fd, uint64_t offset, bool collapse) {
   // Shared memory has its own switch for huge pages, which is usually off. A collapse ignores the
   // switch, but it needs one page to start from.
   if (collapse && madvise(stripe.data(), page_size(), kPopulateWrite) == 0) {
-    madvise(stripe.data(), stripe.size(), kCollapse);
+    madvise(stripe.data(), stripe.size(), kCollapseIntoHugePages);
   }
   if (madvise(stripe.data(), stripe.size(), kPopulateWrite) == 0) return true;
   // Touching a page that cannot be had raises SIGBUS, so an old kernel allocates them first.
@@ -48,28 +42,19 @@ bool allocate_stripe(Bytes stripe, int fd, uint64_t offset, bool collapse) {
   return true;
 }
 
-}  // namespace
-
+// Empty if there is only one, or if the process was started under a memory policy, which then
+// decides.
 std::vector<unsigned> numa_nodes_to_interleave() {
   int policy = MPOL_DEFAULT;
-  cpu_set_t allowed;
-  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0 || policy != MPOL_DEFAULT ||
-      sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0 || policy != MPOL_DEFAULT) {
     return {};
   }
-  std::set<unsigned> nodes;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (!CPU_ISSET(core, &allowed)) continue;
-    const std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(core);
-    std::error_code unreadable;
-    for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
-      const std::string name = entry.path().filename();
-      if (name.starts_with("node")) nodes.insert(std::strtoul(&name[4], nullptr, 10));
-    }
-  }
+  std::set<unsigned> nodes = usable_numa_nodes();
   nodes.erase(nodes.lower_bound(kMaxNumaNodes), nodes.end());
   return nodes.size() > 1 ? std::vector(nodes.begin(), nodes.end()) : std::vector<unsigned>();
 }
+
+}  // namespace
 
 bool allocate_pages(Bytes mapping, int fd, uint64_t offset, size_t file_page_size) {
   const size_t stripe_bytes = std::max(kHugePageBytes, file_page_size);
@@ -87,7 +72,7 @@ bool allocate_pages(Bytes mapping, int fd, uint64_t offset, size_t file_page_siz
   };
 
   // A memory policy belongs to a thread, so only threads that end here are given one.
-  if (const size_t count = std::min<size_t>(usable_cores(), mapping.size() / kBytesAThread)) {
+  if (const size_t count = std::min<size_t>(usable_cores(), mapping.size() / kMinBytesPerThread)) {
     const std::vector<unsigned> nodes = numa_nodes_to_interleave();
     std::vector<std::jthread> threads;
     while (threads.size() < count) {

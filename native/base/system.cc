@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 #include <system_error>
 #include <thread>
 
@@ -21,9 +22,6 @@ namespace {
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr int kHugePage2MiB = 21 << MAP_HUGE_SHIFT;
-// Older C libraries lack MADV_POPULATE_READ and MADV_POPULATE_WRITE.
-constexpr int kPopulateRead = 22;
-constexpr int kPopulateForWriting = 23;
 
 }  // namespace
 
@@ -40,6 +38,22 @@ unsigned usable_cores() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
   return std::max(1U, std::thread::hardware_concurrency());
+}
+
+std::set<unsigned> usable_numa_nodes() {
+  std::set<unsigned> nodes;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return nodes;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!CPU_ISSET(core, &allowed)) continue;
+    const std::string folder = "/sys/devices/system/cpu/cpu" + std::to_string(core);
+    std::error_code unreadable;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, unreadable)) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with("node")) nodes.insert(std::strtoul(&name[4], nullptr, 10));
+    }
+  }
+  return nodes;
 }
 
 uint64_t random_u64() {
@@ -123,7 +137,7 @@ Mapping Mapping::prefaulted(size_t size) {
     if (huge != MAP_FAILED) {
       Mapping mapping({static_cast<std::byte*>(huge), rounded});
       // MAP_POPULATE is silent about a cgroup's limit, which the first access would meet as SIGBUS.
-      if (madvise(huge, rounded, kPopulateForWriting) == 0) return mapping;
+      if (madvise(huge, rounded, kPopulateWrite) == 0) return mapping;
     }
   }
 
@@ -150,7 +164,7 @@ void populate(Bytes pages) {
   for (size_t at = 0; at < pages.size(); at += page_size()) (void)std::byte{data[at]};
 }
 
-void map_pages(Bytes pages) { madvise(pages.data(), pages.size(), kPopulateRead); }
+void try_populate(Bytes pages) { madvise(pages.data(), pages.size(), kPopulateRead); }
 
 bool allocate_file(int fd, uint64_t offset, size_t size) {
   while (fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {

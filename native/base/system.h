@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <functional>
+#include <set>
 #include <string>
 #include <thread>
 #include <utility>
@@ -16,22 +17,30 @@ using Millis = std::chrono::milliseconds;
 
 constexpr size_t kHugePageBytes = 2 * kMiB;
 
+// Older C libraries lack these names for madvise(). Linux has the first two since 5.14, and the
+// third since 6.1.
+constexpr int kPopulateRead = 22;
+constexpr int kPopulateWrite = 23;
+constexpr int kCollapseIntoHugePages = 25;
+
 // Throws std::system_error from errno.
 [[noreturn]] void throw_errno(const std::string& what);
 
 size_t page_size();
 unsigned usable_cores();
+// Those of the cores that this thread may run on.
+std::set<unsigned> usable_numa_nodes();
 uint64_t random_u64();
 
 // Names the calling thread, and leaves signals to the interpreter's main thread.
 void become_background_thread(const char* name);
 
-// The calling thread keeps its share of the cores, but one that wakes up may take its core at once.
-void give_way_to_wakeups();
-
 // Runs `work` on such a thread until it returns. If the system runs out of something meanwhile and
 // `work` throws, it starts again after a pause. Throws std::system_error if no thread can be made.
 std::thread background_thread(const char* name, std::function<void()> work);
+
+// Lets a thread that wakes up preempt this one, without lowering this one's share of the CPU.
+void give_way_to_wakeups();
 
 class Fd {
  public:
@@ -85,7 +94,7 @@ void map_file(Bytes where, int fd, uint64_t offset, int sharing);
 // Makes every page present, so that transfers take no faults.
 void populate(Bytes pages);
 // As populate(), but it never raises a signal, and does nothing before Linux 5.14.
-void map_pages(Bytes pages);
+void try_populate(Bytes pages);
 
 // Gives that range of the file its space, and extends the file if need be. False if there is none.
 bool allocate_file(int fd, uint64_t offset, size_t size);

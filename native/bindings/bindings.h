@@ -14,6 +14,7 @@
 
 #include "base/journal.h"
 #include "movers/rdma_paths.h"
+#include "wire/messages.h"
 
 namespace ctxmem::python {
 

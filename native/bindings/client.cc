@@ -10,10 +10,12 @@ namespace {
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 
 using Parts = nb::ndarray<const int64_t, nb::shape<-1, 3>, nb::c_contig, nb::device::cpu>;
+using Slices = nb::ndarray<const int64_t, nb::shape<-1, sizeof(codec::HeadSlice) / sizeof(int64_t)>,
+                           nb::c_contig, nb::device::cpu>;
 using Packing = std::optional<codec::Format>;
 using Index = std::optional<Vector<int64_t>>;
-// The fields of ctxmem.client.memory.Placement. The last is the GPU, or None for host memory.
-using Placement = std::tuple<nb::object, Parts, Index, nb::object>;
+// The fields of ctxmem.client.memory.Placement. The fourth is the GPU, or None for host memory.
+using Placement = std::tuple<nb::object, Parts, Index, nb::object, std::optional<Slices>>;
 
 Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyArray& array,
                        Deadline deadline) {
@@ -24,11 +26,15 @@ Call::Target target_of(const nb::bytes& space, uint32_t block_bytes, const KeyAr
 bool is_on_gpu(const Placement& placement) { return !std::get<3>(placement).is_none(); }
 
 Layout layout_of(const Placement& placement, Packing packing) {
-  const auto& [owner, parts, index, gpu] = placement;
+  const auto& [owner, parts, index, gpu, slices] = placement;
   Layout layout{{}, vector_of(index), is_on_gpu(placement), packing};
   for (size_t i = 0; i < parts.shape(0); ++i) {
     layout.parts.push_back(
         {static_cast<uintptr_t>(parts(i, 0)), parts(i, 1), static_cast<size_t>(parts(i, 2))});
+  }
+  if (slices) {
+    const auto* rows = reinterpret_cast<const codec::HeadSlice*>(slices->data());
+    layout.slices.assign(rows, rows + slices->shape(0));
   }
   return layout;
 }

@@ -2,7 +2,6 @@
 
 #include "bindings/bindings.h"
 #include "codec/packed_block.h"
-#include "codec/repack.h"
 #include "flash/compression.h"
 
 namespace ctxmem::python {
@@ -35,21 +34,6 @@ auto run_on_block(uint8_t codec, nb::handle source, nb::handle out) {
   return function(flash::Codec{codec}, from.bytes(), to.bytes());
 }
 
-template <typename T>
-std::span<const T> items_of(const Buffer& buffer) {
-  return {reinterpret_cast<const T*>(buffer.bytes().data()), buffer.bytes().size() / sizeof(T)};
-}
-
-void repack(nb::handle slices, nb::handle pages, nb::handle blocks, int64_t block_bytes,
-            int64_t tokens, int64_t element_bytes, bool into_pages) {
-  const Buffer slice_rows(slices, PyBUF_SIMPLE);
-  const Buffer page_numbers(pages, PyBUF_SIMPLE);
-  const Buffer staging(blocks, PyBUF_WRITABLE);
-  const nb::gil_scoped_release released;
-  codec::repack(items_of<codec::HeadSlice>(slice_rows), items_of<int64_t>(page_numbers),
-                staging.bytes(), {block_bytes, tokens, element_bytes}, into_pages);
-}
-
 }  // namespace
 
 void bind_codec(nb::module_& module) {
@@ -60,7 +44,6 @@ void bind_codec(nb::module_& module) {
       .value("LZ4", flash::Codec::kLz4)
       .value("ZSTD", flash::Codec::kZstd);
   module.attr("PACKED_HEADER_BYTES") = packed::kHeaderBytes;
-  module.def("repack", repack);
   module.def("require_codecs", flash::require_codecs);
   module.def("compress", run_on_block<flash::compress>);
   module.def("decompress", run_on_block<flash::decompress>);

@@ -29,13 +29,13 @@ nb::list rdma_paths() {
 
 // The ports that a client would prefer for the GPU at that folder of sysfs, and how far they are.
 auto nearest_ports(const std::string& gpu, const PathFilters& filters) {
-  const rdma::Vantage vantage{{}, {rdma::Location::of_device(gpu)}};
+  const rdma::ClientLocality locality{{}, {rdma::Location::of_device(gpu)}};
   std::vector<std::tuple<std::string, int, rdma::Distance>> ports;
   for (const rdma::PortPair& pair :
-       rank_pairs(rdma::Ports(filters_of(filters)).current()->usable, std::nullopt, vantage)) {
+       rank_pairs(rdma::Ports(filters_of(filters)).current()->usable, std::nullopt, locality)) {
     if (pair.rank > 0) break;
     ports.emplace_back(pair.local.device, pair.local.port,
-                       distance_between(pair.local.location, vantage.near));
+                       distance_between(pair.local.location, locality.locations));
   }
   return ports;
 }

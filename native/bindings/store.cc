@@ -1,6 +1,6 @@
 #include "store/store.h"
 #include "bindings/bindings.h"
-#include "wire/messages.h"
+#include "wire/namespace.h"
 
 namespace ctxmem::python {
 namespace {

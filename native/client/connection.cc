@@ -8,7 +8,6 @@
 namespace ctxmem {
 namespace {
 
-constexpr size_t kBriefBytes = 256 * kKiB;
 // A part is small enough to still be in the cache for its second copy.
 constexpr size_t kPartBytes = kMiB;
 // A put was a tenth faster with parts of this size, which halve the round trips.
@@ -201,7 +200,7 @@ uint32_t Connection::timeout_ms() const {
 template <typename Reply>
 Reply Connection::receive_blocks(size_t asked, wire::Span span, wire::SpanOf span_of) {
   const uint32_t longest = wire::reply_bytes(span, span_of);
-  if (asked * longest <= kBriefBytes) socket_.spin_for_input(Socket::kForReply);
+  if (asked * longest <= Socket::kBriefBytes) socket_.spin_for_input(Socket::kForReply);
   wire::Frame frame = wire::receive_frame(socket_);
   crowded_ = frame.type == wire::Type::kCrowded;
   if (crowded_) frame = wire::receive_frame(socket_);
@@ -340,6 +339,11 @@ wire::Blocks Connection::receive(wire::Get request, const std::shared_ptr<Region
   stats_.staged_bytes += RangeCursor(payload).left();
   consume(reply, payload);
   return reply;
+}
+
+wire::Blocks Connection::get(const wire::Get& request, const Consume& consume) {
+  if (mapped_arena() != nullptr) return lease(request, consume);
+  return receive(request, scratch(scratch_bytes(request)), consume);
 }
 
 wire::Blocks Connection::get_by_plan(wire::Get request, const Layout& layout, size_t first) {

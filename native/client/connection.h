@@ -6,6 +6,7 @@
 #include "client/mapped_arena.h"
 #include "client/plan.h"
 #include "client/rdma_links.h"
+#include "wire/cluster_messages.h"
 
 namespace ctxmem {
 
@@ -76,6 +77,8 @@ class Connection {
   // node may still use that region, so the caller must not.
   wire::Blocks receive(wire::Get request, const std::shared_ptr<Region>& scratch,
                        const Consume& consume);
+  // Leases the blocks if the arena is mapped, and otherwise receives them in scratch().
+  wire::Blocks get(const wire::Get& request, const Consume& consume);
   static size_t scratch_bytes(const wire::Get& request);
   // A region of at least that size, which goes with this connection.
   const std::shared_ptr<Region>& scratch(size_t size);

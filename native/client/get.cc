@@ -1,6 +1,7 @@
 #include "client/get.h"
 
 #include "base/copy.h"
+#include "client/conversion.h"
 #include "client/packing.h"
 #include "client/remote_cluster.h"
 
@@ -13,8 +14,9 @@ constexpr size_t kReadAheadWindowBytes = 4 * kMiB;
 wire::Blocks get_window(Connection& connection, wire::Get request, const Layout& layout,
                         size_t first, GpuWorker* gpu) {
   if (gpu != nullptr) return gpu->get(connection, std::move(request), layout, first);
-  return layout.packing ? get_packed(connection, std::move(request), layout, first)
-                        : connection.get(std::move(request), layout, first);
+  if (layout.packing) return get_packed(connection, std::move(request), layout, first);
+  if (!layout.slices.empty()) return get_converted(connection, request, layout, first);
+  return connection.get(std::move(request), layout, first);
 }
 
 }  // namespace

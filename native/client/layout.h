@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "codec/kernel.h"
+#include "codec/page_layout.h"
 
 namespace ctxmem {
 
@@ -21,6 +22,8 @@ struct Layout {
   bool on_gpu = false;         // The CPU must not touch it.
   // Set if the node holds these blocks packed. Puts encode them in this format.
   std::optional<codec::Format> packing = {};
+  // If there are any, they say where a block's bytes lie, and the one part gives only its size.
+  std::vector<codec::HeadSlice> slices = {};
 
   // Blocks that lie one after another in host memory.
   static Layout strided(const std::byte* start, size_t block_bytes,
@@ -29,13 +32,22 @@ struct Layout {
     return {{whole}, {}, false, packing};
   }
 
+  int64_t page(size_t block) const {
+    return index.empty() ? static_cast<int64_t>(block) : index[block];
+  }
+  size_t block_bytes() const {
+    size_t bytes = 0;
+    for (const Part& part : parts) bytes += part.page_bytes;
+    return bytes;
+  }
+
   // Calls visit(Bytes) on each range of the block's first `size` bytes.
   template <typename Visit>
   void for_each_range(size_t block, size_t size, Visit visit) const {
-    const int64_t page = index.empty() ? static_cast<int64_t>(block) : index[block];
+    const int64_t number = page(block);
     for (auto part = parts.begin(); size > 0 && part != parts.end(); ++part) {
       const size_t length = std::min(size, part->page_bytes);
-      visit(Bytes(pointer_at(part->base + page * part->stride), length));
+      visit(Bytes(pointer_at(part->base + number * part->stride), length));
       size -= length;
     }
   }

@@ -17,11 +17,11 @@ MappedArena::MappedArena(const Fd& file, const wire::Arena& place) {
   // A huge page is mapped whole only where the address and the file's offset are both aligned to
   // it. hugetlbfs gives the size of its pages as the block size.
   const size_t file_page = std::max<size_t>(page_size(), facts.st_blksize);
-  const size_t alignment = std::max(2 * kMiB, file_page);
+  const size_t alignment = std::max(kHugePageBytes, file_page);
   const uint64_t start = round_down(place.offset, alignment);
   const size_t length = round_up(place.offset - start + place.size, file_page);
-  mapping_ = Mapping::reserve(length + alignment);
-  std::byte* const at = pointer_at(round_up(address_of(mapping_.data()), alignment));
+  mapping_ = Mapping::reserve(length, alignment);
+  std::byte* const at = mapping_.data();
   if (mmap(at, length, PROT_READ, MAP_SHARED | MAP_FIXED | MAP_NORESERVE, file.get(),
            static_cast<off_t>(start)) == MAP_FAILED) {
     throw_errno("mmap");

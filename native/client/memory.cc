@@ -12,9 +12,6 @@
 namespace ctxmem {
 namespace {
 
-constexpr int kCollapseIntoHugePages = 25;  // MADV_COLLAPSE, since Linux 6.1
-constexpr size_t kHugePage = 2 * kMiB;
-
 std::atomic<uint32_t> next_region_number = 1;
 
 // Each range that moves to a new file splits a mapping in three. The kernel allows a process 65,530
@@ -38,8 +35,9 @@ std::shared_ptr<Region> Region::shared_at(Bytes where) {
   map_file(where, file, 0, MAP_SHARED);
   // Collapsing into huge pages works even where they are otherwise off for shared memory. It needs
   // one small page of each huge page to exist.
-  for (size_t at = 0; at + kHugePage <= where.size(); at += kHugePage) where[at] = std::byte{0};
-  madvise(where.data(), round_down(where.size(), kHugePage), kCollapseIntoHugePages);
+  for (size_t at = 0; at + kHugePageBytes <= where.size(); at += kHugePageBytes)
+    where[at] = std::byte{0};
+  madvise(where.data(), round_down(where.size(), kHugePageBytes), kCollapseIntoHugePages);
   populate(where);
   return region;
 }

@@ -11,10 +11,7 @@ constexpr size_t kPackedWindowBytes = 16 * kMiB;
 }  // namespace
 
 uint32_t whole_block_bytes(const std::string& space, bool packed) {
-  uint32_t stored = 0;
-  wire::Reader reader(std::as_bytes(std::span(space)));
-  reader(stored);
-  return stored - (packed ? packed::kHeaderBytes : 0);
+  return wire::Namespace::block_bytes_in(space) - (packed ? packed::kHeaderBytes : 0);
 }
 
 // A node of the first release sends whole blocks, from which the excerpts are then taken here.
@@ -47,15 +44,19 @@ wire::Blocks get_packed(Connection& connection, wire::Get request, const Layout&
                         size_t first) {
   const bool streaming = request.keys.size() * request.span.length >= Copier::kStreamingBatch;
   const PackedGet get(std::move(request), connection.welcome(), kPackedWindowBytes);
+  std::vector<std::byte> unconverted(layout.slices.empty() ? 0 : layout.block_bytes());
   const auto decode = [&](wire::Blocks& reply, std::span<const Bytes> payload) {
     get.unpack(reply, payload, [&](size_t block, const packed::Excerpt& excerpt) {
       const std::array size{static_cast<uint32_t>(excerpt.size())};
-      return excerpt.decode(layout.ranges(first + block, size), streaming);
+      if (layout.slices.empty())
+        return excerpt.decode(layout.ranges(first + block, size), streaming);
+      if (size[0] != unconverted.size() || !excerpt.decode(std::array{Bytes(unconverted)}, false))
+        return false;
+      codec::block_to_page(unconverted, layout.slices, layout.page(first + block));
+      return true;
     });
   };
-  if (connection.mapped_arena() != nullptr) return connection.lease(get.request(), decode);
-  const auto& scratch = connection.scratch(Connection::scratch_bytes(get.request()));
-  return connection.receive(get.request(), scratch, decode);
+  return connection.get(get.request(), decode);
 }
 
 std::vector<Bytes> pack_blocks(Connection& connection, const Layout& layout, size_t first,
@@ -63,10 +64,16 @@ std::vector<Bytes> pack_blocks(Connection& connection, const Layout& layout, siz
   size_t most = 0;
   for (const uint32_t size : sizes) most += packed::kHeaderBytes + size;
   Bytes room = connection.scratch(most)->bytes();
+  std::vector<std::byte> converted(layout.slices.empty() ? 0 : layout.block_bytes());
   std::vector<Bytes> blocks;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    const size_t size =
-        packed::pack(layout.packing.value(), layout.ranges(first + i, sizes.subspan(i, 1)), room);
+    std::vector<Bytes> source{converted};
+    if (layout.slices.empty()) {
+      source = layout.ranges(first + i, sizes.subspan(i, 1));
+    } else {
+      codec::page_to_block(layout.slices, layout.page(first + i), converted);
+    }
+    const size_t size = packed::pack(layout.packing.value(), source, room);
     blocks.push_back(std::exchange(room, room.subspan(size)).first(size));
   }
   return blocks;

@@ -1,5 +1,6 @@
 #include "client/put.h"
 
+#include "client/conversion.h"
 #include "client/packing.h"
 #include "client/remote_cluster.h"
 
@@ -256,6 +257,8 @@ std::optional<PutCall::Window> PutCall::reserve_window(NodeBatch& batch, Connect
 
 wire::PutState PutCall::fill(const Window& window, Connection& connection, GpuWorker* gpu) const {
   if (layout_.packing) return connection.fill(window.state, window.packed, connection.scratch(0));
+  if (!layout_.slices.empty())
+    return fill_converted(connection, window.state, layout_, window.first);
   const auto sizes = std::span(sizes_).subspan(window.first);
   return gpu != nullptr ? gpu->fill(connection, window.state, sizes, layout_, window.first)
                         : connection.fill(window.state, sizes, layout_, window.first);

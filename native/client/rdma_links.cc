@@ -30,7 +30,7 @@ void Links::update(const std::vector<rdma::PortPair>& pairs, const rdma::Ports::
         known != entries_.end() ? *known
                                 : Entry{Pointer(new Link{pair.local, pair.remote, device})});
     entry.rank = pair.rank;
-    entry.same_subnet = pair.same_subnet;
+    entry.nearest_address = pair.nearest_address;
   }
   for (const Entry& entry : entries_) {
     if (std::ranges::count(next, entry.link, &Entry::link) == 0) entry.link->preferred = false;
@@ -51,9 +51,9 @@ Links::Pointer Links::next(bool untried) {
   const std::vector<Pointer> best = preferred();
   const MutexLock lock(mutex_);
   if (!best.empty()) return best[turn_++ % best.size()];
-  for (const bool same_subnet : {true, false}) {
+  for (const bool nearest_address : {true, false}) {
     for (const Entry& entry : entries_) {
-      if (untried && entry.state == State::kUntried && entry.same_subnet == same_subnet) {
+      if (untried && entry.state == State::kUntried && entry.nearest_address == nearest_address) {
         return entry.link;
       }
     }
@@ -65,7 +65,7 @@ Links::Pointer Links::due() {
   const auto now = Steady::now();
   const MutexLock lock(mutex_);
   const auto turn = [](const Entry& entry) {
-    return std::pair(!entry.same_subnet, entry.retry_at);
+    return std::pair(!entry.nearest_address, entry.retry_at);
   };
   const Entry* first = nullptr;
   for (const Entry& entry : entries_) {

@@ -45,7 +45,7 @@ class Links {
   struct Entry {
     Pointer link;
     int rank = 0;
-    bool same_subnet = false;
+    bool nearest_address = false;
     State state = State::kUntried;
     bool has_worked = false;
     Millis pause{0};

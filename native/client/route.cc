@@ -105,10 +105,10 @@ void Route::try_rdma() {
 
 void Route::update_links() {
   const auto ports = context_.ports.current();
-  const rdma::Vantage vantage{source_, context_.locations()};
+  const rdma::ClientLocality locality{source_, context_.locations()};
   const MutexLock lock(mutex_);
   const auto remote = welcome_.extended ? std::optional(node_ports_) : std::nullopt;
-  links_.update(rank_pairs(ports->usable, remote, vantage), *ports);
+  links_.update(rank_pairs(ports->usable, remote, locality), *ports);
 }
 
 void Route::note_transport() {
@@ -158,7 +158,7 @@ bool Route::is_best(const Connection& connection) const {
 
 void Route::improve() {
   if (!may_use_rdma_) return;
-  if (context_.ports.take_closed()) {
+  if (context_.ports.forget_closed_devices()) {
     for (const auto& region : AddressMap::instance().regions_in(0, UINTPTR_MAX)) {
       region->forget_closed_devices();
     }

@@ -191,7 +191,7 @@ void ArenaFile::allocate_arena(bool is_new) {
   populator_ = std::jthread([this] {
     become_background_thread("ctxmem-pages");
     for (size_t at = 0; at < mapping_.size() && !closing_; at += unit()) {
-      map_pages(mapping_.bytes().subspan(at, unit()));
+      try_populate(mapping_.bytes().subspan(at, unit()));
     }
   });
 }

@@ -3,7 +3,7 @@
 #include <cctype>
 #include <cinttypes>
 
-#include "wire/messages.h"
+#include "wire/namespace.h"
 
 namespace ctxmem::flash {
 namespace {

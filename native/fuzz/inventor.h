@@ -3,7 +3,7 @@
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include "base/check.h"
-#include "wire/messages.h"
+#include "wire/cluster_messages.h"
 
 namespace ctxmem {
 

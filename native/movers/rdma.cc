@@ -50,7 +50,8 @@ void RdmaMover::run(Plan plan, const wire::RemoteRange& flush) {
   if (plan.requests.empty()) return;
   // A WRITE completes when the peer's NIC has it, which may be before it is in memory, and our
   // reply takes another path. A READ behind it completes only after the WRITEs are placed, provided
-  // that it reads strictly ordered memory. A client whose memory is not names some that is.
+  // that it reads strictly ordered memory. A client with relaxed ordering names such a byte in
+  // `flush`.
   if (const Request last = plan.requests.back(); last.write) {
     const auto read = flush.length > 0 ? flush : wire::RemoteRange{last.rkey, 1, last.address};
     plan.requests.push_back({false, read.handle, read.address, plan.scatters.size(), 1});

@@ -1,5 +1,5 @@
 // The node's end of the RDMA transport. This comment specifies the client's side of it in protocol
-// version 1, and wire/messages.h has the fields of RDMA_CONNECT.
+// version 1, and wire/rdma_messages.h has the fields of RDMA_CONNECT.
 //
 // Each connection has one reliable (RC) queue pair. The node starts every transfer, with WRITEs for
 // a GET and READs for a FILL. The client posts no work requests, not even receives, and gets no
@@ -10,18 +10,19 @@
 // RDMA_CONNECT moves nothing over the fabric. Only a PROBE or the first transfer shows that the
 // choice works.
 //
-// 1. Make an RC queue pair, and move it to INIT on that port, with pkey_index 0 and
-//    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE.
+// 1. Make an RC queue pair, and move it to INIT on that port, with IBV_ACCESS_REMOTE_READ |
+//    IBV_ACCESS_REMOTE_WRITE. pkey_index is that of WELCOME's partition_key, or 0 if that is 0.
 // 2. Send RDMA_CONNECT, once for each connection, if the WELCOME has `rdma`. The node takes the
 //    port with `wanted_gid`, or else its nearest port whose GID has the same fabric, IP family and
 //    scope (link-local or not). It connects, and answers with its own end.
 // 3. Move to RTR. Take dest_qp_num, rq_psn and dlid from the node's queue_pair, first_psn and lid.
 //    Set path_mtu to the lower mtu as an ibv_mtu, max_dest_rd_atomic to the lower max_reads, and
-//    min_rnr_timer to 12. On RoCE, or if the node's LID is 0, set is_global, with the node's gid as
-//    dgid, the index of the GID that was sent as sgid_index, and a hop_limit of 64.
-// 4. Move to RTS, with the client's own first_psn as sq_psn, a timeout of 14, a retry_cnt and an
-//    rnr_retry of 6, and a max_rd_atomic of 1. No frame announces this step. The client just names
-//    none of its memory before it.
+//    min_rnr_timer to 12. sl is WELCOME's service_level. On RoCE, if the node's LID is 0, or if the
+//    port has IBV_QPF_GRH_REQUIRED, set is_global, with the node's gid as dgid, the index of the
+//    GID that was sent as sgid_index, WELCOME's traffic_class, and a hop_limit of 64.
+// 4. Move to RTS, with the client's own first_psn as sq_psn, WELCOME's ack_timeout as timeout, a
+//    retry_cnt and an rnr_retry of 6, and a max_rd_atomic of 1. No frame announces this step. The
+//    client just names none of its memory before it.
 // 5. Register buffers in the queue pair's protection domain, with IBV_ACCESS_LOCAL_WRITE |
 //    IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE.
 //

@@ -21,7 +21,7 @@ Nics::Nics(Bytes arena, const std::vector<PathFilter>& filters, const wire::Fabr
                     "RDMA device " + filter.device + " has no such active port");
     }
   }
-  if (ports_.current()->devices.empty()) throw Refusal(Refusal::kTransport, "no active RDMA port");
+  if (ports_.current()->devices.empty()) throw Refusal(Refusal::kTransport, "no RDMA device");
   for (const std::string& failure : failures) journal_.write(Journal::kWarning, failure);
   watcher_ = background_thread("ctxmem-nics", [this] { watch(); });
 }
@@ -55,7 +55,7 @@ void Nics::watch() {
 // A NIC keeps its registration while its port is down, so that a flap costs none.
 std::vector<std::string> Nics::refresh() {
   const auto found = ports_.current();
-  ports_.take_closed();
+  ports_.forget_closed_devices();
   const auto before = working();
   auto next = std::make_shared<Working>();
   std::vector<std::string> failures;

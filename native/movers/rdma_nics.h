@@ -8,8 +8,9 @@
 
 namespace ctxmem::rdma {
 
-// The node's NICs. A thread takes up each one that gets an active port or comes back from a reset,
-// since registering a large arena takes minutes. Thread-safe.
+// The node's NICs. A background thread registers the arena with each NIC that gets an active port
+// or is reset, since that can take minutes. The list of ports does not change meanwhile.
+// Thread-safe.
 class Nics {
  public:
   // Throws Refusal if the host has no RDMA device, or if one that a filter names does not work.

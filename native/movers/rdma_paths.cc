@@ -111,20 +111,20 @@ std::vector<Path> best_paths(const std::vector<Path>& usable, const Gid& source)
 
 std::vector<PortPair> rank_pairs(const std::vector<Path>& usable,
                                  const std::optional<std::vector<wire::Port>>& remote,
-                                 const Vantage& vantage) {
+                                 const ClientLocality& locality) {
   std::vector<Path> theirs;
   for (const wire::Port& port : remote.value_or(std::vector<wire::Port>{})) {
     theirs.push_back({.device = {}, .port = port.number, .fabric = port.fabric, .gid = port.gid});
   }
   int fastest = 0;
   for (const Path& path : usable) fastest = std::max(fastest, path.gbps);
-  const auto cost_of_address = address_cost(usable, vantage.source);
+  const auto cost_of_address = address_cost(usable, locality.source);
 
   std::map<std::tuple<bool, int, Distance, int>, std::vector<PortPair>> by_cost;
-  for (const Path& local : best_paths(usable, vantage.source)) {
+  for (const Path& local : best_paths(usable, locality.source)) {
     const auto add = [&](const Gid& gid, int remoteness) {
       by_cost[{2 * local.gbps < fastest, cost_of_address(local),
-               distance_between(local.location, vantage.near), remoteness}]
+               distance_between(local.location, locality.locations), remoteness}]
           .push_back({local, gid, remoteness == 0, 0});
     };
     if (!remote) add({}, 0);

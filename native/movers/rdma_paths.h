@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "movers/topology.h"
-#include "wire/messages.h"
+#include "wire/rdma_messages.h"
 
 namespace ctxmem::rdma {
 
@@ -62,22 +62,23 @@ std::vector<Path> usable_paths(const std::vector<Path>& found,
 // A port of the client's and one of the node's, which may or may not reach each other.
 struct PortPair {
   Path local;
-  wire::Gid remote;  // zero if the node does not list its ports, and chooses for itself
-  bool same_subnet;  // whether no other port of the node's has an address nearer to the local one
-  int rank;          // Lower is better. Connections are spread over the best rank that works.
+  wire::Gid remote;      // zero if the node does not list its ports, and chooses for itself
+  bool nearest_address;  // whether no other port of the node's has an address nearer to the local
+                         // one
+  int rank;              // Lower is better. Connections are spread over the best rank that works.
 };
 
 // What a client ranks its ports by.
-struct Vantage {
-  wire::Gid source{};          // the address from which it reaches the node by TCP
-  std::vector<Location> near;  // its GPUs, or else the process itself
+struct ClientLocality {
+  wire::Gid source{};               // the address from which it reaches the node by TCP
+  std::vector<Location> locations;  // its GPUs, or else the process itself
 };
 
 // Each of the client's ports with each of the node's, best first. A port is ranked by its speed,
 // then by its kind of address, and then by its distance.
 std::vector<PortPair> rank_pairs(const std::vector<Path>& usable,
                                  const std::optional<std::vector<wire::Port>>& remote,
-                                 const Vantage& vantage);
+                                 const ClientLocality& locality);
 
 // One path for each port, with its best address.
 std::vector<Path> best_paths(const std::vector<Path>& usable, const wire::Gid& source = {});

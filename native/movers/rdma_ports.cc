@@ -8,7 +8,7 @@ std::shared_ptr<const Ports::Snapshot> Ports::current() {
   constexpr Millis kFreshFor{900};
   const MutexLock lock(mutex_);
   if (Steady::now() >= stale_at_) {
-    const auto earlier = std::exchange(snapshot_, look());
+    const auto earlier = std::exchange(snapshot_, scan());
     for (const auto& [name, device] : earlier->devices) {
       const auto now = snapshot_->devices.find(name);
       if (now == snapshot_->devices.end() || now->second != device) failed_.push_back(device);
@@ -18,7 +18,7 @@ std::shared_ptr<const Ports::Snapshot> Ports::current() {
   return snapshot_;
 }
 
-std::shared_ptr<const Ports::Snapshot> Ports::look() {
+std::shared_ptr<const Ports::Snapshot> Ports::scan() {
   auto next = std::make_shared<Snapshot>();
   for (const std::string& name : Device::names()) {
     if (!filters_.empty() && std::ranges::count(filters_, name, &PathFilter::device) == 0) continue;
@@ -38,7 +38,7 @@ std::shared_ptr<const Ports::Snapshot> Ports::look() {
   return next;
 }
 
-bool Ports::take_closed() {
+bool Ports::forget_closed_devices() {
   const MutexLock lock(mutex_);
   return std::erase_if(failed_, [](const auto& device) { return device.expired(); }) > 0;
 }

@@ -22,10 +22,10 @@ class Ports {
   // Looks at the devices again if it has not for a second. Throws Refusal without a verbs library.
   std::shared_ptr<const Snapshot> current();
   // Whether a device that had failed has been closed since the last call.
-  bool take_closed();
+  bool forget_closed_devices();
 
  private:
-  std::shared_ptr<const Snapshot> look() REQUIRES(mutex_);
+  std::shared_ptr<const Snapshot> scan() REQUIRES(mutex_);
 
   const std::vector<PathFilter> filters_;
   Mutex mutex_;

@@ -1,10 +1,9 @@
 #include "movers/topology.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <fstream>
-#include <set>
+
+#include "base/system.h"
 
 namespace ctxmem::rdma {
 
@@ -22,19 +21,8 @@ Location Location::of_device(const fs::path& device) {
 }
 
 Location Location::of_this_process() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {};
-  std::set<int> nodes;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
-    std::error_code absent;
-    const fs::path folder = "/sys/devices/system/cpu/cpu" + std::to_string(cpu);
-    for (const auto& entry : fs::directory_iterator(folder, absent)) {
-      const std::string name = entry.path().filename();
-      if (name.starts_with("node")) nodes.insert(std::stoi(name.substr(4)));
-    }
-  }
-  return {{}, nodes.size() == 1 ? *nodes.begin() : -1};
+  const std::set<unsigned> nodes = usable_numa_nodes();
+  return {{}, nodes.size() == 1 ? static_cast<int>(*nodes.begin()) : -1};
 }
 
 // Below the host bridge comes a root port. Each switch adds its upstream and its downstream port.

@@ -166,8 +166,8 @@ class VerbsDevice final : public Device {
   }
 
  private:
-  // Reads the pending events, which would otherwise pile up in the kernel. The others tell nothing
-  // that a failed request or a port's state does not.
+  // Reads the pending events, which would otherwise pile up in the kernel. Only DEVICE_FATAL
+  // matters, since the other events also show as a failed request or in a port's state.
   bool has_failed() {
     auto event = zeroed<ibv_async_event>();
     while (Library::get().get_async_event(domain_->context.get(), &event) == 0) {

@@ -1,7 +1,9 @@
 #include <arpa/inet.h>
+#include <unistd.h>
 
 #include <algorithm>
 
+#include "base/check.h"
 #include "movers/verbs_library.h"
 
 namespace ctxmem::rdma {
@@ -20,10 +22,18 @@ constexpr uint8_t kRetries = 6;
 // device has been reset or removed, and the kernel has then ended its queue pairs itself. One that
 // survives for another reason is stopped by its error state, and leaked.
 int destroy_or_stop(ibv_qp* queue_pair) {
-  if (Library::get().destroy_qp(queue_pair) == 0) return 0;
+  const auto has_ended = [](int error) { return error == 0 || error == EIO; };
+  if (has_ended(Library::get().destroy_qp(queue_pair))) return 0;
   auto state = zeroed<ibv_qp_attr>();
   state.qp_state = IBV_QPS_ERR;
-  return Library::get().modify_qp(queue_pair, &state, IBV_QP_STATE);
+  check(has_ended(Library::get().modify_qp(queue_pair, &state, IBV_QP_STATE)));
+  return 0;
+}
+
+// After a reset the completion queue cannot be destroyed, and the library then refuses to destroy
+// its channel. The descriptor is closed all the same, or each reset would leak one a connection.
+int destroy_or_close(ibv_comp_channel* channel) {
+  return Library::get().destroy_comp_channel(channel) == 0 ? 0 : close(channel->fd);
 }
 
 class VerbsQueuePair final : public QueuePair {
@@ -35,8 +45,8 @@ class VerbsQueuePair final : public QueuePair {
         role_(role),
         options_(options),
         limits_(limits_of(domain_->limits, path_, role)),
-        channel_(own(verbs_.create_comp_channel(domain_->context.get()),
-                     verbs_.destroy_comp_channel, "cannot make a completion channel")),
+        channel_(own(verbs_.create_comp_channel(domain_->context.get()), destroy_or_close,
+                     "cannot make a completion channel")),
         // After an error every request completes, signalled or not.
         completions_(own(verbs_.create_cq(domain_->context.get(), static_cast<int>(limits_.depth),
                                           nullptr, channel_.get(), next_vector()),

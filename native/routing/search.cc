@@ -120,8 +120,8 @@ void Search::probe() {
 }
 
 // Asks as few nodes as give each sample its replicas, since all may have a copy of a shared prefix.
-// Returns false if one of them has failed or lost a sample since the probe, so that the caller turns
-// to the other copies.
+// Returns false if one of them has failed or lost a sample since the probe, so that the caller
+// turns to the other copies.
 bool Search::find_best_probed() {
   std::vector<size_t> chosen;
   for (size_t sample = probe_positions_.size(); sample-- > 0;) {

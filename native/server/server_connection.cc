@@ -10,22 +10,15 @@ namespace {
 using wire::Type;
 
 constexpr uint32_t kMaxTimeoutMs = 30'000;
-constexpr size_t kBriefBytes = 256 * kKiB;
 constexpr size_t kSaltBytes = 16;
 
 Millis timeout_of(const auto& request) {
   return Millis(std::min(request.timeout_ms, kMaxTimeoutMs));
 }
 
-uint32_t block_bytes_of(const auto& request) {
-  uint32_t block_bytes = 0;
-  wire::Reader(std::as_bytes(std::span(request.space)))(block_bytes);
-  return block_bytes;
-}
-
 // The most bytes of each block that a get returns.
 uint32_t wanted_bytes(const auto& request) {
-  const uint32_t block_bytes = block_bytes_of(request);
+  const uint32_t block_bytes = wire::Namespace::block_bytes_in(request.space);
   const uint32_t length = request.span.length > 0 ? request.span.length : block_bytes;
   require(uint64_t{request.span.offset} + length <= block_bytes, Refusal::kMalformed,
           "a span ends past block_bytes");
@@ -221,10 +214,10 @@ void ServerConnection::trace(const wire::Trace& request) {
 }
 
 Lease ServerConnection::read(const auto& request, wire::Blocks& reply) {
-  brief_ = request.keys.size() * wanted_bytes(request) <= kBriefBytes;
+  brief_ = request.keys.size() * wanted_bytes(request) <= Socket::kBriefBytes;
   Portion portion{request.span.offset, request.span.length};
   if (request.span_of == wire::SpanOf::kUnpacked) {
-    portion.unpacked_bytes = block_bytes_of(request) - packed::kHeaderBytes;
+    portion.unpacked_bytes = wire::Namespace::block_bytes_in(request.space) - packed::kHeaderBytes;
   }
   // A block that is read by layers saves its tokens only once, and one that another node reads
   // saves none.
@@ -318,7 +311,7 @@ wire::Frame ServerConnection::next_step() {
 
 void ServerConnection::put(const wire::Put& request) {
   const Latency::Timer timer(services_.latencies.put);
-  const uint32_t block_bytes = block_bytes_of(request);
+  const uint32_t block_bytes = wire::Namespace::block_bytes_in(request.space);
   const auto fits = [&](uint32_t size) { return size > 0 && size <= block_bytes; };
   require(request.sizes.size() == request.keys.size() && std::ranges::all_of(request.sizes, fits),
           Refusal::kMalformed, "each key needs a size between 1 and block_bytes");
@@ -326,7 +319,7 @@ void ServerConnection::put(const wire::Put& request) {
   require(request.label.session.size() <= wire::kMaxText, Refusal::kLimit, "a session is too long");
   require(request.label.salt.empty() || request.label.salt.size() == kSaltBytes,
           Refusal::kMalformed, "a salt digest is 16 bytes long");
-  brief_ = request.keys.size() * block_bytes <= kBriefBytes;
+  brief_ = request.keys.size() * block_bytes <= Socket::kBriefBytes;
 
   if (request.replicated) services_.replicated.note(request.space);
   const auto parent = request.parent.empty() ? std::nullopt : std::optional(request.parent[0]);

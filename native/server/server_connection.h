@@ -13,6 +13,7 @@
 #include "server/latency.h"
 #include "server/replicated_spaces.h"
 #include "store/store.h"
+#include "wire/cluster_messages.h"
 
 namespace ctxmem {
 

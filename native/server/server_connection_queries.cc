@@ -77,7 +77,7 @@ wire::Spaces model_spaces(Store& store, std::string_view model, std::string_view
   for (const auto& [space, totals] : store.tier_port().spaces()) {
     if (totals.blocks == 0 || wire::Namespace::tenant_in(space) != tenant) continue;
     wire::Namespace decoded = wire::Namespace::decode_with_tenant(space);
-    if (decoded.is_of(model)) reply.spaces.push_back(std::move(decoded));
+    if (decoded.matches_model(model)) reply.spaces.push_back(std::move(decoded));
     if (reply.spaces.size() == wire::Spaces::kMost) break;
   }
   return reply;

@@ -1,6 +1,6 @@
 #include "policy/ghost_cache.h"
 #include "tests/test_store.h"
-#include "wire/messages.h"
+#include "wire/namespace.h"
 
 namespace ctxmem {
 namespace {
@@ -80,6 +80,8 @@ TEST(Namespaces, OnlyTheFirstRankOfFullAttentionCountsTokens) {
   EXPECT_EQ(tokens("heads=0-13/28", "layers=0-15/ab"), 64U);
   EXPECT_EQ(tokens("heads=4-7/8", "layers=0-15/ab"), 0U);
   EXPECT_EQ(tokens("heads=0-3/8", "layers=16-31/ab"), 0U);
+  EXPECT_EQ(tokens("tp-0/4", "kv"), 64U);
+  EXPECT_EQ(tokens("tp-1/4", "kv"), 0U);
   EXPECT_EQ(tokens("10/16", "kv"), 0U);
   EXPECT_EQ(tokens("tp=0/8,pp=1/2", "full/a1"), 0U);
   EXPECT_EQ(tokens("tp=0/8", "recurrent/a1"), 0U);

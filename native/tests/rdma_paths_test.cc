@@ -34,9 +34,9 @@ Names names(const std::vector<Path>& paths) {
 }
 
 // The client's ports in their ranks, for a node that does not list its own.
-std::vector<Names> ranks_of(const std::vector<Path>& paths, const Vantage& vantage) {
+std::vector<Names> ranks_of(const std::vector<Path>& paths, const ClientLocality& locality) {
   std::vector<Names> ranks;
-  for (const PortPair& pair : rank_pairs(paths, std::nullopt, vantage)) {
+  for (const PortPair& pair : rank_pairs(paths, std::nullopt, locality)) {
     ranks.resize(pair.rank + 1);
     ranks.back().push_back(names({pair.local})[0]);
   }
@@ -128,9 +128,9 @@ TEST(RdmaPaths, EachPortIsPairedWithItsOwnRailFirst) {
                                      {2, Fabric::kInfiniBand, gid("fe80::9")}};
   const std::vector<PortPair> pairs = rank_pairs(paths, node, {});
   ASSERT_EQ(pairs.size(), 2U);
-  EXPECT_EQ(std::tuple(pairs[0].remote, pairs[0].same_subnet, pairs[0].rank),
+  EXPECT_EQ(std::tuple(pairs[0].remote, pairs[0].nearest_address, pairs[0].rank),
             std::tuple(node[1].gid, true, 0));
-  EXPECT_EQ(std::tuple(pairs[1].remote, pairs[1].same_subnet, pairs[1].rank),
+  EXPECT_EQ(std::tuple(pairs[1].remote, pairs[1].nearest_address, pairs[1].rank),
             std::tuple(node[0].gid, false, 1));
 }
 

@@ -39,7 +39,7 @@ class Refusal : public Broken {
     kLimit = 3,
     kTransport = 4,
     kDenied = 5,
-    kEvicted = 6,  // The node closed an idle connection, and has read no request that crossed this.
+    kEvicted = 6,  // The node closed an idle connection. It has read no request sent since.
   };
 
   Refusal(Code code, const std::string& message) : Broken(message), code_(code) {}

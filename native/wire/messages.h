@@ -1,7 +1,7 @@
 // The messages of protocol version 1.
 //
-// docs/protocol.md specifies the frames that a client of one node needs. The comments here specify
-// the others: those for clusters, for reading ahead and for RDMA.
+// These are the frames that a client of one node needs, and docs/protocol.md specifies them. The
+// others are in cluster_messages.h and rdma_messages.h.
 //
 // A message's fields() lists its fields in their order on the wire, and frame.h gives the number of
 // its type. A std::string is a `str`, a vector is a `list`, an array has no count, and an enum is
@@ -9,8 +9,9 @@
 // io.trailing() are those that docs/protocol.md would put in brackets.
 #pragma once
 
-#include "routing/marks.h"
-#include "wire/frame.h"
+#include "types/block.h"
+#include "wire/namespace.h"
+#include "wire/rdma_messages.h"
 
 namespace ctxmem::wire {
 
@@ -19,12 +20,10 @@ constexpr uint16_t kNewestVersion = 1;
 
 constexpr size_t kMaxLookupKeys = 65536;   // also in a SEEK, PLACE or FIND
 constexpr size_t kMaxTransferKeys = 4096;  // also in a TRACE or VALIDATE
-constexpr size_t kMaxText = 1024;          // bytes in a session, or in one field of a namespace
 constexpr size_t kMaxMembers = 256;
 constexpr size_t kMaxRegions = 4096;
 constexpr size_t kMaxRegionBytes = kGiB;
 constexpr size_t kMaxExtents = 65536;
-constexpr size_t kMaxPorts = 256;
 
 // A range of the client's memory. shm: a region's number and an offset. RDMA: rkey and address.
 struct RemoteRange {
@@ -33,62 +32,6 @@ struct RemoteRange {
   uint64_t address;
 
   bool operator==(const RemoteRange&) const = default;
-};
-
-enum class Fabric : uint8_t { kInfiniBand = 0, kRoceV1 = 1, kRoceV2 = 2 };
-using Gid = std::array<uint8_t, 16>;
-
-// One address of one of a node's RDMA ports. Addresses of the same port have the same number.
-// A WELCOME lists the ports that work now.
-struct Port {
-  uint8_t number;
-  Fabric fabric;
-  Gid gid;
-
-  bool operator==(const Port&) const = default;
-};
-
-// How one end sets up its queue pairs and registrations; see docs/rdma.md. A WELCOME that leaves
-// this out stands for the defaults here, so its ack_timeout is 14 and not 0.
-struct FabricOptions {
-  static constexpr bool kComposite = true;
-  uint8_t traffic_class = 0;
-  uint8_t service_level = 0;
-  uint16_t partition_key = 0;  // 0: the first in the port's table
-  uint8_t ack_timeout = 14;    // 4.096 us times 2 to this power
-  bool relaxed_ordering = false;
-
-  bool operator==(const FabricOptions&) const = default;
-  static void fields(auto& m, auto& io) {
-    io(m.traffic_class, m.service_level, m.partition_key, m.ack_timeout, m.relaxed_ordering);
-  }
-};
-
-// The decoded form of the `space` field.
-struct Namespace {
-  static constexpr bool kComposite = true;
-  uint32_t block_bytes = 0;
-  uint32_t block_tokens = 0;
-  std::string model, dtype, layout, shard, group;
-
-  // Throws Refusal unless the encoding is whole and within the limits.
-  static Namespace decode(std::string_view space);
-  std::string encode() const;
-  // The tokens that a hit saves. An engine spreads a token over several namespaces, so only the one
-  // of rank 0 and full attention gives block_tokens, and the others give 0.
-  uint32_t tokens_saved() const { return is_primary() ? block_tokens : 0; }
-  // Whether it is the first of an engine's shards and groups, which are stored and lost together.
-  bool is_primary() const;
-  // Whether `name` is the model's, with or without its revision or its organisation.
-  bool is_of(std::string_view name) const;
-  // Inside a node, and between nodes, the tenant's name follows the encoding. Throws Refusal.
-  static std::string_view tenant_in(std::string_view space);
-  static Namespace decode_with_tenant(std::string_view space) {
-    return decode(space.substr(0, space.size() - tenant_in(space).size()));
-  }
-  static void fields(auto& m, auto& io) {
-    io(m.block_bytes, m.block_tokens, m.model, m.dtype, m.layout, m.shard, m.group);
-  }
 };
 
 struct Error {
@@ -130,7 +73,7 @@ struct Endpoint {
   static void fields(auto& m, auto& io) { io(m.host, m.port); }
 };
 
-// The cluster as one node knows it, in WELCOME and as the answer to ROSTER, which is empty.
+// The cluster as one node knows it. It is sent in WELCOME, and in answer to the empty frame ROSTER.
 // `self` is the node's own entry in `all`. A node that is on its own has no members.
 struct Members {
   static constexpr Type kType = Type::kMembers;
@@ -179,25 +122,6 @@ struct Query {
 using Lookup = Query<Type::kLookup>;
 using Exists = Query<Type::kExists>;
 using Peek = Query<Type::kPeek>;
-using Place = Query<Type::kPlace>;
-using Validate = Query<Type::kValidate>;
-
-// The answer to VALIDATE, which lets a client read ahead.
-//
-// If a HELLO has `reads_ahead` and a purpose other than 0, the node may send the empty frame
-// CROWDED just before BLOCKS or LEASED. It means that the blocks had to be loaded from a cold tier,
-// and will probably leave DRAM before their next span is asked for. Send VALIDATE only to a node
-// that has sent CROWDED, since older nodes do not know it.
-//
-// Each key has a version, which stays the same only while the block's bytes do. It is 0 for a block
-// that is missing, or is in no segment on flash or in the object store. Ask for it before getting
-// the rest of a block, and use those bytes only after a later VALIDATE has given the same version.
-// VALIDATE puts off a block's expiry, but does not otherwise count as a use.
-struct Versions {
-  static constexpr Type kType = Type::kVersions;
-  std::vector<uint64_t> versions;
-  static void fields(auto& m, auto& io) { io(m.versions); }
-};
 
 struct Prefix {
   static constexpr Type kType = Type::kPrefix;
@@ -209,133 +133,6 @@ struct Presence {
   static constexpr Type kType = Type::kPresence;
   std::vector<Status> statuses;
   static void fields(auto& m, auto& io) { io(m.statuses); }
-};
-
-// SEEK is answered by OUTCOMES. With `prefix`, the leading stored keys count as used, as in a
-// LOOKUP. Without it, all stored keys do, as in an EXISTS. It does not count in the hit rate.
-struct Seek {
-  static constexpr Type kType = Type::kSeek;
-  std::string space;
-  std::vector<Key> keys;
-  bool prefix = true;
-  static void fields(auto& m, auto& io) { io(m.space, m.keys, m.prefix); }
-};
-
-// OUTCOMES has one for every key; types/lookup_outcome.h gives their values.
-struct LookupOutcomes {
-  static constexpr Type kType = Type::kOutcomes;
-  std::vector<LookupOutcome> outcomes;
-  static void fields(auto& m, auto& io) { io(m.outcomes); }
-};
-
-// REPORT adds to the node's hit rate, and is answered by DONE. A client that has asked several
-// nodes tells one of them the joined result, as 12 u64 that count the blocks by their outcome.
-struct OutcomeReport {
-  static constexpr Type kType = Type::kOutcomeReport;
-  OutcomeCounts counts;
-  static void fields(auto& m, auto& io) { io(m.counts); }
-};
-
-// PLACEMENT answers PLACE; types/block.h has the fields' types. The statuses are as for a PEEK,
-// with WANTED for a key that a put is bringing. `branches` counts the children of the last key that
-// is not MISSING. If it has any, `prefix_bytes` is the size of that block and its ancestors. The
-// tenant holds `used` bytes on this node, of about `room`. A node that is not `open` answers every
-// PUT with BUSY.
-struct PlacementInfo : ctxmem::PlacementInfo {
-  static constexpr Type kType = Type::kPlacementInfo;
-  static void fields(auto& m, auto& io) {
-    io(m.statuses, m.branches, m.prefix_bytes, m.used, m.room, m.open);
-  }
-};
-
-// RESOLVE reads the directory; see routing/marks.h. HOLDERS answers with the position of the first
-// mark that has a directory entry, and with that entry's nodes, or else with no nodes. The earlier
-// marks whose positions are in `tips` get the same entry, unless it is the last mark's. There may
-// be at most kMaxMarks marks, and no more tips than marks.
-struct Resolve {
-  static constexpr Type kType = Type::kResolve;
-  std::string space;
-  std::vector<Mark> marks;
-  std::vector<uint16_t> tips;
-  static void fields(auto& m, auto& io) { io(m.space, m.marks, m.tips); }
-};
-
-struct Holders : ctxmem::Holders {
-  static constexpr Type kType = Type::kHolders;
-  static void fields(auto& m, auto& io) { io(m.mark, m.nodes); }
-};
-
-// ADVERTISE gives each mark the first 8 `nodes` as its directory entry, and is answered by DONE.
-// There may be at most kMaxMarks marks.
-struct Advertise {
-  static constexpr Type kType = Type::kAdvertise;
-  std::string space;
-  std::vector<Mark> marks;
-  std::vector<NodeTag> nodes;
-  static void fields(auto& m, auto& io) { io(m.space, m.marks, m.nodes); }
-};
-
-// FIND needs at least one key, and is answered by FOUND. With intent 0, all stored keys count as
-// used. Intent 1 uses none. Intent 2 uses none, and prefetches them.
-struct Find {
-  static constexpr Type kType = Type::kFind;
-  std::string space;
-  std::vector<Key> keys;
-  Intent intent = Intent::kUse;
-  static void fields(auto& m, auto& io) { io(m.space, m.keys, m.intent); }
-};
-
-// FOUND has an outcome for every key; types/block.h has the fields' types. `awaited` is the
-// position after the last stored key if a put is bringing that block, and otherwise 2^32 - 1.
-// `ancestors` counts the first key's ancestors on this node. `salt` is that of the last stored key,
-// and the other fields are as in PLACEMENT.
-struct Found : ctxmem::Found {
-  static constexpr Type kType = Type::kFound;
-  static void fields(auto& m, auto& io) {
-    io(m.outcomes, m.awaited, m.ancestors, m.salt, m.branches, m.prefix_bytes, m.used, m.room,
-       m.open);
-  }
-};
-
-// LIST_SPACES is answered by SPACES, with up to 512 of the tenant's namespaces of that model that
-// hold blocks. Each namespace is sent as its fields, with no length before them.
-struct ListSpaces {
-  static constexpr Type kType = Type::kListSpaces;
-  std::string model;
-  std::string tenant;  // only between nodes
-  static void fields(auto& m, auto& io) { io(m.model, m.tenant); }
-};
-
-struct Spaces {
-  static constexpr Type kType = Type::kSpaces;
-  static constexpr size_t kMost = 512;
-  std::vector<Namespace> spaces;
-  static void fields(auto& m, auto& io) { io(m.spaces); }
-};
-
-// TRACE asks for the stored blocks among the keys and their ancestors, heads first. LINEAGE answers
-// with 2,048 of them from number `first` on, or with fewer at the end. The fields of its runs are
-// as in a PUT, and putting the runs in order on another node rebuilds the blocks there.
-struct Trace {
-  static constexpr Type kType = Type::kTrace;
-  std::string space;
-  std::vector<Key> keys;
-  uint32_t first = 0;
-  static void fields(auto& m, auto& io) { io(m.space, m.keys, m.first); }
-};
-
-struct BlockRun : ctxmem::BlockRun {
-  static constexpr bool kComposite = true;
-  static void fields(auto& m, auto& io) {
-    io(m.label.session, m.label.salt, m.label.ttl_ms, m.chain, m.parent, m.keys, m.sizes);
-  }
-};
-
-struct Lineage {
-  static constexpr Type kType = Type::kLineage;
-  static constexpr size_t kMaxBlocks = kMaxComposites;
-  std::vector<BlockRun> block_runs;
-  static void fields(auto& m, auto& io) { io(m.block_runs); }
 };
 
 // The bytes of each block that a get wants. A length of 0 stands for the whole block.
@@ -358,7 +155,9 @@ struct Get {
   std::vector<RemoteRange> ranges;
   Span span = {};
   SpanOf span_of = SpanOf::kStored;
-  RemoteRange flush = {};  // what the node reads after its RDMA writes, if not the last of them
+  // A strictly ordered byte that the node reads after its RDMA writes. Without one, it reads from
+  // the last write.
+  RemoteRange flush = {};
   static void fields(auto& m, auto& io) {
     io(m.space, m.timeout_ms, m.keys, m.ranges, m.span);
     io.trailing(m.span_of, m.flush);
@@ -462,10 +261,8 @@ struct Signal {
 };
 using Commit = Signal<Type::kCommit>;
 using Done = Signal<Type::kDone>;
-using Roster = Signal<Type::kRoster>;
 using Map = Signal<Type::kMap>;
 using Release = Signal<Type::kRelease>;
-using Crowded = Signal<Type::kCrowded>;
 
 struct Flush {
   static constexpr Type kType = Type::kFlush;
@@ -507,36 +304,6 @@ struct Unshare {
   static constexpr Type kType = Type::kUnshare;
   uint32_t handle = 0;
   static void fields(auto& m, auto& io) { io(m.handle); }
-};
-
-// One end of a queue pair. The client sends its own, and the node answers with its own.
-// movers/rdma.h gives the steps around this exchange.
-//
-//   fabric       The kind of GID. It is the gid_type of ibv_query_gid_ex; ibv_query_gid_type
-//                numbers the kinds differently.
-//   gid          The GID in network order, as ibv_query_gid gives it.
-//   lid          The port's LID, or 0 on RoCE.
-//   queue_pair   The queue pair's number.
-//   first_psn    The first packet sequence number, which is 24 random bits.
-//   mtu          The port's active MTU in bytes, from 256 to 4,096, and not the ibv_mtu enumerator.
-//   max_reads    The limit on READs in flight, at least 1. A client sends max_qp_rd_atom capped at
-//                255, or less.
-//   max_message  The port's max_msg_sz, at least the MTU. The node splits transfers to fit.
-struct RdmaConnect {
-  static constexpr Type kType = Type::kRdmaConnect;
-  Fabric fabric{};
-  Gid gid{};
-  uint16_t lid = 0;
-  uint32_t queue_pair = 0;
-  uint32_t first_psn = 0;
-  uint16_t mtu = 0;
-  uint8_t max_reads = 0;
-  uint32_t max_message = 0;
-  Gid wanted_gid = {};  // the address of the node's that the client asks for; zero: any
-  static void fields(auto& m, auto& io) {
-    io(m.fabric, m.gid, m.lid, m.queue_pair, m.first_psn, m.mtu, m.max_reads, m.max_message);
-    io.trailing(m.wanted_gid);
-  }
 };
 
 struct Probe {

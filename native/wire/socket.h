@@ -67,9 +67,8 @@ class Socket {
   // The last descriptor that arrived, if any.
   Fd take_descriptor() { return std::move(descriptor_); }
 
-  // Says that a request is about to be sent. If the connection is then reset before the first byte
-  // of the answer, that is thrown as an eviction. The node answers a request that crosses an
-  // eviction with a reset, which can overtake the notice or take the place of a lost one.
+  // Call this before sending a request. A reset before the answer's first byte is then thrown as an
+  // eviction, since the reset can overtake the node's EVICTED error or replace a lost one.
   void expect_answer() { awaits_answer_ = true; }
 
   // Whether a read would return at once, with data or with the end of the stream.
@@ -84,6 +83,8 @@ class Socket {
   // for the node to wake, while a request may never come.
   static constexpr std::chrono::microseconds kForReply{250};
   static constexpr std::chrono::microseconds kForRequest{100};
+  // Both poll only around transfers up to this size.
+  static constexpr size_t kBriefBytes = 256 * kKiB;
   // Waits for `other` to become readable. Throws if this socket's peer hangs up first.
   void wait_beside(int other) const;
   // Says that we will send no more, and waits for however long the peer takes to close its end.

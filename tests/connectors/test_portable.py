@@ -15,8 +15,8 @@ LAYOUTS = {"in-place": "phtke", "token-major": "kpthe", "transposed": "phket"}
 
 
 @pytest.fixture
-def client(shared_node):
-    with ctxmem.connect(shared_node.address, timeout=WAIT_SECONDS) as client:
+def client(shared_node, transport):
+    with ctxmem.connect(shared_node.address, transport, timeout=WAIT_SECONDS) as client:
         yield client
 
 
@@ -41,8 +41,7 @@ def random_kv(heads, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_block_is_layer_head_token_and_then_key_and_value(client, layout, dtype, monkeypatch):
-    monkeypatch.setattr("ctxmem.connectors.portable.repacked._WINDOW_BYTES", 1)
+def test_a_block_is_layer_head_token_and_then_key_and_value(client, layout, dtype):
     kv, keys, model = random_kv(3, dtype), new_keys(2), new_model(3, "bytes")
     writer = pieces(client, model, laid_out(kv, layout))
     assert writer.submit_put(keys, [4, 1]).result().ok.all()
@@ -57,6 +56,37 @@ def test_a_block_is_layer_head_token_and_then_key_and_value(client, layout, dtyp
     result = pieces(client, model, target).submit_get(np.vstack([keys, new_keys(1)]), [0, 3, 2])
     assert result.result().ok.tolist() == [True, True, False]
     assert torch.equal(target, expected)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+@pytest.mark.parametrize("layout", ["token-major", "transposed"])
+def test_long_pages_are_converted_from_a_fragmented_arena(start_node, transport, layout, packed):
+    node = start_node("--dram", "4MiB", config='policy = "lru"')
+    kv = torch.randn(LAYERS, 2, PAGES, 1, 304, 128).bfloat16()
+    model, keys = Model("test", "long", "bfloat16", {}, LAYERS, 1, {}), new_keys(PAGES)
+    with ctxmem.connect(node.address, transport, timeout=WAIT_SECONDS, packed=packed) as client:
+        # Every third small block is used again, so the portable ones get the gaps between them.
+        filler, small = client.namespace("filler", "uint8", 1, 4096), new_keys(1024)
+        filler.put(small, np.zeros(4 << 20, np.uint8), chain=False)
+        filler.get(small[::3], np.zeros(4 << 20, np.uint8))
+        writer, target = pieces(client, model, laid_out(kv, layout)), laid_out(kv * 0, layout)
+        assert writer.submit_put(keys[:2], [3, 1]).result().ok.all()
+        assert writer.submit_put(keys, [3, 1, 0, 4, 2]).result().ok.all()
+        result = pieces(client, model, target).submit_get(keys, [3, 1, 0, 4, 2]).result()
+    assert result.ok.all()
+    assert torch.equal(target, kv)
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+def test_a_short_block_is_not_converted(shared_node, transport, packed):
+    kv, keys = laid_out(random_kv(1, torch.int16), "transposed"), new_keys(1)
+    model, before = Model("test", "short", "bfloat16", {}, LAYERS, 1, {}), kv.clone()
+    with ctxmem.connect(shared_node.address, transport, packed=packed) as client:
+        reader = pieces(client, model, kv)
+        for cache in reader.namespaces:
+            assert cache.put(keys, bytes(64), sizes=[64]).ok.all()
+        assert not reader.submit_get(keys, [0]).result().ok.any()
+    assert torch.equal(kv, before)
 
 
 @pytest.mark.parametrize(("heads", "ranks"), [(2, 2), (8, 4), (32, 8), (12, 4), (2, 4)])

@@ -19,6 +19,16 @@ class Nic:
     def reset(self):
         self.set(epoch=uuid.uuid4().hex)
 
+    def stale_channels(self, pid):
+        """Counts the completion channels from before the last reset that the process has open."""
+        current, count = f"channel-{(self.folder / 'epoch').read_text()}", 0
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                path = link.readlink()
+                is_channel = path.parent == self.folder and path.name.startswith("channel-")
+                count += is_channel and path.name != current
+        return count
+
     def calls(self, kind):
         """The arguments of each such call that any process has made on this NIC."""
         lines = map(str.split, Path(os.environ["FAKE_FABRIC"], "log").read_text().splitlines())

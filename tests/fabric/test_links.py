@@ -1,5 +1,7 @@
 """A pair of ports that fails costs only itself, and comes back."""
 
+import os
+
 import pytest
 
 from tests.client.common import assert_hits, new_cache, store
@@ -60,6 +62,7 @@ def test_a_fault_costs_no_block_and_its_path_returns(rails, serve, connect, capl
         eventually(lambda: moves_by_rdma(node, go_on))
         if fault == "reset":
             eventually(lambda: struck.calls("close"))
+            eventually(lambda: not struck.stale_channels(node.process.pid if end else os.getpid()))
 
 
 def test_without_any_link_blocks_take_tcp_until_one_works(here, there, serve, connect):

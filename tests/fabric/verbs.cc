@@ -8,6 +8,7 @@
 #include <infiniband/verbs.h>
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -251,10 +252,18 @@ int ibv_dereg_mr(ibv_mr* region) {
 }
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
-  return new ibv_comp_channel{context, -1, 0};
+  // Nothing is ever written to it. Its name tells a test which epoch a descriptor is left from.
+  const fs::path pipe = own(context).nic / ("channel-" + own(context).epoch);
+  mkfifo(pipe.c_str(), 0600);
+  return new ibv_comp_channel{context, open(pipe.c_str(), O_RDWR | O_CLOEXEC), 0};
 }
 
-int ibv_destroy_comp_channel(ibv_comp_channel* channel) { return delete channel, 0; }
+// As in rdma-core, a reset leaves the queue in being, and so its channel busy.
+int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  if (own(channel->context).dead()) return EBUSY;
+  close(channel->fd);
+  return delete channel, 0;
+}
 
 ibv_cq* ibv_create_cq(ibv_context* context, int, void*, ibv_comp_channel*, int vector) {
   auto* queue = new Queue{};

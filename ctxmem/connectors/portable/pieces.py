@@ -1,9 +1,7 @@
-"""One rank's pages as portable blocks: a namespace for each group of layers and of heads."""
+"""One rank's pages as blocks: whole, or in a portable piece for each group of layers and heads."""
 
 import itertools
-import threading
 from collections.abc import Sequence
-from concurrent import futures
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 
 import ctxmem
+from ctxmem.connectors.portable.converted import ConvertedPages
 from ctxmem.connectors.portable.model import Model
-from ctxmem.connectors.portable.repacked import RepackedPages
 from ctxmem.types.arguments import Keys
 
 
@@ -31,6 +29,20 @@ class Transfer(Protocol):
     def result(self) -> ctxmem.Result: ...
 
 
+class WholePages:
+    """Keeps each page as one block. `Pieces` has the same calls, for portable blocks."""
+
+    def __init__(self, cache: ctxmem.Namespace, pages: ctxmem.Pages) -> None:
+        self.namespaces, self._cache, self._pages = [cache], cache, pages
+        self.lookup, self.exists = cache.lookup, cache.exists
+
+    def submit_get(self, keys: Keys, pages: ArrayLike) -> Transfer:
+        return self._cache.submit_get(keys, self._pages.select(pages))
+
+    def submit_put(self, keys: Keys, pages: ArrayLike, **options: Any) -> Transfer:
+        return self._cache.submit_put(keys, self._pages.select(pages), **options)
+
+
 class Pieces:
     """A page counts as moved only if all of its pieces are. Thread-safe."""
 
@@ -43,7 +55,7 @@ class Pieces:
         ):
             raise ctxmem.UsageError("ctxmem's portable setting needs one like cache in each layer")
         self.namespaces: list[ctxmem.Namespace] = []
-        self._pages: list[ctxmem.Pages | RepackedPages] = []
+        self._pieces: list[WholePages] = []
         ordered = sorted(layers, key=lambda layer: layer.number)
         layer_groups = itertools.groupby(ordered, lambda layer: model.layer_group(layer.number))
         head_groups = itertools.groupby(range(first_head, first_head + heads), model.head_group)
@@ -63,7 +75,9 @@ class Pieces:
                 [layer.scales for layer in some_layers],
             )
             self.namespaces.append(client.namespace(**vars(identity)))
-            self._pages.append(_in_place(rows) or RepackedPages(rows))
+            self._pieces.append(
+                WholePages(self.namespaces[-1], _in_place(rows) or ConvertedPages(rows))
+            )
 
     def lookup(self, keys: Keys) -> int:
         calls = [namespace.submit_lookup(keys) for namespace in self.namespaces]
@@ -74,24 +88,10 @@ class Pieces:
         return np.logical_and.reduce([call.result() for call in calls])
 
     def submit_get(self, keys: Keys, pages: ArrayLike) -> Transfer:
-        return _All(
-            [
-                namespace.submit_get(keys, own.select(pages))
-                if isinstance(own, ctxmem.Pages)
-                else _OnThread(_loaders, own.get, namespace, keys, pages)
-                for namespace, own in zip(self.namespaces, self._pages, strict=True)
-            ]
-        )
+        return _All([piece.submit_get(keys, pages) for piece in self._pieces])
 
     def submit_put(self, keys: Keys, pages: ArrayLike, **options: Any) -> Transfer:
-        return _All(
-            [
-                namespace.submit_put(keys, own.select(pages), **options)
-                if isinstance(own, ctxmem.Pages)
-                else _OnThread(_savers, own.put, namespace, keys, pages, options)
-                for namespace, own in zip(self.namespaces, self._pages, strict=True)
-            ]
-        )
+        return _All([piece.submit_put(keys, pages, **options) for piece in self._pieces])
 
 
 def _in_place(rows: list[list[torch.Tensor]]) -> ctxmem.Pages | None:
@@ -106,26 +106,6 @@ def _in_place(rows: list[list[torch.Tensor]]) -> ctxmem.Pages | None:
                 return None
         parts.append(first.as_strided((len(first), first.shape[1] * width), (first.stride(0), 1)))
     return ctxmem.Pages(parts)
-
-
-# Loads have threads of their own, so that they never queue behind saves.
-_loaders = futures.ThreadPoolExecutor(4, "ctxmem-load")
-_savers = futures.ThreadPoolExecutor(2, "ctxmem-save")
-
-
-class _OnThread:
-    def __init__(self, pool: futures.Executor, work: Any, *arguments: object) -> None:
-        self._cancelled = threading.Event()
-        self._future: futures.Future[ctxmem.Result] = pool.submit(work, *arguments, self._cancelled)
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def cancel(self) -> None:
-        self._cancelled.set()
-
-    def result(self) -> ctxmem.Result:
-        return self._future.result()
 
 
 class _All:

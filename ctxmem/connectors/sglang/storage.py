@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
     HiCacheStorageConfig,
@@ -20,7 +20,7 @@ from sglang.srt.runtime_context import process_model_config
 import ctxmem
 from ctxmem.connectors.engines import interface_of, log_start
 from ctxmem.connectors.meter import export
-from ctxmem.connectors.portable.pieces import Pieces, Transfer
+from ctxmem.connectors.portable.pieces import Pieces, WholePages
 from ctxmem.connectors.settings import Settings
 from ctxmem.connectors.sglang.hits import longest, restorable_ends
 from ctxmem.connectors.sglang.identity import Identity
@@ -42,23 +42,9 @@ class _Options(Settings):
     portable: bool = False
 
 
-class _WholePages:
-    """Keeps each page as one block. `Pieces` has the same calls, for portable blocks."""
-
-    def __init__(self, cache: ctxmem.Namespace, pages: ctxmem.Pages) -> None:
-        self.namespaces, self._cache, self._pages = [cache], cache, pages
-        self.lookup, self.exists = cache.lookup, cache.exists
-
-    def submit_get(self, keys: Keys, pages: ArrayLike) -> Transfer:
-        return self._cache.submit_get(keys, self._pages.select(pages))
-
-    def submit_put(self, keys: Keys, pages: ArrayLike, **options: Any) -> Transfer:
-        return self._cache.submit_put(keys, self._pages.select(pages), **options)
-
-
 class _Stored(NamedTuple):
     pool: HostPool
-    blocks: _WholePages | Pieces
+    blocks: WholePages | Pieces
 
 
 class CtxmemStorage(HiCacheStorage):
@@ -89,7 +75,7 @@ class CtxmemStorage(HiCacheStorage):
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         pool = HostPool(host_pool)
         cache = self._identity.namespace(self._client, str(host_pool_name), pool)
-        blocks: _WholePages | Pieces = _WholePages(cache, pool.pages)
+        blocks: WholePages | Pieces = WholePages(cache, pool.pages)
         if self._portable:
             blocks = pieces_of(
                 self._client, *self._portable, self._ranks, host_pool_name, host_pool

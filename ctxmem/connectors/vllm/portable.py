@@ -12,12 +12,11 @@ from vllm.v1 import kv_cache_interface as specs
 
 import ctxmem
 from ctxmem.connectors.portable.model import Model, checkpoint_config, refuse
-from ctxmem.connectors.portable.pieces import Layer, Pieces, Transfer
+from ctxmem.connectors.portable.pieces import Layer, Pieces
 from ctxmem.connectors.vllm.identity import Engine, digest
 from ctxmem.connectors.vllm.shard import Shard, scales_of
 from ctxmem.connectors.vllm.sources import draft_of
 from ctxmem.connectors.weights import Source
-from ctxmem.types.arguments import Keys
 
 # These keep a token's key and value side by side, and those for MLA its latent and its RoPE part.
 _SIDE_BY_SIDE = {"FLASH_ATTN", "FLASHINFER", "TRITON_ATTN"}
@@ -62,15 +61,8 @@ class PortableShard(Shard):
         first_head = model.first_head(heads, ranks.rank_in_group, ranks.world_size)
         self._replicas = heads * ranks.world_size // model.kv_heads
         self._replica = ranks.rank_in_group % self._replicas
-        self._pieces = Pieces(client, model, layers, first_head)
-        self.namespaces = self._pieces.namespaces
-        self.portable_identities = [each._identity for each in self.namespaces]
-
-    def submit_get(self, keys: Keys, pages: list[int]) -> Transfer:
-        return self._pieces.submit_get(keys, pages)
-
-    def submit_put(self, keys: Keys, pages: list[int], **options: Any) -> Transfer:
-        return self._pieces.submit_put(keys, pages, **options)
+        self.blocks = Pieces(client, model, layers, first_head)
+        self.portable_identities = [each._identity for each in self.blocks.namespaces]
 
 
 def _layer(name: str, tensor: torch.Tensor, module: Any, group_spec: Any) -> Layer:

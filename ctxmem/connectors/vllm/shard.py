@@ -9,10 +9,9 @@ from vllm.distributed import parallel_state
 from vllm.v1 import kv_cache_interface as specs
 
 import ctxmem
-from ctxmem.connectors.portable.pieces import Transfer
+from ctxmem.connectors.portable.pieces import Pieces, WholePages
 from ctxmem.connectors.vllm.groups import kind_of, stored_groups
 from ctxmem.connectors.vllm.identity import Engine, Identity, across_releases, digest
-from ctxmem.types.arguments import Keys
 from ctxmem.types.identity import Identity as NamespaceIdentity
 
 
@@ -42,18 +41,11 @@ class Shard:
             start, block_bytes = block_bytes, block_bytes + tensor[0].nbytes
             self.layers[name] = Layer(ctxmem.Pages(parts), (start, block_bytes))
             every_part += parts
-        self._pages = ctxmem.Pages(every_part)
         self._replica, self._replicas = _replica(config, group)
         self.identity = identify(config, engine, group, tensors)
         self.portable_identities: list[NamespaceIdentity] = []
         self.cache = self.identity.namespace(client)
-        self.namespaces = [self.cache]  # that its transfers use
-
-    def submit_get(self, keys: Keys, pages: list[int]) -> Transfer:
-        return self.cache.submit_get(keys, self._pages.select(pages))
-
-    def submit_put(self, keys: Keys, pages: list[int], **options: Any) -> Transfer:
-        return self.cache.submit_put(keys, self._pages.select(pages), **options)
+        self.blocks: WholePages | Pieces = WholePages(self.cache, ctxmem.Pages(every_part))
 
     def writes(self, save_number: int) -> bool:
         """Returns whether this rank does that save. Ranks that hold the same bytes take turns."""

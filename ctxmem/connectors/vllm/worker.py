@@ -101,7 +101,7 @@ class Worker:
             transfers = self._loads[load.request_id] = []
             for blocks in load.blocks:
                 if shard := self._shards.get(blocks.group):
-                    get = partial(shard.submit_get, blocks.keys, blocks.pages)
+                    get = partial(shard.blocks.submit_get, blocks.keys, blocks.pages)
                     transfers.append(Transfer(blocks, get if allowed else None))
 
     def wait_for_layer(self, name: str) -> None:
@@ -118,7 +118,7 @@ class Worker:
                 continue
             self._adopt_locations(save.blocks)
             put = partial(
-                shard.submit_put,
+                shard.blocks.submit_put,
                 save.blocks.keys,
                 save.blocks.pages,
                 parent=save.parent,
@@ -134,7 +134,7 @@ class Worker:
 
     def _adopt_locations(self, blocks: Blocks) -> None:
         if blocks.locations and (shard := self._shards.get(blocks.group)):
-            locations.adopt(shard.namespaces, blocks.keys, blocks.locations)
+            locations.adopt(shard.blocks.namespaces, blocks.keys, blocks.locations)
 
     def finished_loads(self, finished_requests: set[str]) -> KVConnectorTransferResults:
         self._steps.end()
