@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 
 
 class Indexed(NamedTuple):
-    tier: str
+    volume: str
     size: int
     header: bytes
 
@@ -77,9 +77,9 @@ class Database:
     def segment(self, serial: int) -> Indexed | None:
         return self._segments.get(serial)
 
-    def serials(self, tier: str | None = None) -> list[int]:
+    def serials(self, volume: str | None = None) -> list[int]:
         with self._lock:
-            return [s for s, known in self._segments.items() if tier in (None, known.tier)]
+            return [s for s, known in self._segments.items() if volume in (None, known.volume)]
 
     def manifest(self, serial: int) -> Manifest | None:
         data = self._run(lambda: self._families["manifests"].get(_key(serial)))
@@ -94,19 +94,19 @@ class Database:
         return self._run(lambda: {serial for serial, _ in self._scan(family, digest)}) or set()
 
     def add(self, serial: int, indexed: Indexed, manifest: Manifest) -> None:
-        rows = [*_views(serial, manifest), ("manifests", _key(serial), manifest.encode())]
+        rows = [*_selector_rows(serial, manifest), ("manifests", _key(serial), manifest.encode())]
         self._run(lambda: self._write(serial, indexed, rows))
 
-    def move(self, serial: int, tier: str) -> None:
+    def move(self, serial: int, volume: str) -> None:
         def write() -> None:
             if known := self._segments.get(serial):
-                self._write(serial, known._replace(tier=tier), [])
+                self._write(serial, known._replace(volume=volume), [])
 
         self._run(write)
 
     def remove(self, serial: int) -> None:
         if (manifest := self.manifest(serial)) is not None:
-            rows = [*_views(serial, manifest), ("manifests", _key(serial), b"")]
+            rows = [*_selector_rows(serial, manifest), ("manifests", _key(serial), b"")]
             self._run(lambda: self._write(serial, None, rows))
 
     def note(self, name: str) -> Any:
@@ -136,7 +136,9 @@ class Database:
         If `indexed` is None, it deletes them instead.
         """
         database, batch = self._families["default"], WriteBatch(raw_mode=True)
-        facts = json.dumps([indexed.tier, indexed.size, indexed.header.hex()] if indexed else None)
+        facts = json.dumps(
+            [indexed.volume, indexed.size, indexed.header.hex()] if indexed else None
+        )
         handles = {name: database.get_column_family_handle(name) for name in _FAMILIES}
         for family, key, value in [*rows, ("segments", _key(serial), facts.encode())]:
             if indexed:
@@ -177,8 +179,8 @@ class Database:
             return
         self._families |= {name: database.get_column_family(name) for name in _FAMILIES}
         for serial, value in self._scan("segments"):
-            tier, size, header = json.loads(value)
-            self._segments[serial] = Indexed(sys.intern(tier), size, bytes.fromhex(header))
+            volume, size, header = json.loads(value)
+            self._segments[serial] = Indexed(sys.intern(volume), size, bytes.fromhex(header))
 
     def _close(self) -> None:
         # RocksDB closes when its last handle is dropped, which, unlike close(), cannot raise.
@@ -192,6 +194,9 @@ def _options() -> Options:
     options.create_missing_column_families(True)
     options.set_compression_type(DBCompressionType.none())  # keys are hashes
     options.set_write_buffer_size(8 << 20)
+    # Without this, the memtables of all the families would grow until the log is full.
+    options.set_db_write_buffer_size(16 << 20)
+    options.set_arena_block_size(256 << 10)
     options.set_max_total_wal_size(64 << 20)
     options.set_max_open_files(64)
     options.set_keep_log_file_num(2)
@@ -206,6 +211,6 @@ def _key(serial: int) -> bytes:
     return serial.to_bytes(8, "big")
 
 
-def _views(serial: int, manifest: Manifest) -> list[tuple[str, bytes, bytes]]:
+def _selector_rows(serial: int, manifest: Manifest) -> list[tuple[str, bytes, bytes]]:
     selectors = {one.broad for origin in manifest.origins for one in selectors_of(origin)}
     return [(f"by_{s.field}", s.digest + _key(serial), b"") for s in selectors]

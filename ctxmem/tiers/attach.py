@@ -216,7 +216,7 @@ class Attachment:
         if indexed and indexed.size != size:
             segments.counters.add("damaged_segments")
             segments.index.remove(header.serial)
-        elif indexed and indexed.tier != volume.name:
+        elif indexed and indexed.volume != volume.name:
             segments.index.move(header.serial, volume.name)
         if segment.failed_reads >= READ_ATTEMPTS:
             segments.counters.add("damaged_segments")

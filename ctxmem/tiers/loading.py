@@ -54,7 +54,7 @@ class Loading:
         configured = {manager.volume.name for manager in self._managers}
         for serial in index.serials():
             indexed = index.segment(serial)
-            if indexed and indexed.tier not in configured and not self._stopping.is_set():
+            if indexed and indexed.volume not in configured and not self._stopping.is_set():
                 index.remove(serial)
 
     def wait(self) -> None:

@@ -16,6 +16,9 @@ from tests.support import eventually
 SLACK = {"KiB of heap": 6144, "descriptors": 16, "mappings": 64}
 # A volume here has 64 segments. Each is open once to be read, and a few also to be written.
 MAX_OPEN_SEGMENTS = 80
+# A timeout moves part of a client's buffer to a new file, of which the client keeps at most 64. The
+# others are a crowd's 24 buffers, and the staging of its connections.
+SHARED_FILE, MAX_SHARED_FILES = "/memfd:ctxmem ", 128
 # The arena rounds a block up to this. Here only packed blocks have a size that needs it.
 ALIGNMENT = 64
 BUSY = ("pins", "dram_reserved_bytes", "loading_bytes", "dirty_bytes")
@@ -47,14 +50,24 @@ def check_at_rest(cluster, node):
 
 
 def count_descriptors(process):
-    """Leaves out two kinds that come and go with the load, and checks their own bounds instead."""
+    """Leaves out three kinds that come and go with the load, and checks their own bounds instead."""
     targets = []
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             targets.append(str(link.readlink()))
-    segments, rings = (sum(kind in each for each in targets) for kind in (".segment", "[io_uring]"))
+    kinds = ".segment", "[io_uring]", SHARED_FILE
+    segments, rings, shared = (sum(kind in each for each in targets) for kind in kinds)
     assert segments <= MAX_OPEN_SEGMENTS and rings <= process.num_threads(), "promise 7"
-    return len(targets) - segments - rings
+    assert shared <= MAX_SHARED_FILES, "promise 7"
+    return len(targets) - segments - rings - shared
+
+
+def count_mappings(process):
+    """Leaves out the clients' shared files, and checks their own bound instead."""
+    lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+    inodes = [line.split()[4] for line in lines if SHARED_FILE in line]
+    assert len(set(inodes)) <= MAX_SHARED_FILES, "promise 7"
+    return len(lines) - len(inodes)
 
 
 class Footprints:
@@ -64,10 +77,8 @@ class Footprints:
     def measure(self):
         for holder, samples in self._samples.items():
             process = psutil.Process(holder.process.pid)
-            mappings = Path(f"/proc/{process.pid}/maps").read_text().count("\n")
-            samples.append(
-                (heap.live_bytes(holder.heap) >> 10, count_descriptors(process), mappings)
-            )
+            kib = heap.live_bytes(holder.heap) >> 10
+            samples.append((kib, count_descriptors(process), count_mappings(process)))
 
     def check(self):
         grown = []
