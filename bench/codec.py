@@ -15,8 +15,9 @@ import torch
 from bench import system
 from bench.kv import real_kv
 from ctxmem import _native
+from ctxmem._native import Codec
 from ctxmem.tiers import compression
-from ctxmem.tiers.compression import Bytes, Codec
+from ctxmem.workload.speed import Bytes
 
 Compress = Callable[[Bytes, Bytes], int | None]
 Decompress = Callable[[Bytes, Bytes], object]
@@ -56,7 +57,7 @@ def _codecs(dtype: str, thorough: bool) -> Iterator[tuple[str, Compress, Decompr
     auto = compression.choose("auto", dtype)
     for codec in dict.fromkeys([auto, Codec.ZSTD, Codec.LZ4]):
         name = codec.name.lower() + (" (auto)" if codec == auto else "")
-        yield name, partial(compression.compress, codec), partial(compression.decompress, codec)
+        yield name, partial(_native.compress, codec), partial(_native.decompress, codec)
     if thorough:
         for kernel in _native.codec_kernels():
             encode = partial(_native.encode, _native.FloatFormat.BF16, kernel=kernel)

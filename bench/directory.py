@@ -50,8 +50,9 @@ def _turn_cpu_us(nodes: Sequence[Node], model: str) -> float:
                 meters.enter_context(meter)
             for keys in chains:
                 held = cache.lookup(keys[:end])
-                if cache.get(keys[:held], data).ok.sum() != end - STEP and end > HELD:
-                    raise MeasurementError(f"a turn found {held} of {end - STEP} blocks")
+                got = cache.get(keys[:held], data).ok.sum()
+                if got != end - STEP and end > HELD:
+                    raise MeasurementError(f"a turn got {got} of {end - STEP} blocks")
                 cache.put(keys[held:end], data, parent=keys[held - 1] if held else None)
     return (all_of.cpu - ours.cpu) / (TURNS * CONVERSATIONS) * 1e6
 

@@ -79,10 +79,11 @@ def measure(client: ctxmem.Client, source: Any, target: Any, parts: int) -> list
     get_limit = rate(len(source), lambda _: target.copy_(pinned, non_blocking=True))
     put_limit = rate(len(source), lambda _: pinned.copy_(source, non_blocking=True))
     put = rate(len(source), lambda run: cache.put(keys[run], ours))
-    get = rate(len(source), lambda run: cache.get(keys[run], theirs))
+    gets: list[ctxmem.Result] = []
+    get = rate(len(source), lambda run: gets.append(cache.get(keys[run], theirs)))
     with mock.patch.object(Driver, "run", autospec=True, side_effect=Driver.run) as launches:
         cache.get(keys[0], theirs)
-    if not torch.equal(source, target) or not cache.exists(keys.reshape(-1, 16)).all():
+    if not torch.equal(source, target) or not all(result.ok.all() for result in gets):
         raise click.ClickException("blocks were lost or wrong")
 
     def cell(speed: float, limit: float, goal: float) -> str:

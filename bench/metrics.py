@@ -13,6 +13,7 @@ import click
 import numpy as np
 
 import ctxmem
+from bench import system
 from bench.stores.node import Node, start_node
 from ctxmem.workload.speed import MIB
 
@@ -36,10 +37,6 @@ def rate_of(turn: Callable[[int], None]) -> float:
         turn(turns * BATCH % BLOCKS)
         turns += 1
     return turns * BATCH * BLOCK_BYTES / elapsed / 1e9
-
-
-def cpu_seconds(node: Node) -> float:
-    return sum(node.process.cpu_times()[:2])
 
 
 def measure_scraping(node: Node, client: ctxmem.Client, pairs: int) -> None:
@@ -67,16 +64,17 @@ def measure_scraping(node: Node, client: ctxmem.Client, pairs: int) -> None:
 
 
 def measure_idling(node: Node) -> None:
-    before = cpu_seconds(node)
+    cpu_seconds = system.cpu_clock(node.process)
+    before = cpu_seconds()
     for _ in range(SCRAPES):
         node.counters()
-    click.echo(f"A scrape takes {(cpu_seconds(node) - before) / SCRAPES * 1e3:.1f} ms of its CPU")
-    before = cpu_seconds(node)
+    click.echo(f"A scrape takes {(cpu_seconds() - before) / SCRAPES * 1e3:.1f} ms of its CPU")
+    before = cpu_seconds()
     for _ in range(IDLE_SECONDS // USUAL_SCRAPE_SECONDS):
         node.counters()
         time.sleep(USUAL_SCRAPE_SECONDS)
     click.echo(
-        f"Idle, it takes {(cpu_seconds(node) - before) / IDLE_SECONDS:.2%} of a core (target 1%)"
+        f"Idle, it takes {(cpu_seconds() - before) / IDLE_SECONDS:.2%} of a core (target 1%)"
     )
 
 

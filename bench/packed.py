@@ -20,8 +20,9 @@ from bench.flash.rig import (
     TIMEOUT,
     Rig,
     chain_keys,
+    connect,
+    flush,
     real_blocks,
-    require,
     verify,
 )
 from bench.stores.mooncake import Mooncake
@@ -97,12 +98,12 @@ def mooncake_rates() -> Stats:
 def cold_cost(parent: str, ring: Ring, packed: bool) -> Stats:
     with tempfile.TemporaryDirectory(dir=parent) as folder:
         rig = Rig(Path(folder), 256 * MIB)
-        with rig.start() as node, ctxmem.connect(node.address, timeout=TIMEOUT) as client:
+        with rig.start() as node, connect(node.address) as client:
             ring.put(moves(client, ring, packed)[0])
-            require(client.flush(), "the flush was false")
+            flush(client)
             node.stop()
         rig.drop_page_cache()
-        with rig.start() as node, ctxmem.connect(node.address, timeout=TIMEOUT) as client:
+        with rig.start() as node, connect(node.address) as client:
             cpu = system.cpu_clock(node.process)
             before, rate = cpu(), ring.get(moves(client, ring, packed)[1])
             return {"get": rate, "node_cpu": (cpu() - before) / GB}

@@ -26,15 +26,15 @@ CAPACITIES = (9521, 38_084, 95_211)  # 0.5%, 2% and 5% of the weka trace's block
 
 def write_chats(path: Path) -> None:
     """Writes Mooncake's format. Three requests in five add a few blocks to a recent prompt."""
-    chance, recent, next_id = random.Random(1), [[0]], 1
+    rng, recent, next_id = random.Random(1), [[0]], 1
     with path.open("w") as file:
         for number in range(SHORT_REQUESTS):
-            earlier = recent[-chance.randint(1, min(len(recent), 20_000))]
-            ids = earlier if chance.random() < 0.6 else [0]
-            ids = [*ids, *range(next_id, next_id := next_id + chance.randint(1, 3))]
+            earlier = recent[-rng.randint(1, min(len(recent), 20_000))]
+            ids = earlier if rng.random() < 0.6 else [0]
+            ids = [*ids, *range(next_id, next_id := next_id + rng.randint(1, 3))]
             if len(ids) < 16:
                 recent.append(ids)
-            lengths = {"input_length": 512 * len(ids), "output_length": chance.randrange(400)}
+            lengths = {"input_length": 512 * len(ids), "output_length": rng.randrange(400)}
             print(json.dumps({"timestamp": 20 * number, **lengths, "hash_ids": ids}), file=file)
 
 

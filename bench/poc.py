@@ -73,7 +73,9 @@ def play(case: str, plan: Plan, out: Path) -> dict[str, float]:
 def against_mooncake(mooncake: Run, dram: Run) -> Table:
     def figures(run: Run) -> served.Compared:
         summary = run.summary
-        return served.Compared(summary.recomputed_share or 0, summary.ttft_mean_seconds or 0)
+        if not (summary.recomputed_share and summary.ttft_mean_seconds):
+            raise click.ClickException("the engine reported no cached tokens or no first tokens")
+        return served.Compared(summary.recomputed_share, summary.ttft_mean_seconds)
 
     return served.against_mooncake(figures(dram), figures(mooncake))
 

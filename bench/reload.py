@@ -15,6 +15,7 @@ from bench.gpu import await_pinned_arena
 from bench.stores.node import start_node
 
 # The shape of Llama 3.1 8B. Speed does not depend on the weights, so they are random.
+LAYERS = 32
 GEOMETRY: dict[str, Any] = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -37,7 +38,7 @@ def first_token(
     return time.perf_counter() - began, cache
 
 
-class PagedStore:
+class DevicePrefixCache:
     """Moves a model's KV straight between its device and the node, as a connector does."""
 
     def __init__(self, client: ctxmem.Client, config: Any, device: torch.device) -> None:
@@ -72,7 +73,7 @@ def _pages(tensors: Sequence[torch.Tensor], blocks: int) -> ctxmem.Pages:
     return ctxmem.Pages([head.view(blocks, -1) for head in heads])
 
 
-def compare(model: Any, store: PagedStore, tokens: int, runs: int) -> list[str]:
+def compare(model: Any, store: DevicePrefixCache, tokens: int, runs: int) -> list[str]:
     prompt = torch.randint(GEOMETRY["vocab_size"], (1, tokens), device=model.device)
     stored = (tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS
 
@@ -105,7 +106,7 @@ def compare(model: Any, store: PagedStore, tokens: int, runs: int) -> list[str]:
     show_default=True,
     help="A prompt's length. May be repeated.",
 )
-@click.option("--layers", type=click.IntRange(1), default=32, show_default=True)
+@click.option("--layers", type=click.IntRange(1), default=LAYERS, show_default=True)
 @command.runs_option
 def main(tokens: Sequence[int], layers: int, runs: int) -> None:
     """Time both with transformers, on a GPU if there is one.
@@ -113,6 +114,8 @@ def main(tokens: Sequence[int], layers: int, runs: int) -> None:
     The defaults need about 50 GiB on the GPU and 45 GiB on the host. Give a CPU fewer of each.
     """
     on_gpu = torch.cuda.is_available()
+    if not on_gpu and layers == LAYERS:
+        raise click.ClickException("there is no GPU; on a CPU, try --layers 1 --tokens 1000")
     with torch.device("cuda" if on_gpu else "cpu"):
         config = LlamaConfig(**GEOMETRY, num_hidden_layers=layers)
         build: Callable[..., Any] = AutoModelForCausalLM.from_config
@@ -120,7 +123,7 @@ def main(tokens: Sequence[int], layers: int, runs: int) -> None:
     dram = sum(tokens) * layers * LAYER_BYTES_A_TOKEN * 9 // 8 + (16 << 20)
     with start_node(dram) as node, ctxmem.connect(node.address, timeout=30) as client:
         await_pinned_arena(client, client.register(torch.empty(1, device=model.device)))
-        store = PagedStore(client, config, model.device)
+        store = DevicePrefixCache(client, config, model.device)
         rows = [compare(model, store, length, runs) for length in tokens]
     click.echo(markdown.table(["Tokens", "Prefill, s", "Reload, s", "Sooner by"], rows))
     click.echo(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {layers} layers.")

@@ -20,6 +20,7 @@ from ctxmem.workload.speed import MIB, Stats
 
 # The timeout for each MiB of DRAM, and the least one. They only end a case that hangs.
 SECONDS_PER_MIB, LEAST_SECONDS = 1, 900
+SEGMENTS_A_SECOND = 250  # at the least, when an index is rebuilt
 
 
 @click.command(epilog=f"Cases: {', '.join(CASES)}. The rates' targets need cpu and fio.")
@@ -58,6 +59,9 @@ def main(
         raise click.ClickException("fio is missing: apt install fio")
     if not shutil.which("cc") and {"gil-control", *costs.CASES} & set(cases):
         raise click.ClickException("a C compiler is missing: apt install gcc")
+    needed = segments * (13 << 10) + 7e9
+    if "many-segments" in cases and shutil.disk_usage("/dev/shm").free < needed:
+        raise click.ClickException(f"many-segments needs {needed / 1e9:.0f} GB in /dev/shm")
     cores, load = command.prepare(cases, json_path)
     kv.real_kv()  # fetch the model now, since the cases have no network
 
@@ -86,6 +90,8 @@ def _measure(case: str, rig: Rig) -> Stats:
     directory.mkdir(exist_ok=True)
     arguments = [case, str(directory), str(dram_mib), str(rig.many_segments)]
     seconds = max(LEAST_SECONDS, SECONDS_PER_MIB * dram_mib)
+    if case in IN_MEMORY:
+        seconds += rig.many_segments // SEGMENTS_A_SECOND
     try:
         return isolation.run_isolated("bench.flash.cases", arguments, seconds)
     finally:

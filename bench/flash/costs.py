@@ -20,11 +20,7 @@ CASES = {"costs-16KiB": 16 * KIB, "costs-64KiB": 64 * KIB, "costs-1MiB": MIB}
 
 
 def measure(rig: Rig, block_bytes: int) -> Stats:
-    """Puts the working set through the flush, and gets it after each of two restarts.
-
-    The blocks lie in the caller's own memory, as an engine's do. The client then copies what it
-    gets, so that copy does not hide the node's cost for each block.
-    """
+    """Puts the working set through the flush, and gets it after each of two restarts."""
     gil = GilClock(rig.directory)
     rig = dataclasses.replace(rig, wrapper=gil.wrapper)
     keys = [chain_keys(chain, CHAIN_BYTES // block_bytes) for chain in range(rig.chains)]

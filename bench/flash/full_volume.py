@@ -1,4 +1,4 @@
-"""Puts into a volume that has to reclaim, while half of it holds conversations that go on.
+"""Puts into a volume that has to reclaim, while part of it holds conversations that go on.
 
 Each conversation takes one turn in every round, and is then sometimes replaced by a new one, so
 every segment holds blocks that last long. The timed turns come after three times the volume's size
@@ -24,8 +24,7 @@ from bench.flash.rig import Rig, connect, flush, namespace, real_blocks, require
 from ctxmem.workload.speed import KIB, Bytes, Stats
 
 BLOCK_BYTES, TURN_BLOCKS = 256 * KIB, 16
-# After each turn a conversation ends with the same chance, so every segment has blocks of some
-# that last long. A live one then has this many turns on average.
+# The mean number of turns of a live conversation.
 MEAN_TURNS = 8
 # In the other turns the engine still has the prefix, and only looks it up.
 TURNS_PER_LOAD = 4
@@ -39,11 +38,6 @@ ASSUMED_RATIO = 1.41
 
 
 def measure(rig: Rig, live_share: float) -> Stats:
-    """Both rates come from the same turns, which then look up and put, but load nothing.
-
-    Loads would take most of the time, and so hide slower puts. For the same reason a lookup does
-    not prefetch. It counts as a use all the same.
-    """
     size = VOLUME_OVER_DRAM * rig.dram
     directory = rig.directory / "node"
     rig = dataclasses.replace(

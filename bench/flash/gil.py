@@ -34,13 +34,11 @@ for line in sys.stdin:
 class Held(NamedTuple):
     seconds: float
     cpu_seconds: float
-    takes: int
 
     def since(self, earlier: Held) -> Held:
         return Held(
             self.seconds - earlier.seconds,
             self.cpu_seconds - earlier.cpu_seconds,
-            self.takes - earlier.takes,
         )
 
 
@@ -57,7 +55,7 @@ class GilClock:
     def read(self) -> Held:
         wall_ns, cpu_ns, takes = _TOTALS.unpack(self._totals.read_bytes())
         require(takes, "the GIL's clock has seen no take, so it does not work with this Python")
-        return Held(wall_ns / 1e9, cpu_ns / 1e9, takes)
+        return Held(wall_ns / 1e9, cpu_ns / 1e9)
 
 
 def control(rig: Rig) -> Stats:

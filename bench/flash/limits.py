@@ -12,9 +12,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from bench import kv, system
 from bench.flash.rig import Rig, require
-from ctxmem._native import TAG_BYTES
-from ctxmem.tiers import compression
-from ctxmem.tiers.compression import Codec
+from ctxmem._native import TAG_BYTES, Codec, compress, decompress
 from ctxmem.workload.speed import MIB, RING_BYTES, Meter, Stats
 
 FIO_SHAPES = (("1M", 4), ("1M", 32), ("4M", 8))  # request size, depth
@@ -57,7 +55,7 @@ def cpu() -> Stats:
     sealed = []
     for number, block in enumerate(arena):
         with meters["encode"]:
-            size = compression.compress(Codec.BF16, block, packed) or 0
+            size = compress(Codec.BF16, block, packed) or 0
         sealed.append(disk[number, : size + TAG_BYTES])
         with meters["encrypt"]:
             aead.encrypt_into(_nonce(number), packed[:size].data, b"", sealed[-1].data)
@@ -67,7 +65,7 @@ def cpu() -> Stats:
         with meters["decrypt"]:
             aead.decrypt_into(_nonce(number), sealed[number].data, b"", plain.data)
         with meters["decode"]:
-            compression.decompress(Codec.BF16, plain, block)
+            decompress(Codec.BF16, plain, block)
     require(np.array_equal(arena, client), "a block came back wrong")
 
     cost = {stage: meter.wall / (client.size / 1e9) for stage, meter in meters.items()}

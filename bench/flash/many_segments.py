@@ -1,7 +1,8 @@
 """Puts, cold gets and idle CPU with as many segments as 120 TB have, against a few hundred.
 
 Each of those segments has one small encrypted block, and lies on tmpfs. The two nodes take turns,
-while the other is stopped. New segments are small, so that a cost for each new segment shows.
+so that the machine's drift affects both alike. The one that waits is stopped, or its upkeep would
+slow the other.
 """
 
 from __future__ import annotations
@@ -30,10 +31,6 @@ SETTLE_SECONDS, IDLE_SECONDS = 3, 10
 
 
 def measure(rig: Rig) -> Stats:
-    """The nodes take turns, so that the machine's drift affects both alike.
-
-    The one that waits is stopped, or its upkeep would slow the other.
-    """
     with contextlib.ExitStack() as stack:
         counts = {"few": FEW, "many": rig.many_segments}
         subjects = {name: _Subject(stack, rig, name, count) for name, count in counts.items()}

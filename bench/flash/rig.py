@@ -126,7 +126,7 @@ class Chains:
         flush(client)
 
     def attach(self, client: ctxmem.Client) -> None:
-        """Goes on with another client, which only the caller's own memory allows."""
+        """Switches to another client. This needs `own_memory`."""
         self.cache = namespace(client, self.cache.block_bytes)
 
     def fill(self, chains: list[Bytes]) -> None:

@@ -1,1 +1,1 @@
-"""What does not depend on the number of cores, at the counts of a real node."""
+"""Benchmarks with a real node's numbers of blocks, sessions and clients."""

@@ -27,7 +27,6 @@ from ctxmem.workload.speed import GIB, KIB, MeasurementError, Stats, random_keys
 
 CLIENTS = 1024
 BLOCK_BYTES, BLOCKS, BLOCKS_A_CALL = 256 * KIB, 256, 16
-# Thousands of threads share the cores, so a client may wait long for its turn.
 TIMEOUT_SECONDS = 120
 IDLE_SECONDS = 8
 

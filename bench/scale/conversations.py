@@ -29,9 +29,7 @@ CONVERSATIONS, TURNS, TOKENS = 200, 16, 1 << 20
 BLOCK_TOKENS, BLOCK_BYTES = 16, 128
 DRAM_SHARE, FLASH_OVER_PAYLOAD = 0.1, 4
 ENGINES = 8
-# A conversation takes this many turns in a row, and then waits until all the others have had
-# theirs. The turn after that wait is a resumed one.
-LEAST_BURST, MOST_BURST = 2, 6
+LEAST_BURST, MOST_BURST = 2, 6  # turns in a row
 VOCABULARY = 100_000
 TIMEOUT_SECONDS = 2  # the client's default
 
@@ -41,7 +39,6 @@ _MULTIPLIERS = np.random.default_rng(0).integers(0, 2**63, BLOCK_BYTES // 8, np.
 
 
 def measure(tokens: int, directory: Path) -> Stats:
-    """All conversations are live at once. Each engine serves one turn at a time, without pause."""
     turn_blocks = tokens // TURNS // BLOCK_TOKENS
     blocks = CONVERSATIONS * TURNS * turn_blocks
     dram = max(MIB, round(DRAM_SHARE * blocks * BLOCK_BYTES))
@@ -114,7 +111,7 @@ class _Conversation:
 
 
 class _Queue:
-    """The conversations that wait for an engine, longest first. Thread-safe."""
+    """The conversations that wait for an engine, first in, first out. Thread-safe."""
 
     def __init__(self, conversations: list[_Conversation]) -> None:
         self._waiting, self._lock = collections.deque(conversations), threading.Lock()

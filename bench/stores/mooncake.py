@@ -32,6 +32,29 @@ def find_package() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+def master_argv(port: int) -> list[str]:
+    return [
+        f"{find_package()}/mooncake_master",
+        f"--rpc_address={HOST}",
+        f"--rpc_port={port}",
+        f"--metrics_host={HOST}",
+        f"--metrics_port={system.free_port()}",
+    ]
+
+
+def holder_argv(port: int, master: str, capacity: int) -> list[str]:
+    """The process that holds the blocks."""
+    return [
+        f"{find_package()}/mooncake_client",
+        f"--host={HOST}",
+        f"--port={port}",
+        f"--master_server_address={master}",
+        "--metadata_server=P2PHANDSHAKE",
+        "--protocol=tcp",
+        f"--global_segment_size={capacity}",
+    ]
+
+
 class Mooncake(Store[list[str]]):
     """`shm` selects Mooncake's "dummy client", whose ring the segment's holder maps and copies."""
 
@@ -59,30 +82,12 @@ class Mooncake(Store[list[str]]):
         stack.callback(self.client.close)
 
     def _start(self, stack: contextlib.ExitStack, capacity: int) -> tuple[str, str]:
-        package, master = find_package(), system.free_port()
-        argv = [
-            f"{package}/mooncake_master",
-            f"--rpc_address={HOST}",
-            f"--rpc_port={master}",
-            f"--metrics_host={HOST}",
-            f"--metrics_port={system.free_port()}",
-            f"--rpc_thread_num={len(os.sched_getaffinity(0))}",
-            *self._flags,
-        ]
+        master, threads = system.free_port(), len(os.sched_getaffinity(0))
+        argv = [*master_argv(master), f"--rpc_thread_num={threads}", *self._flags]
         servers = [stack.enter_context(system.server(argv, master))]
         holder = system.free_port()
-        argv = [
-            f"{package}/mooncake_client",
-            f"--host={HOST}",
-            f"--port={holder}",
-            f"--master_server_address={HOST}:{master}",
-            "--metadata_server=P2PHANDSHAKE",
-            "--protocol=tcp",
-            f"--global_segment_size={capacity}",
-            f"--threads={len(os.sched_getaffinity(0))}",
-            *self._flags,
-        ]
-        servers.append(stack.enter_context(system.server(argv, holder)))
+        argv = [*holder_argv(holder, f"{HOST}:{master}", capacity), f"--threads={threads}"]
+        servers.append(stack.enter_context(system.server([*argv, *self._flags], holder)))
         self.server_clocks = [system.cpu_clock(process) for process in servers]
         return f"{HOST}:{master}", f"{HOST}:{holder}"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from bench import system
-from bench.stores.mooncake import find_package
+from bench.stores.mooncake import find_package, holder_argv, master_argv
 from bench.system import HOST
 from ctxmem.workload.speed import MIB, MeasurementError
 from tests.support import eventually
@@ -46,26 +46,19 @@ class Servers:
         capacity: int,
         master_flags: Sequence[str] = (),
     ) -> None:
-        self.port, settings_file = system.free_port(), folder / "mooncake.json"
+        port, settings_file = system.free_port(), folder / "mooncake.json"
         self.env = {"MOONCAKE_CONFIG_PATH": str(settings_file)}
         self.connector = {
             "kv_connector": "MooncakeStoreConnector",
             "kv_connector_module_path": "mooncake_on_cpu",
             "kv_role": "kv_both",
             "kv_load_failure_policy": "recompute",  # by default an evicted block fails its request
-            "kv_connector_extra_config": {"lookup_rpc_port": self.port},
+            "kv_connector_extra_config": {"lookup_rpc_port": port},
         }
         self._disk, self._capacity, self._pushed = folder / "disk", capacity, False
-        self._master = f"{HOST}:{self.port}"
+        self._master = f"{HOST}:{port}"
         offload = ["--enable_offload=true"] if mode == "offload" else []
-        argv = [
-            f"{find_package()}/mooncake_master",
-            f"--rpc_address={HOST}",
-            f"--rpc_port={self.port}",
-            f"--metrics_host={HOST}",
-            f"--metrics_port={system.free_port()}",
-        ]
-        stack.enter_context(system.server([*argv, *offload, *master_flags], self.port))
+        stack.enter_context(system.server([*master_argv(port), *offload, *master_flags], port))
         if mode != "embedded":
             self._start_holder(stack, offload)
         settings = {
@@ -115,12 +108,6 @@ class Servers:
             f"MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS={HEARTBEAT_SECONDS}",
             # With larger buckets, blocks that are put slowly never reach the disk.
             "MOONCAKE_OFFLOAD_BUCKET_KEYS_LIMIT=1",
-            f"{find_package()}/mooncake_client",
-            f"--host={HOST}",
-            f"--port={port}",
-            f"--master_server_address={self._master}",
-            "--metadata_server=P2PHANDSHAKE",
-            "--protocol=tcp",
-            f"--global_segment_size={self._capacity}",
+            *holder_argv(port, self._master, self._capacity),
         ]
         stack.enter_context(system.server([*argv, *flags], port))

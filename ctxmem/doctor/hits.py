@@ -54,7 +54,7 @@ def explain(listed: Iterable[pb.NamespaceUsage]) -> Iterator[pb.Finding]:
 
 
 def _split_models(spaces: list[_Space]) -> Iterator[pb.Finding]:
-    """Each identity hits its own blocks, so no miss shows that the cache is split between them."""
+    """Warns of engines of one model that each hit only their own blocks, which no miss reveals."""
     since_ms, seen = (time.time() - IN_USE_SECONDS) * 1000, set()
     in_use = [space for space in spaces if space.found and space.asked_unix_ms > since_ms]
     for number, space in enumerate(in_use):
@@ -72,7 +72,8 @@ def _split_models(spaces: list[_Space]) -> Iterator[pb.Finding]:
                 "identities",
                 f"engines of {space.identity.model} do not share blocks with others of that model: "
                 + "; ".join(rivals[0]),
-                "make them agree on that, or use portable blocks; `ctxmem ls` lists each",
+                "if they run the same weights, make them agree on that or use portable blocks; "
+                "`ctxmem ls` lists each",
             )
 
 

@@ -78,6 +78,7 @@ class Manifest:
         """Returns the sum of `packed_bytes`, and the records' size as the store counts it.
 
         The store charges each record the whole overhead of its origin, even if others share it.
+        This works on runs of one origin, so it needs no array of the records' sizes.
         """
         origins, overheads = self.rows["origin"], self._origin_overheads()
         starts = np.flatnonzero(np.append(len(self) > 0, origins[1:] != origins[:-1]))

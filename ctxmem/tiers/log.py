@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ctxmem import _native
+from ctxmem._native import Codec
 from ctxmem.index.manifest import Manifest
 from ctxmem.index.selectors import identity_of
 from ctxmem.tiers import compression
@@ -211,5 +212,5 @@ class Log:
             current.file.close()
 
 
-def _codec_for(setting: compression.Setting, space: bytes) -> compression.Codec:
+def _codec_for(setting: compression.Setting, space: bytes) -> Codec:
     return compression.choose(setting, identity_of(space).dtype)

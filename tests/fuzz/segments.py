@@ -14,10 +14,10 @@ import numpy as np
 
 with atheris.instrument_imports(include=["ctxmem"]):
     from ctxmem import _native
+    from ctxmem._native import Codec
     from ctxmem.errors import Error
     from ctxmem.index.manifest import ROW, Origin
     from ctxmem.index.tombstones import Tombstones
-    from ctxmem.tiers.compression import Codec
     from ctxmem.tiers.format import HEADER_BYTES, DamagedError, Header, read_footer
     from ctxmem.tiers.keyring import PLAIN
     from ctxmem.tiers.records import RecordReader

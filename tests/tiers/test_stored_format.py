@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import ctxmem
+from ctxmem._native import Codec
 from ctxmem.index.database import Database
 from ctxmem.index.tombstones import Tombstones
-from ctxmem.tiers.compression import Codec
 from tests.tiers.disks import WatchedDisk, files_in
 from tests.tiers.fixtures.generate import BLOCK_BYTES, SESSIONS, SIZES, chain
 from tests.tiers.support import segments
