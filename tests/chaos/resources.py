@@ -50,7 +50,7 @@ def check_at_rest(cluster, node):
 
 
 def count_descriptors(process):
-    """Leaves out three kinds that come and go with the load, and checks their own bounds instead."""
+    """Leaves out three kinds that come and go with the load, and checks their own bounds."""
     targets = []
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
