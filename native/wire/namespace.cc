@@ -31,7 +31,8 @@ std::string_view Namespace::tenant_in(std::string_view space) {
 
 uint32_t Namespace::block_bytes_in(std::string_view space) {
   uint32_t block_bytes = 0;
-  Reader(std::as_bytes(std::span(space)))(block_bytes);
+  Reader reader(std::as_bytes(std::span(space)));
+  reader(block_bytes);
   return block_bytes;
 }
 
