@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "base/check.h"
 #include "movers/verbs_library.h"
 
 namespace ctxmem::rdma {
@@ -20,14 +19,13 @@ constexpr uint8_t kRetries = 6;
 
 // The NIC must not go on writing to memory that is in use again. Destroying fails with EIO once the
 // device has been reset or removed, and the kernel has then ended its queue pairs itself. One that
-// survives for another reason is stopped by its error state, and leaked.
+// survives for another reason is stopped by its error state, and leaked. A device that refuses
+// that too is taken for dead, since a device's error must not end the engine.
 int destroy_or_stop(ibv_qp* queue_pair) {
-  const auto has_ended = [](int error) { return error == 0 || error == EIO; };
-  if (has_ended(Library::get().destroy_qp(queue_pair))) return 0;
+  if (Library::get().destroy_qp(queue_pair) == 0) return 0;
   auto state = zeroed<ibv_qp_attr>();
   state.qp_state = IBV_QPS_ERR;
-  check(has_ended(Library::get().modify_qp(queue_pair, &state, IBV_QP_STATE)));
-  return 0;
+  return Library::get().modify_qp(queue_pair, &state, IBV_QP_STATE);
 }
 
 // After a reset the completion queue cannot be destroyed, and the library then refuses to destroy
