@@ -101,7 +101,7 @@ def portable_page_types(_):
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     (shard,) = get_kv_transfer_group()._worker._shards.values()
-    return sorted({type(pages).__name__ for pages in shard._pieces._pages})
+    return sorted({type(piece._pages).__name__ for piece in shard.blocks._pieces})
 
 
 def tell_connector(_, hook):
