@@ -10,6 +10,8 @@ from tests.engines.vllm.direct import DOOMED, ROOMY, ROUNDING, doom, holdings, l
 from tests.engines.vllm.harness import BLOCK, Engine, EngineError
 from tests.engines.vllm.tiering import WORKERS, ctxmem_tier, forget
 
+pytestmark = pytest.mark.slow
+
 
 class Pair(NamedTuple):
     engine: Engine
