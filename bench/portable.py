@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 import ctxmem
+from bench.vllm.measure import finish_reset
 from ctxmem.connectors.portable.model import Model
 from ctxmem.connectors.portable.pieces import Layer, Pieces
 from ctxmem.workload.speed import MeasurementError
@@ -72,6 +73,7 @@ def first_tokens(node: Any, folder: Path) -> list[float]:
 
     def hit(engine: Any) -> float:
         engine.reset()
+        finish_reset(engine)
         reply = engine.answer(prompt, max_tokens=1)
         if reply.cached != PROMPT_TOKENS:
             raise MeasurementError(f"only {reply.cached} tokens were reused")

@@ -21,9 +21,18 @@ from tests.engines.vllm.harness import Launcher
 from tests.support.waiting import eventually
 
 BLOCK_TOKENS = 128
-HIT_ROUNDS = 3
+HIT_ROUNDS = 5
 ANSWER_TOKENS = 4
 KV_BYTES_A_TOKEN = 23_040
+
+
+def finish_reset(engine: Any) -> None:
+    """Sends a request too short to be cached, and is called for every connector alike.
+
+    The benchmarks reset an engine only to evict its blocks. The first request after a reset waits
+    for ctxmem to checksum the weights, which a hit after an eviction does not.
+    """
+    engine.answer([100], max_tokens=1)
 
 
 class Comparison:
@@ -64,6 +73,7 @@ class Comparison:
         engine, case = self._engines[name], self._cases[name]
         if forget:
             case.forget(engine)
+            finish_reset(engine)
         reply = engine.answer(prompt, max_tokens=ANSWER_TOKENS)
         case.after_request()
         return reply
