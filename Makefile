@@ -46,7 +46,7 @@ python_abi = $$($(1) -c 'import sysconfig; print(sysconfig.get_config_var("SOABI
 	bench-cluster bench-retention bench-vllm bench-metrics build packages test-deploy test-systemd \
 	test-wheels test-chaos test-threads fuzz bench-load bench-record bench-gpu bench-scale \
 	bench-planning bench-portable bench-directory bench-packed bench-agentx bench-simulator gpu-kit test-gpu-kit \
-	test-devices test-release test-all poc dist cluster cluster-stop cluster-tools
+	test-devices test-fuzzers test-release test-all poc dist cluster cluster-stop cluster-tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
@@ -83,7 +83,7 @@ test-gpu-kit: $(VENV)/.requirements ## Build the GPU kit for this Python, and dr
 test: test-native test-python ## Run the native tests, then the Python tests
 
 test-all: test test-devices test-threads test-release test-chaos test-arm test-wheels test-hosts test-deploy \
-	test-rdma test-systemd test-install test-gpu-kit test-engines
+	test-rdma test-systemd test-install test-gpu-kit test-fuzzers test-engines
 test-all: ## Run every suite of tests, which takes over an hour
 
 test-native: packages ## Run the C++ tests under ASan and UBSan
@@ -104,6 +104,9 @@ fuzz: build ## Fuzz each parser for FUZZ_SECONDS (600); ARGS names some of them
 	@scripts/apt-install clang-19 libclang-rt-19-dev
 	@$(PIP) atheris
 	scripts/fuzz $(FUZZ_SECONDS) $(ARGS)
+
+test-fuzzers: ## Check that each fuzzer builds and runs
+	$(MAKE) --no-print-directory fuzz FUZZ_SECONDS=5
 
 test-python: build ## Run pytest over shm and TCP; ARGS goes to pytest
 	@scripts/apt-install openssl

@@ -3,6 +3,7 @@
 #include "client/layout.h"
 #include "client/memory.h"
 #include "codec/packed_block.h"
+#include "wire/messages.h"
 
 namespace ctxmem {
 

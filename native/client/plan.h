@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "client/memory.h"
+#include "wire/messages.h"
 
 namespace ctxmem {
 
