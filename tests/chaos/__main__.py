@@ -63,6 +63,7 @@ def check_rest(rng, cluster, witness, strangers):
     strangers.check()
     witness.check_phantoms()
     witness.check_back_pressure(rng.choice(cluster.nodes))
+    witness.check_rewrite(rng.choice([node for node in cluster.stores if not node.released]))
     witness.check_reclaim(rng.choice(cluster.stores))
     for node in cluster.nodes:
         witness.check_packed(node)

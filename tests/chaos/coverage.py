@@ -33,6 +33,7 @@ REQUIRED = (
     "blocks evicted from full volumes",
     "flushed chains found after a flood",
     "flushed chains found after reclaim",
+    "flushed chains found after a rewrite",
 )
 
 

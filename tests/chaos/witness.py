@@ -18,6 +18,7 @@ from tests.support.conversations import is_whole, open_cache
 
 BLOCK, CHAIN = 4096, 4
 TTL, CHECKED_FOR = 300, 120
+INTERLEAVED = 16  # pairs of chains, which fill more than a segment
 KEPT = "kept"  # the session of the flushed chains
 
 
@@ -188,6 +189,30 @@ class Witness:
             client.session(KEPT).demote()
         volumes.turn_over(node, self._rng)
         self.counts["flushed chains found after reclaim"] += self.count_flushed(node)
+
+    def check_rewrite(self, node):
+        """A purge has segments rewritten that hold only the witness's blocks, so any loss shows.
+
+        Elsewhere, most blocks of a segment are a crowd's, which takes a loss for an eviction.
+        """
+        chains = [new_keys(CHAIN, self._rng) for _ in range(2 * INTERLEAVED)]
+        sessions = kept, doomed = [keys[0].tobytes().hex() for keys in chains[:2]]
+
+        def purge(session):
+            request = pb.PurgeRequest(selector=pb.Selector(session=session))
+            reply = self._cluster.call(node, "Purge", request, pb.PurgeResponse, alone=True)
+            assert not reply.failures, f"{node.name} is well, but cannot purge: {reply.failures}"
+
+        with self._cache(node) as (client, cache):
+            for keys, session in zip(chains, itertools.cycle(sessions)):
+                stored = cache.put(keys, contents(keys, BLOCK), session=session, ttl=TTL).ok.all()
+                assert stored and client.flush(), f"{node.name} is well, but does not store"
+            client.session(kept).demote()
+            purge(doomed)
+            for keys in chains[::2]:
+                assert is_whole(cache, keys), f"promise 5: a rewrite on {node.name} lost blocks"
+        purge(kept)
+        self.counts["flushed chains found after a rewrite"] += INTERLEAVED
 
     def check_back_pressure(self, node):
         """A put of twice the DRAM waits for flash, and does not fail."""
