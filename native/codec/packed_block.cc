@@ -3,13 +3,13 @@
 #include "base/copy.h"
 #include "base/ranges.h"
 #include "codec/codec.h"
+#include "codec/saving.h"
 
 namespace ctxmem::packed {
 namespace {
 
 constexpr uint32_t kMagic = 0x31505843;  // "CXP1"
 constexpr size_t kOffsetBytes = sizeof(uint32_t);
-constexpr size_t kSavingPercent = 3;
 // The encoder is slow on bytes that do not shrink, so a large block is sampled first.
 constexpr size_t kSamples = 4;
 constexpr size_t kUnitsPerSample = 4;
@@ -46,16 +46,15 @@ ConstBytes contiguous(RangeCursor& cursor, size_t size, std::byte* spare) {
   return {spare, size};
 }
 
-bool any_sample_shrinks(codec::Format format, std::span<const Bytes> pieces, size_t units) {
+bool looks_compressible(codec::Format format, std::span<const Bytes> pieces, size_t units) {
   if (units < kSamples * kUnitsPerSample) return true;
   UnitBuffer spare;
-  std::array<std::byte, kUnitBytes * (100 - kSavingPercent) / 100> room;
-  for (size_t sample = 0; sample < kSamples; ++sample) {
+  std::array<std::byte, codec::worthwhile_size(kUnitBytes)> room;
+  return codec::any_sample_shrinks(units, kSamples, [&](size_t unit) {
     RangeCursor source(pieces);
-    source.skip(units * (2 * sample + 1) / (2 * kSamples) * kUnitBytes);
-    if (codec::encode(format, contiguous(source, kUnitBytes, spare.data()), room)) return true;
-  }
-  return false;
+    source.skip(unit * kUnitBytes);
+    return codec::encode(format, contiguous(source, kUnitBytes, spare.data()), room).has_value();
+  });
 }
 
 // Writes the table and the units. Returns their size, or nothing if they do not fit.
@@ -88,8 +87,8 @@ T read_value(RangeCursor& cursor) {
 size_t pack(codec::Format format, std::span<const Bytes> pieces, Bytes out) {
   const RangeCursor source(pieces);
   const size_t size = source.left();
-  const Bytes room = out.subspan(kHeaderBytes, size * (100 - kSavingPercent) / 100);
-  const auto encoded = any_sample_shrinks(format, pieces, units_in(size))
+  const Bytes room = out.subspan(kHeaderBytes, codec::worthwhile_size(size));
+  const auto encoded = looks_compressible(format, pieces, units_in(size))
                            ? encode_units(format, source, room)
                            : std::nullopt;
   const Header header{kMagic, encoded ? bits_of(format) : 0, static_cast<uint32_t>(size)};

@@ -5,15 +5,15 @@
 #include <memory>
 
 #include "base/check.h"
+#include "base/shared_library.h"
 #include "codec/codec.h"
-#include "flash/shared_library.h"
+#include "codec/saving.h"
 
 namespace ctxmem::flash {
 namespace {
 
 constexpr int kZstdLevel =
     1;  // the gain on KV comes from the entropy coder, which all levels share
-constexpr size_t kLeastSavingPercent = 3;
 constexpr size_t kSampleBytes = 8192;
 constexpr size_t kMostSamples = 4;
 
@@ -64,7 +64,7 @@ codec::Format format_of(Codec codec) {
 int int_size(ConstBytes bytes) { return static_cast<int>(std::min<size_t>(bytes.size(), INT_MAX)); }
 
 std::optional<size_t> shrink(Codec codec, ConstBytes source, Bytes out) {
-  const Bytes room = out.first(source.size() * (100 - kLeastSavingPercent) / 100);
+  const Bytes room = out.first(codec::worthwhile_size(source.size()));
   if (codec == Codec::kLz4) {
     const int size =
         Lz4::get().compress(source.data(), room.data(), int_size(source), int_size(room));
@@ -84,12 +84,11 @@ std::optional<size_t> shrink(Codec codec, ConstBytes source, Bytes out) {
 // pass untested.
 bool looks_compressible(Codec codec, ConstBytes source, Bytes scratch) {
   const size_t count = std::min(kMostSamples, source.size() / (8 * kSampleBytes));
-  const size_t pieces = source.size() / kSampleBytes;
-  for (size_t sample = 0; sample < count; ++sample) {
-    const size_t start = pieces * (2 * sample + 1) / (2 * count) * kSampleBytes;
-    if (shrink(codec, source.subspan(start, kSampleBytes), scratch)) return true;
-  }
-  return count == 0;
+  return count == 0 ||
+         codec::any_sample_shrinks(source.size() / kSampleBytes, count, [&](size_t piece) {
+           return shrink(codec, source.subspan(piece * kSampleBytes, kSampleBytes), scratch)
+               .has_value();
+         });
 }
 
 }  // namespace

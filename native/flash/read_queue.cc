@@ -5,7 +5,7 @@
 #include <system_error>
 
 #include "base/check.h"
-#include "flash/shared_library.h"
+#include "base/shared_library.h"
 
 #ifdef CTXMEM_HAS_LIBURING
 #include <liburing.h>

@@ -1,26 +1,19 @@
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/resource.h>
 
 #include <fstream>
 #include <system_error>
 
+#include "base/shared_library.h"
 #include "movers/verbs_library.h"
 
 namespace ctxmem::rdma {
 namespace {
 
-Library load_library() {
-  void* handle = dlopen("libibverbs.so.1", RTLD_NOW);
-  if (handle == nullptr) {
-    throw Refusal(Refusal::kTransport,
-                  "no verbs library: run `sudo apt-get install libibverbs1 ibverbs-providers`");
-  }
-  const auto load = [handle]<typename Function>(Function& function, const std::string& name) {
-    function = reinterpret_cast<Function>(dlsym(handle, name.c_str()));
-    if (function == nullptr) {
-      throw Refusal(Refusal::kTransport, "libibverbs has no " + name + "; rdma-core 35 does");
-    }
+Library load_library() try {
+  const SharedLibrary library("libibverbs.so.1", "libibverbs1 ibverbs-providers");
+  const auto load = [&]<typename Function>(Function*& function, const std::string& name) {
+    function = library.find<Function>(name);
   };
   Library verbs{};
   load(verbs.get_device_list, "ibv_get_device_list");
@@ -56,6 +49,8 @@ Library load_library() {
   load(fork_init, "ibv_fork_init");
   if (fork_status() == IBV_FORK_DISABLED) fork_init();
   return verbs;
+} catch (const std::runtime_error& error) {
+  throw Refusal(Refusal::kTransport, std::string("no verbs library: ") + error.what());
 }
 
 class DeviceList {

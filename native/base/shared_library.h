@@ -5,10 +5,10 @@
 #include <stdexcept>
 #include <string>
 
-namespace ctxmem::flash {
+namespace ctxmem {
 
-// A library that only a node with cold tiers needs, so it is loaded at run time and an engine's
-// host can do without it. It is never unloaded.
+// A library that not every host needs, and that is therefore loaded at run time. It is never
+// unloaded.
 class SharedLibrary {
  public:
   // Throws std::runtime_error, which names the Debian package, if the library is missing.
@@ -22,7 +22,7 @@ class SharedLibrary {
   template <typename Function>
   Function* find(const std::string& name) const {
     void* found = dlsym(handle_, name.c_str());
-    if (found == nullptr) throw std::runtime_error(file_ + " has no " + name);
+    if (found == nullptr) throw std::runtime_error(file_ + " is too old: it has no " + name);
     return reinterpret_cast<Function*>(found);
   }
 
@@ -31,4 +31,4 @@ class SharedLibrary {
   std::string file_;
 };
 
-}  // namespace ctxmem::flash
+}  // namespace ctxmem
