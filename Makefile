@@ -82,9 +82,12 @@ test-gpu-kit: $(VENV)/.requirements ## Build the GPU kit for this Python, and dr
 
 test: test-native test-python ## Run the native tests, then the Python tests
 
-test-all: test test-devices test-threads test-release test-chaos test-arm test-wheels test-hosts test-deploy \
-	test-rdma test-systemd test-install test-gpu-kit test-fuzzers test-engines
-test-all: ## Run every suite of tests, which takes over an hour
+# Most suites leave about a core idle, so two run at a time.
+test-all: test test-chaos ## Run every suite of tests, which takes over an hour
+	$(MAKE) --keep-going test-engines test-rdma test-systemd >build/beside.log 2>&1 & \
+	$(MAKE) --keep-going test-devices test-threads test-fuzzers test-release test-arm test-wheels \
+		test-hosts test-deploy test-install test-gpu-kit; \
+	status=$$?; wait $$! || status=$$?; cat build/beside.log; exit $$status
 
 test-native: packages ## Run the C++ tests under ASan and UBSan
 	@scripts/apt-install libgtest-dev
