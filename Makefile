@@ -82,10 +82,10 @@ test-gpu-kit: $(VENV)/.requirements ## Build the GPU kit for this Python, and dr
 
 test: test-native test-python ## Run the native tests, then the Python tests
 
-# Most suites leave about a core idle, so two run at a time.
-test-all: test test-chaos ## Run every suite of tests, which takes over an hour
+# Most suites leave about a core idle, so two run at a time. test-arm runs alone, since it takes 10 GB.
+test-all: test test-chaos test-arm ## Run every suite of tests, which takes about an hour
 	$(MAKE) --keep-going test-engines test-rdma test-systemd >build/beside.log 2>&1 & \
-	$(MAKE) --keep-going test-devices test-threads test-fuzzers test-release test-arm test-wheels \
+	$(MAKE) --keep-going test-devices test-threads test-fuzzers test-release test-wheels \
 		test-hosts test-deploy test-install test-gpu-kit; \
 	status=$$?; wait $$! || status=$$?; cat build/beside.log; exit $$status
 
