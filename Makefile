@@ -82,7 +82,8 @@ test-gpu-kit: $(VENV)/.requirements ## Build the GPU kit for this Python, and dr
 
 test: test-native test-python ## Run the native tests, then the Python tests
 
-# Most suites leave about a core idle, so two run at a time. test-arm runs alone, since it takes 10 GB.
+# Most suites leave about a core idle, so two run at a time. test-arm runs alone, since it starts two
+# emulators and one can take 5 GB.
 test-all: test test-chaos test-arm ## Run every suite of tests, which takes about an hour
 	$(MAKE) --keep-going test-engines test-rdma test-systemd >build/beside.log 2>&1 & \
 	$(MAKE) --keep-going test-devices test-threads test-fuzzers test-release test-wheels \

@@ -191,9 +191,10 @@ class Witness:
         self.counts["flushed chains found after reclaim"] += self.count_flushed(node)
 
     def check_rewrite(self, node):
-        """A purge has segments rewritten that hold only the witness's blocks, so any loss shows.
+        """Fills segments with two sessions and purges one, so that the other is rewritten.
 
-        Elsewhere, most blocks of a segment are a crowd's, which takes a loss for an eviction.
+        A loss from any other segment would seldom show, since most of its blocks are a crowd's,
+        and a crowd cannot tell a loss from an eviction.
         """
         chains = [new_keys(CHAIN, self._rng) for _ in range(2 * INTERLEAVED)]
         sessions = kept, doomed = [keys[0].tobytes().hex() for keys in chains[:2]]
