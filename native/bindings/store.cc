@@ -16,6 +16,11 @@ Store::Clock steady_unix_clock() {
   };
 }
 
+// For tests: the time is the first element of an array, which another process may move forward.
+Store::Clock clock_in(const Vector<uint64_t>& now_ms) {
+  return [now_ms] { return __atomic_load_n(now_ms.data(), __ATOMIC_RELAXED); };
+}
+
 bool is_recurrent(std::string_view space) {
   return wire::Namespace::decode_with_tenant(space).group.starts_with("recurrent");
 }
@@ -147,7 +152,7 @@ void bind_store(nb::module_& module) {
           "__init__",
           [](Store* self, size_t capacity, size_t max_blocks, bool prefetch,
              const std::string& policy, double ttl, uint64_t pin_quota, uint64_t max_name_bytes,
-             int dram_fd) {
+             int dram_fd, const std::optional<Vector<uint64_t>>& now_ms) {
             new (self) Store({.capacity = capacity,
                               .max_blocks = max_blocks,
                               .prefetch_on_lookup = prefetch,
@@ -158,11 +163,12 @@ void bind_store(nb::module_& module) {
                               .ghost_entries = kGhostEntries,
                               .max_name_bytes = max_name_bytes,
                               .dram_fd = dram_fd},
-                             steady_unix_clock());
+                             now_ms ? clock_in(*now_ms) : steady_unix_clock());
           },
           nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
           nb::arg("policy") = "adaptive", nb::arg("ttl") = 0, nb::arg("pin_quota") = 0,
-          nb::arg("max_name_bytes") = UINT64_MAX, nb::arg("dram_fd") = -1, WithoutGil())
+          nb::arg("max_name_bytes") = UINT64_MAX, nb::arg("dram_fd") = -1,
+          nb::arg("now_ms") = nb::none(), WithoutGil())
       .def(
           "session_call",
           [](Store& store, const std::string& tenant, const std::string& session,

@@ -1,3 +1,4 @@
+import functools
 import threading
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import ctxmem
 from ctxmem.workload.replay import live
 from tests.workload.support import agent_sessions, figures, refusal, request, session, write_lines
+from tests.workload.trace_clock import OneTurnAtATime, TraceClock
 
 BLOCK_BYTES, CAPACITY = 4096, 512
 DRAM = ["--dram", BLOCK_BYTES * CAPACITY]
@@ -16,6 +18,15 @@ def path(tmp_path_factory):
     return write_lines(tmp_path_factory.mktemp("trace") / "t.jsonl", agent_sessions(24, 30))
 
 
+@pytest.fixture
+def start_on_trace_clock(start_node, tmp_path, monkeypatch):
+    """Starts a node that shares the trace's clock with the replay. Replay at a scale of 1."""
+    clock = TraceClock(tmp_path / "clock")
+    monkeypatch.setattr(live, "time", clock)
+    monkeypatch.setattr(live, "ThreadPoolExecutor", OneTurnAtATime)
+    return functools.partial(start_node, wrapper=clock.node_wrapper)
+
+
 def replayed(path, node, *options, scale=1_000_000):
     return figures("replay", path, "--node", node.address, "--time-scale", scale, *options)
 
@@ -24,17 +35,16 @@ def simulated(path, *options):
     return figures("replay", path, "--simulate", "--capacity-blocks", CAPACITY, *options)
 
 
-# The adaptive policy reads the clock, so its pauses have to be long enough to tell apart.
-@pytest.mark.parametrize(("policy", "scale"), [("lru", 1_000_000), ("adaptive", 400)])
-def test_live_and_simulated_hit_rates_agree(path, start_node, policy, scale):
-    node = start_node(*DRAM, "--policy", policy)
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_live_and_simulated_hit_rates_agree(path, start_on_trace_clock, policy):
+    node = start_on_trace_clock(*DRAM, "--policy", policy)
     report, expected = (
-        replayed(path, node, "--hints", scale=scale),
+        replayed(path, node, "--hints", scale=1),
         simulated(path, "--hints", "--policy", policy),
     )
     assert report["setup"]["dram_blocks"] == CAPACITY
     assert 0.2 < expected["hit_rate"] < expected["ideal_hit_rate"] - 0.1
-    assert report["hit_rate"] == pytest.approx(expected["hit_rate"], abs=0.02)
+    assert report["hit_blocks"] == expected["hit_blocks"]
     assert report["ordinary_loads"]["p50_ms"] > 0 and report["live"]["failed_blocks"] == 0
     assert node.counters()["get_hit_blocks_total"] >= report["hit_blocks"]
 
@@ -52,12 +62,14 @@ def test_replays_never_warm_each_other_and_leave_nothing(path, node, transport, 
     assert node.counters()["dram_blocks"] == 2 * first["trace"]["unique_blocks"]
 
 
-def test_a_node_serves_only_what_hbm_missed(path, start_node):
-    node = start_node(*DRAM, "--policy", "lru")
+def test_a_node_serves_only_what_hbm_missed(path, start_on_trace_clock):
+    node = start_on_trace_clock(*DRAM, "--policy", "lru")
     engines = ["--engines", 3, "--hbm-blocks", 100, "--routing", "random"]
-    report, expected = replayed(path, node, *engines), simulated(path, "--policy", "lru", *engines)
+    report = replayed(path, node, *engines, scale=1)
+    expected = simulated(path, "--policy", "lru", *engines)
     assert report["hits"]["hbm"] == expected["hits"]["hbm"] > 0
-    assert report["gain_over_hbm"] == pytest.approx(expected["gain_over_hbm"], abs=0.02)
+    # A live turn looks up its whole prompt, and a simulated one only what HBM missed.
+    assert report["gain_over_hbm"] == pytest.approx(expected["gain_over_hbm"], abs=0.001)
 
 
 def test_hits_and_writes_on_flash_are_counted(tmp_path, start_node):

@@ -173,7 +173,7 @@ class LiveReplay:
         running: dict[int, _Turn] = {}
         origin = began = time.monotonic()
         with ThreadPoolExecutor(trace.lanes) as pool:
-            for time_ms, is_hint, request in self._events():
+            for time_ms, request, is_hint in self._events():
                 now, lane = time_ms / 1000, int(trace.lane[request])
                 time.sleep(max(origin + now / time_scale - time.monotonic(), 0))
                 if _catch_up(running, lane, now):
@@ -192,17 +192,20 @@ class LiveReplay:
         readings[len(trace) - 1] = flash_totals()
         return self._outcome(readings, wall_seconds)
 
-    def _events(self) -> list[tuple[int, bool, int]]:
-        """Returns turns and hints in time order. A hint due after the next turn is dropped."""
+    def _events(self) -> list[tuple[int, int, bool]]:
+        """Returns turns and hints in the simulator's order: by time, and then by request.
+
+        A hint due after its session's next turn is dropped.
+        """
         trace, events = self._trace, []
         next_turn_ms: dict[int, int] = {}
         for request in reversed(range(len(trace))):
             time_ms, session = int(trace.time_ms[request]), int(trace.session[request])
-            events.append((time_ms, False, request))
+            events.append((time_ms, request, False))
             ended_ms = time_ms + int(trace.response_ms[request])
             hinted = self._setup.hints and trace.hint[request] != Hint.NONE
             if hinted and ended_ms < next_turn_ms.get(session, trace.time_ms[-1]):
-                events.append((ended_ms, True, request))
+                events.append((ended_ms, request, True))
             next_turn_ms[session] = time_ms
         return sorted(events)
 
