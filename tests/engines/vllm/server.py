@@ -14,6 +14,9 @@ FLAGS = (
     f"--host 127.0.0.1 --served-model-name tested --block-size {BLOCK} --dtype float32 "
     "--enforce-eager --gpu-memory-utilization 0.05 --enable-prompt-tokens-details"
 ).split()
+# By default vLLM closes a connection after 5 idle seconds, which fails a request that a client
+# such as AIPerf is just then sending on it.
+_ENV = {"HF_HUB_OFFLINE": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
 
 
 @contextlib.contextmanager
@@ -26,7 +29,7 @@ def serving(log, *flags, **variables):
         process = subprocess.Popen(
             [*command, *FLAGS, *flags],
             cwd=log.parent,
-            env=environment("vllm", **ON_CPU | {"HF_HUB_OFFLINE": "1"} | variables),
+            env=environment("vllm", **ON_CPU | _ENV | variables),
             stdout=output,
             stderr=output,
             start_new_session=True,
