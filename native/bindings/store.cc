@@ -17,7 +17,7 @@ Store::Clock steady_unix_clock() {
 }
 
 // For tests: the time is the first element of an array, which another process may move forward.
-Store::Clock clock_in(const Vector<uint64_t>& now_ms) {
+Store::Clock manual_clock(const Vector<uint64_t>& now_ms) {
   return [now_ms] { return __atomic_load_n(now_ms.data(), __ATOMIC_RELAXED); };
 }
 
@@ -163,7 +163,7 @@ void bind_store(nb::module_& module) {
                               .ghost_entries = kGhostEntries,
                               .max_name_bytes = max_name_bytes,
                               .dram_fd = dram_fd},
-                             now_ms ? clock_in(*now_ms) : steady_unix_clock());
+                             now_ms ? manual_clock(*now_ms) : steady_unix_clock());
           },
           nb::arg("capacity"), nb::arg("max_blocks"), nb::arg("prefetch"),
           nb::arg("policy") = "adaptive", nb::arg("ttl") = 0, nb::arg("pin_quota") = 0,

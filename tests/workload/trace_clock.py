@@ -38,6 +38,7 @@ class OneTurnAtATime(ThreadPoolExecutor):
         return future
 
 
+# As `node_wrapper`, this module runs the `ctxmem serve` that follows it, on the clock's file.
 if __name__ == "__main__":
 
     class Store(_native.Store):
