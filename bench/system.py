@@ -19,12 +19,6 @@ HOST = "127.0.0.1"
 _CPUCLOCK_SCHED = 2
 
 
-def free_port() -> int:
-    with socket.socket() as sock:
-        sock.bind((HOST, 0))
-        return int(sock.getsockname()[1])
-
-
 @contextlib.contextmanager
 def server(argv: Sequence[str], port: int) -> Iterator[psutil.Process]:
     """Runs `argv` for the `with` block, which is entered once the server listens on `port`."""

@@ -15,6 +15,7 @@ import numpy as np
 from bench import system
 from bench.system import HOST
 from ctxmem.workload.speed import MIB, RING_BYTES, Bytes, MeasurementError, Store
+from tests.support import free_port
 
 SETTINGS = {
     "MC_TCP_BIND_ADDRESS": HOST,
@@ -38,7 +39,7 @@ def master_argv(port: int) -> list[str]:
         f"--rpc_address={HOST}",
         f"--rpc_port={port}",
         f"--metrics_host={HOST}",
-        f"--metrics_port={system.free_port()}",
+        f"--metrics_port={free_port()}",
     ]
 
 
@@ -82,10 +83,10 @@ class Mooncake(Store[list[str]]):
         stack.callback(self.client.close)
 
     def _start(self, stack: contextlib.ExitStack, capacity: int) -> tuple[str, str]:
-        master, threads = system.free_port(), len(os.sched_getaffinity(0))
+        master, threads = free_port(), len(os.sched_getaffinity(0))
         argv = [*master_argv(master), f"--rpc_thread_num={threads}", *self._flags]
         servers = [stack.enter_context(system.server(argv, master))]
-        holder = system.free_port()
+        holder = free_port()
         argv = [*holder_argv(holder, f"{HOST}:{master}", capacity), f"--threads={threads}"]
         servers.append(stack.enter_context(system.server([*argv, *self._flags], holder)))
         self.server_clocks = [system.cpu_clock(process) for process in servers]

@@ -14,6 +14,7 @@ import hiredis
 
 from bench import system
 from ctxmem.workload.speed import MIB, RING_BYTES, Bytes, MeasurementError, Store
+from tests.support import free_port
 
 # Makes Valkey's allocator keep freed pages, reuse them for any size, and use huge pages.
 JEMALLOC = (
@@ -50,7 +51,7 @@ class Valkey(Store[list[bytes]]):
     def __init__(self, stack: contextlib.ExitStack, binary: str) -> None:
         for name in ("MALLOC_CONF", "JE_MALLOC_CONF"):
             os.environ.setdefault(name, JEMALLOC)
-        port = system.free_port()
+        port = free_port()
         settings = {
             "--bind": system.HOST,
             "--port": str(port),

@@ -15,7 +15,7 @@ from bench import system
 from bench.stores.mooncake import find_package, holder_argv, master_argv
 from bench.system import HOST
 from ctxmem.workload.speed import MIB, MeasurementError
-from tests.support import eventually
+from tests.support import eventually, free_port
 
 # In embedded mode, the store's memory is in the engine's own process and ends with it.
 Mode = Literal["standalone", "embedded", "offload"]
@@ -46,7 +46,7 @@ class Servers:
         capacity: int,
         master_flags: Sequence[str] = (),
     ) -> None:
-        port, settings_file = system.free_port(), folder / "mooncake.json"
+        port, settings_file = free_port(), folder / "mooncake.json"
         self.env = {"MOONCAKE_CONFIG_PATH": str(settings_file)}
         self.connector = {
             "kv_connector": "MooncakeStoreConnector",
@@ -101,7 +101,7 @@ class Servers:
 
     def _start_holder(self, stack: contextlib.ExitStack, flags: list[str]) -> None:
         self._disk.mkdir()
-        port = system.free_port()
+        port = free_port()
         argv = [
             "env",
             f"MOONCAKE_OFFLOAD_FILE_STORAGE_PATH={self._disk}",

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -26,8 +25,3 @@ def ctxmem_json(*args):
 
 def purge(node):
     ctxmem_json("purge", "--node", node.address, "--tenant", "default")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

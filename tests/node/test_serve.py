@@ -1,4 +1,3 @@
-import contextlib
 import resource
 import signal
 import socket
@@ -11,7 +10,7 @@ from ctxmem.node.config import load_config
 from ctxmem.node.node import Node
 from ctxmem.v1 import control_pb2 as pb
 from tests.client.common import assert_hits, new_cache, store
-from tests.support import WAIT_SECONDS, eventually, run_cli
+from tests.support import WAIT_SECONDS, eventually, free_port, run_cli
 from tests.support.wire import Wire
 
 
@@ -27,17 +26,8 @@ def refusal(*flags):
     return line
 
 
-def listener(port=0):
+def listener(port):
     return socket.create_server(("127.0.0.1", port))
-
-
-def three_free_ports():
-    """The first of three in a row, or None."""
-    with contextlib.suppress(OSError, OverflowError), listener() as first:
-        port = first.getsockname()[1]
-        with listener(port + 1), listener(port + 2):
-            return port
-    return None
 
 
 def test_version_and_help():
@@ -70,7 +60,7 @@ def test_a_configured_port_must_bind(shared_node, tmp_path, setting):
 
 
 def test_the_other_ports_are_the_next_two_unless_they_are_taken():
-    port = eventually(three_free_ports)
+    port = free_port()
     config = load_config(listen=f"127.0.0.1:{port}", dram="8M")
     with Node(config) as node:
         ports = info(node.address)

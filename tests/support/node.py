@@ -9,6 +9,7 @@ import select
 import signal
 import subprocess
 
+from tests.support.ports import free_port
 from tests.support.processes import run_cli, start_cli
 from tests.support.waiting import WAIT_SECONDS, eventually
 from tests.support.wire import Purpose, Wire
@@ -17,10 +18,9 @@ _CRASHES = {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS, -signal.SIGILL, -s
 
 
 class NodeProcess:
-    def __init__(
-        self, directory, flags=(), config=None, address="127.0.0.1:0", wrapper=(), python=None
-    ):
-        self.address, self._wrapper, self._python = address, wrapper, python
+    def __init__(self, directory, flags=(), config=None, address=None, wrapper=(), python=None):
+        self.address = address or f"127.0.0.1:{free_port()}"
+        self._wrapper, self._python = wrapper, python
         self.process = None
         self.state = directory / "state"
         self._log = directory / "log"

@@ -6,7 +6,6 @@ import http.server
 import json
 import os
 import secrets
-import socket
 import subprocess
 import threading
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import obstore
 from obstore.store import S3Store
 
+from tests.support.ports import free_port
 from tests.support.waiting import WAIT_SECONDS, eventually
 
 WEED = Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed"
@@ -31,20 +31,12 @@ def isolate(monkeypatch):
             monkeypatch.delenv(name)
 
 
-def _free_ports():
-    """Yields free ports below the ephemeral range, so that no other test's socket takes one."""
-    for port in range(10_000 + secrets.randbelow(20_000), 32_768):
-        with contextlib.suppress(OSError):
-            socket.create_server((HOST, port)).close()
-            yield port
-
-
 class S3Server:
     def __init__(self, directory):
         assert WEED.exists(), "install it with: scripts/conda-tool seaweedfs seaweedfs"
         self._directory = directory
         flags = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-        self._ports = dict(zip(flags, _free_ports(), strict=False))
+        self._ports = {flag: free_port() for flag in flags}
         self.port = self._ports["s3.port"]
         self._store = S3Store(
             BUCKET,

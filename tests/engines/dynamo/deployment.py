@@ -10,10 +10,10 @@ import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.engines.inside import ctxmem_json, free_port
+from tests.engines.inside import ctxmem_json
 from tests.engines.support import engine_env, environment
 from tests.engines.vllm.harness import BLOCK, ON_CPU, nixl_variables
-from tests.support import WAIT_SECONDS, eventually
+from tests.support import WAIT_SECONDS, eventually, free_port
 
 HOST = "127.0.0.1"
 NAME = "model"

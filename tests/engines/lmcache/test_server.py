@@ -8,11 +8,10 @@ import sys
 
 import pytest
 
-from tests.engines.inside import free_port
 from tests.engines.lmcache.flags import l2_flags
 from tests.engines.vllm.direct import ROUNDING
 from tests.engines.vllm.harness import Launcher, random_prompt
-from tests.support import eventually, run_python
+from tests.support import eventually, free_port, run_python
 
 pytestmark = pytest.mark.timeout(400)
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import psutil
 import requests
 
-from tests.engines.inside import ctxmem_json, free_port
+from tests.engines.inside import ctxmem_json
 from tests.engines.sglang.models import VOCABULARY
 from tests.engines.support import MODEL
-from tests.support import WAIT_SECONDS, eventually, run_python
+from tests.support import WAIT_SECONDS, eventually, free_port, run_python
 
 PAGE = 16
 ADMIN_KEY = "test"

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 
 from tests.engines.support import MODEL, engine_env, environment
 from tests.engines.vllm.harness import BLOCK, ON_CPU, WAIT_SECONDS, download
-from tests.support import eventually
+from tests.support import eventually, free_port
 
 FLAGS = (
     f"--host 127.0.0.1 --served-model-name tested --block-size {BLOCK} --dtype float32 "
@@ -22,8 +21,7 @@ _ENV = {"HF_HUB_OFFLINE": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600"}
 @contextlib.contextmanager
 def serving(log, *flags, **variables):
     """Yields its port."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
+    port = free_port()
     command = [engine_env("vllm") / "bin/vllm", "serve", download(MODEL), "--port", str(port)]
     with log.open("w") as output:
         process = subprocess.Popen(

@@ -5,12 +5,11 @@ import json
 
 import pytest
 
-from tests.engines.inside import free_port
 from tests.engines.vllm import direct
 from tests.engines.vllm.direct import DOOMED, Checked, forget, moved, purge
 from tests.engines.vllm.harness import BLOCK, nixl_variables
 from tests.engines.vllm.tiering import ctxmem_tier
-from tests.support import run_cli
+from tests.support import free_port, run_cli
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ctxmem.connectors import meter
-from tests.engines.inside import free_port
 from tests.engines.support import MODEL, ROOT, engine_env
 from tests.engines.vllm.direct import connector, holdings
 from tests.engines.vllm.harness import BLOCK, WAIT_SECONDS, download, nixl_variables
 from tests.engines.vllm.server import serving
-from tests.support import eventually, run_cli
+from tests.support import eventually, free_port, run_cli
 from tests.workload.endpoint import Recorder, send
 
 pytestmark = pytest.mark.slow
