@@ -75,6 +75,7 @@ def test_an_engine_starts_before_its_node(launcher, start_node, uncached, new_pr
         wait_for_hits(cached, new_prompt)
 
 
+@pytest.mark.slow
 def test_an_outage_before_the_lookup(cached, prompt, outage):
     outage()
     assert cached.hit(prompt) == 0
@@ -88,6 +89,7 @@ def test_an_outage_between_lookup_and_load(cached, prompt, outage):
     assert "Recovered from KV load failure" in cached.engine.log()
 
 
+@pytest.mark.slow
 def test_an_outage_amid_eight_requests(cached, prompt, new_prompt, outage):
     prompts = [prompt[: 20 * i] + new_prompt(70) for i in range(8)]
     names = [cached.submit(each, max_tokens=70) for each in prompts]

@@ -11,6 +11,8 @@ from tests.engines.vllm.harness import BLOCK, nixl_variables
 from tests.engines.vllm.tiering import ctxmem_tier
 from tests.support import free_port, run_cli
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def node(start_lasting_node):
