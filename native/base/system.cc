@@ -71,20 +71,28 @@ void become_background_thread(const char* name) {
 }
 
 // From Linux 6.12 on, a thread that wakes preempts one that has a longer time slice than its own.
-// Older kernels ignore the slice. Niceness would starve the thread among many busy ones.
-void give_way_to_wakeups() {
-  constexpr uint64_t kSliceNanoseconds = 4'000'000;  // the default is at most 3 ms
+// The default is 0.7 to 3 ms. Older kernels ignore the slice. Niceness would starve the thread
+// among many busy ones.
+static void set_time_slice(uint32_t policy, std::chrono::nanoseconds slice) {
   struct {
     uint32_t size = 48;  // this is the first version of the kernel's sched_attr
-    uint32_t policy = SCHED_BATCH;
+    uint32_t policy = 0;
     uint64_t flags = 0;
     int32_t nice = getpriority(PRIO_PROCESS, 0);
     uint32_t priority = 0;
-    uint64_t runtime = kSliceNanoseconds;
+    int64_t runtime = 0;
     uint64_t deadline = 0;
     uint64_t period = 0;
-  } attributes;
+  } attributes{.policy = policy, .runtime = slice.count()};
   syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+void give_way_to_wakeups() { set_time_slice(SCHED_BATCH, Millis(4)); }
+
+void preempt_on_wakeup() {
+  // An operator who chose another policy for the process keeps it.
+  if (sched_getscheduler(0) != SCHED_OTHER) return;
+  set_time_slice(SCHED_OTHER, std::chrono::microseconds(100));  // the kernel's shortest
 }
 
 std::thread background_thread(const char* name, std::function<void()> work) {

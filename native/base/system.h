@@ -42,6 +42,9 @@ std::thread background_thread(const char* name, std::function<void()> work);
 // Lets a thread that wakes up preempt this one, without lowering this one's share of the CPU.
 void give_way_to_wakeups();
 
+// Lets this thread preempt others when it wakes up, without raising its share of the CPU.
+void preempt_on_wakeup();
+
 class Fd {
  public:
   Fd() = default;

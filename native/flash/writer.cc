@@ -172,9 +172,11 @@ void Writer::write_records(ManifestView manifest, const SpaceNeeded& need, const
     const ConstBytes payload = pack(row, i);
     row.offset = static_cast<uint32_t>(length_ + at);
     row.length = static_cast<uint32_t>(payload.size() + kTagBytes);
+    // The scheduler lets a woken thread wait out our slice, and that may be a get from DRAM. So we
+    // yield between records, and between compressing and encrypting a large one.
+    if (row.length >= kBytesPerYield) std::this_thread::yield();
     records_.seal(key_, row, manifest.origins[row.origin].space, payload,
                   memory.subspan(at, row.length));
-    // The scheduler lets a woken thread wait out our slice, and that may be a get from DRAM.
     if ((at + row.length) / kBytesPerYield > at / kBytesPerYield) std::this_thread::yield();
     at += row.length;
   }

@@ -106,6 +106,7 @@ void Server::start_worker() {
 
 void Server::work(Worker self) {
   become_background_thread("ctxmem-worker");
+  preempt_on_wakeup();
   for (;;) {
     epoll_event event{};
     const int ready = epoll_wait(epoll_.get(), &event, 1, kRetireAfterMs);
